@@ -1,0 +1,86 @@
+//! The agent's flags, and `agent.yaml`, which takes the same names. A flag wins.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use fleetd_shared::address::HostPort;
+use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::identity::Fingerprint;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::secret::Secret;
+use fleetd_shared::{limits, yaml};
+
+pub const DEFAULT_CONFIG_DIR: &str = "/etc/fleetd";
+pub const DEFAULT_DATA_DIR: &str = "/var/lib/fleetd-agent";
+
+#[derive(Debug, clap::Args)]
+pub struct Flags {
+    /// The server to dial; repeat it for several
+    #[arg(long, value_name = "HOST:PORT")]
+    server: Vec<HostPort>,
+    /// The server's fingerprint, from `fleetd info`
+    #[arg(long, value_name = "FP")]
+    server_key: Option<Fingerprint>,
+    /// This machine's name [default: its host name]
+    #[arg(long, value_name = "NAME")]
+    id: Option<NodeId>,
+    /// A single-use token from `fleetd join`; other users can see flags, so prefer agent.yaml
+    #[arg(long, value_name = "T")]
+    token: Option<Secret>,
+    /// Holds agent.yaml and services.d
+    #[arg(long, value_name = "D", default_value = DEFAULT_CONFIG_DIR)]
+    config_dir: PathBuf,
+    /// Holds the agent's key [default: /var/lib/fleetd-agent]
+    #[arg(long, value_name = "D")]
+    data_dir: Option<PathBuf>,
+    /// Serve basic host metrics to Prometheus; without this the agent listens on nothing
+    #[arg(long, value_name = "IP:PORT")]
+    metrics_listen: Option<SocketAddr>,
+}
+
+pub(crate) struct Config {
+    pub servers: Vec<HostPort>,
+    pub server_key: Fingerprint,
+    pub id: NodeId,
+    pub token: Option<Secret>,
+    pub config_dir: PathBuf,
+    pub data_dir: PathBuf,
+    pub metrics_listen: Option<SocketAddr>,
+}
+
+impl Config {
+    pub fn load(flags: Flags) -> Result<Self, Diagnostic> {
+        let path = flags.config_dir.join("agent.yaml");
+        let document = yaml::parse(&Source::read(&path, limits::TEXT)?.unwrap_or_else(|| Source::new("", "")))?;
+        let file = document.settings(&["server", "server-key", "id", "token", "data-dir", "metrics-listen"])?;
+        let missing = |what: &str, key: &str, value: &str| {
+            Diagnostic::error(format!("the agent has no {what}"))
+                .hint(format!("pass --{key}, or set `{key}:` in {}, to {value}", path.display()))
+        };
+
+        let server_key = flags.server_key.or(file.optional("server-key", yaml::Node::parse)?);
+        let server_key =
+            server_key.ok_or_else(|| missing("server key to pin", "server-key", "the key that `fleetd info` shows"))?;
+        let servers = if flags.server.is_empty() { file.list("server", yaml::Node::parse)? } else { flags.server };
+        if servers.is_empty() {
+            return Err(missing("server to dial", "server", "the server's name or address"));
+        }
+        let id = flags.id.or(file.optional("id", yaml::Node::parse)?).or_else(default_id);
+        let data_dir = flags.data_dir.or(file.optional("data-dir", yaml::Node::string)?.map(PathBuf::from));
+        let metrics_listen = file.optional("metrics-listen", |node| node.parse_as("IP:PORT", "0.0.0.0:9100"))?;
+        Ok(Self {
+            servers,
+            server_key,
+            id: id.ok_or_else(|| missing("name", "id", "this machine's name"))?,
+            token: flags.token.or(file.optional("token", yaml::Node::string)?.map(Secret::new)),
+            config_dir: flags.config_dir,
+            data_dir: data_dir.unwrap_or_else(|| DEFAULT_DATA_DIR.into()),
+            metrics_listen: flags.metrics_listen.or(metrics_listen),
+        })
+    }
+}
+
+/// The host name, if it makes a valid id.
+pub fn default_id() -> Option<NodeId> {
+    sysinfo::System::host_name().ok()?.parse().ok()
+}

@@ -1,0 +1,235 @@
+//! Runs a program with a deadline and bounded output.
+
+use std::ffi::{CString, OsStr};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::AsFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Child, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use fleetd_shared::units::show_duration;
+use fleetd_shared::{JsonMap, limits};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::{self, Pid, User};
+
+pub(crate) struct Command {
+    inner: std::process::Command,
+    time_limit: Duration,
+    output_limit: usize,
+    merge_streams: bool,
+}
+
+pub(crate) struct Output {
+    pub pid: u32,
+    /// A signal's number is negative, as in Salt.
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    pub fn into_json(self) -> JsonMap {
+        crate::states::changes([
+            ("pid", self.pid.into()),
+            ("retcode", self.code.into()),
+            ("stdout", self.stdout.into()),
+            ("stderr", self.stderr.into()),
+        ])
+    }
+}
+
+impl Command {
+    pub fn new(program: impl AsRef<OsStr>) -> Self {
+        let mut inner = std::process::Command::new(program);
+        inner.stdin(Stdio::null()).process_group(0).env_remove("JOURNAL_STREAM");
+        Self { inner, time_limit: limits::COMMAND_TIME, output_limit: limits::COMMAND_OUTPUT, merge_streams: false }
+    }
+
+    /// A system tool whose output we read.
+    pub fn tool<S: AsRef<OsStr>>(program: &str, arguments: impl IntoIterator<Item = S>) -> Self {
+        Self { output_limit: limits::TEXT, ..Self::new(program) }.args(arguments).env("LC_ALL", "C")
+    }
+
+    pub fn args<S: AsRef<OsStr>>(mut self, arguments: impl IntoIterator<Item = S>) -> Self {
+        self.inner.args(arguments);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.inner.env(name, value);
+        self
+    }
+
+    pub fn directory(mut self, directory: &Path) -> Self {
+        self.inner.current_dir(directory);
+        self
+    }
+
+    pub fn time_limit(self, time_limit: Duration) -> Self {
+        Self { time_limit, ..self }
+    }
+
+    pub fn merge_streams(self) -> Self {
+        Self { merge_streams: true, ..self }
+    }
+
+    /// Runs as `user`, with that user's groups and none of root's.
+    #[allow(unsafe_code)]
+    pub fn user(mut self, user: &User) -> Result<Self> {
+        if user.uid != unistd::geteuid() {
+            let (uid, gid) = (user.uid, user.gid);
+            let groups = unistd::getgrouplist(&CString::new(user.name.as_str())?, gid)?;
+            let become_user = move || {
+                unistd::setgroups(&groups)?;
+                unistd::setgid(gid)?;
+                Ok(unistd::setuid(uid)?)
+            };
+            // SAFETY: between fork and exec this makes three system calls, and neither allocates nor locks.
+            unsafe { self.inner.pre_exec(become_user) };
+        }
+        Ok(self.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name))
+    }
+
+    /// Fails only if the program cannot start. One that runs out of time is killed with its whole process group.
+    pub fn run(self) -> Result<Output> {
+        let Self { mut inner, time_limit, output_limit, merge_streams } = self;
+        let ((stdout, stdout_writer), (stderr, stderr_writer)) = (io::pipe()?, io::pipe()?);
+        let unused_writer = if merge_streams {
+            inner.stderr(stdout_writer.try_clone()?);
+            Some(stderr_writer)
+        } else {
+            inner.stderr(stderr_writer);
+            None
+        };
+        let spawned = inner.stdout(stdout_writer).spawn();
+        let mut child = spawned.with_context(|| format!("cannot start {}", inner.get_program().display()))?;
+        // The pipes close only once our own ends are gone.
+        drop((inner, unused_writer));
+
+        let mut streams =
+            [stdout, stderr].map(|pipe| Capture { pipe: Some(pipe), bytes: Vec::new(), dropped: 0, output_limit });
+        let finished = wait(&mut child, &mut streams, Instant::now() + time_limit)?;
+        let [stdout, stderr] = streams.map(Capture::into_text);
+        let mut output = Output { pid: child.id(), code: 0, stdout, stderr };
+        let status = match finished {
+            Some(status) => status,
+            None => {
+                killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGKILL)?;
+                let text = if merge_streams { &mut output.stdout } else { &mut output.stderr };
+                *text =
+                    format!("{text}\n[killed at its time limit of {}]", show_duration(time_limit)).trim_start().into();
+                child.wait()?
+            }
+        };
+        output.code = status.code().unwrap_or_else(|| -status.signal().unwrap_or(1));
+        Ok(output)
+    }
+
+    /// Returns stdout, or an error that holds the end of what the program said.
+    pub fn check(self) -> Result<String> {
+        let program = self.inner.get_program().display().to_string();
+        let Output { code, stdout, stderr, .. } = self.run()?;
+        let said: Vec<&str> = if stderr.is_empty() { &stdout } else { &stderr }.lines().collect();
+        ensure!(code == 0, "{program} failed with code {code}: {}", said[said.len().saturating_sub(12)..].join("\n"));
+        Ok(stdout)
+    }
+}
+
+/// Reads until the child exits, not until the pipes close: a daemon that it started may keep them open for ever.
+fn wait(child: &mut Child, streams: &mut [Capture; 2], deadline: Instant) -> Result<Option<ExitStatus>> {
+    const TICK_MS: u16 = 50;
+    const LAST_READS: usize = 64;
+    let mut pause = Duration::from_micros(50);
+    while Instant::now() < deadline {
+        if let Some(status) = child.try_wait()? {
+            for _ in 0..LAST_READS {
+                if !read_ready(streams, 0)? {
+                    break;
+                }
+            }
+            return Ok(Some(status));
+        }
+        if streams.iter().any(|stream| stream.pipe.is_some()) {
+            read_ready(streams, TICK_MS)?;
+        } else {
+            std::thread::sleep(pause);
+            pause = (pause * 2).min(Duration::from_millis(TICK_MS.into()));
+        }
+    }
+    Ok(None)
+}
+
+/// Whether any stream had something.
+fn read_ready(streams: &mut [Capture; 2], wait_ms: u16) -> Result<bool> {
+    let open = streams.iter().filter_map(|stream| stream.pipe.as_ref());
+    let mut polled: Vec<PollFd<'_>> = open.map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLIN)).collect();
+    match poll(&mut polled, wait_ms) {
+        Ok(_) | Err(nix::errno::Errno::EINTR) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let ready: Vec<bool> = polled.iter().map(|pipe| pipe.any().unwrap_or(true)).collect();
+    for (stream, _) in
+        streams.iter_mut().filter(|stream| stream.pipe.is_some()).zip(&ready).filter(|(_, ready)| **ready)
+    {
+        stream.read()?;
+    }
+    Ok(ready.contains(&true))
+}
+
+struct Capture {
+    pipe: Option<PipeReader>,
+    bytes: Vec<u8>,
+    dropped: usize,
+    output_limit: usize,
+}
+
+impl Capture {
+    fn read(&mut self) -> io::Result<()> {
+        let mut buffer = [0; 16 << 10];
+        let read = self.pipe.as_mut().map_or(Ok(0), |pipe| pipe.read(&mut buffer))?;
+        let kept = read.min(self.output_limit - self.bytes.len());
+        self.bytes.extend_from_slice(&buffer[..kept]);
+        self.dropped += read - kept;
+        if read == 0 {
+            self.pipe = None;
+        }
+        Ok(())
+    }
+
+    fn into_text(self) -> String {
+        let text = String::from_utf8_lossy(&self.bytes).trim_end().to_owned();
+        if self.dropped == 0 { text } else { format!("{text}\n[{} more bytes were left out]", self.dropped) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shell(script: &str) -> Command {
+        Command::new("/bin/sh").args(["-c", script])
+    }
+
+    #[test]
+    fn output_is_capped_and_says_so() {
+        let output = shell("head -c 600000 /dev/zero | tr '\\0' x; echo no >&2; exit 3").run().unwrap();
+        assert!(output.stdout.ends_with("x\n[75712 more bytes were left out]"));
+        assert_eq!((output.code, output.stderr.as_str()), (3, "no"));
+    }
+
+    #[test]
+    fn a_command_past_its_time_is_killed() {
+        let output = shell("sleep 600 & wait").time_limit(Duration::from_millis(100)).run().unwrap();
+        assert_eq!((output.code, output.stderr.as_str()), (-9, "[killed at its time limit of 100ms]"));
+    }
+
+    #[test]
+    fn a_daemon_that_keeps_the_pipe_does_not_hold_the_command() {
+        let output = shell("sleep 600 & echo started").run().unwrap();
+        killpg(Pid::from_raw(output.pid.cast_signed()), Signal::SIGKILL).unwrap();
+        assert_eq!((output.code, output.stdout.as_str()), (0, "started"));
+    }
+}

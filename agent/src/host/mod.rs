@@ -1,0 +1,35 @@
+//! The operating system, as states and functions reach it.
+
+pub(crate) mod accounts;
+pub(crate) mod command;
+pub(crate) mod download;
+pub(crate) mod files;
+pub(crate) mod packages;
+pub(crate) mod systemd;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+pub struct Host {
+    /// A folder that stands for `/`. Such a machine has files and commands, but no packages, accounts or units.
+    pub scratch_root: Option<PathBuf>,
+    pub config_dir: PathBuf,
+    pub data_dir: PathBuf,
+}
+
+impl Host {
+    pub(crate) fn root(&self) -> &Path {
+        self.scratch_root.as_deref().unwrap_or(Path::new("/"))
+    }
+
+    /// Where a path is, for reading. Writing goes through [`files`].
+    pub(crate) fn path(&self, path: &str) -> PathBuf {
+        self.root().join(path.trim_start_matches('/'))
+    }
+
+    pub(crate) fn require_whole_machine(&self, things: &str) -> Result<()> {
+        ensure!(self.scratch_root.is_none(), "this machine is only a folder, so it has no {things}; try this on a VM");
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! Units, through `systemctl`.
+
+use std::path::Path;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::command::Command;
+
+pub(crate) fn is_running() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+pub(crate) struct Unit {
+    pub exists: bool,
+    pub masked: bool,
+    pub active: bool,
+    /// `None` for a unit that cannot be switched on or off, such as a static one.
+    pub enabled: Option<bool>,
+    /// Whether its file changed since systemd read it.
+    pub stale: bool,
+}
+
+pub(crate) fn inspect(name: &str) -> Result<Unit> {
+    ensure!(is_running(), "systemd is not running on this machine, and no other init system is supported");
+    let properties = "--property=LoadState,ActiveState,UnitFileState,NeedDaemonReload";
+    let shown = Command::tool("systemctl", ["show", properties, "--", name]).check()?;
+    let property =
+        |key: &str| shown.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap_or_default();
+    Ok(Unit {
+        exists: property("LoadState") != "not-found",
+        masked: property("LoadState") == "masked",
+        active: matches!(property("ActiveState"), "active" | "reloading"),
+        enabled: match property("UnitFileState") {
+            "enabled" => Some(true),
+            "disabled" | "enabled-runtime" | "linked" => Some(false),
+            _ => None,
+        },
+        stale: property("NeedDaemonReload") == "yes",
+    })
+}
+
+pub(crate) fn reload_units() -> Result<()> {
+    Command::tool("systemctl", ["daemon-reload"]).check().map(drop)
+}
+
+pub(crate) fn act(verb: &str, name: &str) -> Result<()> {
+    Command::tool("systemctl", [verb, "--", name])
+        .check()
+        .map(drop)
+        .map_err(|error| with_journal(name, &error.to_string()))
+}
+
+/// An error with the unit's last log lines, which is where the cause is.
+pub(crate) fn with_journal(name: &str, message: &str) -> anyhow::Error {
+    let journal = Command::tool("journalctl", ["--no-pager", "--output=cat", "--lines=8", &format!("--unit={name}")]);
+    anyhow!("{message}\n{}", journal.check().unwrap_or_default())
+}

@@ -1,0 +1,67 @@
+//! The agent: it dials the server, runs what the server compiled, and reports grains and services.
+
+mod config;
+pub mod engine;
+mod functions;
+mod grains;
+pub mod host;
+pub mod link;
+mod machine;
+mod metrics;
+mod services;
+mod states;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Result;
+use fleetd_shared::identity::Identity;
+use fleetd_shared::{fs, logging, process, quic};
+
+use self::config::Config;
+pub use self::config::{DEFAULT_CONFIG_DIR, DEFAULT_DATA_DIR, Flags, default_id};
+use self::host::Host;
+use self::link::Link;
+pub use self::machine::{LocalMachine, Machine, Turn};
+
+/// Runs an agent until it is told to stop. With `scratch_root`, that folder stands for the machine's `/`.
+pub fn main(flags: Flags, scratch_root: Option<PathBuf>) -> ExitCode {
+    logging::init(log::LevelFilter::Info);
+    let config = match Config::load(flags) {
+        Ok(config) => config,
+        Err(mistake) => {
+            eprintln!("{mistake}");
+            return ExitCode::from(2);
+        }
+    };
+    let outcome =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
+            let outcome = runtime.block_on(run(config, scratch_root));
+            // A state may be waiting for a command, and stopping must not.
+            runtime.shutdown_background();
+            outcome
+        });
+    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+async fn run(config: Config, scratch_root: Option<PathBuf>) -> Result<()> {
+    let stop = process::stop_signal()?;
+    fs::create_private_dir(&config.data_dir)?;
+    let identity = Identity::load_or_create(&config.data_dir.join("agent.key"))?;
+    log::info!("agent {} has the key {}", config.id, identity.fingerprint());
+
+    let host = Host { scratch_root, config_dir: config.config_dir, data_dir: config.data_dir };
+    let mut machine = LocalMachine::new(config.id.clone(), host);
+    if let Some(address) = config.metrics_listen {
+        machine.metrics_port = Some(metrics::start(address).await?);
+    }
+    let machine = Arc::new(machine);
+    tokio::spawn(machine.clone().watch_services());
+
+    let tls = quic::client(&identity, config.server_key)?;
+    Link { id: config.id, servers: config.servers, token: config.token, tls, shared_endpoint: None, machine }
+        .run(stop)
+        .await;
+    Ok(())
+}

@@ -1,0 +1,125 @@
+//! One connection: the greeting, heartbeats, reports, and the door for jobs.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Error, Result, bail};
+use fleetd_shared::limits;
+use fleetd_shared::wire::{self, Hello, Json, MISSED_HEARTBEATS, Notice, Report};
+use quinn::{Connection, RecvStream, SendStream};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::jobs;
+use crate::Machine;
+
+/// What the server last said.
+#[derive(Clone, Copy)]
+struct Standing {
+    admitted: bool,
+    heartbeat: Duration,
+}
+
+pub(super) struct Control<'a> {
+    connection: &'a Connection,
+    machine: &'a Arc<dyn Machine>,
+    standing: watch::Sender<Option<Standing>>,
+}
+
+impl<'a> Control<'a> {
+    pub fn new(connection: &'a Connection, machine: &'a Arc<dyn Machine>) -> Self {
+        Self { connection, machine, standing: watch::Sender::new(None) }
+    }
+
+    /// The pace that the server set, if it answered the greeting.
+    pub fn heartbeat(&self) -> Option<Duration> {
+        self.standing.borrow().map(|standing| standing.heartbeat)
+    }
+
+    /// Runs until the link fails, and says why it did.
+    pub async fn serve(&self, hello: Hello) -> Error {
+        let serve = async {
+            let (mut send, receive) = timeout(limits::HANDSHAKE_TIME, self.connection.open_bi()).await??;
+            wire::send(&mut send, &hello).await?;
+            tokio::select! {
+                ended = self.listen(receive, &hello) => ended,
+                ended = self.report(send) => ended,
+                ended = self.watch_for_silence() => ended,
+                ended = self.accept_jobs() => ended,
+            }
+        };
+        let Err(error) = serve.await;
+        error
+    }
+
+    async fn listen(&self, mut stream: RecvStream, hello: &Hello) -> Result<Infallible> {
+        let mut admitted = false;
+        loop {
+            let heartbeat_ms = match wire::receive(&mut stream, limits::STRANGER_FRAME).await? {
+                Notice::Pending { heartbeat_ms } => {
+                    log::info!("waiting for `fleetd-key accept {}` on the server", hello.id);
+                    heartbeat_ms
+                }
+                Notice::Admitted { heartbeat_ms } => {
+                    log::info!("linked to {}", self.connection.remote_address());
+                    admitted = true;
+                    heartbeat_ms
+                }
+                Notice::Pace { heartbeat_ms } => heartbeat_ms,
+            };
+            let heartbeat = Duration::from_millis(heartbeat_ms.max(100).into());
+            self.standing.send_replace(Some(Standing { admitted, heartbeat }));
+        }
+    }
+
+    async fn report(&self, mut stream: SendStream) -> Result<Infallible> {
+        let mut standing = self.standing.subscribe();
+        let mut services = self.machine.services();
+        let mut introduced = false;
+        let mut last_report = Instant::now();
+        loop {
+            let Some(Standing { admitted, heartbeat }) = *standing.borrow_and_update() else {
+                standing.changed().await?;
+                continue;
+            };
+            let report = if admitted && !introduced {
+                introduced = true;
+                let machine = self.machine.clone();
+                let grains = Json::new(&spawn_blocking(move || machine.grains()).await?);
+                Report::Facts { grains, services: Json::new(&*services.borrow_and_update()) }
+            } else {
+                tokio::select! {
+                    () = sleep_until(last_report + heartbeat) => Report::Heartbeat,
+                    Ok(()) = services.changed(), if introduced => Report::Services(Json::new(&*services.borrow_and_update())),
+                    _ = standing.changed() => continue,
+                }
+            };
+            wire::send(&mut stream, &report).await?;
+            last_report = Instant::now();
+        }
+    }
+
+    /// A live server acknowledges every heartbeat, so it needs no heartbeat of its own.
+    async fn watch_for_silence(&self) -> Result<Infallible> {
+        let mut standing = self.standing.subscribe();
+        timeout(limits::HANDSHAKE_TIME, standing.wait_for(Option::is_some)).await??;
+        loop {
+            let received = self.connection.stats().udp_rx.datagrams;
+            let patience = self.heartbeat().unwrap_or(limits::HANDSHAKE_TIME) * MISSED_HEARTBEATS;
+            sleep_until(Instant::now() + patience).await;
+            if self.connection.stats().udp_rx.datagrams == received {
+                bail!("the server fell silent");
+            }
+        }
+    }
+
+    /// QUIC caps the streams that are open at once, and so the jobs.
+    async fn accept_jobs(&self) -> Result<Infallible> {
+        loop {
+            let (send, receive) = self.connection.accept_bi().await?;
+            tokio::spawn(jobs::serve(self.machine.clone(), send, receive));
+        }
+    }
+}

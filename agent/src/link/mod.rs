@@ -1,0 +1,121 @@
+//! Keeps one link to a server alive, for ever.
+
+mod backoff;
+mod control;
+mod jobs;
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use fleetd_shared::address::{self, DEFAULT_PORT, HostPort};
+use fleetd_shared::digest::random_fraction;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::secret::Secret;
+use fleetd_shared::wire::{Farewell, Hello};
+use quinn::{ClientConfig, Connection, Endpoint};
+use tokio::time::{sleep, timeout};
+
+use self::backoff::Backoff;
+use self::control::Control;
+use crate::Machine;
+
+const DIAL_TIME: Duration = Duration::from_secs(10);
+const GOODBYE_TIME: Duration = Duration::from_millis(200);
+
+pub struct Link {
+    pub id: NodeId,
+    /// Tried in turn. There must be at least one.
+    pub servers: Vec<HostPort>,
+    pub token: Option<Secret>,
+    pub tls: ClientConfig,
+    /// Lets many links share one socket. Without it, each attempt gets a new one.
+    pub shared_endpoint: Option<Endpoint>,
+    pub machine: Arc<dyn Machine>,
+}
+
+struct Dialled {
+    endpoint: Endpoint,
+    connection: Connection,
+    hello: Hello,
+}
+
+impl Link {
+    pub async fn run(self, stop: impl Future<Output = ()>) {
+        let mut stop = pin!(stop);
+        let mut backoff = Backoff::default();
+        let mut last_complaint = String::new();
+        for server in self.servers.iter().cycle() {
+            let dialled = tokio::select! {
+                dialled = async { sleep(backoff.wait(random_fraction())).await; self.dial(server).await } => dialled,
+                () = &mut stop => return,
+            };
+            let complaint = match dialled {
+                Ok(Dialled { endpoint, connection, hello }) => {
+                    let control = Control::new(&connection, &self.machine);
+                    let error = tokio::select! {
+                        error = control.serve(hello) => error,
+                        () = &mut stop => {
+                            Farewell::Leaving.close(&connection);
+                            let _ = timeout(GOODBYE_TIME, endpoint.wait_idle()).await;
+                            return;
+                        }
+                    };
+                    let farewell = Farewell::of(&connection);
+                    Farewell::Broken.close(&connection);
+                    match (farewell, control.heartbeat()) {
+                        (Some(farewell), _) if farewell.is_refusal() => backoff.refused(),
+                        (_, Some(heartbeat)) => {
+                            last_complaint.clear();
+                            backoff.lost(heartbeat);
+                        }
+                        (_, None) => backoff.failed(),
+                    }
+                    format!("the link to {server} ended: {}", farewell.map_or(error.to_string(), |why| why.to_string()))
+                }
+                Err(error) => {
+                    backoff.failed();
+                    format!("cannot reach {server}: {error:#}")
+                }
+            };
+            if complaint != last_complaint {
+                log::warn!("{complaint}; the agent keeps trying");
+                last_complaint = complaint;
+            }
+        }
+    }
+
+    /// The name is resolved at every attempt, so a server that has moved is found.
+    async fn dial(&self, server: &HostPort) -> Result<Dialled> {
+        let lookup = tokio::net::lookup_host((server.host.as_str(), server.port.unwrap_or(DEFAULT_PORT)));
+        let mut addresses: Vec<_> =
+            timeout(DIAL_TIME, lookup).await.context("the name did not resolve in time")??.collect();
+        // A server listens on IPv4 unless it is told otherwise, and UDP gives no quick "no".
+        addresses.sort_by_key(SocketAddr::is_ipv6);
+        let mut outcome = Err(anyhow!("the name has no address"));
+        for address in addresses {
+            outcome = self.dial_address(address).await;
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    async fn dial_address(&self, address: SocketAddr) -> Result<Dialled> {
+        let endpoint = self.shared_endpoint.clone().map_or_else(|| Endpoint::client(address::any_for(address)), Ok)?;
+        let hello = Hello {
+            id: self.id.clone(),
+            token: self.token.clone(),
+            version: fleetd_shared::VERSION.into(),
+            boot: self.machine.boot(),
+            address: address::source_towards(address)?,
+        };
+        let connection = timeout(DIAL_TIME, endpoint.connect_with(self.tls.clone(), address, "fleetd")?)
+            .await
+            .map_err(|_| anyhow!("no answer from {address}; is the server running, and its UDP port open?"))??;
+        Ok(Dialled { endpoint, connection, hello })
+    }
+}

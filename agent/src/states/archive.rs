@@ -1,0 +1,87 @@
+//! `archive.extracted`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use fleetd_shared::digest::Digest;
+use fleetd_shared::fs;
+use serde::{Deserialize, Serialize};
+
+use super::source::{NotYet, Source};
+use super::unpack::Archive;
+use super::{Context, Finding, Outcome, Task, changes};
+
+const FILES_LISTED: usize = 100;
+
+/// What was last extracted. With it, a new version is noticed even if its file names are the same,
+/// and a converged run needs no download.
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    inputs: Digest,
+    paths: Vec<String>,
+}
+
+pub(super) fn extracted<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let (name, arguments) = (&task.state.name, &task.arguments);
+    ensure!(Path::new(name).is_absolute(), "{name} is not an absolute path");
+    if let Some(path) = arguments.text("if_missing").filter(|path| context.host.path(path).exists()) {
+        return Ok(Finding::Correct(format!("Path {path} exists")));
+    }
+    let format = arguments.text("archive_format").unwrap_or_else(|| "tar".into());
+    ensure!(format == "tar" || format == "zip", "`archive_format: {format}` is not supported; use tar or zip");
+    let strip = components_to_strip(&arguments.text("options").unwrap_or_default())?;
+    let owner = context.owner(arguments)?;
+    let source = match Source::of(context, task) {
+        Ok(source) => source.context("`source` must be given")?,
+        Err(error) => return NotYet::forecast(context, error),
+    };
+
+    let version = source.checksum().map_or_else(|| arguments.texts("source").join(" "), |checksum| checksum.hex);
+    let inputs = Digest::of(format!("{version} {strip} {:?} {:?}", owner.uid, owner.gid));
+    let receipts = context.host.data_dir.join("archives");
+    let receipt_path = receipts.join(Digest::of(format!("{}\n{name}", task.state.id)).to_string());
+    let receipt = std::fs::read(&receipt_path).ok().and_then(|json| serde_json::from_slice::<Receipt>(&json).ok());
+    let destination = context.host.path(name);
+    let is_present = |path: &String| destination.join(path).symlink_metadata().is_ok();
+    if receipt.is_some_and(|receipt| receipt.inputs == inputs && receipt.paths.iter().all(is_present)) {
+        return Ok(Finding::Correct("All files in archive are already present".into()));
+    }
+
+    let predicted = changes([("extracted_to", name.as_str().into())]);
+    Finding::differs(format!("The archive would be extracted to {name}"), predicted, move |context, _| {
+        fs::create_private_dir(&receipts)?;
+        let mut file = tempfile::tempfile_in(&receipts)?;
+        source.write_to(context, &mut file)?;
+        let mut archive = Archive { file, strip };
+        let listed = archive.check()?;
+        if arguments.flag("enforce_toplevel", true) && strip == 0 && !has_one_top_directory(&listed) {
+            bail!("the archive has no single top directory; set `enforce_toplevel: False` to extract it into {name}");
+        }
+        archive.extract(context.host.root(), Path::new(name), owner)?;
+
+        let paths: Vec<String> = listed.iter().filter_map(|path| path.to_str().map(String::from)).collect();
+        let mut shown: Vec<String> = paths.iter().take(FILES_LISTED).cloned().collect();
+        shown.extend((paths.len() > FILES_LISTED).then(|| format!("and {} more", paths.len() - FILES_LISTED)));
+        fs::write_atomic(&receipt_path, &serde_json::to_vec(&Receipt { inputs, paths })?, 0o600)?;
+        Outcome::changed(format!("The archive was extracted to {name}"), changes([("extracted_files", shown.into())]))
+    })
+}
+
+fn has_one_top_directory(paths: &[PathBuf]) -> bool {
+    let top = paths.first().and_then(|path| path.components().next());
+    paths.iter().all(|path| path.components().next() == top) && paths.iter().any(|path| path.components().count() > 1)
+}
+
+/// Salt passes `options` to tar. Compression is detected here, so only `--strip-components` means anything.
+fn components_to_strip(options: &str) -> Result<usize> {
+    let mut words = options.split([' ', '=']).filter(|word| !word.is_empty());
+    let mut strip = 0;
+    while let Some(word) = words.next() {
+        if word == "--strip-components" || word == "--strip" {
+            strip = words.next().and_then(|count| count.parse().ok()).context("--strip-components needs a number")?;
+        } else if !word.trim_start_matches('-').chars().all(|letter| "xzJavf".contains(letter)) {
+            bail!("the option `{word}` is not supported; only --strip-components is");
+        }
+    }
+    Ok(strip)
+}

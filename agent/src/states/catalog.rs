@@ -1,0 +1,49 @@
+//! `catalog.registered`, and the pruning of services that a full highstate no longer has.
+
+use anyhow::{Result, ensure};
+use fleetd_shared::limits;
+use fleetd_shared::service::Service;
+use fleetd_shared::state::State;
+use serde_json::json;
+
+use super::{Arguments, Context, Finding, Outcome, Task, changes};
+use crate::services::Registered;
+
+pub(super) fn registered<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let service = Service::from_state(&task.state.name, &task.state.arguments)?;
+    let id = service.id.clone();
+    let mut registered = Registered::load(&context.host.data_dir)?;
+    let old = registered.services.insert(id.clone(), service.clone());
+    if old.as_ref() == Some(&service) {
+        return Ok(Finding::Correct(format!("Service {id} is registered")));
+    }
+    ensure!(registered.services.len() <= limits::SERVICES, "a machine can have {} services at most", limits::SERVICES);
+    let shown =
+        |service: &Service| service.port.map_or(service.name.clone(), |port| format!("{}:{port}", service.name));
+    let predicted = match old {
+        None => changes([("registered", shown(&service).into())]),
+        Some(old) => changes([("old", json!(old)), ("new", json!(service))]),
+    };
+    Finding::differs(format!("Service {id} is set to be registered"), predicted, move |_, predicted| {
+        registered.save()?;
+        Outcome::changed(format!("Service {id} registered"), predicted)
+    })
+}
+
+/// A service whose state is still declared stays, even if that state failed or was skipped this time.
+pub(crate) fn prune(context: &Context<'_>, states: &[State]) -> Result<Finding<'static>> {
+    let declared: Vec<String> = (states.iter().filter(|state| state.function == "catalog.registered"))
+        .map(|state| Arguments(&state.arguments).text("id").unwrap_or_else(|| state.name.clone()))
+        .collect();
+    let mut registered = Registered::load(&context.host.data_dir)?;
+    let gone: Vec<String> =
+        registered.services.extract_if(.., |id, _| !declared.contains(id)).map(|(id, _)| id).collect();
+    if gone.is_empty() {
+        return Ok(Finding::Correct(String::new()));
+    }
+    let forecast = "Services that no state declares are set to leave the catalog".into();
+    Finding::differs(forecast, changes([("removed", gone.into())]), move |_, predicted| {
+        registered.save()?;
+        Outcome::changed("Services that no state declares left the catalog".into(), predicted)
+    })
+}

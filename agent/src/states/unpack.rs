@@ -1,0 +1,190 @@
+//! Reads tar and zip archives. The whole archive is checked before anything is written.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek};
+use std::os::unix::fs::{lchown, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use fleetd_shared::limits;
+
+use crate::host::files::{self, Attributes, Walk};
+
+const XZ_MEMORY_KIB: u32 = 512 << 10;
+
+pub(super) struct Archive {
+    pub file: File,
+    /// Leading names to drop from each path.
+    pub strip: usize,
+}
+
+struct Entry<'a> {
+    /// Relative, with no `..`.
+    path: PathBuf,
+    mode: u32,
+    kind: Kind<'a>,
+}
+
+enum Kind<'a> {
+    Directory,
+    File(&'a mut dyn Read),
+    Symlink(PathBuf),
+    HardLink(PathBuf),
+}
+
+impl Archive {
+    /// Lists the paths, and fails for an archive that is damaged, too large, or could write outside its destination.
+    pub fn check(&mut self) -> Result<Vec<PathBuf>> {
+        let mut paths = Vec::new();
+        let (mut links, mut regular) = (HashSet::new(), HashSet::new());
+        let mut room = limits::ARCHIVE as u64;
+        self.visit(&mut |Entry { path, kind, .. }| {
+            ensure!(paths.len() < limits::ARCHIVE_ENTRIES, "it has more than {} entries", limits::ARCHIVE_ENTRIES);
+            ensure!(
+                !path.ancestors().any(|part| links.contains(part)),
+                "{} would be written through a link",
+                path.display()
+            );
+            match kind {
+                Kind::Directory => {}
+                Kind::File(content) => {
+                    let size = io::copy(&mut content.take(room + 1), &mut io::sink())?;
+                    room = room
+                        .checked_sub(size)
+                        .with_context(|| format!("it expands past {}", limits::bytes(limits::ARCHIVE)))?;
+                    regular.insert(path.clone());
+                }
+                Kind::Symlink(target) => {
+                    ensure!(
+                        stays_inside(&path, &target),
+                        "the link {} points outside it, to {}",
+                        path.display(),
+                        target.display()
+                    );
+                    regular.remove(&path);
+                    links.insert(path.clone());
+                }
+                Kind::HardLink(target) => {
+                    ensure!(regular.contains(&target), "{} links to a file that is not in it", path.display())
+                }
+            }
+            paths.push(path);
+            Ok(())
+        })
+        .context("the archive is refused")?;
+        ensure!(!paths.is_empty(), "the archive is empty, or is not a tar or zip file");
+        Ok(paths)
+    }
+
+    /// Each file is replaced whole. Files get `owner`, never the ids or set-id bits that the archive holds.
+    pub fn extract(&mut self, root: &Path, destination: &Path, owner: Attributes) -> Result<()> {
+        let reach = |path: &Path, keep_last_link| {
+            let spot = files::find(root, &destination.join(path), Walk { parents: Some(owner), keep_last_link })?;
+            spot.context("its directory is missing")
+        };
+        let place = |Entry { path, mode, kind }: Entry<'_>| -> Result<()> {
+            let spot = reach(&path, !matches!(kind, Kind::Directory))?;
+            let mode = mode & 0o777;
+            let write = |content: &mut dyn Read| {
+                let mut staged = spot.stage(owner)?;
+                io::copy(content, staged.file())?;
+                staged.commit_unsynced(&spot.path(), mode)
+            };
+            match kind {
+                Kind::Directory if spot.found.is_some() => spot.set(owner)?,
+                Kind::Directory => spot.create_directory(Attributes { mode: Some(mode | 0o700), ..owner })?,
+                Kind::File(content) => write(content)?,
+                Kind::HardLink(target) => write(&mut reach(&target, true)?.open()?)?,
+                Kind::Symlink(target) => {
+                    spot.clear()?;
+                    symlink(target, spot.path())?;
+                    lchown(spot.path(), owner.uid, owner.gid)?;
+                }
+            }
+            Ok(())
+        };
+        self.visit(&mut |entry| {
+            let shown = destination.join(&entry.path);
+            place(entry).with_context(|| format!("cannot extract {}", shown.display()))
+        })?;
+        Ok(nix::unistd::syncfs(reach(Path::new(""), false)?.open()?)?)
+    }
+
+    fn visit(&mut self, visitor: &mut dyn FnMut(Entry<'_>) -> Result<()>) -> Result<()> {
+        let mut magic = Vec::new();
+        self.file.rewind()?;
+        (&self.file).take(6).read_to_end(&mut magic)?;
+        self.file.rewind()?;
+        let strip = self.strip;
+        let mut found = |path: &Path, mode, kind: Kind<'_>| match inner_path(path, strip)? {
+            path if path.as_os_str().is_empty() => Ok(()),
+            path => visitor(Entry { path, mode, kind }),
+        };
+        let reader = BufReader::new(&self.file);
+        match magic[..] {
+            [b'P', b'K', 3, 4, ..] => visit_zip(reader, &mut found),
+            [0x1f, 0x8b, ..] => visit_tar(flate2::read::MultiGzDecoder::new(reader), strip, &mut found),
+            [0xfd, b'7', b'z', b'X', b'Z', 0] => {
+                visit_tar(lzma_rust2::XzReader::new_mem_limit(reader, true, XZ_MEMORY_KIB), strip, &mut found)
+            }
+            [b'B', b'Z', b'h', ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => {
+                bail!("bzip2 and zstd are not supported; use gzip, xz or zip")
+            }
+            _ => visit_tar(reader, strip, &mut found),
+        }
+    }
+}
+
+type Found<'a> = dyn FnMut(&Path, u32, Kind<'_>) -> Result<()> + 'a;
+
+fn visit_tar(reader: impl Read, strip: usize, found: &mut Found<'_>) -> Result<()> {
+    use tar::EntryType;
+    for entry in tar::Archive::new(reader).entries()? {
+        let mut entry = entry.context("it is damaged, or is not a tar or zip file")?;
+        let (path, mode) = (entry.path()?.into_owned(), entry.header().mode().unwrap_or(0o644));
+        let target = entry.link_name()?.unwrap_or_default().into_owned();
+        let kind = match entry.header().entry_type() {
+            EntryType::Directory => Kind::Directory,
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Kind::File(&mut entry),
+            EntryType::Symlink => Kind::Symlink(target),
+            EntryType::Link => Kind::HardLink(inner_path(&target, strip)?),
+            EntryType::XGlobalHeader => continue,
+            _ => bail!("{} is a device or a pipe", path.display()),
+        };
+        found(&path, mode, kind)?;
+    }
+    Ok(())
+}
+
+fn visit_zip(reader: impl Read + Seek, found: &mut Found<'_>) -> Result<()> {
+    const LINK_BYTES: u64 = 4096;
+    let mut zip = zip::ZipArchive::new(reader)?;
+    for index in 0..zip.len() {
+        let mut entry = zip.by_index(index)?;
+        let path = PathBuf::from(entry.name()?.as_ref());
+        let mode = entry.unix_mode().unwrap_or(if entry.is_dir() { 0o755 } else { 0o644 });
+        let kind = if entry.is_dir() {
+            Kind::Directory
+        } else if entry.is_symlink() {
+            Kind::Symlink(io::read_to_string((&mut entry).take(LINK_BYTES))?.into())
+        } else {
+            Kind::File(&mut entry)
+        };
+        found(&path, mode, kind)?;
+    }
+    Ok(())
+}
+
+fn inner_path(path: &Path, strip: usize) -> Result<PathBuf> {
+    let is_inside = path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    ensure!(is_inside, "{} points outside it", path.display());
+    Ok(path.components().skip(strip).filter(|part| *part != Component::CurDir).collect())
+}
+
+/// Only leading `..` can be judged: after a name, where `..` leads depends on whether that name is a link.
+fn stays_inside(link: &Path, target: &Path) -> bool {
+    let parts: Vec<_> = target.components().filter(|part| *part != Component::CurDir).collect();
+    let ups = parts.iter().take_while(|part| **part == Component::ParentDir).count();
+    ups < link.components().count() && parts[ups..].iter().all(|part| matches!(part, Component::Normal(_)))
+}

@@ -1,0 +1,136 @@
+//! One state as it is written: an ID, a function and its arguments.
+
+use fleetd_shared::diagnostic::{Diagnostic, Location};
+use fleetd_shared::yaml::{Kind, Node};
+use indexmap::IndexMap;
+
+use crate::Data;
+use crate::sls::SlsFile;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Declaration {
+    pub id: String,
+    pub sls: String,
+    pub module: String,
+    pub function: String,
+    pub name: String,
+    pub arguments: IndexMap<String, Argument>,
+    /// Where the function is named.
+    pub at: Location,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Argument {
+    pub key: Location,
+    pub value: Node,
+}
+
+impl Declaration {
+    pub fn argument(&self, name: &str) -> Option<&Node> {
+        self.arguments.get(name).map(|argument| &argument.value).filter(|value| !value.is_null())
+    }
+
+    /// A repeated argument is no mistake in Salt: the last one wins.
+    fn add_arguments(&mut self, item: &Node) -> Result<(), Diagnostic> {
+        let entries = item.entries()?;
+        if let [(first, _), (second, _), ..] = entries {
+            let hint =
+                format!("start it with `- `, or indent it by two more spaces if it belongs to `{}`", first.text()?);
+            return Err(second
+                .error(format!("`{}` shares a list item with another argument", second.text()?))
+                .hint(hint));
+        }
+        for (key, value) in entries {
+            self.arguments.insert(key.string()?, Argument { key: key.at.clone(), value: value.clone() });
+        }
+        Ok(())
+    }
+}
+
+/// The states under one ID: one for each module, or for each of its `names`.
+pub(crate) fn read(id: &Node, body: &Node, file: &SlsFile) -> Result<Vec<Declaration>, Diagnostic> {
+    let functions: Vec<(&Node, &[Node])> = match &body.kind {
+        Kind::Map(entries) => {
+            entries.iter().map(|(key, items)| Ok((key, argument_list(key, items)?))).collect::<Result<_, _>>()?
+        }
+        _ if body.as_text().is_some_and(|text| text.contains('.') && !text.contains(' ')) => vec![(body, &[])],
+        _ => {
+            let hint = "indent a function under it, like `pkg.installed:`, and end it with a colon if arguments follow";
+            return Err(id.error(format!("`{}` has no state function", id.text()?)).hint(hint));
+        }
+    };
+    let mut declarations: Vec<Declaration> = Vec::new();
+    for (key, items) in functions {
+        let declaration = read_function(id, key, items, file)?;
+        if declarations.iter().any(|other| other.module == declaration.module) {
+            let message = format!("`{}` has two {} states", declaration.id, declaration.module);
+            return Err(key.error(message).hint("give this one an ID of its own"));
+        }
+        declarations.extend(expand_names(declaration)?);
+    }
+    Ok(declarations)
+}
+
+fn argument_list<'a>(function: &Node, items: &'a Node) -> Result<&'a [Node], Diagnostic> {
+    match &items.kind {
+        Kind::List(items) => Ok(items),
+        _ if items.is_null() => Ok(&[]),
+        _ => Err(items
+            .error(format!("the arguments of {} are not a list", function.text()?))
+            .hint("start each argument with `- `")),
+    }
+}
+
+fn read_function(id: &Node, key: &Node, items: &[Node], file: &SlsFile) -> Result<Declaration, Diagnostic> {
+    let (module, function) = key.text()?.split_once('.').unwrap_or((key.text()?, ""));
+    let mut declaration = Declaration {
+        id: id.string()?,
+        sls: file.name.clone(),
+        module: module.into(),
+        function: function.into(),
+        name: id.string()?,
+        arguments: IndexMap::new(),
+        at: key.at.clone(),
+    };
+    for item in items {
+        match item.as_text() {
+            None => declaration.add_arguments(item)?,
+            Some(word) if declaration.function.is_empty() => declaration.function = word.into(),
+            Some(word) => {
+                return Err(item
+                    .error(format!("`{word}` is not an argument"))
+                    .hint("write it as `- key: value`, with a space after the colon"));
+            }
+        }
+    }
+    if declaration.function.is_empty() {
+        return Err(key.error(format!("`{module}` names no function")).hint("write it like `pkg.installed`"));
+    }
+    if let Some(name) = declaration.argument("name") {
+        declaration.name = name_of(name)?;
+    }
+    Ok(declaration)
+}
+
+fn name_of(node: &Node) -> Result<String, Diagnostic> {
+    node.text()?;
+    Ok(Data::from_node(node)?.to_string())
+}
+
+/// Each of `names` becomes a state, and may bring arguments of its own.
+fn expand_names(mut declaration: Declaration) -> Result<Vec<Declaration>, Diagnostic> {
+    let names = declaration.arguments.shift_remove("names").map(|names| names.value);
+    let Some(names) = names.filter(|names| !names.items().is_empty()) else { return Ok(vec![declaration]) };
+    let expand = |item: &Node| {
+        let mut state = declaration.clone();
+        match &item.kind {
+            Kind::Map(entries) if entries.len() == 1 => {
+                state.name = name_of(&entries[0].0)?;
+                entries[0].1.items().iter().try_for_each(|argument| state.add_arguments(argument))?;
+            }
+            _ => state.name = name_of(item)?,
+        }
+        Ok(state)
+    };
+    names.items().iter().map(expand).collect()
+}

@@ -1,0 +1,300 @@
+//! Lists and dicts that templates can change in place, as in Python.
+//!
+//! Whatever goes into one passes [`admit`], which keeps data from containing itself or nesting past the limit.
+//! Everything else, minijinja included, can then recurse over it safely.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use fleetd_shared::{limits, sync};
+use indexmap::IndexMap;
+use minijinja::formatting::{self, FormatStyle};
+use minijinja::value::{Enumerator, Object, ObjectRepr, Rest, ValueKind, ValueOrKwargs};
+use minijinja::{Environment, State, Value};
+
+use super::Outcome;
+use super::errors::{self, fail};
+use crate::Data;
+
+pub(super) type Entries = IndexMap<Value, Value>;
+
+#[derive(Debug, Default)]
+pub(super) struct List {
+    items: Mutex<Vec<Value>>,
+    /// The deepest that this has been placed inside other values.
+    level: AtomicUsize,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Dict {
+    entries: Mutex<Entries>,
+    level: AtomicUsize,
+    claims: Option<Arc<Claims>>,
+}
+
+/// Notices when a template learns anything from grains that the machine merely claims.
+#[derive(Debug)]
+pub(super) struct Claims {
+    pub trusted: BTreeSet<String>,
+    pub read: AtomicBool,
+}
+
+impl List {
+    pub fn value(items: impl IntoIterator<Item = Value>) -> Value {
+        Value::from_object(Self { items: Mutex::new(items.into_iter().collect()), ..Self::default() })
+    }
+
+    /// Never compare or print a value while this is held: the value may hold this very list.
+    pub fn items(&self) -> MutexGuard<'_, Vec<Value>> {
+        sync::lock(&self.items)
+    }
+
+    pub fn admit(&self, value: &Value) -> Outcome<Value> {
+        admit(value, &self.level)
+    }
+}
+
+impl Dict {
+    pub fn value(entries: impl IntoIterator<Item = (Value, Value)>) -> Value {
+        Value::from_object(Self { entries: Mutex::new(entries.into_iter().collect()), ..Self::default() })
+    }
+
+    pub fn watched(entries: Entries, claims: Arc<Claims>) -> Value {
+        Value::from_object(Self { entries: Mutex::new(entries), level: AtomicUsize::new(0), claims: Some(claims) })
+    }
+
+    pub fn entries(&self) -> MutexGuard<'_, Entries> {
+        self.claims.iter().for_each(|claims| claims.read.store(true, Relaxed));
+        sync::lock(&self.entries)
+    }
+
+    pub fn get(&self, key: &Value) -> Option<Value> {
+        let is_trusted =
+            self.claims.as_ref().zip(key.as_str()).is_some_and(|(claims, name)| claims.trusted.contains(name));
+        if is_trusted {
+            sync::lock(&self.entries).get(key).cloned()
+        } else {
+            is_key(key).then(|| self.entries().get(key).cloned())?
+        }
+    }
+
+    pub fn insert(&self, key: Value, value: &Value) -> Outcome<()> {
+        if !is_key(&key) {
+            return Err(fail(format!("a {} cannot be a dict's key", key.kind())));
+        }
+        let value = admit(value, &self.level)?;
+        self.entries().insert(key, value);
+        Ok(())
+    }
+}
+
+/// Python's "hashable".
+pub(super) fn is_key(key: &Value) -> bool {
+    key.as_object().is_none()
+        || (key.is_tuple() && key.try_iter().is_ok_and(|mut parts| parts.all(|part| is_key(&part))))
+}
+
+impl Object for List {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Seq
+    }
+
+    fn get_value(self: &Arc<Self>, index: &Value) -> Option<Value> {
+        self.items().get(index.as_usize()?).cloned()
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Seq(self.items().len())
+    }
+}
+
+impl Object for Dict {
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        let value = self.get(key);
+        if value.is_none() {
+            errors::note_missing(key, Value::from_dyn_object(self.clone()));
+        }
+        value
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Values(self.entries().keys().cloned().collect())
+    }
+
+    fn enumerator_len(self: &Arc<Self>) -> Option<usize> {
+        Some(self.entries().len())
+    }
+}
+
+pub(super) fn register(environment: &mut Environment<'static>) {
+    environment.add_function("__own", own);
+    environment.add_function("__percent", percent);
+    environment.add_function("dict", |arguments: Rest<ValueOrKwargs>| {
+        let dict = Dict::value([]);
+        arguments.into_values().iter().try_for_each(|source| update(&dict, source)).map(|()| dict)
+    });
+}
+
+/// Python's `dict.update` with one mapping, or one list of pairs.
+pub(super) fn update(dict: &Value, source: &Value) -> Outcome<()> {
+    let dict =
+        dict.downcast_object_ref::<Dict>().ok_or_else(|| fail(format!("a {} cannot be updated", dict.kind())))?;
+    pairs(source)?.into_iter().try_for_each(|(key, value)| dict.insert(key, &value))
+}
+
+pub(super) fn pairs(source: &Value) -> Outcome<Vec<(Value, Value)>> {
+    let pair = |item: Value| match (source.kind(), item.len()) {
+        (ValueKind::Map, _) => Ok((item.clone(), source.get_item(&item)?)),
+        (_, Some(2)) => Ok((item.get_item_by_index(0)?, item.get_item_by_index(1)?)),
+        _ => Err(fail(format!("expected a dict or a list of pairs, not a {}", source.kind()))),
+    };
+    items(source)?.into_iter().map(pair).collect()
+}
+
+/// What a loop over the value would see. Unlike minijinja, this refuses `None`.
+pub(super) fn items(value: &Value) -> Outcome<Vec<Value>> {
+    if value.is_none() || value.is_undefined() {
+        return Err(fail(format!("expected a list, not {}", value.kind())));
+    }
+    let items: Vec<Value> = value.try_iter()?.take(limits::VALUES + 1).collect();
+    if items.len() > limits::VALUES { Err(too_large()) } else { Ok(items) }
+}
+
+/// Makes a list or dict that minijinja produced into one of ours. Ours keep their identity.
+fn own(state: &State, value: Value) -> Outcome<Value> {
+    let is_ours = value.downcast_object_ref::<List>().is_some() || value.downcast_object_ref::<Dict>().is_some();
+    if is_ours || value.as_object().is_none() {
+        return Ok(value);
+    }
+    let mut walk = Walk { container: None, values: 0 };
+    let owned = walk.place(&value, 0, true)?;
+    state.consume_fuel(walk.values as u64)?;
+    Ok(owned)
+}
+
+fn admit(value: &Value, container: &AtomicUsize) -> Outcome<Value> {
+    Walk { container: Some(container), values: 0 }.place(value, container.load(Relaxed) + 1, true)
+}
+
+fn too_large() -> minijinja::Error {
+    fail(format!("a value is past the limit of {} items or {} levels", limits::VALUES, limits::DEPTH))
+}
+
+struct Walk<'a> {
+    /// The level counter of the list or dict that the value is going into, which stands for its identity.
+    container: Option<&'a AtomicUsize>,
+    values: usize,
+}
+
+impl Walk<'_> {
+    fn place(&mut self, value: &Value, level: usize, is_top: bool) -> Outcome<Value> {
+        self.values += 1;
+        if level > limits::DEPTH || self.values > limits::VALUES {
+            return Err(too_large());
+        }
+        let own_children = match (value.downcast_object_ref::<List>(), value.downcast_object_ref::<Dict>()) {
+            (Some(list), _) => Some((&list.level, list.items().clone())),
+            (_, Some(dict)) => Some((&dict.level, sync::lock(&dict.entries).values().cloned().collect())),
+            _ => None,
+        };
+        if let Some((own_level, children)) = own_children {
+            if self.container.is_some_and(|container| std::ptr::eq(container, own_level)) {
+                return Err(fail("a list or dict cannot contain itself"));
+            }
+            own_level.fetch_max(level, Relaxed);
+            children.iter().try_for_each(|child| self.place(child, level + 1, false).map(drop))?;
+            return Ok(value.clone());
+        }
+        let level_of = || AtomicUsize::new(level);
+        if value.downcast_object_ref::<Entries>().is_some() || value.is_kwargs() {
+            let entry = |(key, value): (Value, Value)| {
+                if is_key(&key) {
+                    Ok((key, self.place(&value, level + 1, false)?))
+                } else {
+                    Err(fail("a list or dict cannot be a dict's key"))
+                }
+            };
+            let entries = Mutex::new(pairs(value)?.into_iter().map(entry).collect::<Outcome<_>>()?);
+            return Ok(Value::from_object(Dict { entries, level: level_of(), claims: None }));
+        }
+        // Namespaces, macros, modules and the groups of `groupby` have attributes that a copy would lose.
+        let is_sequence = matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable);
+        if !is_sequence
+            || !(is_top || value.is_tuple() || value.get_attr("grouper").is_ok_and(|grouper| grouper.is_undefined()))
+        {
+            return Ok(value.clone());
+        }
+        let placed: Vec<Value> =
+            items(value)?.iter().map(|item| self.place(item, level + 1, false)).collect::<Outcome<_>>()?;
+        Ok(if value.is_tuple() {
+            tuple(placed)
+        } else {
+            Value::from_object(List { items: Mutex::new(placed), level: level_of() })
+        })
+    }
+}
+
+pub(super) fn tuple(items: Vec<Value>) -> Value {
+    minijinja::value::Tuple::from(items).into()
+}
+
+fn percent(state: &State, left: Value, right: Value) -> Outcome<Value> {
+    if left.is_undefined() || right.is_undefined() {
+        return Err(minijinja::ErrorKind::UndefinedError.into());
+    }
+    if let Some(format) = left.as_str() {
+        let arguments = if right.is_tuple() { items(&right)? } else { vec![right] };
+        let text = formatting::format(FormatStyle::Printf, format, &arguments)?;
+        state.consume_fuel(text.len() as u64)?;
+        return Ok(text.into());
+    }
+    // Python's remainder takes the sign of the divisor.
+    match (f64::try_from(left.clone()), f64::try_from(right.clone())) {
+        (Ok(_), Ok(0.0)) => Err(fail("division by zero")),
+        _ if left.is_integer() && right.is_integer() => {
+            let (left, right) = (i128::try_from(left)?, i128::try_from(right)?);
+            let remainder = left.checked_rem(right).unwrap_or(0);
+            Ok((if remainder != 0 && (remainder < 0) != (right < 0) { remainder + right } else { remainder }).into())
+        }
+        (Ok(left), Ok(right)) => Ok((left - right * (left / right).floor()).into()),
+        _ => Err(fail(format!("`%` cannot be used on a {} and a {}", left.kind(), right.kind()))),
+    }
+}
+
+pub(crate) fn to_value(data: &Data) -> Value {
+    match data {
+        Data::Null => ().into(),
+        Data::Bool(flag) => (*flag).into(),
+        Data::Int(number) => (*number).into(),
+        Data::Float(number) => (*number).into(),
+        Data::Text(text) => text.into(),
+        Data::List(items) => List::value(items.iter().map(to_value)),
+        Data::Map(map) => Dict::value(map.iter().map(|(key, value)| (to_value(key), to_value(value)))),
+    }
+}
+
+pub(super) fn to_data(value: &Value) -> Outcome<Data> {
+    fn convert(value: &Value, depth: usize, values: &mut usize) -> Outcome<Data> {
+        *values += 1;
+        if depth > 2 * limits::DEPTH || *values > limits::VALUES {
+            return Err(too_large());
+        }
+        let mut below = |value: &Value| convert(value, depth + 1, values);
+        Ok(match value.kind() {
+            ValueKind::Undefined => return Err(minijinja::ErrorKind::UndefinedError.into()),
+            ValueKind::None => Data::Null,
+            ValueKind::Bool => Data::Bool(value.is_true()),
+            ValueKind::Number if value.is_integer() => Data::Int(value.clone().try_into()?),
+            ValueKind::Number => Data::Float(value.clone().try_into()?),
+            ValueKind::Seq | ValueKind::Iterable => {
+                Data::List(items(value)?.iter().map(below).collect::<Outcome<_>>()?)
+            }
+            ValueKind::Map => {
+                pairs(value)?.iter().map(|(key, value)| Ok((below(key)?, below(value)?))).collect::<Outcome<_>>()?
+            }
+            _ => Data::Text(value.to_string()),
+        })
+    }
+    convert(value, 0, &mut 0)
+}

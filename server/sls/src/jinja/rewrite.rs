@@ -1,0 +1,353 @@
+//! Prints a parsed template back as source, with the changes that give it Python's behaviour:
+//!
+//! - whatever can make a list or a dict goes through `__own`, so that the result can be changed in place;
+//! - `%` goes through `__percent`, which formats strings;
+//! - imports and includes go through `__enter` and `__leave`, which track the current file.
+
+use std::fmt::Write;
+
+use minijinja::Value;
+use minijinja::machinery::ast::{BinOpKind, Call, CallArg, CompareOpKind, Expr, IfCond, Macro, Stmt, UnaryOpKind};
+use minijinja::machinery::{Span, parse};
+
+use super::Outcome;
+use super::templates::syntax;
+
+pub(super) fn rewrite(source: &str, path: &str) -> Outcome<String> {
+    let line_starts = std::iter::once(0).chain(source.match_indices('\n').map(|(at, _)| at + 1)).collect();
+    let mut printer = Printer { source, path, line_starts, out: String::with_capacity(source.len() * 2), line: 1 };
+    printer.statement(&parse(source, path, syntax())?);
+    Ok(printer.out)
+}
+
+struct Printer<'a> {
+    source: &'a str,
+    path: &'a str,
+    line_starts: Vec<usize>,
+    out: String,
+    /// The line that `out` has reached.
+    line: usize,
+}
+
+impl Printer<'_> {
+    fn push(&mut self, text: &str) -> &mut Self {
+        self.out.push_str(text);
+        self
+    }
+
+    /// The line breaks that would bring `out` down to the line of this offset.
+    fn breaks_to(&mut self, offset: usize) -> String {
+        let missing = self.line_starts.partition_point(|start| *start <= offset).saturating_sub(self.line);
+        self.line += missing;
+        "\n".repeat(missing)
+    }
+
+    /// Between tags, line breaks hide in a comment.
+    fn move_to(&mut self, offset: usize) -> &mut Self {
+        let breaks = self.breaks_to(offset);
+        if breaks.is_empty() { self } else { self.push("{#").push(&breaks).push("#}") }
+    }
+
+    fn open(&mut self, span: Span, keyword: &str) -> &mut Self {
+        self.move_to(span.start_offset as usize).push("{% ").push(keyword).push(" ")
+    }
+
+    /// Closes the open tag, then prints a body and the tag that ends it.
+    fn body(&mut self, statements: &[Stmt<'_>], end: &str) -> &mut Self {
+        self.push(" %}");
+        statements.iter().for_each(|statement| self.statement(statement));
+        if end.is_empty() { self } else { self.push("{% ").push(end).push(" %}") }
+    }
+
+    fn statement(&mut self, statement: &Stmt<'_>) {
+        match statement {
+            Stmt::Template(template) => return template.children.iter().for_each(|child| self.statement(child)),
+            Stmt::EmitRaw(raw) => self.raw(raw.raw),
+            Stmt::EmitExpr(emit) => {
+                self.move_to(emit.span().start_offset as usize).push("{{ ").expr(&emit.expr).push(" }}")
+            }
+            Stmt::ForLoop(each) => {
+                self.open(each.span(), "for").target(&each.target).push(" in ").expr(&each.iter);
+                self.optional(" if ", each.filter_expr.as_ref()).push(if each.recursive { " recursive" } else { "" });
+                if each.else_body.is_empty() {
+                    self.body(&each.body, "endfor")
+                } else {
+                    self.body(&each.body, "").push("{% else").body(&each.else_body, "endfor")
+                }
+            }
+            Stmt::IfCond(condition) => self.open(condition.span(), "if").branches(condition),
+            Stmt::WithBlock(with) => {
+                self.open(with.span(), "with");
+                self.list(&with.assignments, |printer, (target, value)| printer.target(target).push(" = ").expr(value));
+                self.body(&with.body, "endwith")
+            }
+            Stmt::Set(set) => self.open(set.span(), "set").target(&set.target).push(" = ").expr(&set.expr).push(" %}"),
+            Stmt::SetBlock(set) => self
+                .open(set.span(), "set")
+                .target(&set.target)
+                .optional(" | ", set.filter.as_ref())
+                .body(&set.body, "endset"),
+            Stmt::AutoEscape(block) => {
+                self.open(block.span(), "autoescape").expr(&block.enabled).body(&block.body, "endautoescape")
+            }
+            Stmt::FilterBlock(block) => {
+                self.open(block.span(), "filter").expr(&block.filter).body(&block.body, "endfilter")
+            }
+            Stmt::Block(block) => self.open(block.span(), "block").push(block.name).body(&block.body, "endblock"),
+            Stmt::Extends(extends) => self.open(extends.span(), "extends").expr(&extends.name).push(" %}"),
+            Stmt::Import(import) => {
+                self.open(import.span(), "import").enter(&import.expr, import.span(), false);
+                self.push(" as ").target(&import.name).push(" %}{% do __leave() %}")
+            }
+            Stmt::FromImport(import) => {
+                self.open(import.span(), "from").enter(&import.expr, import.span(), false).push(" import ");
+                self.list(&import.names, |printer, (name, alias)| {
+                    printer.target(name).optional(" as ", alias.as_ref())
+                });
+                self.push(" %}{% do __leave() %}")
+            }
+            // The `with` keeps the included file's `set`s from leaking out.
+            Stmt::Include(include) => {
+                self.open(include.span(), "with %}{% include").enter(&include.name, include.span(), true);
+                self.push(if include.ignore_missing { " ignore missing" } else { "" })
+                    .push(" %}{% endwith %}{% do __leave() %}")
+            }
+            Stmt::Macro(definition) => self
+                .open(definition.span(), "macro")
+                .push(definition.name)
+                .parameters(definition)
+                .body(&definition.body, "endmacro"),
+            Stmt::CallBlock(block) => {
+                self.open(block.span(), "call").parameters(&block.macro_decl).push(" ").call(&block.call);
+                self.body(&block.macro_decl.body, "endcall")
+            }
+            Stmt::Continue(jump) => self.open(jump.span(), "continue").push("%}"),
+            Stmt::Break(jump) => self.open(jump.span(), "break").push("%}"),
+            Stmt::Do(action) => self.open(action.span(), "do").call(&action.call).push(" %}"),
+        };
+    }
+
+    fn raw(&mut self, text: &str) -> &mut Self {
+        self.move_to(text.as_ptr().addr().saturating_sub(self.source.as_ptr().addr()));
+        // Text from `{% raw %}`, or a brace that would join the next tag, must not be read as Jinja the second time.
+        if super::has_jinja(text) || text.ends_with('{') {
+            return self.push("{{ ").string(text).push(" }}");
+        }
+        self.line += text.matches('\n').count();
+        self.push(text)
+    }
+
+    fn branches<'c>(&mut self, mut condition: &'c IfCond<'c>) -> &mut Self {
+        loop {
+            self.expr(&condition.expr).body(&condition.true_body, "");
+            match &condition.false_body[..] {
+                [] => return self.push("{% endif %}"),
+                [Stmt::IfCond(next)] => {
+                    self.open(next.span(), "elif");
+                    condition = next;
+                }
+                otherwise => return self.push("{% else").body(otherwise, "endif"),
+            }
+        }
+    }
+
+    /// The parser drops `with context`, so it is read from the source.
+    fn enter(&mut self, file: &Expr<'_>, statement: Span, with_context_by_default: bool) -> &mut Self {
+        let tag = self
+            .source
+            .get(statement.start_offset as usize..)
+            .unwrap_or_default()
+            .split("%}")
+            .next()
+            .unwrap_or_default();
+        let with_context = match tag.trim_end_matches(['-', '+']).split_whitespace().rev().take(2).collect::<Vec<_>>()[..]
+        {
+            ["context", word] => word == "with",
+            _ => with_context_by_default,
+        };
+        let (path, line) = (self.path, self.line);
+        self.push("__enter(").expr(file).push(", ").string(path).push(&format!(", {line}, {with_context})"))
+    }
+
+    fn parameters(&mut self, definition: &Macro<'_>) -> &mut Self {
+        let required = definition.args.len().saturating_sub(definition.defaults.len());
+        let defaults = std::iter::repeat_n(None, required).chain(definition.defaults.iter().map(Some));
+        let parameters: Vec<_> = definition.args.iter().zip(defaults).collect();
+        self.push("(")
+            .list(&parameters, |printer, (name, default)| printer.target(name).optional("=", *default))
+            .push(")")
+    }
+
+    /// The left side of an assignment.
+    fn target(&mut self, target: &Expr<'_>) -> &mut Self {
+        let names = match target {
+            Expr::List(list) => &list.items,
+            Expr::Tuple(tuple) => &tuple.items,
+            other => return self.expr(other),
+        };
+        self.push("(").list(names, |printer, name| printer.target(name)).push(",)")
+    }
+
+    fn list<T>(&mut self, items: &[T], print: impl for<'p> Fn(&'p mut Self, &T) -> &'p mut Self) -> &mut Self {
+        for (index, item) in items.iter().enumerate() {
+            print(self.push(if index == 0 { "" } else { ", " }), item);
+        }
+        self
+    }
+
+    fn optional(&mut self, prefix: &str, expr: Option<&Expr<'_>>) -> &mut Self {
+        match expr {
+            Some(expr) => self.push(prefix).expr(expr),
+            None => self,
+        }
+    }
+
+    fn expr(&mut self, expr: &Expr<'_>) -> &mut Self {
+        if matches!(expr, Expr::Var(_) | Expr::Const(_)) {
+            let breaks = self.breaks_to(expr.span().start_offset as usize);
+            self.push(&breaks);
+        }
+        match expr {
+            Expr::Var(variable) => self.push(variable.id),
+            Expr::Const(constant) => self.constant(&constant.value),
+            Expr::Slice(slice) => {
+                self.push("__own(").expr(&slice.expr).push("[").optional("", slice.start.as_ref()).push(":");
+                self.optional("", slice.stop.as_ref()).optional(":", slice.step.as_ref()).push("])")
+            }
+            Expr::UnaryOp(unary) => {
+                self.push(if matches!(unary.op, UnaryOpKind::Not) { "(not " } else { "(-" }).expr(&unary.expr).push(")")
+            }
+            Expr::BinOp(binary) => match binary.op {
+                BinOpKind::Rem => self.push("__percent(").expr(&binary.left).push(", ").expr(&binary.right).push(")"),
+                BinOpKind::Add | BinOpKind::Mul => self.push("__own(").chain(expr, binary.op).push(")"),
+                _ => self.push("(").chain(expr, binary.op).push(")"),
+            },
+            Expr::Compare(compare) => {
+                self.push("(").expr(&compare.expr);
+                compare
+                    .ops
+                    .iter()
+                    .fold(self, |printer, step| printer.push(comparison(step.op)).expr(&step.expr))
+                    .push(")")
+            }
+            Expr::IfExpr(choice) => {
+                self.push("(").expr(&choice.true_expr).push(" if ").expr(&choice.test_expr);
+                self.optional(" else ", choice.false_expr.as_ref()).push(")")
+            }
+            Expr::Filter(filter) => match &filter.expr {
+                Some(subject) if has_subject(subject) => {
+                    self.push("__own(").expr(subject).push("|").push(filter.name).arguments(&filter.args).push(")")
+                }
+                // The chain of a `filter` or `set` block, whose subject is the block.
+                Some(earlier) => self.expr(earlier).push("|").push(filter.name).arguments(&filter.args),
+                None => self.push(filter.name).arguments(&filter.args),
+            },
+            Expr::Test(test) => {
+                self.push("(").expr(&test.expr).push(" is ").push(test.name).arguments(&test.args).push(")")
+            }
+            Expr::GetAttr(get) => self.expr(&get.expr).push(".").push(get.name),
+            Expr::GetItem(get) => self.expr(&get.expr).push("[").expr(&get.subscript_expr).push("]"),
+            Expr::Call(call) if matches!(&call.expr, Expr::Var(name) if ["loop", "super", "caller"].contains(&name.id)) => {
+                self.call(call)
+            }
+            Expr::Call(call) => self.push("__own(").call(call).push(")"),
+            Expr::List(list) => self.push("__own([").list(&list.items, |printer, item| printer.expr(item)).push("])"),
+            Expr::Tuple(tuple) if tuple.items.is_empty() => self.push("()"),
+            Expr::Tuple(tuple) => {
+                self.push("__own((").list(&tuple.items, |printer, item| printer.expr(item)).push(",))")
+            }
+            Expr::Map(map) => {
+                let entries: Vec<_> = map.keys.iter().zip(&map.values).collect();
+                self.push("__own({")
+                    .list(&entries, |printer, (key, value)| printer.expr(key).push(": ").expr(value))
+                    .push("})")
+            }
+        }
+    }
+
+    /// `a ~ b ~ c` needs no inner brackets, and many of them would pass the parser's depth limit.
+    fn chain(&mut self, expr: &Expr<'_>, op: BinOpKind) -> &mut Self {
+        let chains = matches!(op, BinOpKind::Add | BinOpKind::Concat | BinOpKind::ScAnd | BinOpKind::ScOr);
+        let Expr::BinOp(binary) = expr else { return self.expr(expr) };
+        match &binary.left {
+            Expr::BinOp(left) if chains && operator(left.op) == operator(op) => self.chain(&binary.left, op),
+            left => self.expr(left),
+        };
+        self.push(operator(op)).expr(&binary.right)
+    }
+
+    fn call(&mut self, call: &Call<'_>) -> &mut Self {
+        self.expr(&call.expr).arguments(&call.args)
+    }
+
+    fn arguments(&mut self, arguments: &[CallArg<'_>]) -> &mut Self {
+        self.push("(").list(arguments, |printer, argument| match argument {
+            CallArg::Pos(value) => printer.expr(value),
+            CallArg::Kwarg(name, value) => printer.push(name).push("=").expr(value),
+            CallArg::PosSplat(value) => printer.push("*").expr(value),
+            CallArg::KwargSplat(value) => printer.push("**").expr(value),
+        });
+        self.push(")")
+    }
+
+    fn constant(&mut self, value: &Value) -> &mut Self {
+        match value.as_str() {
+            Some(text) => self.string(text),
+            None => self.push(&format!("({value})")),
+        }
+    }
+
+    fn string(&mut self, text: &str) -> &mut Self {
+        self.out.push('"');
+        for c in text.chars() {
+            let _ = match c {
+                '"' | '\\' => write!(self.out, "\\{c}"),
+                _ if c.is_control() => write!(self.out, "\\u{:04x}", u32::from(c)),
+                _ => write!(self.out, "{c}"),
+            };
+        }
+        self.push("\"")
+    }
+}
+
+fn has_subject(expr: &Expr<'_>) -> bool {
+    match expr {
+        Expr::Filter(filter) => filter.expr.as_ref().is_some_and(has_subject),
+        _ => true,
+    }
+}
+
+fn operator(op: BinOpKind) -> &'static str {
+    match op {
+        BinOpKind::Eq => " == ",
+        BinOpKind::Ne => " != ",
+        BinOpKind::Lt => " < ",
+        BinOpKind::Lte => " <= ",
+        BinOpKind::Gt => " > ",
+        BinOpKind::Gte => " >= ",
+        BinOpKind::ScAnd => " and ",
+        BinOpKind::ScOr => " or ",
+        BinOpKind::Add => " + ",
+        BinOpKind::Sub => " - ",
+        BinOpKind::Mul => " * ",
+        BinOpKind::Div => " / ",
+        BinOpKind::FloorDiv => " // ",
+        BinOpKind::Rem => " % ",
+        BinOpKind::Pow => " ** ",
+        BinOpKind::Concat => " ~ ",
+        BinOpKind::In => " in ",
+    }
+}
+
+fn comparison(op: CompareOpKind) -> &'static str {
+    match op {
+        CompareOpKind::Eq => " == ",
+        CompareOpKind::Ne => " != ",
+        CompareOpKind::Lt => " < ",
+        CompareOpKind::Lte => " <= ",
+        CompareOpKind::Gt => " > ",
+        CompareOpKind::Gte => " >= ",
+        CompareOpKind::In => " in ",
+        CompareOpKind::NotIn => " not in ",
+    }
+}

@@ -1,0 +1,135 @@
+//! A Salt tree, pillar and grains in; ordered states out. No network, no store, and no command is ever run here.
+//!
+//! A template that asks about the host stops the compile with [`Stop::Ask`]. The caller gets the answer from the
+//! machine, adds it to the [`Answers`], and compiles again.
+
+mod compiled;
+mod data;
+mod declaration;
+mod jinja;
+mod order;
+mod pillar;
+mod sls;
+pub mod target;
+mod top;
+mod validate;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use fleetd_shared::JsonMap;
+use fleetd_shared::diagnostic::{Diagnostic, Location};
+use fleetd_shared::names::NodeId;
+use fleetd_shared::secret::Secret;
+use fleetd_shared::state::{Call, Returned};
+use fleetd_shared::tree::Tree;
+use fleetd_shared::yaml::Node;
+
+pub use self::compiled::{Body, Compiled};
+pub use self::data::Data;
+use self::jinja::{Powers, Renderer, Templates};
+
+/// Compiling recurses as deeply as the limits allow, so it needs a thread with this much stack.
+pub const STACK_SIZE: usize = 64 << 20;
+
+/// The machine that something is compiled for.
+#[derive(Debug, Clone)]
+pub struct Subject {
+    pub id: NodeId,
+    pub grains: JsonMap,
+    /// The grains that the server set. The rest are the machine's own claims.
+    pub trusted_grains: BTreeSet<String>,
+    /// SLS names from the fleet file, which add to the top file's.
+    pub states: Vec<SlsName>,
+    /// Mappings from the fleet file, laid over the pillar tree's in this order.
+    pub pillar: Vec<Node>,
+}
+
+/// Like `web.nginx`, with the place that asked for it.
+#[derive(Debug, Clone)]
+pub struct SlsName {
+    pub name: String,
+    pub at: Option<Location>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Selection {
+    Highstate,
+    Named(Vec<String>),
+}
+
+pub trait Secrets: Send + Sync {
+    /// The error is `cause; next step`.
+    fn reveal(&self, name: &str) -> Result<Secret, String>;
+}
+
+/// What the machine has answered so far.
+#[derive(Debug, Clone, Default)]
+pub struct Answers(Vec<(Call, Returned)>);
+
+impl Answers {
+    pub fn add(&mut self, call: Call, returned: Returned) {
+        self.0.push((call, returned));
+    }
+}
+
+#[derive(Debug, Clone)]
+pub enum Stop {
+    Ask(Box<Call>),
+    Failed(Vec<Diagnostic>),
+}
+
+impl From<Diagnostic> for Stop {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self::Failed(vec![diagnostic])
+    }
+}
+
+/// Compiles from one fixed tree. Templates are parsed once and shared by every machine.
+pub struct Compiler {
+    states: Arc<Templates>,
+    pillar: Arc<Templates>,
+    secrets: Arc<dyn Secrets>,
+    trust_grains: bool,
+}
+
+impl Compiler {
+    /// The tree holds `states/` and `pillar/`. With `trust_grains`, a claimed grain may lead to a secret.
+    pub fn new(tree: Arc<dyn Tree>, secrets: Arc<dyn Secrets>, trust_grains: bool) -> Self {
+        Self {
+            states: Templates::new(tree.clone(), "states/"),
+            pillar: Templates::new(tree, "pillar/"),
+            secrets,
+            trust_grains,
+        }
+    }
+
+    pub fn pillar(&self, subject: &Subject) -> Result<Data, Vec<Diagnostic>> {
+        pillar::compile(&self.pillar, subject, &self.secrets, self.trust_grains).map_err(|stop| match stop {
+            Stop::Failed(diagnostics) => diagnostics,
+            Stop::Ask(call) => vec![Diagnostic::error(format!("pillar cannot call {}", call.function))],
+        })
+    }
+
+    pub fn compile(&self, subject: &Subject, selection: &Selection, answers: &Answers) -> Result<Compiled, Stop> {
+        let pillar = self.pillar(subject).map_err(Stop::Failed)?;
+        let renderer = Renderer::new(&self.states, subject, &pillar, Powers::Host(answers.clone()));
+        let names = match selection {
+            Selection::Named(names) => names.iter().map(|name| SlsName { name: name.clone(), at: None }).collect(),
+            Selection::Highstate => {
+                let from_top = top::matches(&renderer, subject, &pillar)?.into_iter().map(|entry| entry.sls);
+                from_top.chain(subject.states.iter().cloned()).collect::<Vec<_>>()
+            }
+        };
+        let declarations = sls::load(&renderer, &names)?;
+        Ok(Compiled::new(renderer, pillar, order::sort(declarations)?))
+    }
+
+    /// The state files that no other file needs to name: every `.sls` but the top file.
+    pub fn sls_names(&self) -> Vec<String> {
+        self.states.sls_names()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,129 @@
+//! Finds SLS files by name, renders them, and follows their includes.
+
+use std::collections::{HashMap, HashSet};
+
+use fleetd_shared::diagnostic::{Diagnostic, Location};
+use fleetd_shared::limits;
+use fleetd_shared::text::{closest, glob_matches, is_glob};
+use fleetd_shared::yaml::Node;
+
+use crate::declaration::{self, Declaration};
+use crate::jinja::{Renderer, Templates};
+use crate::{SlsName, Stop};
+
+pub(crate) struct SlsFile {
+    pub name: String,
+    pub path: String,
+}
+
+/// The files that a name or a glob stands for. `depth` counts the includes that led here.
+pub(crate) fn locate(templates: &Templates, sls: &SlsName, depth: usize) -> Result<Vec<SlsFile>, Diagnostic> {
+    let error = |message: String| sls.at.as_ref().map_or_else(|| Diagnostic::error(&message), |at| at.error(&message));
+    if depth > limits::DEPTH {
+        return Err(error(format!("includes nest deeper than the limit of {}", limits::DEPTH)));
+    }
+    let file = |name: &str| {
+        let stem = name.replace('.', "/");
+        let path =
+            [format!("{stem}.sls"), format!("{stem}/init.sls")].into_iter().find(|path| templates.contains(path))?;
+        Some(SlsFile { name: name.into(), path })
+    };
+    let files: Vec<SlsFile> = if is_glob(&sls.name) {
+        templates
+            .sls_names()
+            .iter()
+            .filter(|name| glob_matches(&sls.name, name))
+            .filter_map(|name| file(name))
+            .collect()
+    } else {
+        file(&sls.name).into_iter().collect()
+    };
+    if !files.is_empty() {
+        return Ok(files);
+    }
+    let stem = format!("{}{}", templates.root(), sls.name.replace('.', "/"));
+    let hint = match closest(sls.name.trim_end_matches(".sls"), templates.sls_names()) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => format!("create {stem}.sls or {stem}/init.sls"),
+    };
+    Err(error(format!("there is no SLS `{}`", sls.name)).hint(hint))
+}
+
+/// The names under a file's `include:`, with `.sibling` and `..cousin` made absolute.
+pub(crate) fn includes(document: &Node, file: &SlsFile) -> Result<Vec<SlsName>, Diagnostic> {
+    let resolve = |item: &Node| {
+        let written = item.text()?;
+        let name = written.trim_start_matches('.');
+        let mut parts: Vec<&str> = if name == written { Vec::new() } else { file.path.split('/').collect() };
+        let kept = parts.len().checked_sub(written.len() - name.len());
+        parts.truncate(
+            kept.ok_or_else(|| item.error("this include reaches above the top of the tree").hint("use fewer dots"))?,
+        );
+        parts.push(name);
+        Ok(SlsName { name: parts.join("."), at: Some(item.at.clone()) })
+    };
+    document.get("include").map_or(&[][..], Node::items).iter().map(resolve).collect()
+}
+
+/// Every state of these files, in written order, with included files first. A bad file does not hide the next one.
+pub(crate) fn load(renderer: &Renderer, names: &[SlsName]) -> Result<Vec<Declaration>, Stop> {
+    let mut loader =
+        Loader { renderer, seen: HashSet::new(), ids: HashMap::new(), declarations: Vec::new(), mistakes: Vec::new() };
+    for name in names {
+        loader.load(name, 0)?;
+    }
+    if loader.mistakes.is_empty() { Ok(loader.declarations) } else { Err(Stop::Failed(loader.mistakes)) }
+}
+
+struct Loader<'a> {
+    renderer: &'a Renderer,
+    seen: HashSet<String>,
+    ids: HashMap<String, Location>,
+    declarations: Vec<Declaration>,
+    mistakes: Vec<Diagnostic>,
+}
+
+impl Loader<'_> {
+    /// Only a question for the host is returned. Mistakes are collected.
+    fn load(&mut self, name: &SlsName, depth: usize) -> Result<(), Stop> {
+        let files = locate(self.renderer.templates(), name, depth).map_err(|mistake| self.mistakes.push(mistake));
+        for file in files.unwrap_or_default() {
+            if self.seen.insert(file.path.clone()) {
+                match self.load_file(&file, depth) {
+                    Err(Stop::Failed(mistakes)) => self.mistakes.extend(mistakes),
+                    other => other?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn load_file(&mut self, file: &SlsFile, depth: usize) -> Result<(), Stop> {
+        let document = self.renderer.document(&file.path, &file.name)?;
+        for included in includes(&document, file)? {
+            self.load(&included, depth + 1)?;
+        }
+        for (key, body) in document.entries()? {
+            match key.text()? {
+                "include" => {}
+                word @ ("extend" | "exclude") => {
+                    return Err(key
+                        .error(format!("`{word}` is not supported"))
+                        .hint("change the state where it is declared")
+                        .into());
+                }
+                id => {
+                    if let Some(first) = self.ids.insert(id.into(), key.at.clone()) {
+                        let twice = key.error(format!("the ID `{id}` is used twice"));
+                        self.mistakes.push(twice.hint(format!("rename this one or the one at {first}")));
+                    }
+                    match declaration::read(key, body, file) {
+                        Ok(declarations) => self.declarations.extend(declarations),
+                        Err(mistake) => self.mistakes.push(mistake),
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! Checks a state against the table of functions. Nothing is silently ignored.
+
+use fleetd_shared::JsonMap;
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::service::Service;
+use fleetd_shared::signatures::{STATES, Standing, StateSignature};
+use fleetd_shared::state::RequisiteKind;
+use fleetd_shared::text::{closest, did_you_mean};
+
+use crate::Data;
+use crate::declaration::Declaration;
+
+/// The arguments that the agent needs. An error in `findings` fails this state; a warning does not.
+pub(crate) fn arguments(state: &Declaration, findings: &mut Vec<Diagnostic>) -> JsonMap {
+    let function = format!("{}.{}", state.module, state.function);
+    let Some(signature) = StateSignature::find(&function) else {
+        let hint = did_you_mean(&function, STATES.iter().map(|signature| signature.name));
+        findings.push(state.at.error(format!("fleetd has no state function `{function}`")).hint(hint));
+        return JsonMap::new();
+    };
+    let mut arguments = JsonMap::new();
+    for (name, argument) in &state.arguments {
+        match signature.standing(name) {
+            _ if name == "name" || name == "order" || RequisiteKind::parse(name).is_some() => {}
+            Standing::Known(kind) => {
+                let value = Data::from_node(&argument.value).map(|data| data.to_json());
+                let checked = value.and_then(|value| match kind.check(&value) {
+                    Ok(()) => Ok(value),
+                    Err(message) => {
+                        Err(argument.value.error(format!("`{name}` has the wrong kind of value")).hint(message))
+                    }
+                });
+                arguments.extend(checked.map(|value| (name.clone(), value)).map_err(|mistake| findings.push(mistake)));
+            }
+            Standing::Lacking => {
+                let lacking = argument.key.error(format!("fleetd's {function} does not support `{name}`"));
+                findings.push(lacking.hint("remove it; docs/states.md lists the arguments that are supported"));
+            }
+            Standing::Unknown => {
+                let hint = closest(name, signature.argument_names())
+                    .map_or("remove it".into(), |near| format!("did you mean `{near}`?"));
+                let ignored = argument.key.error(format!("{function} has no argument `{name}`, so it is ignored"));
+                findings.push(ignored.hint(hint).into_warning());
+            }
+        }
+    }
+    findings.extend(by_function(&function, state, &arguments));
+    arguments
+}
+
+fn by_function(function: &str, state: &Declaration, arguments: &JsonMap) -> Option<Diagnostic> {
+    let at = |argument: &str| state.argument(argument).map_or(&state.at, |value| &value.at);
+    let given: Vec<&str> =
+        ["source", "contents", "contents_pillar"].into_iter().filter(|name| state.argument(name).is_some()).collect();
+    match function {
+        "catalog.registered" => {
+            let error = Service::from_state(&state.name, arguments).err()?;
+            let message = error.to_string();
+            let (cause, hint) = message.split_once("; ").unwrap_or((&message, "see the fields in docs/discovery.md"));
+            Some(at(&error.field).error(cause).hint(hint))
+        }
+        "cmd.run"
+            if ["unless", "onlyif", "creates", "onchanges"].iter().all(|guard| state.argument(guard).is_none()) =>
+        {
+            let warning = state
+                .arguments
+                .get("watch")?
+                .key
+                .error("cmd.run with `watch` runs every time, not only after a change");
+            Some(warning.hint("use `onchanges`").into_warning())
+        }
+        "file.managed" | "file.directory" | "archive.extracted" if !state.name.starts_with('/') => {
+            Some(at("name").error(format!("`{}` is not an absolute path", state.name)).hint("add `- name: /the/path`"))
+        }
+        "file.managed" if given.len() > 1 => {
+            Some(at(given[1]).error(format!("both `{}` and `{}` are given", given[0], given[1])).hint("keep one"))
+        }
+        "archive.extracted" if given.is_empty() => Some(state.at.error("`source` is missing").hint("add `- source:`")),
+        _ => None,
+    }
+}

@@ -1,0 +1,216 @@
+//! Mistakes in users' files: the cause, the place and the next step.
+
+use std::fmt;
+use std::sync::Arc;
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use serde::{Deserialize, Serialize};
+
+use crate::text::{self, printable};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Error,
+    Warning,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Diagnostic {
+    pub severity: Severity,
+    pub message: String,
+    pub place: Option<Box<Place>>,
+    pub hint: Option<String>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    pub file: String,
+    /// Lines and columns count from 1, in characters.
+    pub line: usize,
+    pub column: usize,
+    pub width: usize,
+    /// The line's text.
+    pub excerpt: String,
+}
+
+impl Diagnostic {
+    pub fn error(message: impl Into<String>) -> Self {
+        Self { severity: Severity::Error, message: message.into(), place: None, hint: None, notes: Vec::new() }
+    }
+
+    pub fn into_warning(self) -> Self {
+        Self { severity: Severity::Warning, ..self }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    pub fn note(mut self, note: impl Into<String>) -> Self {
+        self.notes.push(note.into());
+        self
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+
+    /// Every piece of text in it, for masking secrets.
+    pub fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        let excerpt = self.place.as_mut().map(|place| &mut place.excerpt);
+        std::iter::once(&mut self.message).chain(&mut self.hint).chain(&mut self.notes).chain(excerpt)
+    }
+
+    /// The form for a log or a state's comment.
+    pub fn one_line(&self) -> String {
+        let place = self.place.as_ref().map(|place| format!("{}:{}: ", place.file, place.line)).unwrap_or_default();
+        let hint = self.hint.as_ref().map(|hint| format!("; {hint}")).unwrap_or_default();
+        format!("{place}{}{hint}", self.message)
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let level = if self.is_error() { Level::ERROR } else { Level::WARNING };
+        let mut group = Group::with_title(level.primary_title(printable(&self.message)));
+        if let Some(place) = &self.place {
+            let offset = |column| place.excerpt.char_indices().nth(column).map_or(place.excerpt.len(), |(at, _)| at);
+            let start = place.column.saturating_sub(1);
+            let marked = AnnotationKind::Primary.span(offset(start)..offset(start.saturating_add(place.width)));
+            let snippet = Snippet::source(&place.excerpt).path(printable(&place.file)).line_start(place.line);
+            group = group.element(snippet.annotation(marked));
+        }
+        group = group.elements(self.notes.iter().map(|note| Level::NOTE.message(printable(note))));
+        group = group.elements(self.hint.iter().map(|hint| Level::HELP.with_name("hint").message(printable(hint))));
+        f.write_str(&Renderer::plain().render(&[group]))
+    }
+}
+
+impl std::error::Error for Diagnostic {}
+
+/// Several mistakes as one error.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Diagnostics(pub Vec<Diagnostic>);
+
+impl From<Diagnostic> for Diagnostics {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self(vec![diagnostic])
+    }
+}
+
+impl fmt::Display for Diagnostics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(Diagnostic::to_string).collect::<Vec<_>>().join("\n\n"))
+    }
+}
+
+impl std::error::Error for Diagnostics {}
+
+/// Text that mistakes can be found in: a file, or what a template made of one.
+#[derive(Debug)]
+pub struct Source {
+    pub name: String,
+    pub text: String,
+    /// For a template's output, where each stretch of it came from, in order.
+    pub origins: Vec<Origin>,
+}
+
+#[derive(Debug)]
+pub struct Origin {
+    /// A byte offset into the output.
+    pub start: usize,
+    pub template: Arc<Source>,
+    pub line: usize,
+    /// Whether the stretch was copied, so that its lines are the template's own.
+    pub verbatim: bool,
+}
+
+impl Source {
+    pub fn new(name: impl Into<String>, text: impl Into<String>) -> Arc<Self> {
+        Arc::new(Self { name: name.into(), text: text.into(), origins: Vec::new() })
+    }
+
+    pub fn decode(name: impl Into<String>, bytes: &[u8]) -> Result<Arc<Self>, Diagnostic> {
+        match text::decode(bytes) {
+            Ok(text) => Ok(Self::new(name, text)),
+            Err(line) => {
+                let lossy = Self::new(name, String::from_utf8_lossy(bytes));
+                Err(lossy.line(line).error("the file is not UTF-8 text").hint("save it as UTF-8"))
+            }
+        }
+    }
+
+    /// Reads a configuration file that may be absent.
+    pub fn read(path: &std::path::Path, limit: usize) -> Result<Option<Arc<Self>>, Diagnostic> {
+        let bytes = crate::fs::if_exists(crate::fs::read_limited(path, limit))
+            .map_err(|error| Diagnostic::error(crate::fs::at(path, "read", error).to_string()))?;
+        bytes.map(|bytes| Self::decode(path.display().to_string(), &bytes)).transpose()
+    }
+
+    /// A whole line, less its indentation.
+    pub fn line(self: &Arc<Self>, line: usize) -> Location {
+        let text = self.line_text(line);
+        let indent = text.chars().take_while(|c| c.is_whitespace()).count();
+        Location { source: self.clone(), line, column: indent + 1, width: text.trim().chars().count() }
+    }
+
+    fn line_text(&self, line: usize) -> &str {
+        self.text.split('\n').nth(line.saturating_sub(1)).unwrap_or_default()
+    }
+}
+
+/// A stretch of one line. It is cheap to keep, and becomes a [`Place`] only when something is wrong.
+#[derive(Clone)]
+pub struct Location {
+    pub source: Arc<Source>,
+    pub line: usize,
+    pub column: usize,
+    pub width: usize,
+}
+
+impl Location {
+    pub fn error(&self, message: impl Into<String>) -> Diagnostic {
+        let diagnostic = Diagnostic { place: Some(Box::new(self.place())), ..Diagnostic::error(message) };
+        let rendered = self.source.line_text(self.line);
+        match self.in_template() {
+            Some(original) if original.source.line_text(original.line) != rendered => {
+                diagnostic.note(format!("Jinja turned this into: {}", text::abridge(rendered.trim(), 200)))
+            }
+            _ => diagnostic,
+        }
+    }
+
+    pub fn place(&self) -> Place {
+        let Self { source, line, column, width } = self.in_template().unwrap_or_else(|| self.clone());
+        let excerpt = text::abridge(source.line_text(line), 1000).into_owned();
+        Place { file: source.name.clone(), line, column, width: width.max(1), excerpt }
+    }
+
+    /// The line of the template that produced this place.
+    fn in_template(&self) -> Option<Self> {
+        let Source { text, origins, .. } = &*self.source;
+        let line_start: usize = text.split_inclusive('\n').take(self.line.saturating_sub(1)).map(str::len).sum();
+        let before = text[line_start..].chars().take(self.column.saturating_sub(1));
+        let offset = line_start + before.map(char::len_utf8).sum::<usize>();
+        let origin = origins.iter().rfind(|origin| origin.start <= offset)?;
+        let lines_in = if origin.verbatim { text[origin.start..offset].matches('\n').count() } else { 0 };
+        let original = origin.template.line(origin.line + lines_in);
+        let unchanged = origin.template.line_text(original.line) == self.source.line_text(self.line);
+        Some(if unchanged { Self { column: self.column, width: self.width, ..original } } else { original })
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = self.place();
+        write!(f, "{}:{}", place.file, place.line)
+    }
+}
+
+impl fmt::Debug for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,87 @@
+//! A peer is its key: an Ed25519 pair, named by the SHA-256 of the public half.
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use rcgen::{CertificateParams, KeyPair, PKCS_ED25519};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
+use rustls::server::ParsedCertificate;
+
+use crate::digest::{Digest, hex};
+
+/// The SHA-256 of a SubjectPublicKeyInfo.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Fingerprint(Digest);
+
+impl Fingerprint {
+    /// Nothing in a certificate but its key is believed.
+    pub fn of_certificate(certificate: &CertificateDer<'_>) -> Result<Self, rustls::Error> {
+        Ok(Self(Digest::of(ParsedCertificate::try_from(certificate)?.subject_public_key_info())))
+    }
+
+    /// Pairs of hex digits joined by colons, as `salt-key` prints them.
+    pub fn with_colons(&self) -> String {
+        self.0.as_bytes().chunks(1).map(hex).collect::<Vec<_>>().join(":")
+    }
+}
+
+impl FromStr for Fingerprint {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self)
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+crate::serde_as_text!(Fingerprint);
+
+pub struct Identity {
+    certificate: CertificateDer<'static>,
+    key: PrivatePkcs8KeyDer<'static>,
+    fingerprint: Fingerprint,
+}
+
+impl Identity {
+    pub fn generate() -> Self {
+        Self::from_key(&generate_key()).expect("a fresh key can sign its certificate")
+    }
+
+    /// Only the key is stored: the certificate is a wrapper that TLS needs, and is made again at each start.
+    pub fn load_or_create(path: &Path) -> Result<Self> {
+        let pem = crate::fs::read_or_create(path, || generate_key().serialize_pem().into_bytes())?;
+        let key = KeyPair::from_pem(&String::from_utf8_lossy(&pem)).with_context(|| {
+            format!("{} is not a private key; restore it, or delete it to start as a new peer", path.display())
+        })?;
+        Self::from_key(&key)
+    }
+
+    fn from_key(key: &KeyPair) -> Result<Self> {
+        let certificate = CertificateParams::new(["fleetd".to_owned()])?.self_signed(key)?.der().clone();
+        let fingerprint = Fingerprint::of_certificate(&certificate)?;
+        Ok(Self { certificate, key: key.serialize_der().into(), fingerprint })
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
+    }
+
+    pub(crate) fn certificate(&self) -> CertificateDer<'static> {
+        self.certificate.clone()
+    }
+
+    pub(crate) fn private_key(&self) -> PrivateKeyDer<'static> {
+        self.key.clone_key().into()
+    }
+}
+
+fn generate_key() -> KeyPair {
+    KeyPair::generate_for(&PKCS_ED25519).expect("ring supports Ed25519")
+}

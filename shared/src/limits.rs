@@ -1,0 +1,114 @@
+//! Every limit on input, queues and waiting. `docs/security.md` has the same table, and a test keeps them equal.
+
+use std::time::Duration;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// One row of the table of limits.
+pub struct Limit {
+    pub what: &'static str,
+    pub value: String,
+}
+
+macro_rules! limits {
+    ($($(#[doc = $what:literal])+ $name:ident: $type:ty = $value:expr => $show:ident;)*) => {
+        $($(#[doc = $what])+ pub const $name: $type = $value;)*
+
+        pub fn table() -> Vec<Limit> {
+            vec![$(Limit { what: concat!($($what),+).trim(), value: $show($name) }),*]
+        }
+    };
+}
+
+limits! {
+    /// Length of a machine's id
+    ID_LENGTH: usize = 253 => count;
+    /// A message from an agent whose key is not accepted
+    STRANGER_FRAME: usize = 2 * KIB => bytes;
+    /// A message from an accepted agent
+    AGENT_FRAME: usize = 8 * MIB => bytes;
+    /// A message from the server
+    SERVER_FRAME: usize = 64 * MIB => bytes;
+    /// Handshakes that the server works on at once
+    HANDSHAKES: usize = 512 => count;
+    /// Time for a handshake and its greeting
+    HANDSHAKE_TIME: Duration = Duration::from_secs(20) => time;
+    /// Pending and denied keys that no token proves
+    UNPROVEN_KEYS: usize = 1000 => count;
+    /// Pending and denied keys for one id
+    UNPROVEN_KEYS_PER_ID: usize = 4 => count;
+    /// Life of an enrolment token, from power-on or `fleetd join`
+    TOKEN_LIFE: Duration = Duration::from_secs(3600) => time;
+    /// One machine's grains
+    GRAINS: usize = 256 * KIB => bytes;
+    /// Services on one machine
+    SERVICES: usize = 128 => count;
+    /// One service, as JSON
+    SERVICE: usize = 8 * KIB => bytes;
+    /// A file in `services.d`
+    SERVICE_FILE: usize = 256 * KIB => bytes;
+    /// Files in a revision
+    REVISION_FILES: usize = 50_000 => count;
+    /// One file in a revision, or one download
+    FILE: usize = 4096 * MIB => bytes;
+    /// Revisions kept, besides those in use
+    REVISIONS: usize = 100 => count;
+    /// A YAML file or a template, before and after rendering
+    TEXT: usize = 16 * MIB => bytes;
+    /// Nesting of YAML, data and expressions
+    DEPTH: usize = 100 => count;
+    /// Values in one YAML document or template value, with aliases expanded
+    VALUES: usize = 1_000_000 => count;
+    /// Steps in rendering one template
+    TEMPLATE_STEPS: usize = 20_000_000 => count;
+    /// Questions that one compile may put to its machine
+    HOST_CALLS: usize = 200 => count;
+    /// Machines in the fleet file
+    DECLARED_MACHINES: usize = 100_000 => count;
+    /// One secret
+    SECRET: usize = 64 * KIB => bytes;
+    /// A cloud-init snippet
+    SNIPPET: usize = MIB => bytes;
+    /// Output kept from each stream of a command
+    COMMAND_OUTPUT: usize = 512 * KIB => bytes;
+    /// Time for a command that sets no `timeout`
+    COMMAND_TIME: Duration = Duration::from_secs(3600) => time;
+    /// A file whose changes are shown as a diff
+    DIFF: usize = 256 * KIB => bytes;
+    /// What one archive expands to
+    ARCHIVE: usize = 16_384 * MIB => bytes;
+    /// Entries in one archive
+    ARCHIVE_ENTRIES: usize = 1_000_000 => count;
+    /// The results of one state run
+    RUN_RESULTS: usize = 32 * MIB => bytes;
+    /// Time for one state run, with its wait in the queue
+    RUN_TIME: Duration = Duration::from_secs(4 * 3600) => time;
+    /// State runs waiting for one machine
+    QUEUED_RUNS: usize = 8 => count;
+    /// Machines that one job talks to at once
+    FAN_OUT: usize = 256 => count;
+    /// Time for one Proxmox task
+    PROVIDER_TASK_TIME: Duration = Duration::from_secs(3600) => time;
+    /// VM operations at once on one site
+    OPERATIONS_PER_SITE: usize = 4 => count;
+    /// Time from power-on until a silent VM gets a diagnosis
+    CALL_HOME_TIME: Duration = Duration::from_secs(600) => time;
+    /// A JSON request to the API
+    API_REQUEST: usize = 32 * MIB => bytes;
+    /// Open connections on each HTTP listener
+    HTTP_CONNECTIONS: usize = 512 => count;
+}
+
+fn count(value: usize) -> String {
+    value.to_string()
+}
+
+/// A limit in bytes, as messages state it.
+pub fn bytes(value: usize) -> String {
+    crate::units::Size(value as u64).to_string()
+}
+
+fn time(value: Duration) -> String {
+    crate::units::show_duration(value)
+}

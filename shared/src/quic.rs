@@ -1,0 +1,151 @@
+//! QUIC endpoints for both ends of the link.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::{ClientConfig, Connection, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig};
+use quinn_proto::HashedConnectionIdGenerator;
+use ring::hmac;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateDer;
+use rustls::{NamedGroup, version::TLS13};
+use socket2::{Domain, Socket, Type};
+
+use crate::digest::Digest;
+use crate::identity::{Fingerprint, Identity};
+use crate::limits;
+use crate::tls::{self, Pin, Verifier};
+use crate::wire::PROTOCOLS;
+
+/// Only a backstop: heartbeats notice a dead peer sooner.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(150);
+const UDP_BUFFER: usize = 4 << 20;
+/// Jobs that the server may have open on one agent.
+const JOB_STREAMS: u32 = 32;
+
+/// `restart_secret` must outlive the process: with it, a restarted server resets old links at their next packet.
+pub fn server(identity: &Identity, restart_secret: &[u8], listen: SocketAddr) -> Result<Endpoint> {
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&TLS13])?
+        .with_client_cert_verifier(Verifier::new(Pin::AnyKey))
+        .with_single_cert(vec![identity.certificate()], identity.private_key())?;
+    tls.alpn_protocols = protocols();
+    // Without tickets there is no resumption and no 0-RTT, so nothing can be replayed.
+    tls.send_tls13_tickets = 0;
+    let mut server = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
+    server.transport_config(transport(1)?).max_incoming(limits::HANDSHAKES * 4);
+
+    let derive = |purpose: &[u8]| *Digest::of([restart_secret, purpose].concat()).as_bytes();
+    let mut endpoint = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &derive(b"reset"))));
+    let id_key = derive(b"connection id");
+    let id_key = u64::from_be_bytes(std::array::from_fn(|i| id_key[i]));
+    endpoint.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
+    endpoint.min_reset_interval(Duration::from_micros(50));
+
+    let socket = bind(listen).with_context(|| format!("cannot listen on {listen} (UDP)"))?;
+    Ok(Endpoint::new(endpoint, Some(server), socket, Arc::new(TokioRuntime))?)
+}
+
+/// The handshake fails, before anything is sent, unless the server holds `server_key`.
+pub fn client(identity: &Identity, server_key: Fingerprint) -> Result<ClientConfig> {
+    let mut tls = rustls::ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Verifier::new(Pin::Key(server_key)))
+        .with_client_auth_cert(vec![identity.certificate()], identity.private_key())?;
+    tls.alpn_protocols = protocols();
+    tls.resumption = rustls::client::Resumption::disabled();
+    let mut client = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
+    client.transport_config(transport(JOB_STREAMS)?);
+    Ok(client)
+}
+
+/// The key that the peer proved to hold.
+pub fn peer_key(connection: &Connection) -> Option<Fingerprint> {
+    let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?;
+    Fingerprint::of_certificate(chain.first()?).ok()
+}
+
+fn protocols() -> Vec<Vec<u8>> {
+    PROTOCOLS.iter().map(|name| name.as_bytes().to_vec()).collect()
+}
+
+/// X25519 alone halves the cost of a handshake.
+fn provider() -> Arc<CryptoProvider> {
+    let mut provider = tls::provider();
+    provider.kx_groups.retain(|group| group.name() == NamedGroup::X25519);
+    Arc::new(provider)
+}
+
+fn transport(peer_streams: u32) -> Result<Arc<TransportConfig>> {
+    let mut transport = TransportConfig::default();
+    transport
+        .max_concurrent_bidi_streams(peer_streams.into())
+        .max_concurrent_uni_streams(0u32.into())
+        .datagram_receive_buffer_size(None)
+        .stream_receive_window((256u32 << 10).into())
+        .receive_window((1u32 << 20).into())
+        .send_window(1 << 20)
+        // Probing for a larger packet costs every link several round trips, and most messages are small.
+        .mtu_discovery_config(None)
+        .max_idle_timeout(Some(IDLE_TIMEOUT.try_into()?));
+    Ok(Arc::new(transport))
+}
+
+fn bind(address: SocketAddr) -> std::io::Result<std::net::UdpSocket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_recv_buffer_size(UDP_BUFFER)?;
+    socket.set_send_buffer_size(UDP_BUFFER)?;
+    if socket.recv_buffer_size()? < UDP_BUFFER {
+        log::info!("UDP buffers are small; for thousands of agents, set the sysctl net.core.rmem_max={UDP_BUFFER}");
+    }
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::sign::{CertifiedKey, SingleCertAndKey};
+
+    use super::*;
+
+    async fn handshake(server_identity: &Identity, client: ClientConfig) -> Option<Fingerprint> {
+        let loopback = "127.0.0.1:0".parse().unwrap();
+        let server = server(server_identity, b"secret", loopback).unwrap();
+        let endpoint = Endpoint::client(loopback).unwrap();
+        let dialling = endpoint.connect_with(client, server.local_addr().unwrap(), "fleetd").unwrap();
+        let (_dialled, accepted) = tokio::join!(dialling, async { server.accept().await.unwrap().await });
+        peer_key(&accepted.ok()?)
+    }
+
+    #[tokio::test]
+    async fn each_side_learns_the_others_key_and_a_wrong_pin_fails() {
+        let (server, agent) = (Identity::generate(), Identity::generate());
+        let right = client(&agent, server.fingerprint()).unwrap();
+        assert_eq!(handshake(&server, right).await, Some(agent.fingerprint()));
+        let wrong = client(&agent, agent.fingerprint()).unwrap();
+        assert_eq!(handshake(&server, wrong).await, None);
+    }
+
+    #[tokio::test]
+    async fn a_certificate_without_its_private_key_proves_nothing() {
+        let (server, owner, other) = (Identity::generate(), Identity::generate(), Identity::generate());
+        let signer = provider().key_provider.load_private_key(other.private_key()).unwrap();
+        let mismatched = SingleCertAndKey::from(CertifiedKey::new(vec![owner.certificate()], signer));
+        let mut tls = rustls::ClientConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&TLS13])
+            .unwrap()
+            .dangerous()
+            .with_custom_certificate_verifier(Verifier::new(Pin::Key(server.fingerprint())))
+            .with_client_cert_resolver(Arc::new(mismatched));
+        tls.alpn_protocols = protocols();
+        let client = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
+        assert_eq!(handshake(&server, client).await, None);
+    }
+}

@@ -1,0 +1,159 @@
+//! Small things that are done to users' text.
+
+use std::borrow::Cow;
+
+/// Decodes a file as editors save it: UTF-8 or UTF-16, with or without a byte order mark. Lines end in `\n`.
+/// The error is the number of the first line that is not text.
+pub fn decode(bytes: &[u8]) -> Result<String, usize> {
+    let line_after = |valid: &[u8]| 1 + valid.iter().filter(|byte| **byte == b'\n').count();
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).map_err(|_| 1usize)
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
+            str::from_utf8(rest).map_err(|error| line_after(&rest[..error.valid_up_to()]))?.to_owned()
+        }
+    };
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+}
+
+/// Makes control characters visible, other than line breaks and tabs, so that text cannot drive a terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_unsafe = |c: char| (c.is_control() && c != '\n' && c != '\t') || reorders(c);
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+pub fn abridge(text: &str, characters: usize) -> Cow<'_, str> {
+    match text.char_indices().nth(characters) {
+        Some((end, _)) => format!("{}…", &text[..end]).into(),
+        None => text.into(),
+    }
+}
+
+/// Like `1 VM` and `3 VMs`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The candidate that `word` is most likely a slip for.
+pub fn closest<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
+    let word = abridge(word, 200).to_lowercase();
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::osa_distance(&word, &candidate.as_ref().to_lowercase()), candidate))
+        .filter(|(distance, _)| *distance <= (word.len() / 3).clamp(1, 3))
+        .min_by_key(|(distance, _)| *distance)
+        .map(|(_, candidate)| candidate)
+}
+
+/// A hint for an unknown word: the nearest candidate, or else the choices.
+pub fn did_you_mean<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> String {
+    let candidates: Vec<S> = candidates.into_iter().collect();
+    let names: Vec<&str> = candidates.iter().map(AsRef::as_ref).collect();
+    match closest(word, &names) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None if names.is_empty() => "there are none".into(),
+        None => format!("the choices are {}", abridge(&names.join(", "), 400)),
+    }
+}
+
+/// One word for a POSIX shell.
+pub fn shell_quote(word: &str) -> Cow<'_, str> {
+    if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@,+".contains(c)) {
+        return word.into();
+    }
+    format!("'{}'", word.replace('\'', r"'\''")).into()
+}
+
+pub fn is_glob(pattern: &str) -> bool {
+    pattern.contains(['*', '?', '['])
+}
+
+/// Python's `fnmatch`, which Salt uses: `*`, `?`, `[a-c]` and `[!a]`. An unclosed `[` stands for itself.
+pub fn glob_matches(pattern: &str, text: &str) -> bool {
+    if !is_glob(pattern) {
+        return pattern == text;
+    }
+    let (pattern, text): (Vec<char>, Vec<char>) = (pattern.chars().collect(), text.chars().collect());
+    let (mut p, mut t) = (0, 0);
+    let mut last_star = None;
+    while t < text.len() {
+        if pattern.get(p) == Some(&'*') {
+            p += 1;
+            last_star = Some((p, t));
+        } else if let Some(used) = match_one(&pattern[p..], text[t]) {
+            (p, t) = (p + used, t + 1);
+        } else if let Some((after_star, from)) = last_star {
+            (p, t) = (after_star, from + 1);
+            last_star = Some((p, t));
+        } else {
+            return false;
+        }
+    }
+    pattern[p..].iter().all(|c| *c == '*')
+}
+
+/// How much of the pattern it takes to match `c`, if it does.
+fn match_one(pattern: &[char], c: char) -> Option<usize> {
+    let first = *pattern.first()?;
+    let negated = pattern.get(1) == Some(&'!');
+    let start = 1 + usize::from(negated);
+    let close = (first == '[').then(|| (start + 1..pattern.len()).find(|i| pattern[*i] == ']')).flatten();
+    let Some(close) = close else { return (first == '?' || first == c).then_some(1) };
+    let mut set = &pattern[start..close];
+    let mut found = false;
+    while let [low, '-', high, rest @ ..] | [low @ high, rest @ ..] = set {
+        found |= (*low..=*high).contains(&c);
+        set = rest;
+    }
+    (found != negated).then_some(close + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_saved_on_windows_read_as_clean_ones() {
+        let utf16: Vec<u8> = "\u{feff}a: é\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [&utf16[..], "\u{feff}a: é\r\n".as_bytes(), "a: é\r".as_bytes()] {
+            assert_eq!(decode(bytes).unwrap(), "a: é\n");
+        }
+        assert_eq!(decode(b"a\nb: \xe9\n"), Err(2));
+    }
+
+    #[test]
+    fn globs_follow_fnmatch() {
+        for (pattern, text, matches) in [
+            ("*", "", true),
+            ("vm-0[1-3]", "vm-02", true),
+            ("vm-0[!1-3]", "vm-02", false),
+            ("*a*b", "xaxaxb", true),
+            ("a?c", "ac", false),
+            ("[", "[", true),
+            ("[]]", "]", true),
+            ("[a-]", "-", true),
+            ("/etc/*", "/etc/a/b", true),
+        ] {
+            assert_eq!(glob_matches(pattern, text), matches, "{pattern} {text}");
+        }
+    }
+
+    #[test]
+    fn text_stays_text() {
+        assert_eq!(printable("a\x1b[2J\r\n"), "a\\u{1b}[2J\\r\n");
+        assert_eq!(shell_quote("it's $(x)"), r"'it'\''s $(x)'");
+    }
+
+    #[test]
+    fn slips_get_the_nearest_word() {
+        assert_eq!(did_you_mean("mdoe", ["user", "mode"]), "did you mean `mode`?");
+        assert_eq!(did_you_mean("zzz", ["user", "mode"]), "the choices are user, mode");
+    }
+}

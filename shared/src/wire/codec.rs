@@ -1,0 +1,116 @@
+//! Frames: a big-endian 32-bit length, then bincode. No other module knows about bincode.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::limits;
+
+#[derive(Debug, thiserror::Error)]
+pub enum WireError {
+    #[error("the link was lost")]
+    Lost,
+    #[error("a message of {size} bytes is over the limit of {}", limits::bytes(*limit))]
+    TooLarge { size: usize, limit: usize },
+    #[error("a message is malformed: {0}")]
+    Malformed(String),
+    #[error("a message came out of turn")]
+    Unexpected,
+}
+
+impl From<std::io::Error> for WireError {
+    fn from(_: std::io::Error) -> Self {
+        Self::Lost
+    }
+}
+
+pub async fn send<T: Serialize>(stream: &mut (impl AsyncWrite + Unpin), message: &T) -> Result<(), WireError> {
+    Ok(stream.write_all(&encode(message)?).await?)
+}
+
+/// Not safe to cancel and call again: a part of the frame may have been read.
+pub async fn receive<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin), limit: usize) -> Result<T, WireError> {
+    let size = stream.read_u32().await? as usize;
+    if size > limit {
+        return Err(WireError::TooLarge { size, limit });
+    }
+    // Memory follows the bytes that arrive, not the length that was claimed.
+    let mut body = Vec::with_capacity(size.min(4096));
+    if stream.take(size as u64).read_to_end(&mut body).await? < size {
+        return Err(WireError::Lost);
+    }
+    decode(&body)
+}
+
+fn encode<T: Serialize>(message: &T) -> Result<Vec<u8>, WireError> {
+    let mut frame = vec![0; 4];
+    let size = bincode::serde::encode_into_std_write(message, &mut frame, bincode::config::standard())
+        .map_err(|error| WireError::Malformed(error.to_string()))?;
+    if size > limits::SERVER_FRAME {
+        return Err(WireError::TooLarge { size, limit: limits::SERVER_FRAME });
+    }
+    frame[..4].copy_from_slice(&(size as u32).to_be_bytes());
+    Ok(frame)
+}
+
+fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, WireError> {
+    // bincode allocates what a length inside the frame claims, up to its limit, so small frames get a small one.
+    const SMALL: usize = 4 * limits::STRANGER_FRAME;
+    let config = bincode::config::standard();
+    let decoded = if body.len() <= limits::STRANGER_FRAME {
+        bincode::serde::decode_from_slice(body, config.with_limit::<SMALL>())
+    } else {
+        bincode::serde::decode_from_slice(body, config.with_limit::<{ limits::SERVER_FRAME + SMALL }>())
+    };
+    match decoded {
+        Ok((message, used)) if used == body.len() => Ok(message),
+        Ok(_) => Err(WireError::Malformed("it has trailing bytes".into())),
+        Err(error) => Err(WireError::Malformed(error.to_string())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::digest::hex;
+    use crate::secret::Secret;
+    use crate::wire::{Hello, Notice, Reply, Report, Request};
+
+    #[test]
+    fn the_bytes_of_version_one_stay_as_they_are() {
+        let hello = Hello {
+            id: "vm".parse().unwrap(),
+            token: Some(Secret::new("t")),
+            version: "1".into(),
+            boot: "b".into(),
+            address: [192, 0, 2, 1].into(),
+        };
+        assert_eq!(hex(&encode(&hello).unwrap()), "0000000f02766d0101740131016200c0000201");
+        assert_eq!(hex(&encode(&Report::Heartbeat).unwrap()), "0000000100");
+        assert_eq!(hex(&encode(&Notice::Pace { heartbeat_ms: 2000 }).unwrap()), "0000000402fbd007");
+        assert_eq!(hex(&encode(&Request::Rendered(Err("e".into()))).unwrap()), "0000000404010165");
+        assert_eq!(hex(&encode(&Reply::Failed("e".into())).unwrap()), "00000003060165");
+    }
+
+    #[tokio::test]
+    async fn claimed_lengths_are_not_believed() {
+        let outer = receive::<Hello>(&mut &[0xff; 4][..], limits::STRANGER_FRAME).await;
+        assert!(matches!(outer, Err(WireError::TooLarge { .. })));
+        let inner = decode::<Hello>(&[253, 255, 255, 255, 255, 255, 255, 255, 127]);
+        assert!(matches!(inner, Err(WireError::Malformed(_))));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn whatever_decodes_encodes_to_an_equal_message(body in prop::collection::vec(0u8..8, 0..12)) {
+            if let Ok(reply) = decode::<Reply>(&body) {
+                prop_assert_eq!(&encode(&reply).unwrap()[4..], &body[..]);
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! What travels between an agent and its server.
+//!
+//! The agent opens one control stream, and the server opens one stream for each job. No message names its sender or
+//! its job: the connection's key and the stream say that, so one agent cannot speak for another.
+//!
+//! bincode is not self-describing. Within a protocol version, variants may only be appended and fields never change.
+//! Anything open-ended travels as [`Json`].
+
+mod codec;
+
+use std::marker::PhantomData;
+use std::net::IpAddr;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use self::codec::{WireError, receive, send};
+use crate::JsonMap;
+use crate::digest::{Content, Digest};
+use crate::names::NodeId;
+use crate::secret::Secret;
+use crate::service::ServiceReport;
+use crate::state::{Call, Returned, StateResult, StateRun};
+
+/// Protocol versions, newest first. TLS picks the first that both sides know (ALPN).
+pub const PROTOCOLS: &[&str] = &["fleetd/1"];
+
+/// A peer counts as gone after this many heartbeats of silence.
+pub const MISSED_HEARTBEATS: u32 = 4;
+
+/// The first message on the control stream, and all that a stranger can say.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub id: NodeId,
+    pub token: Option<Secret>,
+    pub version: String,
+    /// Changes at every boot.
+    pub boot: String,
+    /// The machine's address on its route to the server.
+    pub address: IpAddr,
+}
+
+/// From the agent, on the control stream.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    Heartbeat,
+    /// The answer to [`Notice::Admitted`].
+    Facts {
+        grains: Json<JsonMap>,
+        services: Json<ServiceReport>,
+    },
+    Services(Json<ServiceReport>),
+}
+
+/// From the server, on the control stream.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    Pending { heartbeat_ms: u32 },
+    Admitted { heartbeat_ms: u32 },
+    Pace { heartbeat_ms: u32 },
+}
+
+/// From the server, on a job's stream.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered by [`Reply::Returned`].
+    Call(Json<Call>),
+    /// Asks for the machine's turn to run states. Answered by [`Reply::Ready`].
+    BeginRun,
+    /// Answered by results, needs and renders, and last by [`Reply::Finished`].
+    Run(Json<StateRun>),
+    /// Answers [`Reply::Need`]. That many raw bytes follow.
+    File(Result<u64, String>),
+    /// Answers [`Reply::Render`].
+    Rendered(Result<Content, String>),
+}
+
+/// From the agent, on a job's stream.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Returned(Json<Returned>),
+    Ready {
+        grains: Json<JsonMap>,
+    },
+    /// Asks for a file that one of this run's states names.
+    Need(Digest),
+    /// Asks for the template of the state with this index to be rendered now.
+    Render(u32),
+    Result(Json<StateResult>),
+    Finished(Json<ServiceReport>),
+    /// The job could not be started.
+    Failed(String),
+}
+
+/// Why a link was closed. It travels as QUIC's close code.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[repr(u32)]
+pub enum Farewell {
+    #[error("the peer is shutting down")]
+    Leaving = 1,
+    #[error("the key is rejected")]
+    Rejected,
+    #[error("the key is denied, because another key has this id; see `fleetd-key list` on the server")]
+    Denied,
+    #[error("the key is revoked")]
+    Revoked,
+    #[error("the key was deleted")]
+    Deleted,
+    #[error("too many keys are waiting; accept or delete some on the server, or enrol with `fleetd join`")]
+    Full,
+    #[error("another agent connected with the same key")]
+    Replaced,
+    #[error("the peer fell silent")]
+    Silent,
+    #[error("the link failed")]
+    Broken,
+}
+
+impl Farewell {
+    /// Whether dialling again at once would only get the same answer.
+    pub fn is_refusal(self) -> bool {
+        matches!(self, Self::Rejected | Self::Denied | Self::Revoked | Self::Full | Self::Replaced)
+    }
+
+    pub fn close(self, connection: &quinn::Connection) {
+        connection.close((self as u32).into(), self.to_string().as_bytes());
+    }
+
+    /// What the peer said as it closed the link, if it did.
+    pub fn of(connection: &quinn::Connection) -> Option<Self> {
+        use Farewell::{Broken, Deleted, Denied, Full, Leaving, Rejected, Replaced, Revoked, Silent};
+        let quinn::ConnectionError::ApplicationClosed(close) = connection.close_reason()? else { return None };
+        [Leaving, Rejected, Denied, Revoked, Deleted, Full, Replaced, Silent, Broken]
+            .into_iter()
+            .find(|farewell| *farewell as u64 == close.error_code.into_inner())
+    }
+}
+
+/// A `T` as JSON text, so that it can gain fields, and so that its depth is bounded when it is read.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Json<T>(String, #[serde(skip)] PhantomData<fn() -> T>);
+
+impl<T: Serialize + DeserializeOwned> Json<T> {
+    pub fn new(value: &T) -> Self {
+        Self(serde_json::to_string(value).expect("wire types have only text keys"), PhantomData)
+    }
+
+    pub fn open(&self) -> Result<T, WireError> {
+        serde_json::from_str(&self.0).map_err(|error| WireError::Malformed(error.to_string()))
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+}

@@ -1,0 +1,116 @@
+//! YAML as a tree that remembers where each value was written, and how.
+//!
+//! Scalars keep their text, and each reader decides what it means: `0644` is a mode to one and a name to another.
+
+mod emit;
+mod fields;
+mod parse;
+mod scalar;
+
+use serde_json::Value;
+
+pub use self::emit::{emit, quote};
+pub use self::fields::Fields;
+pub use self::parse::parse;
+pub use self::scalar::Scalar;
+use crate::diagnostic::{Diagnostic, Location, Source};
+
+#[derive(Debug, Clone)]
+pub struct Node {
+    pub kind: Kind,
+    /// Like `!secret`.
+    pub tag: Option<String>,
+    pub at: Location,
+}
+
+#[derive(Debug, Clone)]
+pub enum Kind {
+    /// A scalar with no quotes, which may be a number, a boolean or null.
+    Plain(String),
+    Quoted(String),
+    List(Vec<Node>),
+    /// Keys are scalars, and unique.
+    Map(Vec<(Node, Node)>),
+}
+
+impl Node {
+    pub fn error(&self, message: impl Into<String>) -> Diagnostic {
+        self.at.error(message)
+    }
+
+    /// A scalar as it was written.
+    pub fn as_text(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::Plain(text) | Kind::Quoted(text) => Some(text),
+            Kind::List(_) | Kind::Map(_) => None,
+        }
+    }
+
+    /// A scalar as Salt reads it.
+    pub fn as_scalar(&self) -> Option<Scalar<'_>> {
+        match &self.kind {
+            Kind::Plain(text) => Some(Scalar::resolve(text)),
+            _ => self.as_text().map(Scalar::Text),
+        }
+    }
+
+    pub fn is_null(&self) -> bool {
+        self.as_scalar() == Some(Scalar::Null)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Node> {
+        let Kind::Map(entries) = &self.kind else { return None };
+        entries.iter().find(|(name, _)| name.as_text() == Some(key)).map(|(_, value)| value)
+    }
+
+    pub fn to_json(&self) -> Value {
+        match &self.kind {
+            Kind::List(items) => items.iter().map(Self::to_json).collect(),
+            Kind::Map(entries) => {
+                entries.iter().map(|(key, value)| (key.as_text().unwrap_or_default(), value.to_json())).collect()
+            }
+            Kind::Quoted(text) => text.as_str().into(),
+            Kind::Plain(text) => match Scalar::resolve(text) {
+                Scalar::Null => Value::Null,
+                Scalar::Bool(flag) => flag.into(),
+                Scalar::Int(number) => number.into(),
+                Scalar::Float(number) => number.into(),
+                Scalar::Text(text) => text.into(),
+            },
+        }
+    }
+
+    pub fn from_json(value: &Value) -> Self {
+        fn convert(value: &Value, at: &Location) -> Node {
+            let node = |kind| Node { kind, tag: None, at: at.clone() };
+            node(match value {
+                Value::String(text) => Kind::Quoted(text.clone()),
+                Value::Array(items) => Kind::List(items.iter().map(|item| convert(item, at)).collect()),
+                Value::Object(map) => {
+                    Kind::Map(map.iter().map(|(k, v)| (node(Kind::Quoted(k.clone())), convert(v, at))).collect())
+                }
+                other => Kind::Plain(other.to_string()),
+            })
+        }
+        convert(value, &Source::new("", "").line(1))
+    }
+
+    /// Lays `other` over this node: mappings merge, lists join, and anything else is replaced.
+    pub fn merge(&mut self, other: Node) {
+        match (&mut self.kind, other.kind) {
+            (Kind::List(items), Kind::List(more)) => items.extend(more),
+            (Kind::Map(entries), Kind::Map(more)) => {
+                for (key, value) in more {
+                    match entries.iter_mut().find(|(name, _)| name.as_text() == key.as_text()) {
+                        Some((_, existing)) => existing.merge(value),
+                        None => entries.push((key, value)),
+                    }
+                }
+            }
+            (_, kind) => *self = Node { kind, ..other },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
