@@ -182,6 +182,14 @@ impl Location {
         }
     }
 
+    /// An error from a message of the form `cause; next step`.
+    pub fn explain(&self, message: &str) -> Diagnostic {
+        match message.split_once("; ") {
+            Some((cause, next_step)) => self.error(cause).hint(next_step),
+            None => self.error(message).hint("correct this value"),
+        }
+    }
+
     pub fn place(&self) -> Place {
         let Self { source, line, column, width } = self.in_template().unwrap_or_else(|| self.clone());
         let excerpt = text::abridge(source.line_text(line), 1000).into_owned();

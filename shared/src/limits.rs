@@ -86,6 +86,8 @@ limits! {
     RUN_TIME: Duration = Duration::from_secs(4 * 3600) => time;
     /// State runs waiting for one machine
     QUEUED_RUNS: usize = 8 => count;
+    /// State runs at once in the whole fleet
+    RUNS_AT_ONCE: usize = 512 => count;
     /// Machines that one job talks to at once
     FAN_OUT: usize = 256 => count;
     /// Time for one Proxmox task

@@ -55,9 +55,7 @@ fn by_function(function: &str, state: &Declaration, arguments: &JsonMap) -> Opti
     match function {
         "catalog.registered" => {
             let error = Service::from_state(&state.name, arguments).err()?;
-            let message = error.to_string();
-            let (cause, hint) = message.split_once("; ").unwrap_or((&message, "see the fields in docs/discovery.md"));
-            Some(at(&error.field).error(cause).hint(hint))
+            Some(at(&error.field).explain(&error.to_string()))
         }
         "cmd.run"
             if ["unless", "onlyif", "creates", "onchanges"].iter().all(|guard| state.argument(guard).is_none()) =>

@@ -30,7 +30,16 @@ pub async fn send<T: Serialize>(stream: &mut (impl AsyncWrite + Unpin), message:
 
 /// Not safe to cancel and call again: a part of the frame may have been read.
 pub async fn receive<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin), limit: usize) -> Result<T, WireError> {
+    receive_within(stream, || limit).await
+}
+
+/// For a limit that may change while the frame is awaited.
+pub async fn receive_within<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    limit: impl FnOnce() -> usize,
+) -> Result<T, WireError> {
     let size = stream.read_u32().await? as usize;
+    let limit = limit();
     if size > limit {
         return Err(WireError::TooLarge { size, limit });
     }

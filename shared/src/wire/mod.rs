@@ -14,7 +14,7 @@ use std::net::IpAddr;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use self::codec::{WireError, receive, send};
+pub use self::codec::{WireError, receive, receive_within, send};
 use crate::JsonMap;
 use crate::digest::{Content, Digest};
 use crate::names::NodeId;

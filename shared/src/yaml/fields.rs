@@ -39,13 +39,7 @@ impl Node {
 
     /// Reads text with a parser whose errors are `cause; next step`.
     pub fn read<T, E: Display>(&self, parser: impl FnOnce(&str) -> Result<T, E>) -> Result<T, Diagnostic> {
-        parser(self.text()?).map_err(|error| {
-            let message = error.to_string();
-            match message.split_once("; ") {
-                Some((cause, next_step)) => self.error(cause).hint(next_step),
-                None => self.error(message),
-            }
-        })
+        parser(self.text()?).map_err(|error| self.at.explain(&error.to_string()))
     }
 
     pub fn parse<T: FromStr<Err = String>>(&self) -> Result<T, Diagnostic> {

@@ -7,8 +7,10 @@ use super::Outcome;
 use super::errors::fail;
 use super::objects::pairs;
 
+type Keywords = Vec<(Value, Value)>;
+
 /// Splits off the keyword arguments, which minijinja passes as a last value.
-pub(super) fn split(arguments: &[Value]) -> Outcome<(&[Value], Vec<(Value, Value)>)> {
+pub(super) fn split(arguments: &[Value]) -> Outcome<(&[Value], Keywords)> {
     match arguments {
         [positional @ .., keywords] if keywords.is_kwargs() => Ok((positional, pairs(keywords)?)),
         _ => Ok((arguments, Vec::new())),

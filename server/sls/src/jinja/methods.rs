@@ -56,7 +56,10 @@ fn on_dict(value: &Value, dict: &Dict, method: &str, arguments: &[Value]) -> Out
         "popitem" => {
             dict.entries().pop().map(|(key, value)| tuple(vec![key, value])).ok_or_else(|| fail("the dict is empty"))?
         }
-        "clear" => dict.entries().clear().into(),
+        "clear" => {
+            dict.entries().clear();
+            ().into()
+        }
         _ => return Err(unknown()),
     })
 }

@@ -54,14 +54,18 @@ impl Printer<'_> {
 
     /// Closes the open tag, then prints a body and the tag that ends it.
     fn body(&mut self, statements: &[Stmt<'_>], end: &str) -> &mut Self {
-        self.push(" %}");
-        statements.iter().for_each(|statement| self.statement(statement));
+        self.push(" %}").statements(statements);
         if end.is_empty() { self } else { self.push("{% ").push(end).push(" %}") }
+    }
+
+    fn statements(&mut self, statements: &[Stmt<'_>]) -> &mut Self {
+        statements.iter().for_each(|statement| self.statement(statement));
+        self
     }
 
     fn statement(&mut self, statement: &Stmt<'_>) {
         match statement {
-            Stmt::Template(template) => return template.children.iter().for_each(|child| self.statement(child)),
+            Stmt::Template(template) => self.statements(&template.children),
             Stmt::EmitRaw(raw) => self.raw(raw.raw),
             Stmt::EmitExpr(emit) => {
                 self.move_to(emit.span().start_offset as usize).push("{{ ").expr(&emit.expr).push(" }}")

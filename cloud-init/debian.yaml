@@ -1,0 +1,5 @@
+#cloud-config
+# First boot on Debian, Ubuntu and their kin. fleetd adds the host name, the users and the agent.
+ssh_pwauth: false
+# Makes the fully qualified name resolve, without rewriting the rest of /etc/hosts at each boot.
+manage_etc_hosts: localhost

@@ -1,0 +1,83 @@
+//! A machine's fields, with its profiles and flavors beneath them.
+
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::yaml::Node;
+
+use super::Section;
+
+pub(super) const FLAVOR_FIELDS: &[&str] = &["cores", "memory", "disk"];
+pub(super) const HOST_FIELDS: &[&str] = &["ip", "family", "tags", "states", "pillar", "grains"];
+/// A profile names its parent with `extends`, and a VM with `profile`.
+pub(super) const PROFILE_FIELDS: &[&str] = ALL_FIELDS.split_at(1).1;
+pub(super) const VM_FIELDS: &[&str] = ALL_FIELDS.split_at(ALL_FIELDS.len() - 1).0;
+const ALL_FIELDS: &[&str] = &[
+    "profile",
+    "site",
+    "node",
+    "vmid",
+    "template",
+    "family",
+    "flavor",
+    "cores",
+    "memory",
+    "disk",
+    "network",
+    "ip",
+    "users",
+    "cloud_init",
+    "tags",
+    "accept",
+    "agent",
+    "states",
+    "pillar",
+    "grains",
+    "extends",
+];
+
+/// From the most specific to the most general.
+pub(super) struct Layers<'a>(Vec<&'a Node>);
+
+impl<'a> Layers<'a> {
+    pub fn of(machine: &'a Node, profiles: &Section<'a>, flavors: &Section<'a>) -> Result<Self, Diagnostic> {
+        let named = |layer: &'a Node, key| layer.get(key).filter(|name| !name.is_null());
+        let mut layers: Vec<&Node> = Vec::new();
+        let mut next = Some((machine, "profile"));
+        while let Some((layer, parent_key)) = next.take() {
+            layers.push(layer);
+            layers.extend(named(layer, "flavor").map(|name| flavors.find(name)).transpose()?);
+            if let Some(name) = named(layer, parent_key) {
+                let parent = profiles.find(name)?;
+                if layers.iter().any(|seen| std::ptr::eq(*seen, parent)) {
+                    return Err(name
+                        .error(format!("the profile `{}` extends itself", name.text()?))
+                        .hint("break the circle"));
+                }
+                next = Some((parent, "extends"));
+            }
+        }
+        Ok(Self(layers))
+    }
+
+    /// The most specific value. An explicit `null` unsets what a profile gave.
+    pub fn get(&self, key: &str) -> Option<&'a Node> {
+        self.0.iter().find_map(|layer| layer.get(key)).filter(|value| !value.is_null())
+    }
+
+    pub fn optional<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(&'a Node) -> Result<T, Diagnostic>,
+    ) -> Result<Option<T>, Diagnostic> {
+        self.get(key).map(read).transpose()
+    }
+
+    /// Every layer's value, the most general first, for the fields that add up.
+    pub fn all(&self, key: &'static str) -> impl Iterator<Item = &'a Node> {
+        self.0.iter().rev().filter_map(move |layer| layer.get(key)).filter(|value| !value.is_null())
+    }
+
+    /// The items of every layer's list.
+    pub fn items(&self, key: &'static str) -> impl Iterator<Item = &'a Node> {
+        self.all(key).flat_map(Node::items)
+    }
+}

@@ -1,0 +1,154 @@
+//! `fleet.yaml` and `vms/*.yaml`: read, checked and resolved. Every mistake is reported with its place.
+
+mod layers;
+mod machine;
+pub(crate) mod network;
+mod ranges;
+mod settings;
+mod site;
+
+use std::collections::BTreeMap;
+
+use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::did_you_mean;
+use fleetd_shared::tree::Tree;
+use fleetd_shared::yaml::{self, Node};
+
+pub use self::machine::{DeclaredVm, Machine};
+pub use self::settings::{Discovery, Roots, Settings};
+pub use self::site::{Credential, LocalSite, ProxmoxSite, Site, SnippetPath, Snippets, Trust};
+
+pub const FLEET_FILE: &str = "fleet.yaml";
+
+const SETTINGS: &[&str] = &["fleet", "discovery", "pillar"];
+const SECTIONS: &[&str] = &["sites", "networks", "templates", "flavors", "profiles", "vms", "hosts"];
+
+#[derive(Debug, Default)]
+pub struct Fleet {
+    pub settings: Settings,
+    pub sites: BTreeMap<String, Site>,
+    pub machines: BTreeMap<NodeId, Machine>,
+}
+
+impl Fleet {
+    /// A tree with no fleet file is a fleet with no declared machines.
+    pub fn load(tree: &dyn Tree) -> Result<Self, Vec<Diagnostic>> {
+        let mut mistakes = Mistakes::default();
+        let more = tree.paths("vms/").into_iter().filter(|path| path.ends_with(".yaml") || path.ends_with(".yml"));
+        let documents: Vec<Node> = (tree.contains(FLEET_FILE).then_some(FLEET_FILE).into_iter().chain(more))
+            .filter_map(|path| {
+                mistakes.note(tree.source(path).and_then(|source| document(&source, path == FLEET_FILE)))
+            })
+            .collect();
+        mistakes.stop()?;
+
+        let main = documents.first().filter(|_| tree.contains(FLEET_FILE));
+        let settings = mistakes.note(main.map(Settings::read).transpose()).flatten().unwrap_or_default();
+        let mut section = |name| Section::gather(name, &documents, &mut mistakes);
+        let [sites, networks, templates, flavors, profiles, vms, hosts] =
+            std::array::from_fn(|index| section(SECTIONS[index]));
+        for (name, _) in templates.entries.values() {
+            let unsupported = name.error("fleetd cannot build templates from images yet");
+            mistakes.0.push(
+                unsupported.hint("make the template in Proxmox, name it in `template:`, and remove this section"),
+            );
+        }
+        let sites = sites.read_all(&mut mistakes, Site::read);
+        let networks = networks.read_all(&mut mistakes, |node| network::Network::read(node, &sites));
+        flavors.read_all(&mut mistakes, |node| node.fields(layers::FLAVOR_FIELDS).map(drop));
+        profiles.read_all(&mut mistakes, |node| node.fields(layers::PROFILE_FIELDS).map(drop));
+        // Going on would blame every VM for its site's or its profile's mistake.
+        mistakes.stop()?;
+
+        let resolver = machine::Resolver {
+            tree,
+            settings: &settings,
+            sites: &sites,
+            networks: &networks,
+            flavors: &flavors,
+            profiles: &profiles,
+        };
+        let machines = resolver.resolve(&vms, &hosts, &mut mistakes);
+        mistakes.stop()?;
+        Ok(Self { settings, sites, machines })
+    }
+
+    /// Reads only `fleet.roots`, which says what else belongs to the tree.
+    pub fn roots(fleet_file: &std::sync::Arc<Source>) -> Result<Roots, Diagnostic> {
+        Ok(Settings::read(&document(fleet_file, true)?)?.roots)
+    }
+}
+
+fn document(source: &std::sync::Arc<Source>, is_main: bool) -> Result<Node, Diagnostic> {
+    let document = yaml::parse(source)?;
+    document.fields(&[SECTIONS, if is_main { SETTINGS } else { &[] }].concat())?;
+    Ok(document)
+}
+
+#[derive(Default)]
+struct Mistakes(Vec<Diagnostic>);
+
+impl Mistakes {
+    /// A mistake in a profile is met once for each VM that uses it, and reported once.
+    fn note<T>(&mut self, result: Result<T, Diagnostic>) -> Option<T> {
+        const ENOUGH: usize = 100;
+        result
+            .map_err(|mistake| (self.0.len() < ENOUGH && !self.0.contains(&mistake)).then(|| self.0.push(mistake)))
+            .ok()
+    }
+
+    fn stop(&mut self) -> Result<(), Vec<Diagnostic>> {
+        if self.0.is_empty() { Ok(()) } else { Err(std::mem::take(&mut self.0)) }
+    }
+}
+
+/// The named entries of one section, from all files.
+struct Section<'a> {
+    name: &'static str,
+    entries: BTreeMap<String, &'a (Node, Node)>,
+}
+
+impl<'a> Section<'a> {
+    fn gather(name: &'static str, documents: &'a [Node], mistakes: &mut Mistakes) -> Self {
+        let mut entries = BTreeMap::new();
+        for section in documents.iter().filter_map(|document| document.get(name)) {
+            for entry @ (key, _) in mistakes.note(section.entries()).unwrap_or_default() {
+                let text = key.as_text().unwrap_or_default();
+                if let Some((first, _)) = entries.insert(text.to_owned(), entry) {
+                    let twice = key.error(format!("`{text}` is declared twice"));
+                    mistakes.0.push(twice.hint(format!("remove this one or the one at {}", first.at)));
+                }
+            }
+        }
+        Self { name, entries }
+    }
+
+    fn read_all<T>(
+        &self,
+        mistakes: &mut Mistakes,
+        read: impl Fn(&Node) -> Result<T, Diagnostic>,
+    ) -> BTreeMap<String, T> {
+        self.entries.iter().filter_map(|(name, (_, value))| Some((name.clone(), mistakes.note(read(value))?))).collect()
+    }
+
+    fn find(&self, reference: &Node) -> Result<&'a Node, Diagnostic> {
+        find(&self.entries, self.name, reference).map(|(_, value)| value)
+    }
+}
+
+/// The entry of a section that a value names.
+fn find<'a, T>(entries: &'a BTreeMap<String, T>, section: &str, reference: &Node) -> Result<&'a T, Diagnostic> {
+    let name = reference.text()?;
+    entries.get(name).ok_or_else(|| {
+        let hint = if entries.is_empty() {
+            format!("declare it under `{section}:`")
+        } else {
+            did_you_mean(name, entries.keys())
+        };
+        reference.error(format!("there is no `{name}` in `{section}`")).hint(hint)
+    })
+}
+
+#[cfg(test)]
+mod tests;

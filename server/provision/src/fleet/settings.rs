@@ -1,0 +1,108 @@
+//! What holds for the whole fleet: `fleet:`, `discovery:` and `pillar:`.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use fleetd_shared::JsonMap;
+use fleetd_shared::address::HostPort;
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::names::is_dns_name;
+use fleetd_shared::service::Service;
+use fleetd_shared::yaml::Node;
+use ipnet::IpNet;
+use serde_json::Value;
+
+#[derive(Debug, Default)]
+pub struct Settings {
+    pub name: Option<String>,
+    pub domain: Option<String>,
+    /// What agents dial.
+    pub servers: Vec<HostPort>,
+    /// Whether a VM's id has the domain added.
+    pub fqdn_ids: bool,
+    pub roots: Roots,
+    pub trust_grains: bool,
+    pub discovery: Discovery,
+}
+
+/// Folders that stand for `states/` and `pillar/`, as written. The first that has a file wins.
+#[derive(Debug, Default)]
+pub struct Roots {
+    pub states: Vec<Node>,
+    pub pillar: Vec<Node>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Discovery {
+    /// Networks that need no token.
+    pub allow: Vec<IpNet>,
+    /// Fields that replace a service's own, by its name.
+    pub services: BTreeMap<String, JsonMap>,
+}
+
+impl Default for Discovery {
+    fn default() -> Self {
+        let loopback = IpNet::new_assert(Ipv4Addr::new(127, 0, 0, 0).into(), 8);
+        Self { allow: vec![loopback, IpAddr::from(Ipv6Addr::LOCALHOST).into()], services: BTreeMap::new() }
+    }
+}
+
+impl Settings {
+    pub(super) fn read(document: &Node) -> Result<Self, Diagnostic> {
+        let mut settings = Self::default();
+        if let Some(fleet) = document.get("fleet") {
+            let fleet = fleet.fields(&["name", "domain", "server", "ids", "roots"])?;
+            settings.name = fleet.optional("name", Node::string)?;
+            settings.domain = fleet.optional("domain", |domain| domain.read(dns_name))?;
+            settings.servers = fleet.list("server", Node::parse)?;
+            settings.fqdn_ids =
+                fleet.optional("ids", |ids| ids.choice(&[("name", false), ("fqdn", true)]))?.unwrap_or(false);
+            if settings.fqdn_ids {
+                fleet.required("domain")?;
+            }
+            if let Some(roots) = fleet.optional("roots", |roots| roots.fields(&["states", "pillar"]))? {
+                let folder = |folder: &Node| folder.text().map(|_| folder.clone());
+                settings.roots = Roots { states: roots.list("states", folder)?, pillar: roots.list("pillar", folder)? };
+            }
+        }
+        if let Some(pillar) = document.get("pillar") {
+            settings.trust_grains =
+                pillar.fields(&["trust_grains"])?.optional("trust_grains", Node::flag)?.unwrap_or(false);
+        }
+        if let Some(discovery) = document.get("discovery") {
+            let discovery = discovery.fields(&["allow", "services"])?;
+            if discovery.get("allow").is_some() {
+                settings.discovery.allow = discovery.list("allow", allowed_network)?;
+            }
+            for (name, fields) in discovery.entries("services")? {
+                settings.discovery.services.insert(name.string()?, service_fields(fields)?);
+            }
+        }
+        Ok(settings)
+    }
+}
+
+pub(super) fn dns_name(text: &str) -> Result<String, String> {
+    let name = text.trim_end_matches('.');
+    if is_dns_name(name) {
+        Ok(name.into())
+    } else {
+        Err(format!("`{text}` is not a DNS name; use letters, digits, `-` and `.`"))
+    }
+}
+
+fn allowed_network(node: &Node) -> Result<IpNet, Diagnostic> {
+    node.text()?
+        .parse::<IpAddr>()
+        .map(IpNet::from)
+        .or_else(|_| node.parse_as("a network or an address", "192.0.2.0/24"))
+}
+
+fn service_fields(node: &Node) -> Result<JsonMap, Diagnostic> {
+    node.entries()?;
+    let Value::Object(fields) = node.to_json() else { return Ok(JsonMap::new()) };
+    match Service::default().with(&fields) {
+        Ok(_) => Ok(fields),
+        Err(error) => Err(node.get(&error.field).unwrap_or(node).at.explain(&error.to_string())),
+    }
+}

@@ -1,0 +1,108 @@
+use fleetd_shared::tree::MemoryTree;
+use fleetd_shared::units::{GIB, Size};
+use serde_json::json;
+
+use super::*;
+use crate::first_boot;
+
+const BASE: &str = r#"fleet: {name: lab, domain: lab.example, server: 192.0.2.5}
+sites:
+  pve:
+    proxmox:
+      url: https://pve-01.lab.example:8006
+      token: !secret pve-token
+      snippets: {storage: local, ssh: root}
+networks:
+  lan: {site: pve, bridge: vmbr0, cidr: 192.0.2.0/24, gateway: 192.0.2.1, pool: 192.0.2.100-192.0.2.199}
+flavors:
+  small: {cores: 1, memory: 1GiB, disk: 10GiB}
+profiles:
+  base: {site: pve, template: debian-13, flavor: small, network: lan, tags: [Lab], pillar: {a: 1}}
+  debian: {extends: base, cores: 2, users: [{name: ops, sudo: true, ssh_keys: ["ssh-ed25519 AAAAC3 ops\n"]}]}
+"#;
+
+fn load(fleet: &str, more: &[(&str, &str)]) -> Result<Fleet, Vec<Diagnostic>> {
+    Fleet::load(&MemoryTree::new(&[&[(FLEET_FILE, fleet)], more].concat()))
+}
+
+#[test]
+fn a_vm_takes_what_it_lacks_from_its_profiles_and_flavor() {
+    let vms = "vms:\n  db-[08:10]: {profile: debian, memory: 4 GB, tags: db, disk: ~}\n  vm-01: {profile: debian, ip: 192.0.2.99}";
+    let fleet = load(BASE, &[("vms/all.yaml", vms)]).unwrap();
+    assert_eq!(fleet.machines.keys().map(NodeId::as_str).collect::<Vec<_>>(), ["db-08", "db-09", "db-10", "vm-01"]);
+    let db = &fleet.machines["db-10"].vm.as_ref().unwrap().spec;
+    assert_eq!((db.cores, db.memory, db.disk), (Some(2), Some(Size(4 * GIB)), None));
+    assert_eq!(db.tags, ["db".into(), "lab".into()].into());
+    assert_eq!(fleet.machines["vm-01"].address, Some([192, 0, 2, 99].into()));
+}
+
+#[test]
+fn the_url_may_be_typed_in_any_usual_way() {
+    for url in ["https://pve:8006/", "https://pve:8006/api2/json", "https://pve:8006/#v1:0:18", "pve", "pve:8006"] {
+        let fleet = load(&BASE.replace("https://pve-01.lab.example:8006", url), &[]).unwrap();
+        let Site::Proxmox(site) = &fleet.sites["pve"] else { panic!() };
+        assert_eq!(site.url.as_str(), "https://pve:8006/api2/json/");
+    }
+}
+
+#[test]
+fn the_users_cloud_config_is_merged_and_keeps_its_meaning() {
+    let own = "#cloud-config\nssh_pwauth: true\nusers: [default]\nruncmd: [echo hi]\nwrite_files:\n- {path: /a, permissions: 0644}";
+    let fleet = load(
+        &format!("{BASE}vms:\n  a: {{profile: debian, template: Rocky-9, cloud_init: own}}"),
+        &[("cloud-init/own.yaml", own)],
+    )
+    .unwrap();
+    let invitation = first_boot::Invitation {
+        id: "a".parse().unwrap(),
+        servers: fleet.settings.servers.clone(),
+        server_key: "ab".repeat(32).parse().unwrap(),
+        token: fleetd_shared::secret::Secret::new("t0ken"),
+        agents: BTreeMap::new(),
+    };
+    let text =
+        first_boot::user_data(&fleet.machines["a"].vm.as_ref().unwrap().spec.cloud_config, Some(&invitation)).unwrap();
+    assert!(
+        text.starts_with("#cloud-config\n")
+            && text.contains("permissions: 0644\n")
+            && text.contains("FLEETD_TOKEN=t0ken\n"),
+        "{text}"
+    );
+    let config = yaml::parse(&Source::new("", text)).unwrap().to_json();
+    assert_eq!((&config["ssh_pwauth"], &config["fqdn"]), (&json!(true), &json!("a.lab.example")));
+    assert_eq!((&config["users"][0]["groups"], &config["users"][1]), (&json!(["wheel"]), &json!("default")));
+    assert_eq!((&config["runcmd"][0], &config["runcmd"][1][0]), (&json!("echo hi"), &json!("sh")));
+}
+
+#[test]
+fn mistakes_have_a_place_and_a_hint() {
+    for (vm, message, hint) in [
+        ("a: {profile: debian, memroy: 1G}", "unknown key `memroy`", "`memory`"),
+        ("a: {profile: debain}", "no `debain` in `profiles`", "`debian`"),
+        ("a: {profile: debian, memory: 2}", "2 MiB is too small", "unit"),
+        ("a: {profile: debian, cores: two}", "`two`", "whole number"),
+        ("a: {profile: debian, ip: 192.0.3.1}", "outside 192.0.2.0/24", "choose"),
+        ("a: {profile: debian, ip: 192.0.2.1}", "gateway", "another"),
+        ("a-[1:2]: {profile: debian, ip: 192.0.2.9}", "both have the ip", "its own"),
+        ("a_b: {profile: debian}", "not a DNS name", "letters"),
+        ("a-[1:999999999]: {profile: debian}", "limit", "fewer"),
+        ("a: {profile: debian, tags: ['a b']}", "not a valid tag", "list"),
+        ("a: {profile: debian, accept: yes}", "not one of the choices", "auto"),
+        ("a: {profile: debian, cloud_init: web}", "no file cloud-init/web", "none"),
+        ("a: {profile: debian, cloud_init: {password: !secret x}}", "takes no secret", "pillar"),
+        ("a: {profile: debian, users: [{name: b, ssh_keys: ~/.ssh/id.pub}]}", "SSH public key", "paste"),
+        ("a: {network: lan}", "no `template`", "profile"),
+    ] {
+        let mistakes = load(&format!("{BASE}vms:\n  {vm}"), &[]).unwrap_err();
+        let found = &mistakes[0];
+        assert!(found.message.contains(message) && found.hint.as_ref().unwrap().contains(hint), "{found}");
+        assert_eq!((mistakes.len(), found.place.as_ref().unwrap().line), (1, 16), "{found}");
+    }
+}
+
+#[test]
+fn a_malformed_token_is_explained_but_not_shown() {
+    let mistakes = load(&BASE.replace("!secret pve-token", "root@pam=0123-hunter2"), &[]).unwrap_err();
+    let shown = mistakes[0].to_string();
+    assert!(shown.contains("has no token name") && !shown.contains("hunter2"), "{shown}");
+}
