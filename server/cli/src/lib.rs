@@ -1,1 +1,160 @@
+//! The programs `fleetd` and `fleetd-key`.
 
+mod client;
+mod commands;
+mod directory;
+mod exit;
+mod git;
+mod output;
+mod terminal;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use self::client::Client;
+use self::commands::{
+    apply, call, catalog, check, destroy, dev, info, init, join, keys, local, secret, server, status, token,
+};
+use self::directory::FleetDirectory;
+use self::output::Format;
+
+/// Provisions VMs, configures them, and tells Prometheus about them.
+#[derive(Parser)]
+#[command(name = "fleetd", version)]
+struct Fleetd {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    context: Context,
+}
+
+/// What every command may need.
+#[derive(Default, clap::Args)]
+#[command(next_help_heading = "Common options")]
+struct Context {
+    /// The server's socket [default: the system's, else this user's, else that of `fleetd dev`]
+    #[arg(long, global = true, env = "FLEETD_SERVER", value_name = "SOCKET")]
+    server: Option<PathBuf>,
+    /// The fleet directory [default: the nearest one with a fleet.yaml]
+    #[arg(short = 'C', global = true, env = "FLEETD_DIR", value_name = "DIR")]
+    directory: Option<PathBuf>,
+    /// How data is printed
+    #[arg(long, global = true, value_enum, default_value_t, value_name = "FORMAT")]
+    out: Format,
+}
+
+impl Context {
+    fn client(&self) -> Result<Client> {
+        Client::connect(self.server.as_deref())
+    }
+
+    fn fleet_root(&self) -> Result<PathBuf> {
+        let missing =
+            "there is no fleet.yaml here or above; change to the fleet directory, pass -C DIR, or run `fleetd init`";
+        directory::find(self.directory.as_deref())?.ok_or_else(|| exit::bad_input(missing))
+    }
+
+    fn fleet_directory(&self) -> Result<FleetDirectory> {
+        FleetDirectory::read(&self.fleet_root()?)
+    }
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Try fleetd: a server and three local machines in a scratch folder, with no root and no hypervisor
+    Dev(dev::Args),
+    /// Run the server
+    Server(fleetd_daemon::config::Flags),
+    /// Start a fleet directory
+    Init(init::Args),
+    /// Find mistakes in the fleet directory, offline
+    Check(check::Args),
+    /// Show what `apply` would change, in VMs and on them
+    Plan(apply::Scope),
+    /// Create and change VMs, apply their states, and wait until they are ready
+    Apply(apply::Args),
+    /// Make the directory the fleet's revision, without running anything
+    Publish(apply::Scope),
+    /// Destroy VMs, with their snippets, keys and scrape targets
+    Destroy(destroy::Args),
+    /// Show each machine, from its VM to its scrape targets
+    Status(status::Args),
+    /// Run a function on machines, as `salt` does
+    Call(call::Args),
+    /// List the enrolled machines
+    Members,
+    /// List services, or the machines that have them
+    #[command(subcommand)]
+    Catalog(catalog::Command),
+    /// Print the command that enrols an existing machine
+    Join(join::Args),
+    /// Edit the encrypted values in secrets.yaml
+    #[command(subcommand)]
+    Secret(secret::Command),
+    /// Manage tokens for discovery
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Show the server's keys and addresses
+    Info,
+    /// One machine of `fleetd dev`
+    #[command(hide = true)]
+    LocalMachine { root: PathBuf },
+}
+
+pub fn main() -> ExitCode {
+    // `fleetd dev` links this one program under both names.
+    if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("fleetd-key")) {
+        return key_main();
+    }
+    let Fleetd { command, context } = Fleetd::parse();
+    let context = &context;
+    exit::report(
+        context.out,
+        match command {
+            Command::LocalMachine { root } => return dev::local_machine(&root),
+            Command::Server(flags) => on_server_runtime(server::run(flags)),
+            Command::Dev(args) => on_server_runtime(dev::run(context, args)),
+            Command::Init(args) => init::run(context, args),
+            Command::Check(args) => with_compiler_stack(|| check::run(context, args)),
+            Command::Call(args) if args.local.enabled => with_compiler_stack(|| local::run(context, args)),
+            Command::Call(args) => block_on(call::run(context, args)),
+            Command::Plan(scope) => block_on(apply::plan(context, scope)),
+            Command::Apply(args) => block_on(apply::apply(context, args)),
+            Command::Publish(scope) => block_on(apply::publish(context, scope)),
+            Command::Destroy(args) => block_on(destroy::run(context, args)),
+            Command::Status(args) => block_on(status::run(context, args)),
+            Command::Members => block_on(catalog::members(context)),
+            Command::Catalog(command) => block_on(catalog::run(context, command)),
+            Command::Join(args) => block_on(join::run(context, args)),
+            Command::Secret(command) => block_on(secret::run(context, command)),
+            Command::Token(command) => block_on(token::run(context, command)),
+            Command::Info => block_on(info::run(context)),
+        },
+    )
+}
+
+pub fn key_main() -> ExitCode {
+    let args = keys::Args::parse();
+    exit::report(args.out, block_on(keys::run(args)))
+}
+
+fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+}
+
+fn on_server_runtime(command: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = fleetd_daemon::runtime()?;
+    let outcome = runtime.block_on(command);
+    runtime.shutdown_background();
+    outcome
+}
+
+fn with_compiler_stack(command: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(fleetd_sls::STACK_SIZE).spawn_scoped(scope, command)?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}

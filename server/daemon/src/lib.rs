@@ -1,1 +1,22 @@
+//! The server: agent links, keys, revisions, jobs, VM operations, the catalog and the HTTP API.
 
+mod agent_binaries;
+pub mod api;
+mod apply;
+mod catalog;
+pub mod check;
+pub mod config;
+mod error;
+mod http;
+pub mod jobs;
+mod keys;
+mod links;
+mod machines;
+pub mod revision;
+pub mod secrets;
+mod server;
+mod status;
+mod tokens;
+mod vms;
+
+pub use self::server::{Running, runtime, start};

@@ -1,0 +1,2 @@
+node_exporter:
+  port: 9100

@@ -1,0 +1,153 @@
+//! The server's API, over its Unix socket.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use fleetd_daemon::api::{Failure, Stored};
+use fleetd_daemon::config::{SYSTEM_SOCKET, user_socket};
+use fleetd_shared::digest::Digest;
+use fleetd_shared::limits;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use reqwest::{Method, RequestBuilder, Response};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::directory::FleetDirectory;
+use crate::exit::{bad_input, mistakes};
+
+const UPLOADS_AT_ONCE: usize = 8;
+const READ_TIME: Duration = Duration::from_secs(60);
+
+pub struct Client {
+    http: reqwest::Client,
+    socket: PathBuf,
+}
+
+impl Client {
+    pub fn connect(given: Option<&Path>) -> Result<Self> {
+        let socket = match given {
+            Some(url) if url.to_string_lossy().contains("://") => {
+                return Err(bad_input(
+                    "the server is reached only through its socket; pass that path, and forward it with `ssh -L` if it is remote",
+                ));
+            }
+            Some(socket) => socket.into(),
+            None => find_socket()?,
+        };
+        fleetd_shared::tls::install_provider();
+        let http = reqwest::Client::builder()
+            .unix_socket(socket.clone())
+            .tls_certs_only([])
+            .pool_idle_timeout(Duration::from_secs(5));
+        Ok(Self { http: http.build()?, socket })
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.json(self.request(Method::GET, path)).await
+    }
+
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        self.json(self.request(Method::POST, path).json(body)).await
+    }
+
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        self.json(self.request(Method::DELETE, path)).await
+    }
+
+    /// For an answer that has one JSON document a line.
+    pub async fn post_for_lines<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+        mut each: impl FnMut(T),
+    ) -> Result<()> {
+        let mut response = self.send(self.request(Method::POST, path).json(body)).await?;
+        let mut unfinished = Vec::new();
+        while let Some(piece) = response.chunk().await.map_err(|error| self.unreachable(&error))? {
+            for part in piece.split_inclusive(|byte| *byte == b'\n') {
+                unfinished.extend_from_slice(part);
+                if part.ends_with(b"\n") {
+                    each(serde_json::from_slice(&std::mem::take(&mut unfinished))?);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the files that the server lacks, and returns the directory's digest.
+    pub async fn upload(&self, directory: &FleetDirectory) -> Result<Digest> {
+        let manifest = directory.manifest()?;
+        let Stored { snapshot: None, missing } = self.post("/v1/snapshots", &manifest).await? else {
+            return Ok(Digest::of(serde_json::to_vec(&manifest)?));
+        };
+        let paths: HashMap<Digest, &str> =
+            manifest.files.iter().map(|(path, entry)| (entry.content.digest, path.as_str())).collect();
+        let send = async |digest: Digest| {
+            let file = tokio::fs::File::from_std(directory.file(paths.get(&digest).unwrap_or(&""))?);
+            self.json::<()>(self.request(Method::PUT, &format!("/v1/files/{digest}")).body(file)).await
+        };
+        stream::iter(missing).map(send).buffer_unordered(UPLOADS_AT_ONCE).try_collect::<()>().await?;
+        self.post::<Stored>("/v1/snapshots", &manifest).await?.snapshot.context("the server did not keep the files")
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        // A plan or a call lasts as long as the machines take, which the server bounds.
+        let time = if method == Method::GET { READ_TIME } else { limits::RUN_TIME * 6 };
+        self.http.request(method, format!("http://fleetd{path}")).timeout(time)
+    }
+
+    async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        let body = self.send(request).await?.bytes().await.map_err(|error| self.unreachable(&error))?;
+        serde_json::from_slice(&body).context("the server's answer is not understood; is it another version of fleetd?")
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let response = request.send().await.map_err(|error| self.unreachable(&error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body = response.text().await.unwrap_or_default();
+        let failure = serde_json::from_str(&body).unwrap_or_else(|_| Failure {
+            error: format!("the server answered {status} {body}"),
+            diagnostics: Vec::new(),
+        });
+        Err(match failure {
+            Failure { diagnostics, .. } if !diagnostics.is_empty() => mistakes(diagnostics),
+            Failure { error, .. } if status.is_client_error() => bad_input(error),
+            Failure { error, .. } => anyhow!(error),
+        })
+    }
+
+    fn unreachable(&self, error: &dyn std::error::Error) -> anyhow::Error {
+        let cause = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string();
+        let next_step = if cause.contains("Permission denied") {
+            "run this as the server's user"
+        } else {
+            "is `fleetd server` running?"
+        };
+        anyhow!("cannot reach the server at {}: {cause}; {next_step}", self.socket.display())
+    }
+}
+
+/// A system server that this user may not use is named only if the user has no server of their own.
+fn find_socket() -> Result<PathBuf> {
+    let own = ["server", "dev"].into_iter().filter_map(|name| user_socket(name).ok());
+    let mut candidates = std::iter::once(PathBuf::from(SYSTEM_SOCKET)).chain(own);
+    match (candidates.find(|socket| UnixStream::connect(socket).is_ok()), UnixStream::connect(SYSTEM_SOCKET)) {
+        (Some(socket), _) => Ok(socket),
+        (None, Err(error)) if error.kind() == ErrorKind::PermissionDenied => Ok(SYSTEM_SOCKET.into()),
+        (None, _) => bail!("no server is running here; start `fleetd server` or `fleetd dev`, or pass --server SOCKET"),
+    }
+}
+
+/// Text as one part of a path or a query.
+pub fn escape(text: &str) -> String {
+    text.bytes()
+        .map(|byte| if byte.is_ascii_alphanumeric() { char::from(byte).to_string() } else { format!("%{byte:02X}") })
+        .collect()
+}

@@ -1,0 +1,61 @@
+//! `fleetd destroy`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use fleetd_daemon::api::{DestroyRequest, Stage, VmInfo};
+use fleetd_shared::text::counted;
+use fleetd_shared::units::parse_duration;
+use serde_json::json;
+
+use super::status::place;
+use crate::output::progress;
+use crate::output::stages::Follower;
+use crate::{Context, exit, terminal};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A name, a glob, L@a,b or T@tag
+    target: String,
+    /// Only this site's VMs
+    #[arg(long)]
+    site: Option<String>,
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+    /// Stop waiting after this long; the server carries on
+    #[arg(long, default_value = "30m", value_parser = parse_duration)]
+    timeout: Duration,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    let client = context.client()?;
+    let mut request = DestroyRequest { target: args.target, site: args.site, instances: None };
+    let listed: Vec<VmInfo> = client.post("/v1/destroy", &request).await?;
+    listed.iter().for_each(|vm| progress(&format!("- {} ({})", vm.id, place(vm))));
+    terminal::confirm(&format!("Destroy {}, with all disks?", counted(listed.len(), "VM")), args.yes)?;
+
+    request.instances = Some(listed.into_iter().map(|vm| vm.instance).collect());
+    let vms: Vec<VmInfo> = client.post("/v1/destroy", &request).await?;
+    let mut follower = Follower::new(&client, vms.iter().map(|vm| vm.id.clone()));
+    let remaining = loop {
+        let mut machines = follower.next(|machine| machine.vm.is_some()).await?;
+        machines.retain(|machine| machine.vm.is_some());
+        if follower.elapsed() >= args.timeout || machines.iter().all(|machine| machine.stage != Stage::Destroying) {
+            break machines;
+        }
+    };
+    drop(follower);
+
+    let destroyed: Vec<_> =
+        vms.iter().map(|vm| &vm.id).filter(|id| remaining.iter().all(|machine| machine.id != **id)).collect();
+    context.out.print(&json!({"destroyed": destroyed, "remaining": remaining}), |_| {
+        let next = if remaining.is_empty() {
+            "`fleetd apply` creates again any that fleet.yaml still declares"
+        } else {
+            "see `fleetd status` for the rest"
+        };
+        format!("Destroyed {}; {next}.", counted(destroyed.len(), "VM"))
+    });
+    exit::unless(remaining.is_empty())
+}

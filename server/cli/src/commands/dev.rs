@@ -1,0 +1,158 @@
+//! `fleetd dev`: the whole path, from plan to scrape target, with machines that are processes.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use clap::{Args as _, FromArgMatches};
+use fleetd_daemon::api::{
+    ApplyRequest, KeyAction, KeyInfo, KeyState, MachineStatus, Plan, Published, Stage, TargetGroup,
+};
+use fleetd_daemon::config::{Config, user_socket};
+use fleetd_shared::address::DEFAULT_PORT;
+use fleetd_shared::text::shell_quote;
+use fleetd_shared::{logging, process};
+use landlock::{ABI, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, path_beneath_rules};
+
+use super::init::{example, write_files};
+use super::{apply, keys};
+use crate::Context;
+use crate::client::Client;
+use crate::output::stages::Follower;
+use crate::output::{self, progress, table};
+
+const EXAMPLE: &[(&str, &str)] = example!("dev":
+    "fleet.yaml", "states/top.sls", "states/metrics.sls", "states/motd/init.sls", "states/motd/motd.jinja", "pillar/top.sls", "pillar/common.sls"
+);
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Accept the waiting key, run to the end, print the scrape targets and exit
+    #[arg(long)]
+    once: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    logging::init(log::LevelFilter::Warn);
+    let stop = process::stop_signal()?;
+    let scratch = tempfile::Builder::new().prefix("fleetd-dev-").tempdir()?;
+    let folder = scratch.path();
+    write_files(&folder.join("fleet"), EXAMPLE)?;
+    let usual = SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT));
+    let is_free = !args.once && TcpListener::bind(usual).is_ok() && UdpSocket::bind(usual).is_ok();
+    let config = Config {
+        data_dir: folder.join("server"),
+        listen: SocketAddr::new(usual.ip(), if is_free { DEFAULT_PORT } else { 0 }),
+        socket: if args.once { folder.join("dev.sock") } else { user_socket("dev")? },
+        agent_dir: folder.into(),
+        local_machines: Some(folder.join("machines")),
+    };
+    let context =
+        Context { server: Some(config.socket.clone()), directory: Some(folder.join("fleet")), out: context.out };
+    let server = fleetd_daemon::start(config).await?;
+
+    let show = async {
+        let client = context.client()?;
+        bring_up(&context, &client, args.once).await?;
+        if args.once {
+            let row = |TargetGroup { targets: [target], labels }: &TargetGroup| {
+                [target.clone(), labels["job"].clone(), labels["node"].clone()]
+            };
+            context.out.print(&client.get::<Vec<TargetGroup>>("/sd").await?, |groups| {
+                table(["TARGET", "JOB", "NODE"], groups.iter().map(row))
+            });
+            return Ok(());
+        }
+        output::data(&what_next(folder, context.server.as_deref().unwrap_or(folder), server.address())?);
+        std::future::pending().await
+    };
+    let outcome = tokio::select! {
+        outcome = show => outcome,
+        () = stop => Ok(()),
+    };
+    server.stop().await;
+    outcome
+}
+
+/// Applies the example, and waits until only a person could take it further.
+async fn bring_up(context: &Context, client: &Client, accept: bool) -> Result<()> {
+    let rollout = apply::send_directory(context, client, apply::Scope::default()).await?;
+    let plan: Plan = client.post("/v1/plan", &rollout).await?;
+    progress(&output::plan::text(&plan));
+    let published: Published = client.post("/v1/apply", &ApplyRequest { rollout, plan: plan.digest }).await?;
+    let mut follower = Follower::new(client, published.machines);
+    loop {
+        let machines = follower.next(|_| true).await?;
+        let any = |stage| machines.iter().any(|machine: &MachineStatus| machine.stage == stage);
+        if any(Stage::Failed) {
+            bail!("the example did not converge");
+        } else if any(Stage::WaitingForKey) && accept {
+            let mut pending: Vec<KeyInfo> = client.get("/v1/keys").await?;
+            pending.retain(|key| key.state == KeyState::Pending);
+            keys::change(client, KeyAction::Accept, &pending, false).await?;
+        } else if machines.iter().all(|machine| matches!(machine.stage, Stage::Ready | Stage::WaitingForKey)) {
+            return Ok(());
+        }
+        ensure!(follower.elapsed() < PATIENCE, "the local machines did not come up in time");
+    }
+}
+
+/// `cargo run` builds only this program, so it is linked under both of its names.
+fn what_next(folder: &Path, socket: &Path, address: SocketAddr) -> Result<String> {
+    std::fs::create_dir(folder.join("bin"))?;
+    for name in ["fleetd", "fleetd-key"] {
+        std::os::unix::fs::symlink(std::env::current_exe()?, folder.join("bin").join(name))?;
+    }
+    let (folder, socket) = (folder.to_string_lossy(), socket.to_string_lossy());
+    let (folder, socket) = (shell_quote(&folder), shell_quote(&socket));
+    Ok(format!(
+        "
+Two machines are ready, and one waits for you. In another terminal, try:
+
+  cd {folder}/fleet
+  export PATH={folder}/bin:$PATH FLEETD_SERVER={socket}
+  fleetd-key accept db-01
+  fleetd status
+  fleetd call '*' cmd.run 'cat etc/motd'
+  echo 'greeting: Hello.' >pillar/common.sls && fleetd apply
+  curl http://{address}/sd
+
+To have Prometheus scrape them, add this under scrape_configs:
+
+  - job_name: fleetd
+    http_sd_configs:
+      - url: http://{address}/sd
+
+Ctrl-C stops everything and removes {folder}."
+    ))
+}
+
+/// One machine: an agent whose `/` is a folder. It ends with the `fleetd dev` that holds its standard input.
+pub fn local_machine(root: &Path) -> ExitCode {
+    if !confine(root).unwrap_or(false) {
+        progress(
+            "warning: this kernel lacks Landlock, so commands that you run on this machine can write outside its folder",
+        );
+    }
+    std::thread::spawn(|| {
+        let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+        let _ = nix::sys::signal::kill(nix::unistd::Pid::this(), nix::sys::signal::SIGTERM);
+    });
+    let words = ["fleetd-agent".into(), "--config-dir".into(), root.join("etc/fleetd").into_os_string()];
+    let matches = fleetd_agent::Flags::augment_args(clap::Command::new("fleetd-agent")).get_matches_from(words);
+    fleetd_agent::main(
+        fleetd_agent::Flags::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
+        Some(root.into()),
+    )
+}
+
+/// File states stay inside the folder by themselves. For commands, the kernel must see to it.
+fn confine(root: &Path) -> Result<bool, landlock::RulesetError> {
+    let writing = AccessFs::from_write(ABI::V3);
+    let allowed = path_beneath_rules([root, Path::new("/dev/null")], writing);
+    let status = Ruleset::default().handle_access(writing)?.create()?.add_rules(allowed)?.restrict_self()?;
+    Ok(status.ruleset != RulesetStatus::NotEnforced)
+}

@@ -1,0 +1,176 @@
+//! `fleetd call --local`: the server's compiler and the agent's engine in one process, on this machine.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result};
+use fleetd_agent::engine::Session;
+use fleetd_agent::host::Host;
+use fleetd_agent::{DEFAULT_CONFIG_DIR, DEFAULT_DATA_DIR, LocalMachine, Machine};
+use fleetd_daemon::api::Outcome;
+use fleetd_daemon::config::user_state_dir;
+use fleetd_daemon::jobs::Work;
+use fleetd_daemon::revision::Revision;
+use fleetd_daemon::secrets::SecretsKey;
+use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::digest::{Content, Digest};
+use fleetd_shared::names::NodeId;
+use fleetd_shared::state::{StateResult, StateRun};
+use fleetd_shared::{JsonMap, limits, yaml};
+use fleetd_sls::{Answers, Body, Compiled, Selection, Stop};
+
+use super::call::{self, Args, Results};
+use crate::Context;
+use crate::directory::{self, FleetDirectory};
+use crate::exit::{self, bad_input};
+
+#[derive(clap::Args)]
+#[group(id = "local")]
+#[command(next_help_heading = "Without a server")]
+pub struct Flags {
+    /// Run on this machine, as `salt-call --local` does
+    #[arg(long = "local")]
+    pub enabled: bool,
+    /// The state tree; repeat it for several [default: the fleet directory's]
+    #[arg(long, value_name = "DIR", requires = "enabled")]
+    file_root: Vec<PathBuf>,
+    /// The pillar tree; repeat it for several [default: the fleet directory's]
+    #[arg(long, value_name = "DIR", requires = "enabled")]
+    pillar_root: Vec<PathBuf>,
+    /// This machine's name [default: its host name]
+    #[arg(long, requires = "enabled")]
+    id: Option<NodeId>,
+    /// YAML or JSON to use in place of the detected grains
+    #[arg(long, value_name = "FILE", requires = "enabled")]
+    grains: Option<PathBuf>,
+    /// An age identity file that opens secrets.yaml
+    #[arg(long, value_name = "FILE", requires = "enabled")]
+    identity: Option<PathBuf>,
+}
+
+pub fn run(context: &Context, Args { words, local: flags, .. }: Args) -> Result<()> {
+    let (function, arguments) = words.split_first().context("give a function")?;
+    let work = Work::parse(call::parse(function, arguments)?).map_err(bad_input)?;
+    let id = flags
+        .id
+        .clone()
+        .or_else(fleetd_agent::default_id)
+        .ok_or_else(|| bad_input("the host name is not a valid id; pass --id"))?;
+    let data_dir =
+        if nix::unistd::geteuid().is_root() { DEFAULT_DATA_DIR.into() } else { user_state_dir().join("local") };
+    let machine =
+        LocalMachine::new(id.clone(), Host { scratch_root: None, config_dir: DEFAULT_CONFIG_DIR.into(), data_dir });
+
+    let outcome = match work {
+        Work::Host(call) => machine.call(&call).into(),
+        work => {
+            let revision = load(context, &flags, &work)?;
+            let grains = flags.grains.as_deref().map_or_else(|| Ok(machine.grains()), read_grains)?;
+            let mut outcome = perform(&machine, &revision, revision.subject(&id, grains, None), work)?;
+            revision.mask(&mut outcome);
+            outcome
+        }
+    };
+    let mut results = Results::new(context.out);
+    results.add("local".parse().map_err(bad_input)?, outcome);
+    results.finish()
+}
+
+fn load(context: &Context, flags: &Flags, work: &Work) -> Result<Revision> {
+    let root = if flags.file_root.is_empty() || context.directory.is_some() {
+        directory::find(context.directory.as_deref())?
+    } else {
+        None
+    };
+    if root.is_none() && flags.file_root.is_empty() && !matches!(work, Work::Grains) {
+        return Err(bad_input("there are no states here; change to the fleet directory, or pass -C or --file-root"));
+    }
+    let mut directory = root.as_deref().map(FleetDirectory::read).transpose()?.unwrap_or_default();
+    for (section, folders) in [("states", &flags.file_root), ("pillar", &flags.pillar_root)] {
+        if !folders.is_empty() {
+            directory.set_roots(section, folders)?;
+        }
+    }
+    // A real run must never write a placeholder where a secret belongs, so it gets a key that opens nothing.
+    let writes = matches!(work, Work::Run { test: false, .. });
+    let key =
+        flags.identity.as_deref().map(SecretsKey::load).transpose()?.or_else(|| writes.then(SecretsKey::generate));
+    Revision::load(Arc::new(directory), key.as_ref()).map_err(exit::mistakes)
+}
+
+fn read_grains(path: &Path) -> Result<JsonMap> {
+    let source =
+        Source::read(path, limits::GRAINS)?.ok_or_else(|| bad_input(format!("{} does not exist", path.display())))?;
+    let document = yaml::parse(&source)?;
+    Ok(document
+        .entries()?
+        .iter()
+        .map(|(name, grain)| Ok((name.string()?, grain.to_json())))
+        .collect::<Result<_, Diagnostic>>()?)
+}
+
+fn perform(machine: &LocalMachine, revision: &Revision, subject: fleetd_sls::Subject, work: Work) -> Result<Outcome> {
+    let compile =
+        |selection: &Selection| with_host(machine, |answers| revision.compiler.compile(&subject, selection, answers));
+    let value = |value| Outcome::Value { value, success: true };
+    Ok(match work {
+        Work::Host(call) => machine.call(&call).into(),
+        Work::Grains => value(subject.grains.into()),
+        Work::ShowStates => {
+            compile(&Selection::Highstate).map_or_else(Outcome::Mistakes, |compiled| value(compiled.sls_names().into()))
+        }
+        Work::Run { selection, test } => {
+            let turn = machine.wait_for_turn()?;
+            compile(&selection).map_or_else(Outcome::Mistakes, |mut compiled| {
+                let run = StateRun {
+                    states: std::mem::take(&mut compiled.states),
+                    test,
+                    full: matches!(selection, Selection::Highstate),
+                };
+                let mut session = InProcess { machine, revision, compiled, results: Vec::new() };
+                machine.run(&turn, &run, &mut session);
+                Outcome::States(session.results)
+            })
+        }
+    })
+}
+
+fn with_host<T>(
+    machine: &LocalMachine,
+    mut render: impl FnMut(&Answers) -> Result<T, Stop>,
+) -> Result<T, Vec<Diagnostic>> {
+    let mut answers = Answers::default();
+    loop {
+        match render(&answers) {
+            Ok(value) => return Ok(value),
+            Err(Stop::Failed(mistakes)) => return Err(mistakes),
+            Err(Stop::Ask(call)) => answers.add((*call).clone(), machine.call(&call)),
+        }
+    }
+}
+
+struct InProcess<'a> {
+    machine: &'a LocalMachine,
+    revision: &'a Revision,
+    compiled: Compiled,
+    results: Vec<StateResult>,
+}
+
+impl Session for InProcess<'_> {
+    fn fetch(&mut self, digest: Digest, out: &mut dyn Write) -> Result<()> {
+        match self.compiled.body(digest).context("no state of this run names that file")? {
+            Body::Rendered(bytes) => Ok(out.write_all(bytes)?),
+            Body::File(path) => Ok(std::io::copy(&mut self.revision.tree.open(path)?, out).map(drop)?),
+        }
+    }
+
+    fn render(&mut self, state: usize) -> Result<Content> {
+        let rendered = with_host(self.machine, |answers| self.compiled.render_deferred(state, answers));
+        rendered.map_err(|mistakes| anyhow::Error::msg(mistakes.iter().map(Diagnostic::one_line).collect::<String>()))
+    }
+
+    fn report(&mut self, result: StateResult) {
+        self.results.push(result);
+    }
+}

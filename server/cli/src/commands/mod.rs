@@ -1,0 +1,17 @@
+//! One module for each command.
+
+pub mod apply;
+pub mod call;
+pub mod catalog;
+pub mod check;
+pub mod destroy;
+pub mod dev;
+pub mod info;
+pub mod init;
+pub mod join;
+pub mod keys;
+pub mod local;
+pub mod secret;
+pub mod server;
+pub mod status;
+pub mod token;

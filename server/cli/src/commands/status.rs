@@ -1,0 +1,59 @@
+//! `fleetd status`.
+
+use anyhow::Result;
+use fleetd_daemon::api::{MachineStatus, Stage, Status, VmInfo};
+
+use crate::Context;
+use crate::client::escape;
+use crate::output::stages::{describe, run_text};
+use crate::output::{ago, indent, table, word};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A glob, L@a,b, T@tag or G@grain:value [default: every machine]
+    target: Option<String>,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<()> {
+    let query = args.target.map(|target| format!("?target={}", escape(&target))).unwrap_or_default();
+    let status: Status = context.client()?.get(&format!("/v1/status{query}")).await?;
+    context.out.print(&status.machines, |machines| text(machines));
+    Ok(())
+}
+
+/// Like `pve/pve-01/100`.
+pub(super) fn place(vm: &VmInfo) -> String {
+    let parts = [Some(vm.site.clone()), vm.node.clone(), vm.vmid.map(|vmid| vmid.to_string())];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("/")
+}
+
+pub(super) fn text(machines: &[MachineStatus]) -> String {
+    if machines.is_empty() {
+        return "There are no machines yet. Declare a VM and run `fleetd apply`, or enrol one with `fleetd join`."
+            .into();
+    }
+    let row = |machine: &MachineStatus| {
+        [
+            machine.id.to_string(),
+            word(&machine.stage),
+            machine.vm.as_ref().map(place).unwrap_or_default(),
+            machine.address.map(|address| address.to_string()).unwrap_or_default(),
+            machine.revision.map(|revision| revision.to_string()).unwrap_or_default(),
+            machine
+                .last_run
+                .as_ref()
+                .map(|run| format!("{}: {}", ago(run.finished), run_text(run)))
+                .unwrap_or_default(),
+            machine.targets.join(","),
+        ]
+    };
+    let notes = |machine: &MachineStatus| {
+        let waiting = (machine.stage == Stage::WaitingForKey).then(|| describe(machine));
+        let notes: Vec<String> =
+            waiting.into_iter().chain(machine.detail.clone()).chain(machine.notes.clone()).collect();
+        (!notes.is_empty()).then(|| format!("\n{}:\n{}", machine.id, indent(&notes.join("\n"), 2)))
+    };
+    let table =
+        table(["MACHINE", "STAGE", "VM", "ADDRESS", "REVISION", "LAST RUN", "TARGETS"], machines.iter().map(row));
+    table + &machines.iter().filter_map(notes).collect::<String>()
+}

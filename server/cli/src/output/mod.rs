@@ -1,0 +1,77 @@
+//! Everything that the CLI prints. Data goes to stdout and progress to stderr, and machines' text stays text.
+
+pub mod outcome;
+pub mod plan;
+pub mod stages;
+
+use std::io::{Write, stderr, stdout};
+
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::text::printable;
+use serde::Serialize;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Format {
+    /// Prints `value` as JSON, or else what `text` makes of it.
+    pub fn print<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) {
+        match self {
+            Self::Json => json(value),
+            Self::Text => data(&text(value)),
+        }
+    }
+}
+
+/// A reader that has gone away, as `head` does, must not stop a command that is changing things.
+pub fn data(text: &str) {
+    if !text.is_empty() {
+        let _ = writeln!(stdout(), "{}", printable(text.trim_end_matches('\n')));
+    }
+}
+
+pub fn json(value: &impl Serialize) {
+    let _ = writeln!(stdout(), "{}", serde_json::to_string_pretty(value).unwrap_or_default());
+}
+
+pub fn progress(text: &str) {
+    let _ = writeln!(stderr(), "{}", printable(text));
+}
+
+pub fn diagnostics(diagnostics: &[Diagnostic]) {
+    diagnostics.iter().for_each(|diagnostic| progress(&format!("{diagnostic}\n")));
+}
+
+pub fn indent(text: &str, spaces: usize) -> String {
+    text.lines().map(|line| if line.is_empty() { "\n".into() } else { format!("{:spaces$}{line}\n", "") }).collect()
+}
+
+/// Aligned columns with no borders, so that `awk` can read them. An empty cell is `-`.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let cell = |text: String| if text.is_empty() { "-".into() } else { text.replace(['\n', '\t'], " ") };
+    let rows: Vec<[String; N]> =
+        std::iter::once(header.map(String::from)).chain(rows.into_iter().map(|row| row.map(cell))).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line =
+        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
+    rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect()
+}
+
+/// The name that a plain enum has in JSON.
+pub fn word(value: &impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| Some(value.as_str()?.replace('_', " "))).unwrap_or_default()
+}
+
+pub fn ago(time: jiff::Timestamp) -> String {
+    match jiff::Timestamp::now().duration_since(time).as_secs().max(0) {
+        seconds @ ..120 => format!("{seconds}s ago"),
+        seconds @ ..7200 => format!("{}m ago", seconds / 60),
+        seconds @ ..172_800 => format!("{}h ago", seconds / 3600),
+        seconds => format!("{}d ago", seconds / 86400),
+    }
+}

@@ -1,0 +1,68 @@
+//! A plan, for the person who must approve it.
+
+use fleetd_daemon::api::{Outcome, Plan};
+use fleetd_provision::plan::{Change, Impact, VmPlan};
+use fleetd_provision::vm::Operation;
+use fleetd_shared::state::StateResult;
+use fleetd_shared::text::counted;
+
+use super::{indent, outcome, word};
+
+pub fn text(plan: &Plan) -> String {
+    let vms =
+        plan.vms.iter().filter(|vm| vm.operation.is_some() || vm.note.is_some() || !vm.changes.is_empty()).map(vm);
+    let states =
+        plan.states.iter().filter(|(_, outcome)| !is_quiet(outcome)).map(|(id, states)| outcome::text(id, states));
+    vms.chain(states).chain([summary(plan)]).collect::<Vec<_>>().join("\n")
+}
+
+/// Whether applying would do nothing, as far as can be seen.
+pub fn is_empty(plan: &Plan) -> bool {
+    plan.vms.iter().all(|vm| vm.operation.is_none()) && plan.states.values().all(is_quiet)
+}
+
+fn is_quiet(outcome: &Outcome) -> bool {
+    matches!(outcome, Outcome::States(results) if !results.iter().any(|result| result.changed() || result.failed()))
+}
+
+fn vm(plan: &VmPlan) -> String {
+    let (mark, what) = match plan.operation {
+        Some(Operation::Create) => ("+", "create"),
+        Some(_) => ("~", "change"),
+        None if plan.unknown => ("?", "unknown"),
+        None => ("!", "left as it is"),
+    };
+    let change = |Change { field, from, to, impact }: &Change| {
+        let from = from.as_ref().map(|from| format!("{from} → ")).unwrap_or_default();
+        let label = match impact {
+            Impact::Live if plan.operation == Some(Operation::Create) => String::new(),
+            Impact::NeedsRebuild => "  (needs rebuild: destroy the VM and apply again)".into(),
+            impact => format!("  ({})", word(impact)),
+        };
+        format!("{field:<9} {from}{to}{label}")
+    };
+    let lines: Vec<String> = plan.note.iter().cloned().chain(plan.changes.iter().map(change)).collect();
+    format!("{mark} {} on {}: {what}\n{}", plan.id, plan.site, indent(&lines.join("\n"), 4))
+}
+
+fn summary(plan: &Plan) -> String {
+    let vms = |operation| plan.vms.iter().filter(|vm| vm.operation == Some(operation)).count();
+    let results = || {
+        plan.states.values().flat_map(|outcome| if let Outcome::States(results) = outcome { &results[..] } else { &[] })
+    };
+    let unseen = plan.states.values().filter(|outcome| !matches!(outcome, Outcome::States(_))).count();
+    let parts = [
+        (vms(Operation::Create), "VM", "to create"),
+        (vms(Operation::Update), "VM", "to change"),
+        (plan.vms.iter().filter(|vm| vm.unknown).count(), "VM", "unknown"),
+        (results().filter(|result| result.result.is_none()).count(), "state", "to change"),
+        (results().filter(|result| StateResult::failed(result)).count(), "state", "failing"),
+        (unseen, "machine", "not previewed"),
+    ];
+    let parts: Vec<String> = parts
+        .iter()
+        .filter(|(count, ..)| *count > 0)
+        .map(|(count, noun, what)| format!("{} {what}", counted(*count, noun)))
+        .collect();
+    if parts.is_empty() { "No changes.".into() } else { format!("Plan: {}.", parts.join(", ")) }
+}

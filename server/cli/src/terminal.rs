@@ -1,0 +1,65 @@
+//! Questions for the person at the terminal.
+
+use std::io::{IsTerminal, Read, Write, stderr, stdin};
+
+use anyhow::{Result, bail};
+use fleetd_shared::limits;
+use fleetd_shared::secret::Secret;
+use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
+
+use crate::exit::bad_input;
+
+pub fn is_interactive() -> bool {
+    stdin().is_terminal() && stderr().is_terminal()
+}
+
+pub fn is_yes(answer: &str) -> bool {
+    ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+}
+
+/// Goes on only after `-y`, or a typed yes.
+pub fn confirm(question: &str, assume_yes: bool) -> Result<()> {
+    if assume_yes {
+        return Ok(());
+    }
+    if !is_interactive() {
+        return Err(bad_input(format!("there is no terminal to ask \"{question}\"; pass -y to say yes")));
+    }
+    if !is_yes(&ask(&format!("{question} [y/N] "))?) {
+        bail!("nothing was changed");
+    }
+    Ok(())
+}
+
+fn ask(prompt: &str) -> Result<String> {
+    write!(stderr(), "{prompt}")?;
+    let mut answer = String::new();
+    stdin().read_line(&mut answer)?;
+    Ok(answer)
+}
+
+/// One hidden line from a terminal, or all of a pipe. A single line loses its line ending; several keep theirs.
+pub fn read_secret(prompt: &str) -> Result<Secret> {
+    let text = if stdin().is_terminal() {
+        let shown = tcgetattr(stdin())?;
+        let mut hidden = shown.clone();
+        hidden.local_flags = (hidden.local_flags - LocalFlags::ECHO) | LocalFlags::ECHONL;
+        tcsetattr(stdin(), SetArg::TCSANOW, &hidden)?;
+        let answer = ask(prompt);
+        // Flushing drops the rest of a pasted block, which the shell would otherwise run.
+        tcsetattr(stdin(), SetArg::TCSAFLUSH, &shown)?;
+        answer?
+    } else {
+        let mut bytes = Vec::new();
+        stdin().take(limits::SECRET as u64 + 1).read_to_end(&mut bytes)?;
+        if bytes.len() > limits::SECRET {
+            return Err(bad_input(format!("the secret is over the limit of {}", limits::bytes(limits::SECRET))));
+        }
+        fleetd_shared::text::decode(&bytes).map_err(|_| bad_input("the secret is not text; encode it with base64"))?
+    };
+    match text.trim_end_matches('\n') {
+        "" => Err(bad_input("the secret is empty; type it at the prompt, or pipe it in")),
+        line if !line.contains('\n') => Ok(Secret::new(line)),
+        _ => Ok(Secret::new(text)),
+    }
+}

@@ -1,0 +1,331 @@
+//! The JSON of the HTTP API. The routes are in `http/`.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use fleetd_provision::plan::VmPlan;
+use fleetd_shared::address::HostPort;
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::digest::Digest;
+use fleetd_shared::identity::Fingerprint;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::secret::Secret;
+use fleetd_shared::service::Service;
+use fleetd_shared::state::{Call, StateResult};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The body of every answer that is not a success.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub error: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Info {
+    pub version: String,
+    /// The fingerprint that agents pin.
+    pub key: Fingerprint,
+    pub fleet_id: String,
+    pub listen: SocketAddr,
+    pub data_dir: String,
+    pub age_recipient: String,
+    pub ssh_key: Option<String>,
+    /// The architectures that the server has an agent for.
+    pub agents: Vec<String>,
+    pub linked: usize,
+    /// The newest revision.
+    pub revision: Option<RevisionInfo>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RevisionInfo {
+    pub number: u64,
+    pub snapshot: Digest,
+    pub fleet: Option<String>,
+    pub author: String,
+    pub commit: Option<String>,
+    pub time: Timestamp,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KeyState {
+    Accepted,
+    Pending,
+    /// A second key for an id that is taken.
+    Denied,
+    Rejected,
+    Revoked,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct KeyInfo {
+    pub id: NodeId,
+    pub fingerprint: Fingerprint,
+    pub state: KeyState,
+    /// What its token shows it to be, such as "VM 100 on pve-01".
+    pub proof: Option<String>,
+    /// Set for a key that claims a declared VM's name and showed no token.
+    pub needs_fingerprint: bool,
+    pub from: IpAddr,
+    pub first_seen: Timestamp,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KeyAction {
+    Accept,
+    Reject,
+    Revoke,
+    Delete,
+}
+
+/// Keys are named by fingerprint, so that what changes is what the operator was shown.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct KeyChange {
+    pub action: KeyAction,
+    pub keys: Vec<(NodeId, Fingerprint)>,
+    /// Whether the operator typed the fingerprint.
+    #[serde(default)]
+    pub vouched: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct KeyChanged {
+    pub id: NodeId,
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JoinRequest {
+    pub id: NodeId,
+    /// What the machine should dial, in place of `fleet.server`.
+    pub address: Option<HostPort>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Joining {
+    pub id: NodeId,
+    pub servers: Vec<HostPort>,
+    pub server_key: Fingerprint,
+    pub token: Secret,
+    pub expires: Timestamp,
+    /// Installs and starts the agent. `None` if the server has no agent to hand out.
+    pub command: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TokenRequest {
+    pub name: String,
+    pub role: Role,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// May read /sd
+    Discovery,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TokenInfo {
+    pub name: String,
+    pub role: Role,
+    pub created: Timestamp,
+    /// Only in the answer that creates it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<Secret>,
+}
+
+/// The answer to a manifest: its digest, or else the files that must be sent first.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stored {
+    pub snapshot: Option<Digest>,
+    pub missing: Vec<Digest>,
+}
+
+/// A working copy, and the machines that a request is about. With no target and no site, that is all of them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Rollout {
+    pub snapshot: Digest,
+    pub target: Option<String>,
+    pub site: Option<String>,
+    pub commit: Option<String>,
+    #[serde(default)]
+    pub force: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub vms: Vec<VmPlan>,
+    /// The dry run of each machine whose key is accepted.
+    pub states: BTreeMap<NodeId, Outcome>,
+    pub warnings: Vec<Diagnostic>,
+    /// Stands for the VM changes. `apply` refuses to go on if they are no longer these.
+    pub digest: Digest,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ApplyRequest {
+    #[serde(flatten)]
+    pub rollout: Rollout,
+    pub plan: Digest,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Published {
+    pub revision: u64,
+    pub machines: Vec<NodeId>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+/// Without `instances`, this only lists what the target would destroy.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DestroyRequest {
+    pub target: String,
+    pub site: Option<String>,
+    pub instances: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct VmInfo {
+    pub id: NodeId,
+    pub site: String,
+    pub node: Option<String>,
+    pub vmid: Option<u32>,
+    pub instance: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CallRequest {
+    pub target: String,
+    #[serde(flatten)]
+    pub call: Call,
+    /// A working copy to use in place of each machine's revision.
+    pub snapshot: Option<Digest>,
+    pub timeout_ms: Option<u64>,
+}
+
+/// One line of a call's answer. `Started` comes first, then one `Returned` for each target.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallEvent {
+    Started { targets: Vec<NodeId>, working_copy_differs: bool },
+    Returned { id: NodeId, outcome: Outcome },
+}
+
+/// What a job came to on one machine.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Value {
+        value: Value,
+        success: bool,
+    },
+    States(Vec<StateResult>),
+    /// Its states did not compile.
+    Mistakes(Vec<Diagnostic>),
+    Error(String),
+    /// With the reason.
+    NoAnswer(String),
+}
+
+impl Outcome {
+    pub fn succeeded(&self) -> bool {
+        match self {
+            Self::Value { success, .. } => *success,
+            Self::States(results) => !results.iter().any(StateResult::failed),
+            Self::Mistakes(_) | Self::Error(_) | Self::NoAnswer(_) => false,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// Pass this as `after` to wait for the next change.
+    pub version: u64,
+    pub machines: Vec<MachineStatus>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct MachineStatus {
+    pub id: NodeId,
+    pub stage: Stage,
+    /// More about the stage, such as why it is `failed`.
+    pub detail: Option<String>,
+    pub vm: Option<VmInfo>,
+    pub address: Option<IpAddr>,
+    pub key: Option<KeyState>,
+    pub agent: Option<Liveness>,
+    pub revision: Option<u64>,
+    pub last_run: Option<RunSummary>,
+    /// What Prometheus is told to scrape.
+    pub targets: Vec<String>,
+    pub notes: Vec<String>,
+}
+
+/// How far a machine is on the way from its declaration to being scraped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    Declared,
+    Cloning,
+    Configuring,
+    Booting,
+    WaitingForKey,
+    Applying,
+    Ready,
+    Failed,
+    Offline,
+    /// Its key is rejected, denied or revoked.
+    Refused,
+    Destroying,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Liveness {
+    Alive,
+    Failed,
+    /// Its agent was stopped in good order.
+    Left,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RunSummary {
+    pub revision: u64,
+    pub finished: Timestamp,
+    pub states: usize,
+    pub changed: usize,
+    pub failed: usize,
+    /// The first few failures, or why nothing ran.
+    pub errors: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Member {
+    pub id: NodeId,
+    pub address: IpAddr,
+    pub status: Liveness,
+    pub version: String,
+    pub site: Option<String>,
+    pub tags: Vec<String>,
+    pub services: Vec<Service>,
+}
+
+/// One group of Prometheus's http_sd.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TargetGroup {
+    pub targets: [String; 1],
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Sealed {
+    /// An armored age file.
+    pub sealed: String,
+}

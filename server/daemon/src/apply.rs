@@ -1,0 +1,147 @@
+//! `plan`, `publish` and `apply`. Each checks the whole request before it changes anything.
+
+use std::sync::Arc;
+
+use fleetd_provision::plan::VmPlan;
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::digest::Digest;
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::did_you_mean;
+use fleetd_sls::Selection;
+use futures_util::StreamExt;
+
+use crate::api::{ApplyRequest, Plan, Published, Rollout};
+use crate::check::{Findings, sample_grains};
+use crate::error::{Error, Result};
+use crate::jobs::{self, Job, Work};
+use crate::machines::parse_target;
+use crate::revision::Revision;
+use crate::server::Server;
+use crate::vms;
+
+/// A working copy that has passed its checks, and the machines that it is for.
+struct Checked {
+    revision: Arc<Revision>,
+    machines: Vec<NodeId>,
+    warnings: Vec<Diagnostic>,
+}
+
+pub(crate) async fn plan(server: Arc<Server>, rollout: Rollout) -> Result<Plan> {
+    let Checked { revision, machines, warnings } = check(&server, &rollout).await?;
+    let vms = vms::plan(&server, &revision, &machines).await?;
+    let is_new = |id: &NodeId| vms.iter().any(|vm| vm.id == *id && vm.operation.is_some() && vm.observed.is_none());
+    let enrolled = machines.into_iter().filter(|id| server.is_accepted(id) && !is_new(id)).collect();
+    let job = Job {
+        work: Work::Run { selection: Selection::Highstate, test: true },
+        working_copy: Some(revision),
+        timeout: limits::RUN_TIME,
+    };
+    let states = jobs::dispatch(server, enrolled, job).collect().await;
+    Ok(Plan { digest: digest_of(&vms), vms, states, warnings })
+}
+
+pub(crate) async fn publish(server: Arc<Server>, rollout: Rollout, author: String) -> Result<Published> {
+    let _turn = server.applying.lock().await;
+    let checked = check(&server, &rollout).await?;
+    let revision = move_machines(&server, rollout, &checked.machines, &author, false).await?;
+    server.revisions.keep(vms::revisions_in_use(&server)).await?;
+    Ok(Published { revision, machines: checked.machines, warnings: checked.warnings })
+}
+
+/// Records what is to be done, and returns. The links and the VM operator do the work.
+pub(crate) async fn apply(
+    server: Arc<Server>,
+    ApplyRequest { rollout, plan }: ApplyRequest,
+    author: String,
+) -> Result<Published> {
+    let _turn = server.applying.lock().await;
+    let Checked { revision, machines, warnings } = check(&server, &rollout).await?;
+    let vms = vms::plan(&server, &revision, &machines).await?;
+    if digest_of(&vms) != plan {
+        return Err(Error::Conflict("the VMs have changed since this plan was made; run `fleetd apply` again".into()));
+    }
+    let revision = move_machines(&server, rollout, &machines, &author, true).await?;
+    vms::begin(&server, vms, revision).await?;
+    machines.iter().filter_map(|id| server.links.ready(id)).for_each(|link| link.converge.notify_one());
+    server.revisions.keep(vms::revisions_in_use(&server)).await?;
+    Ok(Published { revision, machines, warnings })
+}
+
+async fn move_machines(server: &Server, rollout: Rollout, machines: &[NodeId], author: &str, run: bool) -> Result<u64> {
+    let only = (rollout.target.is_some() || rollout.site.is_some()).then_some(machines);
+    let revision = server.revisions.publish(rollout.snapshot, author, rollout.commit, only, run).await?;
+    let whom =
+        only.map_or("the whole fleet".into(), |machines| fleetd_shared::text::counted(machines.len(), "machine"));
+    log::info!("{author}: {} revision {revision} to {whom}", if run { "applied" } else { "published" });
+    Ok(revision)
+}
+
+/// Covers what is to be changed, and not how far an unfinished operation has come.
+fn digest_of(vms: &[VmPlan]) -> Digest {
+    let intended: Vec<_> =
+        vms.iter().filter(|vm| vm.operation.is_some()).map(|vm| (&vm.id, vm.operation, &vm.spec)).collect();
+    Digest::of(serde_json::to_vec(&intended).unwrap_or_default())
+}
+
+async fn check(server: &Arc<Server>, rollout: &Rollout) -> Result<Checked> {
+    let revision = server.revisions.open(rollout.snapshot).await?;
+    let name = revision.fleet.settings.name.as_ref();
+    if let Some(served) = server
+        .revisions
+        .newest()
+        .and_then(|newest| newest.fleet)
+        .filter(|served| Some(served) != name && !rollout.force)
+    {
+        let this = name.map_or("has no `fleet.name`".into(), |name| format!("is the fleet `{name}`"));
+        return Err(Error::Conflict(format!(
+            "this directory {this}, and the server runs `{served}`; check -C and --server, or pass --force"
+        )));
+    }
+    let machines = select(server, &revision, rollout)?;
+
+    let _slot = server.compiling.acquire().await;
+    let (server, compiled, ids) = (server.clone(), revision.clone(), machines.clone());
+    let find = move || {
+        let mut findings = Findings::default();
+        findings.sites(&compiled);
+        for id in &ids {
+            let declared = compiled.fleet.machines.get(id);
+            let grains = match (server.facts.get(id), declared) {
+                (Some(facts), _) => facts.grains(),
+                (None, Some(machine)) if machine.vm.as_ref().is_none_or(|vm| !vm.spec.agentless) => {
+                    sample_grains(&compiled, id, machine.family)
+                }
+                (None, _) => continue,
+            };
+            findings.compile(&compiled, &server.subject(id, &compiled, grains));
+        }
+        findings.into_diagnostics(&compiled)
+    };
+    let diagnostics = tokio::task::spawn_blocking(find).await?;
+    if diagnostics.iter().any(Diagnostic::is_error) && !rollout.force {
+        return Err(diagnostics.into());
+    }
+    Ok(Checked { revision, machines, warnings: diagnostics.into_iter().map(Diagnostic::into_warning).collect() })
+}
+
+fn select(server: &Server, revision: &Arc<Revision>, rollout: &Rollout) -> Result<Vec<NodeId>> {
+    let mut machines: Vec<NodeId> = server.known_ids(Some(revision)).into_iter().collect();
+    if let Some(site) = &rollout.site {
+        if !revision.fleet.sites.contains_key(site) {
+            return Err(Error::Invalid(format!(
+                "there is no site `{site}`; {}",
+                did_you_mean(site, revision.fleet.sites.keys())
+            )));
+        }
+        machines.retain(|id| server.site_of(id, Some(revision)).as_ref() == Some(site));
+    }
+    if let Some(target) = &rollout.target {
+        let names = did_you_mean(target, machines.iter().map(NodeId::as_str));
+        machines = server.select(machines, &parse_target(target)?, Some(revision));
+        if machines.is_empty() {
+            return Err(Error::Invalid(format!("no machine matches `{target}`; {names}")));
+        }
+    }
+    Ok(machines)
+}

@@ -1,0 +1,112 @@
+//! Two listeners. The Unix socket has the whole API; the TCP port has only what machines and Prometheus need.
+
+mod admin;
+mod public;
+
+use std::fs::Permissions;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use fleetd_shared::limits;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use nix::unistd::{Uid, User};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, UnixListener, UnixStream};
+use tokio::sync::Semaphore;
+
+use crate::api::Failure;
+use crate::error::Error;
+use crate::server::Server;
+
+const HEADER_TIME: Duration = Duration::from_secs(20);
+/// Long enough for the agent's download on a slow line.
+const PUBLIC_CONNECTION_TIME: Duration = Duration::from_secs(900);
+const ADMIN_CONNECTION_TIME: Duration = Duration::from_secs(24 * 3600);
+
+/// The user at the other end of the Unix socket.
+#[derive(Clone)]
+struct Author(String);
+
+pub(crate) async fn bind_socket(path: &Path) -> anyhow::Result<UnixListener> {
+    let bind = async {
+        if path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket()) {
+            ensure!(UnixStream::connect(path).await.is_err(), "another fleetd is listening there");
+            std::fs::remove_file(path)?;
+        }
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        let listener = UnixListener::bind(path)?;
+        std::fs::set_permissions(path, Permissions::from_mode(0o660))?;
+        Ok(listener)
+    };
+    bind.await.with_context(|| format!("cannot listen on {}", path.display()))
+}
+
+pub(crate) async fn serve_admin(server: Arc<Server>, listener: UnixListener) {
+    let accept = || async {
+        let (stream, _) = listener.accept().await?;
+        let uid = Uid::from_raw(stream.peer_cred()?.uid());
+        Ok((stream, Author(User::from_uid(uid).ok().flatten().map_or_else(|| format!("uid {uid}"), |user| user.name))))
+    };
+    serve(admin::routes().with_state(server), ADMIN_CONNECTION_TIME, accept).await;
+}
+
+pub(crate) async fn serve_public(server: Arc<Server>, listener: TcpListener) {
+    let accept = || async { listener.accept().await.map(|(stream, peer)| (stream, peer.ip().to_canonical())) };
+    serve(public::routes().with_state(server), PUBLIC_CONNECTION_TIME, accept).await;
+}
+
+/// `accept` gives a connection, and what is known about its peer, which handlers get as an extension.
+async fn serve<Io, Peer, Accepted>(router: Router, lifetime: Duration, accept: impl Fn() -> Accepted)
+where
+    Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    Peer: Clone + Send + Sync + 'static,
+    Accepted: Future<Output = std::io::Result<(Io, Peer)>>,
+{
+    let slots = Arc::new(Semaphore::new(limits::HTTP_CONNECTIONS));
+    while let Ok(slot) = slots.clone().acquire_owned().await {
+        let Ok((stream, peer)) = accept().await.inspect_err(|error| log::warn!("cannot accept a connection: {error}"))
+        else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let router = TowerToHyperService::new(router.clone());
+        let service = service_fn(move |mut request| {
+            request.extensions_mut().insert(peer.clone());
+            router.call(request)
+        });
+        tokio::spawn(async move {
+            let mut http = hyper::server::conn::http1::Builder::new();
+            let connection = http
+                .timer(TokioTimer::new())
+                .header_read_timeout(HEADER_TIME)
+                .serve_connection(TokioIo::new(stream), service);
+            let _ = tokio::time::timeout(lifetime, connection).await;
+            drop(slot);
+        });
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let error = self.to_string();
+        let (status, diagnostics) = match self {
+            Self::Invalid(_) => (StatusCode::BAD_REQUEST, Vec::new()),
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, Vec::new()),
+            Self::Conflict(_) => (StatusCode::CONFLICT, Vec::new()),
+            Self::Mistakes(mistakes) => (StatusCode::UNPROCESSABLE_ENTITY, mistakes),
+            Self::Internal(_) => {
+                log::error!("{error}");
+                (StatusCode::INTERNAL_SERVER_ERROR, Vec::new())
+            }
+        };
+        (status, Json(Failure { error, diagnostics })).into_response()
+    }
+}

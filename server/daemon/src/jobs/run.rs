@@ -1,0 +1,161 @@
+//! One state run on one machine: wait for its turn, compile, and serve it while it executes.
+
+use std::sync::Arc;
+
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::digest::Digest;
+use fleetd_shared::limits;
+use fleetd_shared::state::{StateResult, StateRun};
+use fleetd_shared::wire::{Json, Reply, Request, WireError};
+use fleetd_sls::{Answers, Body, Compiled, Selection, Stop, Subject};
+
+use super::convergence;
+use super::exchange::{self, Exchange, Halt};
+use crate::api::Outcome;
+use crate::links::{self, Link};
+use crate::revision::Revision;
+use crate::server::Server;
+
+/// A full, real run of the machine's own revision is recorded as its last run.
+pub(super) async fn run(
+    server: &Server,
+    link: &Link,
+    working_copy: Option<Arc<Revision>>,
+    selection: Selection,
+    test: bool,
+) -> Outcome {
+    let Ok(_place) = link.run_queue.try_acquire() else {
+        return Outcome::Error(format!(
+            "{} state runs are already waiting for this machine; try again later",
+            limits::QUEUED_RUNS
+        ));
+    };
+    let _turn = link.run_turn.lock().await;
+    run_in_turn(server, link, working_copy, selection, test).await
+}
+
+pub(super) async fn run_in_turn(
+    server: &Server,
+    link: &Link,
+    working_copy: Option<Arc<Revision>>,
+    selection: Selection,
+    test: bool,
+) -> Outcome {
+    let _slot = server.running.acquire().await;
+    let assigned = server.revisions.of(&link.id);
+    let Some(revision) = working_copy.or_else(|| Some(assigned.as_ref()?.revision.clone())) else {
+        return Outcome::Error("no revision has been published for this machine; run this in the fleet directory, or `fleetd publish` there".into());
+    };
+    let full = matches!(selection, Selection::Highstate);
+    let mut outcome =
+        execute(server, link, &revision, selection, test).await.map_or_else(Outcome::from, Outcome::States);
+    revision.mask(&mut outcome);
+    if let Some(assigned) = assigned.filter(|assigned| full && !test && assigned.revision.snapshot == revision.snapshot)
+    {
+        convergence::record(server, link, &assigned, &outcome).await;
+    }
+    outcome
+}
+
+async fn execute(
+    server: &Server,
+    link: &Link,
+    revision: &Arc<Revision>,
+    selection: Selection,
+    test: bool,
+) -> Result<Vec<StateResult>, Halt> {
+    let mut exchange = Exchange::open(link, &Request::BeginRun).await?;
+    let Reply::Ready { grains } = exchange.next().await? else { return Err(WireError::Unexpected.into()) };
+    let subject = server.subject(&link.id, revision, links::take_grains(server, link, &grains).await?);
+    let full = matches!(selection, Selection::Highstate);
+    let mut compiled = compile(server, link, revision, subject, selection).await?;
+    let states = std::mem::take(&mut compiled.states);
+    exchange.say(&Request::Run(Json::new(&StateRun { states, test, full }))).await?;
+
+    let (mut results, mut size) = (Vec::new(), 0);
+    loop {
+        match exchange.next().await? {
+            Reply::Need(digest) => send_file(server, &mut exchange, compiled.body(digest), digest).await?,
+            Reply::Render(state) => {
+                let render =
+                    move |compiled: &mut Compiled, answers: &Answers| compiled.render_deferred(state as usize, answers);
+                let rendered;
+                (compiled, rendered) = with_host(server, link, compiled, render).await?;
+                let first_mistake = |mistakes: Vec<_>| mistakes.first().map(Diagnostic::one_line).unwrap_or_default();
+                exchange.say(&Request::Rendered(rendered.map_err(first_mistake))).await?;
+            }
+            Reply::Result(result) => {
+                size += result.size();
+                if size > limits::RUN_RESULTS {
+                    return Err(Halt::Error(format!(
+                        "the results are over the limit of {}",
+                        limits::bytes(limits::RUN_RESULTS)
+                    )));
+                }
+                results.push(result.open()?);
+            }
+            Reply::Finished(services) => {
+                return Ok(links::take_services(server, link, &services).await.map(|()| results)?);
+            }
+            _ => return Err(WireError::Unexpected.into()),
+        }
+    }
+}
+
+async fn send_file(server: &Server, exchange: &mut Exchange, body: Option<&Body>, digest: Digest) -> Result<(), Halt> {
+    let refusal = match body {
+        None => "no state of this run names that file".into(),
+        Some(Body::Rendered(bytes)) => return exchange.send_file(bytes.len() as u64, &bytes[..]).await,
+        Some(Body::File(path)) => {
+            let open = async {
+                let file = tokio::fs::File::open(server.blobs.path(digest)).await?;
+                std::io::Result::Ok((file.metadata().await?.len(), file))
+            };
+            match open.await {
+                Ok((size, file)) => return exchange.send_file(size, file).await,
+                Err(error) => format!("the server cannot read {path}: {error}"),
+            }
+        }
+    };
+    exchange.say(&Request::File(Err(refusal))).await
+}
+
+pub(super) async fn compile(
+    server: &Server,
+    link: &Link,
+    revision: &Arc<Revision>,
+    subject: Subject,
+    selection: Selection,
+) -> Result<Compiled, Halt> {
+    let compile = |(revision, subject, selection): &mut (Arc<Revision>, Subject, Selection), answers: &Answers| {
+        revision.compiler.compile(subject, selection, answers)
+    };
+    let (_, compiled) = with_host(server, link, (revision.clone(), subject, selection), compile).await?;
+    compiled.map_err(Halt::Mistakes)
+}
+
+/// Renders off the runtime. At each question for the host it stops, asks, and starts again: no thread waits.
+async fn with_host<S: Send + 'static, T: Send + 'static>(
+    server: &Server,
+    link: &Link,
+    mut state: S,
+    render: impl Fn(&mut S, &Answers) -> Result<T, Stop> + Copy + Send + 'static,
+) -> Result<(S, Result<T, Vec<Diagnostic>>), Halt> {
+    let mut answers = Answers::default();
+    loop {
+        let slot = server.compiling.acquire().await;
+        let rendered;
+        let attempt = tokio::task::spawn_blocking(move || (render(&mut state, &answers), state, answers));
+        (rendered, state, answers) =
+            attempt.await.map_err(|bug| Halt::Error(format!("the compiler hit a bug: {bug}")))?;
+        drop(slot);
+        match rendered {
+            Ok(value) => return Ok((state, Ok(value))),
+            Err(Stop::Failed(mistakes)) => return Ok((state, Err(mistakes))),
+            Err(Stop::Ask(call)) => {
+                let returned = exchange::call(link, &call).await?;
+                answers.add(*call, returned);
+            }
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! The keys and the token of one id, and every decision about them. There is no I/O here, and no clock.
+
+use std::net::IpAddr;
+
+use fleetd_shared::digest::Digest;
+use fleetd_shared::identity::Fingerprint;
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use fleetd_store::Record;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::api::KeyAction;
+use crate::api::KeyState::{self, Accepted, Denied, Pending, Rejected, Revoked};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Enrolment {
+    pub keys: Vec<Key>,
+    pub token: Option<Token>,
+}
+
+impl Record for Enrolment {
+    type Key = NodeId;
+    const TABLE: &'static str = "keys";
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Key {
+    pub fingerprint: Fingerprint,
+    pub state: KeyState,
+    /// Whether it showed this id's token.
+    pub proven: bool,
+    pub from: IpAddr,
+    pub first_seen: Timestamp,
+}
+
+/// A token that no key has shown yet. The first key to show it is marked as proven, and the token is gone.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Token {
+    pub digest: Digest,
+    /// `None` until the VM is powered on, and until then it admits nobody.
+    pub expires: Option<Timestamp>,
+    pub auto_accept: bool,
+}
+
+/// An agent asking to be let in.
+#[derive(Clone, Copy)]
+pub(crate) struct Knock {
+    pub fingerprint: Fingerprint,
+    pub token: Option<Digest>,
+    pub from: IpAddr,
+    pub now: Timestamp,
+}
+
+impl Key {
+    /// Anyone who can reach the port can make one of these, so their number is limited.
+    pub fn is_stranger(&self) -> bool {
+        !self.proven && matches!(self.state, Pending | Denied)
+    }
+}
+
+impl Enrolment {
+    pub fn state_of(&self, fingerprint: Fingerprint) -> Option<KeyState> {
+        self.keys.iter().find(|key| key.fingerprint == fingerprint).map(|key| key.state)
+    }
+
+    /// The state that says most about the id.
+    pub fn best_state(&self) -> Option<KeyState> {
+        self.keys.iter().map(|key| key.state).min()
+    }
+
+    pub fn is_accepted(&self) -> bool {
+        self.best_state() == Some(Accepted)
+    }
+
+    /// The key's state, or `None` if it is a new stranger and there is no room for one.
+    pub fn knock(&mut self, knock: Knock, room_for_stranger: bool) -> Option<KeyState> {
+        let Knock { fingerprint, from, now, .. } = knock;
+        let known = self.state_of(fingerprint);
+        if let Some(state @ (Accepted | Rejected | Revoked)) = known {
+            return Some(state);
+        }
+        let token = self
+            .token
+            .take_if(|token| Some(token.digest) == knock.token && token.expires.is_some_and(|expires| now <= expires));
+        if known.is_none() {
+            let strangers = self.keys.iter().filter(|key| key.is_stranger()).count();
+            if token.is_none() && (!room_for_stranger || strangers >= limits::UNPROVEN_KEYS_PER_ID) {
+                return None;
+            }
+            self.keys.push(Key { fingerprint, state: Denied, proven: false, from, first_seen: now });
+        }
+        if token.is_some() {
+            self.keys.iter_mut().filter(|key| key.state == Pending).for_each(|key| key.state = Denied);
+        }
+        let is_taken =
+            self.keys.iter().any(|key| key.fingerprint != fingerprint && matches!(key.state, Accepted | Pending));
+        let key = self.keys.iter_mut().find(|key| key.fingerprint == fingerprint)?;
+        key.proven |= token.is_some();
+        key.state = match token {
+            _ if is_taken => Denied,
+            Some(Token { auto_accept: true, .. }) => Accepted,
+            _ => Pending,
+        };
+        Some(key.state)
+    }
+
+    /// `needs_proof` is set for a declared VM's id, unless the operator has typed the fingerprint.
+    pub fn change(
+        &mut self,
+        action: KeyAction,
+        fingerprint: Fingerprint,
+        needs_proof: bool,
+    ) -> Result<(), &'static str> {
+        let is_taken = self.keys.iter().any(|key| key.fingerprint != fingerprint && key.state == Accepted);
+        let position =
+            self.keys.iter().position(|key| key.fingerprint == fingerprint).ok_or("that key is no longer there")?;
+        let key = &mut self.keys[position];
+        match (action, key.state) {
+            (KeyAction::Accept, Accepted) => {}
+            (KeyAction::Accept, _) if is_taken => {
+                return Err("another key is accepted for this id; revoke or delete it first");
+            }
+            (KeyAction::Accept, _) if needs_proof && !key.proven => {
+                return Err(
+                    "this key claims a declared VM's name but showed no token; compare its fingerprint with the one \
+                            in the machine's own log (journalctl -u fleetd-agent), and pass that with --fingerprint",
+                );
+            }
+            (KeyAction::Accept, _) => {
+                key.state = Accepted;
+                self.token = None;
+                self.keys.iter_mut().filter(|key| key.state == Pending).for_each(|key| key.state = Denied);
+            }
+            (KeyAction::Reject, Accepted) => return Err("this key is accepted; revoke it instead"),
+            (KeyAction::Reject, _) => key.state = Rejected,
+            (KeyAction::Revoke, _) => key.state = Revoked,
+            (KeyAction::Delete, _) => drop(self.keys.remove(position)),
+        }
+        Ok(())
+    }
+
+    /// The machine behind this id is gone or is being replaced.
+    pub fn retire(&mut self) {
+        self.token = None;
+        self.keys.iter_mut().filter(|key| key.state == Accepted || key.proven).for_each(|key| key.state = Revoked);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(number: u8) -> Fingerprint {
+        format!("{number:02x}").repeat(32).parse().unwrap()
+    }
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    fn knock(number: u8, token: Option<&str>, second: i64) -> Knock {
+        Knock {
+            fingerprint: key(number),
+            token: token.map(Digest::of),
+            from: [192, 0, 2, number].into(),
+            now: at(second),
+        }
+    }
+
+    fn invited(auto_accept: bool) -> Enrolment {
+        Enrolment {
+            keys: Vec::new(),
+            token: Some(Token { digest: Digest::of("t"), expires: Some(at(100)), auto_accept }),
+        }
+    }
+
+    #[test]
+    fn a_token_admits_one_key_which_may_ask_again() {
+        let mut id = invited(true);
+        assert_eq!(id.knock(knock(1, Some("t"), 100), false), Some(Accepted));
+        assert_eq!(id.knock(knock(2, Some("t"), 100), true), Some(Denied));
+        assert_eq!(id.knock(knock(1, Some("t"), 999), false), Some(Accepted));
+    }
+
+    #[test]
+    fn a_wrong_late_or_early_token_proves_nothing() {
+        let mut unpowered = invited(true);
+        unpowered.token.as_mut().unwrap().expires = None;
+        for (mut id, knock) in [
+            (invited(true), knock(1, Some("x"), 0)),
+            (invited(true), knock(1, Some("t"), 101)),
+            (unpowered, knock(1, Some("t"), 0)),
+        ] {
+            assert_eq!(id.knock(knock, true), Some(Pending));
+            assert!(id.change(KeyAction::Accept, key(1), true).is_err());
+            assert!(id.change(KeyAction::Accept, key(1), false).is_ok());
+        }
+    }
+
+    #[test]
+    fn a_proven_key_displaces_strangers_even_when_there_is_no_room() {
+        let mut id = invited(false);
+        let states: Vec<_> = (1..=5).map(|number| id.knock(knock(number, None, 0), true)).collect();
+        assert_eq!(states, [Some(Pending), Some(Denied), Some(Denied), Some(Denied), None]);
+        assert_eq!(id.knock(knock(9, Some("t"), 0), false), Some(Pending));
+        assert_eq!(id.knock(knock(1, None, 0), true), Some(Denied));
+        assert!(id.change(KeyAction::Accept, key(9), true).is_ok());
+    }
+
+    #[test]
+    fn a_name_in_use_is_never_taken_over() {
+        let mut id = invited(true);
+        id.knock(knock(1, Some("t"), 0), true);
+        id.token = invited(true).token;
+        assert_eq!(id.knock(knock(2, Some("t"), 0), true), Some(Denied));
+        assert!(id.change(KeyAction::Accept, key(2), false).is_err());
+        id.change(KeyAction::Revoke, key(1), false).unwrap();
+        assert_eq!(id.knock(knock(2, None, 0), true), Some(Pending));
+    }
+
+    #[test]
+    fn no_token_brings_back_a_refused_key() {
+        for (action, state) in [(KeyAction::Reject, Rejected), (KeyAction::Revoke, Revoked)] {
+            let mut id = invited(true);
+            id.knock(knock(1, None, 0), true);
+            id.change(action, key(1), false).unwrap();
+            assert_eq!(id.knock(knock(1, Some("t"), 0), true), Some(state));
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The agents that are connected now.
+
+mod session;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use fleetd_shared::identity::Fingerprint;
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::sync::lock;
+use fleetd_shared::wire::Farewell;
+use quinn::{Connection, Endpoint};
+use tokio::sync::{Notify, Semaphore};
+
+pub(crate) use self::session::{take_grains, take_services};
+use crate::api::KeyState;
+use crate::keys::Enrolment;
+use crate::server::Server;
+
+pub(crate) struct Link {
+    pub id: NodeId,
+    pub key: Fingerprint,
+    pub boot: String,
+    pub connection: Connection,
+    /// Set once the key is accepted and the agent's facts are stored. Only then does it get jobs.
+    ready: AtomicBool,
+    /// Wakes the session to look at the key's state and the fleet's pace again.
+    review: Notify,
+    /// Wakes the session to see whether a state run is due.
+    pub converge: Notify,
+    /// The machine's one state run, and the places in the queue for it.
+    pub run_turn: tokio::sync::Mutex<()>,
+    pub run_queue: Semaphore,
+    /// The sequence number of the last services that were stored.
+    services_seen: tokio::sync::Mutex<u64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Links {
+    /// An id can have several keys waiting.
+    by_id: Mutex<HashMap<NodeId, Vec<Arc<Link>>>>,
+    count: AtomicUsize,
+    /// The accepted machines that have linked since the server started.
+    seen: Mutex<HashSet<NodeId>>,
+}
+
+impl Links {
+    /// The link of the machine's accepted key, if it can take a job.
+    pub fn ready(&self, id: &NodeId) -> Option<Arc<Link>> {
+        lock(&self.by_id)
+            .get(id)?
+            .iter()
+            .find(|link| link.ready.load(SeqCst) && link.connection.close_reason().is_none())
+            .cloned()
+    }
+
+    pub fn has(&self, id: &NodeId) -> bool {
+        lock(&self.by_id).contains_key(id)
+    }
+
+    pub fn has_seen(&self, id: &NodeId) -> bool {
+        lock(&self.seen).contains(id)
+    }
+
+    pub fn count(&self) -> usize {
+        self.count.load(SeqCst)
+    }
+
+    /// Two seconds for each thousand agents, so that heartbeats cost the same at any size.
+    pub fn heartbeat(&self) -> Duration {
+        Duration::from_secs(2 * self.count().div_ceil(1000).clamp(1, 15) as u64)
+    }
+
+    /// Closes the id's links whose keys are refused, before this returns, and wakes the others.
+    pub fn review(&self, id: &NodeId, enrolment: Option<&Enrolment>) {
+        for link in lock(&self.by_id).get(id).into_iter().flatten() {
+            match refusal(enrolment.and_then(|enrolment| enrolment.state_of(link.key))) {
+                Some(farewell) => farewell.close(&link.connection),
+                None => link.review.notify_one(),
+            }
+        }
+    }
+
+    /// A machine that rebooted comes back before its old link has timed out, so the newer link wins.
+    fn add(&self, link: &Arc<Link>) {
+        let mut by_id = lock(&self.by_id);
+        let links = by_id.entry(link.id.clone()).or_default();
+        links.iter().filter(|old| old.key == link.key).for_each(|old| Farewell::Replaced.close(&old.connection));
+        links.push(link.clone());
+        self.count.fetch_add(1, SeqCst);
+    }
+
+    fn remove(&self, link: &Arc<Link>) {
+        let mut by_id = lock(&self.by_id);
+        let links = by_id.entry(link.id.clone()).or_default();
+        links.retain(|other| !Arc::ptr_eq(other, link));
+        if links.is_empty() {
+            by_id.remove(&link.id);
+        }
+        self.count.fetch_sub(1, SeqCst);
+    }
+}
+
+fn refusal(state: Option<KeyState>) -> Option<Farewell> {
+    match state {
+        Some(KeyState::Accepted | KeyState::Pending) => None,
+        Some(KeyState::Denied) => Some(Farewell::Denied),
+        Some(KeyState::Rejected) => Some(Farewell::Rejected),
+        Some(KeyState::Revoked) => Some(Farewell::Revoked),
+        None => Some(Farewell::Deleted),
+    }
+}
+
+pub(crate) async fn accept(server: Arc<Server>, endpoint: Endpoint) {
+    let handshakes = Arc::new(Semaphore::new(limits::HANDSHAKES));
+    while let Some(incoming) = endpoint.accept().await {
+        // Under load, a peer must show that its address is its own before it costs anything.
+        if handshakes.available_permits() < limits::HANDSHAKES / 2 && !incoming.remote_address_validated() {
+            let _ = incoming.retry();
+        } else if let Ok(slot) = handshakes.clone().try_acquire_owned() {
+            tokio::spawn(session::serve(server.clone(), incoming, slot));
+        } else {
+            incoming.refuse();
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The life of one link: the greeting, the wait for acceptance, heartbeats and reports.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use fleetd_shared::service::ServiceReport;
+use fleetd_shared::text::abridge;
+use fleetd_shared::wire::{self, Farewell, Hello, Json, MISSED_HEARTBEATS, Notice, Report, WireError};
+use fleetd_shared::{JsonMap, limits, quic};
+use jiff::Timestamp;
+use quinn::{Incoming, RecvStream, SendStream};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use super::{Link, refusal};
+use crate::api::KeyState;
+use crate::keys::{self, Knock};
+use crate::machines::{Facts, without_line_breaks};
+use crate::server::Server;
+use crate::{jobs, vms};
+
+struct Session {
+    server: Arc<Server>,
+    link: Arc<Link>,
+    address: IpAddr,
+    version: String,
+    admitted: AtomicBool,
+    /// The pace that the agent was last told.
+    heartbeat_ms: AtomicU32,
+}
+
+pub(super) fn serve(server: Arc<Server>, incoming: Incoming, slot: OwnedSemaphorePermit) -> impl Future<Output = ()> {
+    let from = incoming.remote_address();
+    // Boxed, so that an idle link does not keep the room that its handshake needed.
+    let greeting = Box::pin(timeout(limits::HANDSHAKE_TIME, greet(server, incoming)));
+    async move {
+        let greeted = greeting.await.context("it timed out").flatten();
+        drop(slot);
+        match greeted {
+            Ok((session, send, receive)) => session.run(send, receive).await,
+            Err(error) => log::debug!("no link with {from}: {error:#}"),
+        }
+    }
+}
+
+async fn greet(server: Arc<Server>, incoming: Incoming) -> Result<(Session, SendStream, RecvStream)> {
+    let connection = incoming.await?;
+    let key = quic::peer_key(&connection).context("it showed no key")?;
+    let (send, mut receive) = connection.accept_bi().await?;
+    let Hello { id, token, version, boot, address } = wire::receive(&mut receive, limits::STRANGER_FRAME).await?;
+
+    let from = connection.remote_address().ip().to_canonical();
+    let knock = Knock { fingerprint: key, token: token.map(|token| token.digest()), from, now: Timestamp::now() };
+    let state = keys::knock(&server, &id, knock)
+        .await
+        .inspect_err(|error| log::error!("cannot record the key of {id}: {error}"))?;
+    if let Some(farewell) = state.map_or(Some(Farewell::Full), |state| refusal(Some(state))) {
+        farewell.close(&connection);
+        bail!("{id}: {farewell}");
+    }
+    let link = Arc::new(Link {
+        id,
+        key,
+        boot,
+        connection,
+        ready: AtomicBool::new(false),
+        review: Notify::new(),
+        converge: Notify::new(),
+        run_turn: tokio::sync::Mutex::default(),
+        run_queue: Semaphore::new(limits::QUEUED_RUNS),
+        services_seen: tokio::sync::Mutex::default(),
+    });
+    let heartbeat_ms = AtomicU32::new(server.links.heartbeat().as_millis() as u32);
+    let version = abridge(&version, 32).into();
+    Ok((Session { server, link, address, version, admitted: AtomicBool::new(false), heartbeat_ms }, send, receive))
+}
+
+impl Session {
+    async fn run(self, send: SendStream, receive: RecvStream) {
+        let Self { server, link, .. } = &self;
+        server.links.add(link);
+        let Err(error) = tokio::select! {
+            ended = self.tell(send) => ended,
+            ended = self.listen(receive) => ended,
+            ended = jobs::converge(server, link) => ended,
+        };
+        let left = Farewell::of(&link.connection) == Some(Farewell::Leaving);
+        let was_closed = link.connection.close_reason().is_some();
+        error.downcast_ref().copied().unwrap_or(Farewell::Broken).close(&link.connection);
+        server.links.remove(link);
+        server.changed();
+        if left {
+            let _ = Box::pin(update_facts(server, link, |facts| facts.left = true)).await;
+        } else if !was_closed && self.admitted.load(SeqCst) {
+            log::warn!("lost {}: {error:#}", link.id);
+        }
+    }
+
+    /// Tells the agent whenever its standing or its pace changes.
+    async fn tell(&self, mut stream: SendStream) -> Result<Infallible> {
+        let Self { server, link, .. } = self;
+        let mut told = None;
+        loop {
+            let state = server.keys.get(&link.id).and_then(|enrolment| enrolment.state_of(link.key));
+            if let Some(farewell) = refusal(state) {
+                bail!(farewell);
+            }
+            let heartbeat_ms = server.links.heartbeat().as_millis() as u32;
+            let pace_changed = self.heartbeat_ms.swap(heartbeat_ms, SeqCst) != heartbeat_ms;
+            let notice = match state {
+                _ if state == told => pace_changed.then_some(Notice::Pace { heartbeat_ms }),
+                Some(KeyState::Accepted) => {
+                    self.admitted.store(true, SeqCst);
+                    Some(Notice::Admitted { heartbeat_ms })
+                }
+                _ => {
+                    log::info!("the key of {} is waiting; accept it with `fleetd-key accept {0}`", link.id);
+                    Some(Notice::Pending { heartbeat_ms })
+                }
+            };
+            told = state;
+            if let Some(notice) = notice {
+                wire::send(&mut stream, &notice).await?;
+            }
+            link.review.notified().await;
+        }
+    }
+
+    async fn listen(&self, mut stream: RecvStream) -> Result<Infallible> {
+        let limit = || if self.admitted.load(SeqCst) { limits::AGENT_FRAME } else { limits::STRANGER_FRAME };
+        loop {
+            let heartbeat = Duration::from_millis(self.heartbeat_ms.load(SeqCst).into());
+            let report = timeout(heartbeat * MISSED_HEARTBEATS, wire::receive_within(&mut stream, limit)).await;
+            match report.map_err(|_| Farewell::Silent)?? {
+                Report::Heartbeat if heartbeat != self.server.links.heartbeat() => self.link.review.notify_one(),
+                Report::Heartbeat => {}
+                _ if !self.admitted.load(SeqCst) => bail!(WireError::Unexpected),
+                Report::Facts { grains, services } => Box::pin(self.introduce(&grains, &services)).await?,
+                Report::Services(services) => Box::pin(take_services(&self.server, &self.link, &services)).await?,
+            }
+        }
+    }
+
+    async fn introduce(&self, grains: &Json<JsonMap>, services: &Json<ServiceReport>) -> Result<()> {
+        let Self { server, link, .. } = self;
+        let grains = serde_json::to_string(&checked_grains(link, grains)?)?;
+        let ServiceReport { sequence, services, problems } = checked_services(services)?;
+        let facts =
+            Facts { address: self.address, version: self.version.clone(), grains, services, problems, left: false };
+        server.facts.update(&link.id, |slot| is_accepted(server, link).then(|| *slot = Some(facts))).await?;
+        *link.services_seen.lock().await = sequence;
+        vms::called_home(server, &link.id).await?;
+        link.ready.store(true, SeqCst);
+        fleetd_shared::sync::lock(&server.links.seen).insert(link.id.clone());
+        link.converge.notify_one();
+        server.changed();
+        log::debug!("{} is linked", link.id);
+        Ok(())
+    }
+}
+
+fn is_accepted(server: &Server, link: &Link) -> bool {
+    server.keys.get(&link.id).and_then(|enrolment| enrolment.state_of(link.key)) == Some(KeyState::Accepted)
+}
+
+async fn update_facts(server: &Server, link: &Link, change: impl FnOnce(&mut Facts)) -> Result<()> {
+    server.facts.update(&link.id, |slot| slot.as_mut().filter(|_| is_accepted(server, link)).map(change)).await?;
+    Ok(())
+}
+
+/// Stores the grains that an agent sent, and returns those that are fit to use.
+pub(crate) async fn take_grains(server: &Server, link: &Link, grains: &Json<JsonMap>) -> Result<JsonMap> {
+    let grains = checked_grains(link, grains)?;
+    let text = serde_json::to_string(&grains)?;
+    update_facts(server, link, |facts| facts.grains = text).await.map(|()| grains)
+}
+
+/// Reports come on more than one stream, so an older one may arrive later.
+pub(crate) async fn take_services(server: &Server, link: &Link, services: &Json<ServiceReport>) -> Result<()> {
+    let ServiceReport { sequence, services, problems } = checked_services(services)?;
+    let mut seen = link.services_seen.lock().await;
+    if sequence > *seen {
+        update_facts(server, link, |facts| (facts.services, facts.problems) = (services, problems)).await?;
+        *seen = sequence;
+    }
+    Ok(())
+}
+
+fn checked_grains(link: &Link, grains: &Json<JsonMap>) -> Result<JsonMap> {
+    ensure!(grains.size() <= limits::GRAINS, "its grains are over the limit of {}", limits::bytes(limits::GRAINS));
+    Ok(without_line_breaks(&link.id, grains.open()?))
+}
+
+/// An agent checks its own services, but it may be hostile.
+fn checked_services(report: &Json<ServiceReport>) -> Result<ServiceReport> {
+    let ServiceReport { sequence, services: claimed, mut problems } = report.open()?;
+    let mut services = Vec::new();
+    for service in claimed.iter().take(limits::SERVICES) {
+        match service.checked() {
+            Ok(service) => services.push(service),
+            Err(error) => problems.push(format!("the service {} is refused: {error}", service.id)),
+        }
+    }
+    let problems = problems.iter().take(limits::SERVICES).map(|problem| abridge(problem, 500).into()).collect();
+    Ok(ServiceReport { sequence, services, problems })
+}

@@ -1,0 +1,150 @@
+//! What the server knows about each machine, and which machines a target means.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use fleetd_shared::JsonMap;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::service::Service;
+use fleetd_sls::target::{Candidate, Target};
+use fleetd_sls::{Data, Subject};
+use fleetd_store::Record;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::api::{Liveness, RunSummary};
+use crate::error::{Error, Result};
+use crate::revision::Revision;
+use crate::server::Server;
+
+/// What an accepted agent last said about its machine.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    pub address: IpAddr,
+    pub version: String,
+    /// JSON text, which takes a tenth of the memory of its parsed form.
+    pub grains: String,
+    pub services: Vec<Service>,
+    pub problems: Vec<String>,
+    pub left: bool,
+}
+
+impl Record for Facts {
+    type Key = NodeId;
+    const TABLE: &'static str = "facts";
+}
+
+impl Facts {
+    pub fn grains(&self) -> JsonMap {
+        serde_json::from_str(&self.grains).unwrap_or_default()
+    }
+}
+
+/// A machine's last full run of its own revision.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LastRun {
+    pub boot: String,
+    /// The latest `apply` that this run answers.
+    pub order: u64,
+    pub summary: RunSummary,
+}
+
+impl Record for LastRun {
+    type Key = NodeId;
+    const TABLE: &'static str = "runs";
+}
+
+/// Drops each grain that has a line break, with which a machine could write its own YAML into a template's output.
+pub(crate) fn without_line_breaks(id: &NodeId, mut grains: JsonMap) -> JsonMap {
+    fn is_broken(text: &str) -> bool {
+        text.contains(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}'])
+    }
+    fn has_break(value: &Value) -> bool {
+        match value {
+            Value::String(text) => is_broken(text),
+            Value::Array(items) => items.iter().any(has_break),
+            Value::Object(map) => map.iter().any(|(key, value)| is_broken(key) || has_break(value)),
+            Value::Null | Value::Bool(_) | Value::Number(_) => false,
+        }
+    }
+    let claimed = grains.len();
+    grains.retain(|name, value| !is_broken(name) && !has_break(value));
+    if grains.len() < claimed {
+        log::warn!("{id} sent grains with line breaks, which are ignored");
+    }
+    grains
+}
+
+impl Server {
+    pub fn is_accepted(&self, id: &NodeId) -> bool {
+        self.keys.get(id).is_some_and(|enrolment| enrolment.is_accepted())
+    }
+
+    pub fn accepted_ids(&self) -> impl Iterator<Item = NodeId> {
+        self.keys.all().into_iter().filter(|(_, enrolment)| enrolment.is_accepted()).map(|(id, _)| id)
+    }
+
+    /// Every machine that has an accepted key or a VM, or that `revision` declares.
+    pub fn known_ids(&self, revision: Option<&Revision>) -> BTreeSet<NodeId> {
+        let declared = revision.into_iter().flat_map(|revision| revision.fleet.machines.keys().cloned());
+        self.accepted_ids().chain(self.vms.all().into_iter().map(|(id, _)| id)).chain(declared).collect()
+    }
+
+    pub fn liveness(&self, id: &NodeId, facts: &Facts) -> Liveness {
+        match self.links.ready(id) {
+            Some(_) => Liveness::Alive,
+            None if facts.left => Liveness::Left,
+            None => Liveness::Failed,
+        }
+    }
+
+    /// A declared address beats the one that the agent reports.
+    pub fn address_of(&self, id: &NodeId, revision: Option<&Revision>) -> Option<IpAddr> {
+        let declared = || revision?.fleet.machines.get(id).filter(|machine| machine.vm.is_none())?.address;
+        let given = self.vms.get(id).and_then(|record| record.vm.spec.address());
+        given.or_else(declared).or_else(|| Some(self.facts.get(id)?.address))
+    }
+
+    pub fn site_of(&self, id: &NodeId, revision: Option<&Revision>) -> Option<String> {
+        let declared = || Some(revision?.fleet.machines.get(id)?.vm.as_ref()?.spec.site.clone());
+        self.vms.get(id).map(|record| record.vm.spec.site.clone()).or_else(declared)
+    }
+
+    pub fn subject(&self, id: &NodeId, revision: &Revision, claimed: JsonMap) -> Subject {
+        revision.subject(id, claimed, self.vms.get(id).as_ref().map(|record| &record.vm))
+    }
+
+    /// The ids that match. Declared grains and tags come from `working_copy`, or else from each machine's revision.
+    pub fn select(
+        &self,
+        ids: impl IntoIterator<Item = NodeId>,
+        target: &Target,
+        working_copy: Option<&Arc<Revision>>,
+    ) -> Vec<NodeId> {
+        ids.into_iter().filter(|id| target.matches(&Known { server: self, id, working_copy })).collect()
+    }
+}
+
+pub(crate) fn parse_target(text: &str) -> Result<Target> {
+    Target::parse(text).map_err(Error::Invalid)
+}
+
+struct Known<'a> {
+    server: &'a Server,
+    id: &'a NodeId,
+    working_copy: Option<&'a Arc<Revision>>,
+}
+
+impl Candidate for Known<'_> {
+    fn id(&self) -> &str {
+        self.id.as_str()
+    }
+
+    fn grain(&self, name: &str) -> Option<Data> {
+        let Self { server, id, working_copy } = *self;
+        let revision = working_copy.cloned().unwrap_or_else(|| server.revisions.of_or_empty(id));
+        let set_by_server = server.subject(id, &revision, JsonMap::new()).grains.remove(name);
+        set_by_server.or_else(|| server.facts.get(id)?.grains().remove(name)).map(|grain| Data::from(&grain))
+    }
+}

@@ -1,0 +1,85 @@
+//! A fleet directory, loaded: its declarations, its secrets and a compiler for its states.
+
+mod history;
+mod placement;
+mod snapshot;
+
+use std::sync::Arc;
+
+use fleetd_provision::fleet::Fleet;
+use fleetd_provision::vm::Vm;
+use fleetd_shared::JsonMap;
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::digest::Digest;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::tree::Tree;
+use fleetd_sls::{Compiler, SlsName, Subject};
+use serde_json::json;
+
+pub(crate) use self::history::{Assigned, Revisions};
+pub use self::snapshot::{Entry, Manifest};
+use crate::api::Outcome;
+use crate::secrets::{SECRETS_FILE, SecretsFile, SecretsKey, Vault};
+
+pub struct Revision {
+    /// `None` for a directory that the server has not stored.
+    pub snapshot: Option<Digest>,
+    pub tree: Arc<dyn Tree>,
+    pub fleet: Fleet,
+    pub vault: Arc<Vault>,
+    pub compiler: Compiler,
+}
+
+impl Revision {
+    /// Without a key, secrets are placeholders.
+    pub fn load(tree: Arc<dyn Tree>, key: Option<&SecretsKey>) -> Result<Self, Vec<Diagnostic>> {
+        let secrets = tree.contains(SECRETS_FILE).then(|| SecretsFile::parse(&tree.source(SECRETS_FILE)?)).transpose();
+        let (fleet, secrets) = match (Fleet::load(&*tree), secrets) {
+            (Ok(fleet), Ok(secrets)) => (fleet, secrets.unwrap_or_default()),
+            (fleet, secrets) => return Err(fleet.err().into_iter().flatten().chain(secrets.err()).collect()),
+        };
+        let vault = Arc::new(Vault::open(&secrets, key));
+        let compiler = Compiler::new(tree.clone(), vault.clone(), fleet.settings.trust_grains);
+        Ok(Self { snapshot: None, tree, fleet, vault, compiler })
+    }
+
+    /// Lays what the server knows about a machine over what the machine claims.
+    pub fn subject(&self, id: &NodeId, claimed: JsonMap, vm: Option<&Vm>) -> Subject {
+        let machine = self.fleet.machines.get(id);
+        let site = vm.map(|vm| &vm.spec).or_else(|| Some(&machine?.vm.as_ref()?.spec)).map(|spec| &spec.site);
+        let tags: Vec<&String> = machine.into_iter().flat_map(|machine| &machine.tags).collect();
+        let mut trusted = machine.map(|machine| machine.grains.clone()).unwrap_or_default();
+        trusted.insert("id".into(), id.as_str().into());
+        trusted.insert("fleetd".into(), json!({"tags": tags, "site": site, "vmid": vm.and_then(|vm| vm.vmid)}));
+
+        let states = machine.into_iter().flat_map(|machine| &machine.states);
+        Subject {
+            id: id.clone(),
+            trusted_grains: trusted.keys().cloned().collect(),
+            grains: claimed.into_iter().chain(trusted).collect(),
+            states: states
+                .map(|name| SlsName { name: name.as_text().unwrap_or_default().into(), at: Some(name.at.clone()) })
+                .collect(),
+            pillar: machine.map(|machine| machine.pillar.clone()).unwrap_or_default(),
+        }
+    }
+
+    /// Hides this revision's secrets in what is about to be shown or stored.
+    pub fn mask(&self, outcome: &mut Outcome) {
+        let vault = &self.vault;
+        match outcome {
+            Outcome::Value { value, .. } => vault.mask_value(value),
+            Outcome::Mistakes(mistakes) => vault.mask_diagnostics(mistakes),
+            Outcome::Error(text) | Outcome::NoAnswer(text) => vault.mask(text),
+            Outcome::States(results) => {
+                for result in results {
+                    [&mut result.id, &mut result.name, &mut result.comment]
+                        .into_iter()
+                        .chain(&mut result.warnings)
+                        .for_each(|text| vault.mask(text));
+                    vault.mask_map(&mut result.changes);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! A fleet directory as the server stores it: a list of paths, whose contents are blobs.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+
+use fleetd_shared::digest::{Content, Digest};
+use fleetd_shared::tree::{Tree, keys_under};
+use fleetd_store::Blobs;
+use serde::{Deserialize, Serialize};
+
+/// Its JSON is a blob too, and that blob's digest names the snapshot.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Manifest {
+    pub files: BTreeMap<String, Entry>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Entry {
+    #[serde(flatten)]
+    pub content: Content,
+    /// The path that its author knows, if it came from another root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
+}
+
+impl Manifest {
+    pub(super) fn read(blobs: &Blobs, snapshot: Digest) -> io::Result<Self> {
+        Ok(serde_json::from_slice(&std::fs::read(blobs.path(snapshot))?)?)
+    }
+}
+
+/// Paths are only ever keys. What is opened is named by a digest.
+pub(super) struct StoredTree {
+    pub manifest: Manifest,
+    pub blobs: Blobs,
+}
+
+impl Tree for StoredTree {
+    fn paths(&self, prefix: &str) -> Vec<&str> {
+        keys_under(&self.manifest.files, prefix)
+    }
+
+    fn contains(&self, path: &str) -> bool {
+        self.manifest.files.contains_key(path)
+    }
+
+    fn open(&self, path: &str) -> io::Result<Box<dyn Read + Send>> {
+        Ok(Box::new(std::fs::File::open(self.blobs.path(self.content(path)?.digest))?))
+    }
+
+    fn content(&self, path: &str) -> io::Result<Content> {
+        Ok(self.manifest.files.get(path).ok_or(io::ErrorKind::NotFound)?.content)
+    }
+
+    fn shown(&self, path: &str) -> String {
+        self.manifest.files.get(path).and_then(|entry| entry.origin.clone()).unwrap_or_else(|| path.into())
+    }
+}

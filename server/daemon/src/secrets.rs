@@ -1,0 +1,177 @@
+//! `secrets.yaml`: values encrypted with age to the server and to the operators that it lists.
+
+// age prefers post-quantum keys, but cannot mix them in one file with the X25519 keys that operators have.
+#![allow(deprecated)]
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use age::armor::{ArmoredWriter, Format};
+use age::secrecy::ExposeSecret;
+use age::x25519::{Identity, Recipient};
+use anyhow::{Context, Result, anyhow};
+use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::secret::Secret;
+use fleetd_shared::text::closest;
+use fleetd_shared::{fs, yaml};
+use serde_json::Value;
+
+pub const SECRETS_FILE: &str = "secrets.yaml";
+const MASK: &str = "<secret>";
+/// Anything shorter would match all over innocent text.
+const SHORTEST_MASKED: usize = 4;
+
+/// An age identity, in the format of `age-keygen`.
+pub struct SecretsKey(Identity);
+
+impl SecretsKey {
+    pub fn generate() -> Self {
+        Self(Identity::generate())
+    }
+
+    pub(crate) fn load_or_create(path: &Path) -> Result<Self> {
+        fs::read_or_create(path, || format!("{}\n", Identity::generate().to_string().expose_secret()).into_bytes())?;
+        Self::load(path)
+    }
+
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = std::fs::read_to_string(path).map_err(|error| fs::at(path, "read", error))?;
+        let identity = text.lines().find_map(|line| line.trim().parse().ok());
+        identity
+            .map(Self)
+            .with_context(|| format!("{} holds no age identity, which starts with AGE-SECRET-KEY-1", path.display()))
+    }
+
+    pub fn recipient(&self) -> String {
+        self.0.to_public().to_string()
+    }
+
+    pub fn open(&self, sealed: &str) -> Result<Secret, String> {
+        match age::decrypt(&self.0, sealed.as_bytes()) {
+            Ok(bytes) => String::from_utf8(bytes).map(Secret::new).map_err(|_| "it is not text".into()),
+            Err(age::DecryptError::NoMatchingKeys) => Err("it is not encrypted to the key in use".into()),
+            Err(error) => Err(format!("it is damaged ({error})")),
+        }
+    }
+}
+
+pub fn seal(secret: &Secret, recipients: &[String]) -> Result<String> {
+    let recipients: Vec<Recipient> = recipients
+        .iter()
+        .map(|text| text.parse().map_err(|error| anyhow!("{text}: {error}")))
+        .collect::<Result<_>>()?;
+    let encryptor =
+        age::Encryptor::with_recipients(recipients.iter().map(|recipient| recipient as &dyn age::Recipient))?;
+    let mut writer = encryptor.wrap_output(ArmoredWriter::wrap_output(Vec::new(), Format::AsciiArmor)?)?;
+    writer.write_all(secret.expose().as_bytes())?;
+    Ok(String::from_utf8(writer.finish()?.finish()?)?)
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct SecretsFile {
+    pub recipients: Vec<String>,
+    /// Armored age files, by name.
+    pub sealed: BTreeMap<String, String>,
+}
+
+impl SecretsFile {
+    pub fn parse(source: &Arc<Source>) -> Result<Self, Diagnostic> {
+        let document = yaml::parse(source)?;
+        let fields = document.fields(&["recipients", "secrets"])?;
+        let recipient = |node: &yaml::Node| {
+            node.parse_as::<Recipient>("an age recipient", "age1…, as `age-keygen` prints").map(|key| key.to_string())
+        };
+        let mut file = Self { recipients: fields.list("recipients", recipient)?, sealed: BTreeMap::new() };
+        for (name, value) in fields.entries("secrets")? {
+            let name = name.string()?;
+            let Some(sealed) = value.as_text().map(str::trim).filter(|text| text.starts_with("-----BEGIN AGE")) else {
+                // No excerpt: the line may hold the secret in the clear.
+                let message = format!("{}: the secret `{name}` is not encrypted", value.at);
+                return Err(Diagnostic::error(message).hint(format!("remove it, and run `fleetd secret set {name}`")));
+            };
+            file.sealed.insert(name, format!("{sealed}\n"));
+        }
+        Ok(file)
+    }
+}
+
+/// The secrets of one revision, opened.
+#[derive(Default)]
+pub struct Vault {
+    secrets: BTreeMap<String, Result<Secret, String>>,
+    /// Longest first.
+    masked: Vec<String>,
+}
+
+impl Vault {
+    /// Without a key, each secret is a placeholder.
+    pub fn open(file: &SecretsFile, key: Option<&SecretsKey>) -> Self {
+        let open = |name: &str, sealed: &str| {
+            key.map_or_else(|| Ok(Secret::new(format!("placeholder-for-{name}"))), |key| key.open(sealed))
+        };
+        let secrets: BTreeMap<_, _> =
+            file.sealed.iter().map(|(name, sealed)| (name.clone(), open(name, sealed))).collect();
+        // A secret may show up one line at a time, as in a diff, or escaped, as in JSON.
+        let lines = secrets
+            .values()
+            .flatten()
+            .filter(|_| key.is_some())
+            .flat_map(|secret| secret.expose().lines())
+            .map(str::trim);
+        let forms = lines.flat_map(|line| [line.into(), Value::from(line).to_string().trim_matches('"').into()]);
+        let mut masked: Vec<String> = forms.filter(|form: &String| form.len() >= SHORTEST_MASKED).collect();
+        masked.sort_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
+        masked.dedup();
+        Self { secrets, masked }
+    }
+
+    pub fn mask(&self, text: &mut String) {
+        for secret in &self.masked {
+            if text.contains(secret) {
+                *text = text.replace(secret, MASK);
+            }
+        }
+    }
+
+    pub fn mask_value(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => self.mask(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.mask_value(item)),
+            Value::Object(map) => self.mask_map(map),
+            Value::Null | Value::Bool(_) | Value::Number(_) => {}
+        }
+    }
+
+    pub fn mask_map(&self, map: &mut fleetd_shared::JsonMap) {
+        for (key, value) in map {
+            match value {
+                // The other side of the diff may hold the secret's previous value, which nobody here knows.
+                Value::String(diff) if key == "diff" && self.masked.iter().any(|secret| diff.contains(secret)) => {
+                    *diff = "<hidden, because it holds a secret>".into();
+                }
+                _ => self.mask_value(value),
+            }
+        }
+    }
+
+    pub fn mask_diagnostics(&self, diagnostics: &mut [Diagnostic]) {
+        diagnostics.iter_mut().flat_map(Diagnostic::texts_mut).for_each(|text| self.mask(text));
+    }
+}
+
+impl fleetd_sls::Secrets for Vault {
+    fn reveal(&self, name: &str) -> Result<Secret, String> {
+        match self.secrets.get(name) {
+            Some(Ok(secret)) => Ok(secret.clone()),
+            Some(Err(why)) => Err(format!(
+                "the secret `{name}` cannot be opened: {why}; set it again or run `fleetd secret rekey`, or with --local pass --identity"
+            )),
+            None => Err(match closest(name, self.secrets.keys()) {
+                Some(near) => format!("there is no secret `{name}`; did you mean `{near}`?"),
+                None => format!("there is no secret `{name}`; run `fleetd secret set {name}`"),
+            }),
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Each machine, from its VM to its scrape targets.
+
+use fleetd_provision::plan::needs_rebuild;
+use fleetd_provision::vm::{Operation, Step};
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::units::show_duration;
+use jiff::Timestamp;
+
+use crate::api::{KeyState, MachineStatus, Stage, Status};
+use crate::catalog;
+use crate::error::{Error, Result};
+use crate::machines::parse_target;
+use crate::server::Server;
+use crate::vms::{Progress, VmRecord};
+
+pub(crate) fn status(server: &Server, target: Option<&str>) -> Result<Status> {
+    let version = *server.changes.borrow();
+    let mut ids = server.known_ids(server.revisions.for_fleet().as_deref());
+    ids.extend(server.keys.all().into_iter().filter(|(_, enrolment)| !enrolment.keys.is_empty()).map(|(id, _)| id));
+    let ids = match target {
+        None => ids.into_iter().collect(),
+        Some(target) => match server.select(ids, &parse_target(target)?, None) {
+            ids if ids.is_empty() => {
+                return Err(Error::Invalid(format!("no machine matches `{target}`; see `fleetd status`")));
+            }
+            ids => ids,
+        },
+    };
+    Ok(Status { version, machines: ids.iter().map(|id| machine(server, id)).collect() })
+}
+
+fn machine(server: &Server, id: &NodeId) -> MachineStatus {
+    let (assigned, record, facts, last) =
+        (server.revisions.of(id), server.vms.get(id), server.facts.get(id), server.runs.get(id));
+    let revision = assigned.as_ref().map(|assigned| &*assigned.revision);
+    let declared = revision.and_then(|revision| revision.fleet.machines.get(id));
+    let member = facts.as_ref().and_then(|facts| catalog::member(server, id, facts));
+    let link = server.links.ready(id);
+    let situation = Situation {
+        id,
+        record: record.as_deref(),
+        is_declared_vm: declared.is_some_and(|machine| machine.vm.is_some()),
+        key: server.keys.get(id).and_then(|enrolment| enrolment.best_state()),
+        is_linked: server.links.has(id),
+        is_working: link.is_none_or(|link| link.run_turn.try_lock().is_err())
+            || assigned.as_ref().is_some_and(|assigned| assigned.is_due(last.as_deref())),
+        errors: last.as_ref().map_or(&[], |last| &last.summary.errors),
+        has_downloaded: server.operator.has_downloaded(id),
+        now: Timestamp::now(),
+    };
+    let (stage, detail) = situation.stage();
+
+    let mut notes = facts.as_ref().map(|facts| facts.problems.clone()).unwrap_or_default();
+    match (declared.and_then(|machine| machine.vm.as_ref()), &record) {
+        (Some(declared), Some(record)) => {
+            let fields: Vec<String> =
+                needs_rebuild(&declared.spec, &record.vm).into_iter().map(|change| change.field).collect();
+            notes.extend((!fields.is_empty()).then(|| format!("needs a rebuild for: {}", fields.join(", "))));
+        }
+        (None, Some(_)) => notes.push(format!("no longer declared; `fleetd destroy {id}` removes it")),
+        (_, None) => {}
+    }
+    let scraped = member.iter().flat_map(|member| {
+        member.services.iter().filter(|service| service.is_scraped()).map(move |service| (member, service))
+    });
+    MachineStatus {
+        id: id.clone(),
+        stage,
+        detail,
+        vm: record.as_ref().map(|record| record.info()),
+        address: server.address_of(id, revision),
+        key: situation.key,
+        agent: member.as_ref().map(|member| member.status),
+        revision: assigned.as_ref().map(|assigned| assigned.number),
+        last_run: last.as_ref().map(|last| last.summary.clone()),
+        targets: scraped.filter_map(|(member, service)| catalog::target_of(member, service)).collect(),
+        notes,
+    }
+}
+
+/// All that decides a machine's stage.
+struct Situation<'a> {
+    id: &'a NodeId,
+    record: Option<&'a VmRecord>,
+    is_declared_vm: bool,
+    key: Option<KeyState>,
+    is_linked: bool,
+    /// A state run is due or under way.
+    is_working: bool,
+    errors: &'a [String],
+    has_downloaded: bool,
+    now: Timestamp,
+}
+
+impl Situation<'_> {
+    /// An earlier problem hides the later ones that follow from it.
+    fn stage(&self) -> (Stage, Option<String>) {
+        let id = self.id;
+        if let Some(progress) = self.record.and_then(|record| record.progress.as_ref()) {
+            return operation_stage(progress);
+        }
+        let awaited_since = self.record.and_then(|record| record.awaited_since);
+        match (self.key, awaited_since) {
+            _ if self.record.is_some_and(|record| record.vm.spec.agentless) => (Stage::Ready, None),
+            (Some(KeyState::Pending), _) => (Stage::WaitingForKey, None),
+            (Some(KeyState::Accepted), _) if self.is_linked => match self.errors {
+                _ if self.is_working => (Stage::Applying, None),
+                [] => (Stage::Ready, None),
+                errors => (Stage::Failed, Some(errors.join("\n"))),
+            },
+            (Some(KeyState::Rejected), _) => {
+                (Stage::Refused, Some(format!("its key is rejected; `fleetd-key delete {id}` lets it ask again")))
+            }
+            (_, Some(since)) if self.now <= since + limits::CALL_HOME_TIME => (Stage::Booting, Some(self.diagnosis())),
+            (_, Some(_)) => {
+                let time = show_duration(limits::CALL_HOME_TIME);
+                (Stage::Failed, Some(format!("it did not call home within {time}: {}", self.diagnosis())))
+            }
+            (Some(KeyState::Accepted), None) => (Stage::Offline, None),
+            (Some(_), None) => (
+                Stage::Refused,
+                Some(format!("its key is revoked or denied; `fleetd-key delete {id}` lets it ask again")),
+            ),
+            (None, None) if self.record.is_some() => (Stage::Offline, Some("it has no key".into())),
+            (None, None) if self.is_declared_vm => (Stage::Declared, Some("`fleetd apply` creates it".into())),
+            (None, None) => (Stage::Declared, Some(format!("`fleetd join {id}` enrols it"))),
+        }
+    }
+
+    fn diagnosis(&self) -> String {
+        if self.key == Some(KeyState::Accepted) {
+            "its agent has not come back; look at its console, and at `journalctl -u fleetd-agent` there"
+        } else if self.has_downloaded {
+            "it fetched the agent, which has not dialled; check that UDP reaches the server's port, and read \
+             /var/log/cloud-init-output.log there"
+        } else {
+            "it has not been seen to fetch the agent; check that the template runs cloud-init, that the address and gateway \
+             are right, and that the VM can reach `fleet.server` on TCP and UDP"
+        }
+        .into()
+    }
+}
+
+fn operation_stage(progress: &Progress) -> (Stage, Option<String>) {
+    let stage = match (progress.operation, progress.step) {
+        _ if progress.error.is_some() => Stage::Failed,
+        (Operation::Destroy, _) => Stage::Destroying,
+        (_, Step::Reserve | Step::Seed | Step::Clone) => Stage::Cloning,
+        _ => Stage::Configuring,
+    };
+    (stage, progress.error.clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use fleetd_provision::vm::{Vm, VmSpec};
+
+    use super::*;
+
+    #[test]
+    fn a_vm_that_stays_silent_gets_a_diagnosis() {
+        let (id, started): (NodeId, _) = ("a".parse().unwrap(), Timestamp::UNIX_EPOCH);
+        let record = VmRecord {
+            vm: Vm::new(id.clone(), VmSpec::default()),
+            revision: 1,
+            progress: None,
+            awaited_since: Some(started),
+        };
+        let stage = |waited, has_downloaded| {
+            let (record, now) = (Some(&record), started + waited);
+            Situation {
+                id: &id,
+                record,
+                is_declared_vm: true,
+                key: None,
+                is_linked: false,
+                is_working: true,
+                errors: &[],
+                has_downloaded,
+                now,
+            }
+            .stage()
+        };
+        assert_eq!(stage(limits::CALL_HOME_TIME, false).0, Stage::Booting);
+        for (has_downloaded, advice) in [(false, "runs cloud-init"), (true, "UDP reaches")] {
+            let (stage, detail) = stage(limits::CALL_HOME_TIME * 2, has_downloaded);
+            assert!(stage == Stage::Failed && detail.as_ref().unwrap().contains(advice), "{detail:?}");
+        }
+    }
+}

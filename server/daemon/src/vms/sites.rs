@@ -1,0 +1,74 @@
+//! From a site's declaration to its provider.
+
+use std::io::Read;
+use std::sync::Arc;
+
+use fleetd_provision::fleet::{ProxmoxSite, Site, Trust};
+use fleetd_provision::providers::proxmox::{ApiToken, Proxmox, Roots};
+use fleetd_provision::providers::{Provider, ProviderError, Setting};
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::{fs, limits};
+use fleetd_sls::Secrets;
+
+use crate::revision::Revision;
+use crate::server::Server;
+
+pub(super) fn provider(server: &Server, revision: &Revision, site: &Site) -> Result<Arc<dyn Provider>, Diagnostic> {
+    match site {
+        Site::Local(local) => match &server.local {
+            Some(provider) => Ok(provider.clone()),
+            None => Err(local.at.error("only `fleetd dev` runs local machines").hint("use `proxmox:` for this site")),
+        },
+        Site::Proxmox(proxmox) => {
+            let credential = &proxmox.token;
+            let text = if credential.is_reference {
+                revision.vault.reveal(credential.text.expose())
+            } else {
+                Ok(credential.text.clone())
+            };
+            let token = text.and_then(|text| ApiToken::parse(&text)).map_err(|message| credential.explain(&message))?;
+            let provider = Proxmox::new(
+                (**proxmox).clone(),
+                token,
+                roots(revision, proxmox)?,
+                server.fleet_id.clone(),
+                server.ssh_key.clone(),
+            );
+            Ok(Arc::new(provider.map_err(|error| locate(site, &error))?))
+        }
+    }
+}
+
+fn roots(revision: &Revision, site: &ProxmoxSite) -> Result<Roots, Diagnostic> {
+    let path = match &site.trust {
+        Trust::Fingerprint(digest) => return Ok(Roots::Pinned(*digest)),
+        Trust::SystemRoots => return Ok(Roots::System),
+        Trust::CaFile(path) => path,
+    };
+    let mut pem = Vec::new();
+    let read = if path.starts_with('/') {
+        fs::read_limited(path.as_ref(), limits::TEXT).map(|bytes| pem = bytes)
+    } else {
+        revision
+            .tree
+            .open(path.trim_start_matches("./"))
+            .and_then(|file| file.take(limits::TEXT as u64).read_to_end(&mut pem))
+            .map(drop)
+    };
+    read.map(|()| Roots::Pem(pem)).map_err(|error| {
+        let unreadable = site.url_at.error(format!("cannot read the site's `ca_file` {path}: {error}"));
+        unreadable.hint("name a *.pem or *.crt file beside fleet.yaml, or an absolute path on the server")
+    })
+}
+
+/// Points an error at the setting that caused it.
+pub(super) fn locate(site: &Site, error: &ProviderError) -> Diagnostic {
+    match (site, error) {
+        (Site::Proxmox(site), ProviderError::Misconfigured { setting, message }) => match setting {
+            Setting::Url => site.url_at.explain(message),
+            Setting::Token => site.token.explain(message),
+            Setting::Snippets => site.snippets.at.explain(message),
+        },
+        _ => Diagnostic::error(error.to_string()),
+    }
+}
