@@ -1,1 +1,107 @@
+//! A stand-in for the Proxmox VE API, written from the documented behaviour of the real one and sharing no code with
+//! fleetd's client. It has Proxmox's tasks, locks, reason phrases and value quirks, and faults that a test can inject.
 
+mod cloud_init;
+mod cluster;
+mod faults;
+mod http;
+mod lifecycle;
+mod routes;
+mod schema;
+mod settings;
+mod tasks;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+
+pub use self::cloud_init::{Boot, Guests, NoGuests, Seed};
+pub use self::cluster::{Cluster, Storage, Token, Version, Vm};
+pub use self::faults::{Effect, Fault};
+use self::schema::Schema;
+
+/// The token that a new stand-in accepts.
+pub const TOKEN: &str = "fleetd@pve!ci=0f6e4c1a-7b52-4d0e-9a37-5c8d21e6b9f4";
+/// Names a copy of Proxmox's API schema. With it, a request that breaks the schema is refused and recorded.
+pub const SCHEMA_VARIABLE: &str = "PROXMOX_API_SCHEMA";
+
+pub struct StandIn {
+    shared: Arc<Shared>,
+    address: SocketAddr,
+    fingerprint: String,
+    certificate: String,
+    runtime: Option<tokio::runtime::Runtime>,
+}
+
+struct Shared {
+    cluster: Mutex<Cluster>,
+    /// Signalled when a lock or a held task is released.
+    released: Condvar,
+    guests: Box<dyn Guests>,
+    schema: Option<Schema>,
+}
+
+impl Shared {
+    fn cluster(&self) -> MutexGuard<'_, Cluster> {
+        self.cluster.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
+
+impl StandIn {
+    /// One node, `pve-01`, with the template `debian-12`. `local_storage` is its `/var/lib/vz`.
+    pub fn start(listen: SocketAddr, local_storage: PathBuf, guests: Box<dyn Guests>) -> anyhow::Result<Self> {
+        std::fs::create_dir_all(local_storage.join("snippets"))?;
+        let schema = std::env::var_os(SCHEMA_VARIABLE).map(|path| Schema::load(path.as_ref())).transpose()?;
+        let shared = Arc::new(Shared {
+            cluster: Mutex::new(Cluster::new(local_storage)),
+            released: Condvar::new(),
+            guests,
+            schema,
+        });
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let listener = runtime.block_on(tokio::net::TcpListener::bind(listen))?;
+        let (address, tls) = (listener.local_addr()?, http::Tls::generate()?);
+        runtime.spawn(http::serve(shared.clone(), listener, tls.acceptor));
+        Ok(Self { shared, address, fingerprint: tls.fingerprint, certificate: tls.pem, runtime: Some(runtime) })
+    }
+
+    pub fn url(&self) -> String {
+        format!("https://{}", self.address)
+    }
+
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    pub fn certificate_pem(&self) -> &str {
+        &self.certificate
+    }
+
+    /// Reads or changes the cluster, as an administrator at its console could.
+    pub fn with<T>(&self, act: impl FnOnce(&mut Cluster) -> T) -> T {
+        let outcome = act(&mut self.shared.cluster());
+        self.shared.released.notify_all();
+        outcome
+    }
+
+    /// What `qm reboot` does: a shutdown, then a start that builds the cloud-init drive again.
+    pub fn reboot(&self, vmid: u32) -> Result<(), String> {
+        lifecycle::power_off(&self.shared, vmid, true)?;
+        lifecycle::power_on(&self.shared, vmid)
+    }
+}
+
+impl Drop for StandIn {
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
+        let (running, violations) = self.with(|cluster| {
+            cluster.held.clear();
+            (
+                cluster.vms.iter().filter(|(_, vm)| vm.running).map(|(vmid, _)| *vmid).collect::<Vec<_>>(),
+                cluster.violations.clone(),
+            )
+        });
+        running.into_iter().for_each(|vmid| self.shared.guests.stop(vmid, false));
+        assert!(violations.is_empty() || std::thread::panicking(), "requests broke Proxmox's schema: {violations:#?}");
+    }
+}

@@ -1,0 +1,39 @@
+//! Things that go wrong on request.
+
+#[derive(Debug, Clone)]
+pub struct Fault {
+    /// Matches the end of `METHOD /path` if it has no space, or else the method and the end of the path.
+    pub request: String,
+    pub times: usize,
+    pub effect: Effect,
+}
+
+#[derive(Debug, Clone)]
+pub enum Effect {
+    /// Nothing is done. With the status and the reason phrase.
+    Refuse(u16, String),
+    /// The work is done, but the answer is a 596.
+    LoseAnswer,
+    /// The request gets its task, which does nothing and ends with this text.
+    FailTask(String),
+    /// The task works, and ends with `WARNINGS: 1`.
+    Warn,
+    /// Someone else creates a VM with the clone's id just before it.
+    StealId,
+}
+
+impl Fault {
+    pub fn once(request: &str, effect: Effect) -> Self {
+        Self { request: request.into(), times: 1, effect }
+    }
+}
+
+pub(crate) fn take(faults: &mut [Fault], method: &str, path: &str) -> Option<Effect> {
+    let matches = |fault: &&mut Fault| {
+        let (wanted_method, ending) = fault.request.split_once(' ').unwrap_or((method, &fault.request));
+        fault.times > 0 && wanted_method == method && path.ends_with(ending)
+    };
+    let fault = faults.iter_mut().find(matches)?;
+    fault.times -= 1;
+    Some(fault.effect.clone())
+}

@@ -1,0 +1,208 @@
+//! The HTTPS layer: authentication, parameters, and errors in the status line.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, Bytes, to_bytes};
+use hyper::ext::ReasonPhrase;
+use hyper::http::request::Parts;
+use hyper::service::service_fn;
+use hyper::{Response, header};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+
+use crate::{Cluster, Effect, Shared, Version, faults, routes};
+
+const BODY_LIMIT: usize = 512 << 10;
+const IDLE_TIME: Duration = Duration::from_secs(5);
+const UNAUTHORIZED_DELAY: Duration = Duration::from_secs(3);
+
+pub(crate) struct Request {
+    pub method: String,
+    /// Below `/api2/json`, decoded.
+    pub path: String,
+    pub parameters: BTreeMap<String, String>,
+    /// A fault that the route or its task acts out.
+    pub effect: Option<Effect>,
+}
+
+impl Request {
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.parameters.get(name).map(String::as_str)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Refusal {
+    status: u16,
+    reason: String,
+    errors: BTreeMap<String, String>,
+}
+
+impl Refusal {
+    pub fn new(status: u16, reason: impl Into<String>) -> Self {
+        Self { status, reason: reason.into(), errors: BTreeMap::new() }
+    }
+
+    pub fn parameter(name: &str, why: impl Into<String>) -> Self {
+        Self { errors: [(name.into(), why.into())].into(), ..Self::new(400, "Parameter verification failed.") }
+    }
+}
+
+/// Nearly every error is a 500.
+impl From<String> for Refusal {
+    fn from(reason: String) -> Self {
+        Self::new(500, reason)
+    }
+}
+
+pub(crate) struct Tls {
+    pub acceptor: TlsAcceptor,
+    pub fingerprint: String,
+    pub pem: String,
+}
+
+impl Tls {
+    #[allow(deprecated)] // ring, as in fleetd itself
+    pub fn generate() -> anyhow::Result<Self> {
+        let made = rcgen::generate_simple_self_signed(["localhost".into(), "127.0.0.1".into()])?;
+        let digest = ring::digest::digest(&ring::digest::SHA256, made.cert.der());
+        let config = rustls::ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(
+                vec![made.cert.der().clone()],
+                PrivatePkcs8KeyDer::from(made.signing_key.serialize_der()).into(),
+            )?;
+        let fingerprint = digest.as_ref().iter().map(|byte| format!("{byte:02X}")).collect::<Vec<_>>().join(":");
+        Ok(Self { acceptor: Arc::new(config).into(), fingerprint, pem: made.cert.pem() })
+    }
+}
+
+pub(crate) async fn serve(shared: Arc<Shared>, listener: TcpListener, acceptor: TlsAcceptor) {
+    while let Ok((stream, _)) = listener.accept().await {
+        let (shared, acceptor) = (shared.clone(), acceptor.clone());
+        tokio::spawn(async move {
+            let _ = stream.set_nodelay(true);
+            let Ok(stream) = acceptor.accept(stream).await else { return };
+            let service = service_fn(|request| answer(shared.clone(), request));
+            let mut http = hyper::server::conn::http1::Builder::new();
+            let _ = http
+                .timer(TokioTimer::new())
+                .header_read_timeout(IDLE_TIME)
+                .serve_connection(TokioIo::new(stream), service)
+                .await;
+        });
+    }
+}
+
+async fn answer(
+    shared: Arc<Shared>,
+    request: hyper::Request<hyper::body::Incoming>,
+) -> Result<Response<Body>, Infallible> {
+    let (head, body) = request.into_parts();
+    let body = to_bytes(Body::new(body), BODY_LIMIT).await.ok();
+    let version = shared.cluster().version;
+    let handled = tokio::task::spawn_blocking(move || handle(&shared, &head, body)).await;
+    let response = Response::builder().header(header::CONTENT_TYPE, "application/json;charset=UTF-8");
+    let response = match handled.unwrap_or_else(|panic| Err(panic.to_string().into())) {
+        Ok(data) => response.body(json!({"data": data}).to_string().into()),
+        Err(Refusal { status, reason, errors }) => {
+            let mut body = json!({"data": null});
+            if !errors.is_empty() {
+                body["errors"] = json!(errors);
+            }
+            if version == Version::Pve9 {
+                body["message"] = format!("{reason}\n").into();
+            }
+            if status == 401 {
+                tokio::time::sleep(UNAUTHORIZED_DELAY).await;
+            }
+            let phrase = ReasonPhrase::try_from(reason.lines().next().unwrap_or_default().as_bytes())
+                .unwrap_or(ReasonPhrase::from_static(b"Error"));
+            let body = if [401, 595, 596].contains(&status) { Body::empty() } else { body.to_string().into() };
+            response.status(status).extension(phrase).header(header::CONNECTION, "close").body(body)
+        }
+    };
+    Ok(response.unwrap_or_default())
+}
+
+fn handle(shared: &Arc<Shared>, head: &Parts, body: Option<Bytes>) -> Result<Value, Refusal> {
+    let method = head.method.as_str();
+    let path = head.uri.path().strip_prefix("/api2/json").ok_or_else(|| Refusal::new(501, "no such file"))?;
+    let path = percent_decode(path);
+    let mut cluster = shared.cluster();
+    cluster.requests.push(format!("{method} {path}"));
+    let body = body.ok_or_else(|| Refusal::new(501, "for data too large"))?;
+    if head.headers.contains_key(header::TRANSFER_ENCODING) {
+        return Err(Refusal::new(501, "chunked transfer encoding not supported"));
+    }
+    if !body.is_empty() && (method == "GET" || method == "DELETE") {
+        return Err(Refusal::new(501, format!("Unexpected content for method '{method}'")));
+    }
+    authenticate(&cluster, head)?;
+
+    let effect = faults::take(&mut cluster.faults, method, &path);
+    let request = Request { method: method.into(), path, parameters: parameters(head, &body)?, effect };
+    if let Some(Err(refusal)) = shared.schema.as_ref().map(|schema| schema.check(&request, cluster.version)) {
+        cluster.violations.push(format!("{method} {}: {refusal:?}", request.path));
+        return Err(refusal);
+    }
+    drop(cluster);
+    match &request.effect {
+        Some(Effect::Refuse(status, reason)) => Err(Refusal::new(*status, reason)),
+        Some(Effect::LoseAnswer) => {
+            routes::dispatch(shared, &request).and(Err(Refusal::new(596, "Connection timed out")))
+        }
+        _ => routes::dispatch(shared, &request),
+    }
+}
+
+fn percent_decode(text: &str) -> String {
+    let protected = text.replace('+', "%2B").replace('=', "%3D").replace('&', "%26");
+    form_urlencoded::parse(protected.as_bytes()).map(|(decoded, _)| decoded).collect()
+}
+
+fn authenticate(cluster: &Cluster, head: &Parts) -> Result<(), Refusal> {
+    let value =
+        head.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("PVEAPIToken="));
+    let value = percent_decode(value.ok_or_else(|| Refusal::new(401, "No ticket"))?);
+    let (id, secret) = value.rsplit_once('=').unwrap_or_default();
+    let (user, name) = id.split_once('!').unwrap_or_default();
+    let token = &cluster.token;
+    let reason = if user != token.user {
+        format!("no such user ('{user}')")
+    } else if name != token.name {
+        format!("no such token '{name}' for user '{user}'")
+    } else if secret != token.secret {
+        "invalid token value!".into()
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(401, if cluster.version == Version::Pve8 { &reason } else { "Authentication failed!" }))
+}
+
+fn parameters(head: &Parts, body: &[u8]) -> Result<BTreeMap<String, String>, Refusal> {
+    // A raw `;` separates fields, as `&` does.
+    let form = |text: &str| form_urlencoded::parse(text.replace(';', "&").as_bytes()).into_owned().collect::<Vec<_>>();
+    let mut parameters = BTreeMap::from_iter(form(head.uri.query().unwrap_or_default()));
+    if head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/json")) {
+        let fields: BTreeMap<String, Value> = serde_json::from_slice(body).map_err(|error| error.to_string())?;
+        let text = |value: Value| {
+            value
+                .as_str()
+                .map(String::from)
+                .or(value.as_bool().map(|flag| u8::from(flag).to_string()))
+                .unwrap_or(value.to_string())
+        };
+        parameters.extend(fields.into_iter().map(|(name, value)| (name, text(value))));
+    } else {
+        parameters.extend(form(&String::from_utf8_lossy(body)));
+    }
+    Ok(parameters)
+}
