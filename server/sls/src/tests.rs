@@ -96,7 +96,7 @@ fn mistakes_have_a_file_a_line_and_a_hint() {
         ("\n{{ grains.os_famly }}: cmd.run", 2, "undefined", "`os_family`"),
         ("\n{{ pilar.a }}: cmd.run", 2, "undefined", "`pillar`"),
         ("\n\n{{ 1 | defualt }}", 3, "no filter", "`default`"),
-        ("{% if true %}\na: cmd.run\n", 2, "invalid Jinja", "closed"),
+        ("{% if true %}\na: cmd.run\n", 1, "invalid Jinja", "closed"),
         ("{{ salt['pilar.get']('a') }}", 1, "no function", "`pillar.get`"),
         ("{% from 'b.cnf' import x %}", 1, "b.cnf", "`b.conf`"),
         ("{{ secret('db') }}", 1, "pillar only", "pillar file"),

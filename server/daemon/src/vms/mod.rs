@@ -60,6 +60,11 @@ impl VmRecord {
         VmInfo { id, site: spec.site, node, vmid, instance }
     }
 
+    /// A `destroy` that was refused at its first step has done nothing, so nothing of it is left to finish.
+    fn unfinished(&self) -> Option<&Progress> {
+        self.progress.as_ref().filter(|progress| progress.step != Step::Stop || progress.error.is_none())
+    }
+
     /// What to record for a plan, given the record that there is.
     fn planned(old: Option<Self>, plan: VmPlan, revision: u64) -> Option<Self> {
         let Some(spec) = plan.spec else { return old };
@@ -74,7 +79,9 @@ impl VmRecord {
         if old.progress.as_ref().is_some_and(|progress| progress.error.is_none()) {
             return Some(old);
         }
-        let Some(operation) = plan.operation else { return Some(Self { vm: Vm { spec, ..old.vm }, ..old }) };
+        let Some(operation) = plan.operation else {
+            return Some(Self { vm: Vm { spec, ..old.vm }, progress: None, ..old });
+        };
         let mut progress = Progress::new(operation);
         let earlier_tags = old.progress.iter().flat_map(|progress| &progress.dropped_tags).chain(&old.vm.spec.tags);
         progress.dropped_tags = earlier_tags.filter(|tag| !spec.tags.contains(*tag)).cloned().collect();

@@ -62,7 +62,7 @@ pub(crate) async fn plan(server: &Server, revision: &Arc<Revision>, machines: &[
         for Subject { id, declared, record } in subjects {
             let applied = record.as_ref().map(|record| Applied {
                 vm: &record.vm,
-                unfinished: record.progress.as_ref().map(|progress| progress.operation),
+                unfinished: record.unfinished().map(|progress| progress.operation),
             });
             let planned = planner.plan(id, declared, applied).and_then(|plan| {
                 let at = declared.place_of("name");

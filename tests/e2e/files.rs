@@ -1,0 +1,173 @@
+//! `file.managed`, `file.directory` and `archive.extracted`, on an agent whose `/` is a folder.
+
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, symlink};
+
+use fleetd_shared::digest::Digest;
+use tar::EntryType;
+
+use crate::harness::{Agent, TestFleet, http, verdicts, write};
+
+fn machine() -> (TestFleet, Agent) {
+    let fleet = TestFleet::start();
+    let agent = fleet.join("a");
+    (fleet, agent)
+}
+
+fn run(fleet: &TestFleet, states: &str) -> String {
+    fleet.write_states(states);
+    verdicts(&fleet.results("a", &["state.apply"]))
+}
+
+fn mode(agent: &Agent, path: &str) -> u32 {
+    agent.path(path).metadata().unwrap().mode() & 0o7777
+}
+
+/// Each entry is a path, a type, and the content or the link's target. Nothing is checked, so paths may be hostile.
+pub fn tarball(entries: &[(&str, EntryType, &str)]) -> Vec<u8> {
+    let mut builder = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()));
+    for (path, kind, text) in entries {
+        let mut header = tar::Header::new_gnu();
+        header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
+        let content = if kind.is_file() {
+            text.as_bytes()
+        } else {
+            header.set_link_name_literal(text).map(|()| &[][..]).unwrap()
+        };
+        header.set_entry_type(*kind);
+        header.set_mode(0o4755);
+        header.set_size(content.len() as u64);
+        header.set_cksum();
+        builder.append(&header, content).unwrap();
+    }
+    builder.into_inner().unwrap().finish().unwrap()
+}
+
+#[test]
+fn modes_are_read_as_octal_however_they_are_written() {
+    let (fleet, agent) = machine();
+    let states = "/a: {file.managed: [mode: 640]}\n/b: {file.managed: [mode: 0640]}\n/c: {file.managed: [mode: '0640']}\n\
+                  /d/e/f: {file.managed: [mode: 0o640, makedirs: True]}\n/t: {file.directory: [mode: '1755']}\n/x: {file.managed: [mode: 888]}";
+    assert_eq!(run(&fleet, states), "/a:changed /b:changed /c:changed /d/e/f:changed /t:changed /x:failed");
+    assert_eq!(
+        ["/a", "/b", "/c", "/d/e/f", "/d/e", "/t"].map(|path| mode(&agent, path)),
+        [0o640, 0o640, 0o640, 0o640, 0o750, 0o1755]
+    );
+    assert!(!agent.path("/x").exists());
+    assert_eq!(run(&fleet, states), "/a:ok /b:ok /c:ok /d/e/f:ok /t:ok /x:failed");
+}
+
+#[test]
+fn an_edit_shows_a_diff_and_keeps_the_mode() {
+    let (fleet, agent) = machine();
+    run(&fleet, "/a: {file.managed: [contents: [one, two], mode: 600]}\n/kept: {file.managed: [contents: old]}");
+    fleet.write_states(
+        "/a: {file.managed: [contents: [one, yes]]}\n/kept: {file.managed: [contents: new, replace: False]}",
+    );
+    assert_eq!(
+        fleet.results("a", &["state.apply"])[0]["changes"]["diff"],
+        "--- \n+++ \n@@ -1,2 +1,2 @@\n one\n-two\n+True\n"
+    );
+    assert_eq!((mode(&agent, "/a"), agent.read("/kept").as_str()), (0o600, "old\n"));
+}
+
+#[test]
+fn a_large_binary_file_arrives_whole() {
+    let (fleet, agent) = machine();
+    let bytes: Vec<u8> = (0..3_000_000u32).map(|n| (n.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
+    fleet.write("states/blob", &bytes);
+    assert_eq!(run(&fleet, "/blob: {file.managed: [source: salt://blob]}"), "/blob:changed");
+    assert!(std::fs::read(agent.path("/blob")).unwrap() == bytes);
+}
+
+#[test]
+fn links_are_followed_only_to_regular_files_and_never_out_of_the_root() {
+    let (fleet, agent) = machine();
+    nix::unistd::mkfifo(&agent.path("/pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    symlink("/pipe", agent.path("/app.service")).unwrap();
+    symlink("../../real", agent.path("/link")).unwrap();
+    fleet.write_states(
+        "/app.service: {file.managed: [contents: x]}\n/link: {file.managed: [contents: x]}\n/no/parent: file.managed",
+    );
+    let results = fleet.results("a", &["state.apply"]);
+    assert_eq!(verdicts(&results), "/app.service:failed /link:changed /no/parent:failed");
+    assert!(results[0]["comment"].as_str().unwrap().starts_with("/app.service is a link"));
+    assert!(agent.path("/link").is_symlink() && agent.read("/real") == "x\n");
+}
+
+#[test]
+fn a_download_that_fails_or_has_the_wrong_hash_leaves_the_old_content() {
+    let (fleet, agent) = machine();
+    write(&fleet.path("www/tool"), "new");
+    write(&fleet.path("www/SUMS"), format!("{}  other\n{} *tool\n", Digest::of(""), Digest::of("new")));
+    let url = format!("http://{}", http::serve([127, 0, 0, 1].into(), fleet.path("www")));
+    let state =
+        |file: &str, hash: &str| format!("/tool: {{file.managed: [source: '{url}/{file}', source_hash: {hash}]}}");
+    write(&agent.path("/tool"), "old");
+    for wrong in [
+        state("tool", &format!("sha256={}", Digest::of("x"))),
+        state("gone", &Digest::of("new").to_string()),
+        state("tool", "~"),
+    ] {
+        assert_eq!((run(&fleet, &wrong).as_str(), agent.read("/tool").as_str()), ("/tool:failed", "old"));
+    }
+    assert_eq!(
+        (run(&fleet, &state("tool", &format!("'{url}/SUMS'"))).as_str(), agent.read("/tool").as_str()),
+        ("/tool:changed", "new")
+    );
+    assert_eq!(
+        run(&fleet, &state("gone", &Digest::of("new").to_string())),
+        "/tool:ok",
+        "a file that is right needs no download"
+    );
+}
+
+#[test]
+fn a_new_archive_replaces_the_old_one_and_a_missing_file_is_restored() {
+    let (fleet, agent) = machine();
+    let state = "/opt: {archive.extracted: [source: salt://app.tgz]}";
+    for version in ["1", "2"] {
+        fleet.write(
+            "states/app.tgz",
+            tarball(&[("./app/bin/run", EntryType::Regular, version), ("app/run", EntryType::Symlink, "bin/run")]),
+        );
+        assert_eq!((run(&fleet, state).as_str(), agent.read("/opt/app/run").as_str()), ("/opt:changed", version));
+        assert_eq!(run(&fleet, state), "/opt:ok");
+    }
+    assert_eq!(mode(&agent, "/opt/app/bin/run"), 0o755, "set-id bits are dropped");
+    std::fs::remove_file(agent.path("/opt/app/bin/run")).unwrap();
+    assert_eq!(
+        run(&fleet, "/opt: {archive.extracted: [source: 'http://127.0.0.1:1/a.tgz', if_missing: /opt/app]}"),
+        "/opt:ok"
+    );
+    assert_eq!(run(&fleet, state), "/opt:changed");
+
+    let mut zip = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
+    zip.start_file("v3/tool", zip::write::SimpleFileOptions::default()).unwrap();
+    zip.write_all(b"zipped").unwrap();
+    fleet.write("states/app.zip", zip.finish().unwrap().into_inner());
+    run(&fleet, "/bin: {archive.extracted: [source: salt://app.zip, options: --strip-components=1]}");
+    assert_eq!(agent.read("/bin/tool"), "zipped");
+}
+
+#[test]
+fn an_archive_that_reaches_outside_or_is_damaged_writes_nothing() {
+    let (fleet, agent) = machine();
+    let first = ("app/first", EntryType::Regular, "x");
+    let whole =
+        tarball(&[first, ("app/second", EntryType::Regular, &(0..50_000).map(|n| n.to_string()).collect::<String>())]);
+    for archive in [
+        tarball(&[first, ("app/../../escaped", EntryType::Regular, "x")]),
+        tarball(&[first, ("/escaped", EntryType::Regular, "x")]),
+        tarball(&[first, ("app/link", EntryType::Symlink, "/etc")]),
+        tarball(&[first, ("app/link", EntryType::Symlink, "../..")]),
+        tarball(&[first, ("app/link", EntryType::Symlink, "."), ("app/link/through", EntryType::Regular, "x")]),
+        tarball(&[first, ("app/hard", EntryType::Link, "etc/fleetd/agent.yaml")]),
+        whole[..whole.len() / 2].to_vec(),
+        b"<html>Not found</html>".to_vec(),
+    ] {
+        fleet.write("states/app.tgz", archive);
+        assert_eq!(run(&fleet, "/opt: {archive.extracted: [source: salt://app.tgz]}"), "/opt:failed");
+        assert!(!agent.path("/opt").exists() && !agent.path("/escaped").exists());
+    }
+}

@@ -1,0 +1,382 @@
+//! A server, a fleet directory and agents for one test.
+
+pub mod http;
+pub mod site;
+
+use std::fmt::Debug;
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const FLEETD: &str = env!("CARGO_BIN_EXE_fleetd");
+const FLEETD_KEY: &str = env!("CARGO_BIN_EXE_fleetd-key");
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Polls until `look` gives what `is_done` wants, and returns that.
+pub fn wait_within<T: Debug>(
+    patience: Duration,
+    what: &str,
+    mut look: impl FnMut() -> T,
+    is_done: impl Fn(&T) -> bool,
+) -> T {
+    let started = Instant::now();
+    loop {
+        let seen = look();
+        if is_done(&seen) {
+            return seen;
+        }
+        assert!(started.elapsed() < patience, "gave up waiting until {what}; last seen: {seen:#?}");
+        std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_secs(1)));
+    }
+}
+
+pub fn wait_for<T: Debug>(what: &str, look: impl FnMut() -> T, is_done: impl Fn(&T) -> bool) -> T {
+    wait_within(PATIENCE, what, look, is_done)
+}
+
+pub fn write(path: &Path, content: impl AsRef<[u8]>) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, content).unwrap();
+}
+
+pub fn read(path: &Path) -> String {
+    fs::read_to_string(path).unwrap_or_default()
+}
+
+/// A child whose output goes to a file, and that is killed when this is dropped.
+pub struct Process {
+    pub child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    pub fn start(command: &mut Command, log: PathBuf) -> Self {
+        fs::create_dir_all(log.parent().unwrap()).unwrap();
+        let file = File::options().create(true).append(true).open(&log).unwrap();
+        Self {
+            child: command.stdin(Stdio::piped()).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap(),
+            log,
+        }
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into()
+    }
+
+    pub fn wait_to_say(&self, text: &str) -> String {
+        wait_for(&format!("it says `{text}`"), || self.log(), |log| log.contains(text))
+    }
+
+    pub fn wait_within(&mut self, patience: Duration) -> Option<i32> {
+        wait_within(
+            patience,
+            "it ends",
+            || (self.child.try_wait().unwrap(), read(&self.log)),
+            |(status, _)| status.is_some(),
+        )
+        .0?
+        .code()
+    }
+
+    pub fn wait(&mut self) -> Option<i32> {
+        self.wait_within(PATIENCE)
+    }
+
+    pub fn terminate(&mut self) -> Option<i32> {
+        if self.child.try_wait().unwrap().is_none() {
+            nix::sys::signal::kill(
+                nix::unistd::Pid::from_raw(self.child.id().cast_signed()),
+                nix::sys::signal::SIGTERM,
+            )
+            .unwrap();
+        }
+        self.wait()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<&str> = log.lines().collect();
+            eprintln!("--- {}\n{}", self.log.display(), lines[lines.len().saturating_sub(40)..].join("\n"));
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command, input: &str) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "\n{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        assert!(
+            self.stdout.contains(text) || self.stderr.contains(text),
+            "no `{text}` in:\n{}\n{}",
+            self.stdout,
+            self.stderr
+        );
+        self
+    }
+
+    #[track_caller]
+    pub fn never_says(self, text: &str) -> Self {
+        assert!(
+            !self.stdout.contains(text) && !self.stderr.contains(text),
+            "`{text}` in:\n{}\n{}",
+            self.stdout,
+            self.stderr
+        );
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:#?}"))
+    }
+}
+
+/// An agent process whose `/` is a folder.
+pub struct Agent {
+    pub process: Process,
+    pub root: PathBuf,
+}
+
+impl Agent {
+    /// With no settings, it boots again as it was.
+    pub fn start(root: PathBuf, settings: Option<Value>) -> Self {
+        if let Some(mut settings) = settings {
+            settings["data-dir"] = json!(root.join("var/lib/fleetd-agent"));
+            write(&root.join("etc/fleetd/agent.yaml"), settings.to_string());
+        }
+        Self {
+            process: Process::start(Command::new(FLEETD).arg("local-machine").arg(&root), root.with_extension("log")),
+            root,
+        }
+    }
+
+    pub fn reboot(self) -> Self {
+        let Self { process, root } = self;
+        drop(process);
+        Self::start(root, None)
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.root.join(path.trim_start_matches('/'))
+    }
+
+    pub fn read(&self, path: &str) -> String {
+        read(&self.path(path))
+    }
+}
+
+pub struct TestFleet {
+    pub server: Option<Process>,
+    pub address: SocketAddr,
+    pub key: String,
+    folder: TempDir,
+}
+
+impl TestFleet {
+    pub fn start() -> Self {
+        Self::start_on("127.0.0.1:0".parse().unwrap())
+    }
+
+    pub fn start_on(address: SocketAddr) -> Self {
+        let mut fleet = Self::offline();
+        write(&fleet.path("agents/fleetd-agent"), "stands for the agent");
+        fleet.address = address;
+        fleet.start_server();
+        fleet
+    }
+
+    /// Only the fleet directory.
+    pub fn offline() -> Self {
+        let fleet = Self {
+            server: None,
+            address: ([127, 0, 0, 1], 0).into(),
+            key: String::new(),
+            folder: tempfile::tempdir().unwrap(),
+        };
+        fleet.write("fleet.yaml", "fleet: {name: test}\n");
+        fleet
+    }
+
+    pub fn start_server(&mut self) {
+        let mut command = Command::new(FLEETD);
+        command.args(["server", "--listen", &self.address.to_string()]);
+        for (flag, path) in
+            [("--config", "server.yaml"), ("--data-dir", "data"), ("--socket", "socket"), ("--agent-dir", "agents")]
+        {
+            command.arg(flag).arg(self.path(path));
+        }
+        write(&self.path("server.yaml"), "");
+        self.server = Some(Process::start(&mut command, self.path("server.log")));
+        let info =
+            wait_for("the server answers", || self.run(&["info", "--out", "json"]), |ran| ran.code == Some(0)).json();
+        (self.address, self.key) =
+            (info["listen"].as_str().unwrap().parse().unwrap(), info["key"].as_str().unwrap().into());
+    }
+
+    /// `kill -9`, then a start on the same port.
+    pub fn crash_server(&mut self) {
+        self.server = None;
+        self.start_server();
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.folder.path().join(path)
+    }
+
+    /// Writes a file of the fleet directory.
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
+        write(&self.path("fleet").join(path), content);
+    }
+
+    pub fn edit(&self, path: &str, from: &str, to: &str) {
+        let text = read(&self.path("fleet").join(path));
+        assert!(text.contains(from), "no `{from}` in {path}");
+        self.write(path, text.replace(from, to));
+    }
+
+    /// Gives every machine these states.
+    pub fn write_states(&self, text: &str) {
+        self.write("states/top.sls", "base: {'*': [main]}");
+        self.write("states/main.sls", text);
+    }
+
+    pub fn command(&self, program: &str, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
+        command
+            .args(arguments)
+            .current_dir(self.path("fleet"))
+            .env("FLEETD_SERVER", self.path("socket"))
+            .env_remove("FLEETD_DIR");
+        command.env("XDG_STATE_HOME", self.path("state")).env("XDG_RUNTIME_DIR", self.folder.path());
+        command
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Ran {
+        Ran::of(&mut self.command(FLEETD, arguments), "")
+    }
+
+    #[track_caller]
+    pub fn ok(&self, arguments: &[&str]) -> Ran {
+        self.run(arguments).exits(0)
+    }
+
+    pub fn json(&self, arguments: &[&str]) -> Value {
+        self.run(&[arguments, &["--out=json"]].concat()).json()
+    }
+
+    #[track_caller]
+    pub fn apply(&self) -> Ran {
+        self.ok(&["apply", "-y", "--timeout", "80s"])
+    }
+
+    pub fn in_background(&self, arguments: &[&str]) -> Process {
+        let log = tempfile::NamedTempFile::with_prefix_in(arguments[0], self.folder.path()).unwrap().keep().unwrap().1;
+        Process::start(&mut self.command(FLEETD, arguments), log)
+    }
+
+    pub fn keys(&self, arguments: &[&str]) -> Ran {
+        Ran::of(&mut self.command(FLEETD_KEY, arguments), "")
+    }
+
+    pub fn wait_for_key(&self, list: &str, id: &str) {
+        let is_listed = |keys: &Value| keys[list].as_array().is_some_and(|ids| ids.contains(&id.into()));
+        wait_for(&format!("{id} is in {list}"), || self.keys(&["--out=json"]).json(), is_listed);
+    }
+
+    pub fn set_secret(&self, name: &str, value: &str) {
+        Ran::of(&mut self.command(FLEETD, &["secret", "set", name]), value).exits(0);
+    }
+
+    pub fn status(&self, id: &str) -> Value {
+        self.json(&["status"])
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|machine| machine["id"] == id)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    pub fn wait_for_stage(&self, id: &str, stage: &str) -> Value {
+        wait_for(&format!("{id} is {stage}"), || self.status(id), |status| status["stage"] == stage)
+    }
+
+    pub fn agent_settings(&self, id: &str, token: Option<&Value>) -> Value {
+        json!({"id": id, "server": self.address, "server-key": self.key, "token": token})
+    }
+
+    /// An agent with a new key, in a folder of that name.
+    pub fn agent(&self, folder: &str, settings: Value) -> Agent {
+        Agent::start(self.path("machines").join(folder), Some(settings))
+    }
+
+    pub fn token_for(&self, id: &str) -> Value {
+        self.json(&["join", id])["token"].clone()
+    }
+
+    /// An agent that is enrolled and has finished its first run.
+    pub fn join(&self, id: &str) -> Agent {
+        let agent = self.agent(id, self.agent_settings(id, Some(&self.token_for(id))));
+        self.wait_for_stage(id, "ready");
+        agent
+    }
+
+    /// What Prometheus would be told.
+    pub fn targets(&self, query: &str) -> Vec<Value> {
+        let answer = http::get(self.address, &format!("/sd{query}"), "");
+        assert_eq!(answer.status, 200, "{answer:?}");
+        serde_json::from_str(&answer.body).unwrap()
+    }
+
+    /// One machine's results, in running order.
+    pub fn results(&self, id: &str, arguments: &[&str]) -> Vec<Value> {
+        let answer = self.json(&[&["call", id], arguments].concat());
+        answer[id].as_object().unwrap_or_else(|| panic!("{answer:#}")).values().cloned().collect()
+    }
+}
+
+/// Like `a:changed b:failed c:ok d:would`.
+pub fn verdicts(results: &[Value]) -> String {
+    let verdict = |result: &Value| match result["result"].as_bool() {
+        None => "would",
+        Some(false) => "failed",
+        Some(true) if result["changes"] == json!({}) => "ok",
+        Some(true) => "changed",
+    };
+    results
+        .iter()
+        .map(|result| format!("{}:{}", result["__id__"].as_str().unwrap(), verdict(result)))
+        .collect::<Vec<_>>()
+        .join(" ")
+}

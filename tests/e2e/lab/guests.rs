@@ -1,0 +1,62 @@
+//! Real guests behind the Proxmox stand-in. `tests/lab/guest` boots them.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use proxmox_stand_in::{Boot, Guests};
+
+use crate::harness::{Process, write};
+
+const SHUTDOWN_TIME: Duration = Duration::from_secs(180);
+
+pub struct RealGuests {
+    /// `qemu` or `container`.
+    pub kind: &'static str,
+    pub folder: PathBuf,
+    /// Containers see this as `/var/lib/vz`, so that one can play the Proxmox node.
+    pub storage: PathBuf,
+    pub running: Mutex<HashMap<u32, Process>>,
+}
+
+impl Guests for RealGuests {
+    fn start(&self, boot: &Boot) -> Result<(), String> {
+        let folder = self.folder.join(boot.vmid.to_string());
+        let seed = boot.seed.as_ref().ok_or("the lab's guests need a cloud-init drive")?;
+        for (name, text) in
+            [("user-data", &seed.user_data), ("meta-data", &seed.meta_data), ("network-config", &seed.network_config)]
+        {
+            write(&folder.join("seed").join(name), text);
+        }
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/lab/guest"));
+        command.arg(self.kind).current_dir(&folder).env("STORAGE", &self.storage).env("VMID", boot.vmid.to_string());
+        command
+            .env("MAC", &boot.mac)
+            .env("BRIDGE", &boot.bridge)
+            .env("MEMORY_MIB", boot.memory_mib.to_string())
+            .env("DISK_BYTES", boot.disk_bytes.to_string());
+        self.running.lock().unwrap().insert(boot.vmid, Process::start(&mut command, folder.join("console.log")));
+        Ok(())
+    }
+
+    fn stop(&self, vmid: u32, gracefully: bool) {
+        let Some(mut guest) = self.running.lock().unwrap().remove(&vmid) else { return };
+        match UnixStream::connect(self.folder.join(format!("{vmid}/monitor"))) {
+            Ok(mut monitor) if gracefully => {
+                monitor.write_all(b"system_powerdown\n").unwrap();
+                guest.wait_within(SHUTDOWN_TIME);
+            }
+            _ => {
+                guest.terminate();
+            }
+        }
+    }
+
+    fn destroy(&self, vmid: u32) {
+        let _ = std::fs::remove_dir_all(self.folder.join(vmid.to_string()));
+    }
+}

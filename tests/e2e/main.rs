@@ -1,0 +1,15 @@
+//! The real programs, driven as a user drives them. Everything stays on loopback and in temporary folders, except
+//! `lab`, which `tests/lab/run` starts in a network namespace.
+
+mod command_line;
+mod discovery;
+mod enrolment;
+mod files;
+mod harness;
+mod lab;
+mod manual;
+mod proxmox;
+mod revisions;
+mod scale;
+mod states;
+mod wire;

@@ -1,0 +1,155 @@
+//! State runs and calls, through the server. `files.rs` has the file states, and `lab` those that need root.
+
+use serde_json::json;
+
+use crate::harness::{TestFleet, read, verdicts, wait_for, write};
+
+#[test]
+fn requisites_and_guards_decide_what_runs() {
+    let fleet = TestFleet::start();
+    let _agent = fleet.join("a");
+    fleet.write_states(
+        "
+changes: {cmd.run: [name: 'true']}
+quiet: {cmd.run: [name: 'false', unless: ['true', 'true']]}
+fails: {cmd.run: [name: exit 3]}
+needs-failed: {cmd.run: [name: 'true', require: [fails]]}
+on-changes: {cmd.run: [name: 'true', onchanges: [quiet, changes]]}
+on-quiet: {cmd.run: [name: 'false', onchanges: [quiet, fails]]}
+on-fail: {cmd.run: [name: 'true', onfail: [fails]]}
+on-no-fail: {cmd.run: [name: 'false', onfail: [changes], require: [quiet]]}
+one-unless-fails: {cmd.run: [name: 'true', unless: ['true', 'false']]}
+only-if: {cmd.run: [name: 'false', onlyif: ['true', 'false']]}
+created: {cmd.run: [name: 'false', creates: /etc]}
+settings: {cmd.run: [name: 'test $A = 1 -a -d fleetd && exit 7', cwd: /etc, env: [A: 1], success_retcodes: [7]]}
+misspelt: {cmd.run: [name: 'true', unles: 'true']}
+lacking: {cmd.run: [name: 'true', bg: True]}
+",
+    );
+    let results = fleet.results("a", &["state.highstate"]);
+    assert_eq!(
+        verdicts(&results),
+        "changes:changed quiet:ok fails:failed needs-failed:failed on-changes:changed on-quiet:ok on-fail:changed on-no-fail:ok \
+         one-unless-fails:changed only-if:ok created:ok settings:changed misspelt:changed lacking:failed"
+    );
+    assert_eq!(results[3]["comment"], "One or more requisite failed: main.fails");
+    assert!(results[12]["warnings"][0].as_str().unwrap().contains("did you mean `unless`?"));
+}
+
+#[test]
+fn results_have_salts_shape_and_exit_codes() {
+    let fleet = TestFleet::start();
+    let _agent = fleet.join("a");
+    fleet.write_states("hi:\n  cmd.run: [name: echo hi]");
+    let result = &fleet.json(&["call", "a", "state.apply", "main"])["a"]["cmd_|-hi_|-echo hi_|-run"];
+    let keys: Vec<&String> = result.as_object().unwrap().keys().collect();
+    assert_eq!(
+        keys,
+        ["name", "result", "comment", "changes", "__id__", "__sls__", "__run_num__", "start_time", "duration"]
+    );
+    assert_eq!(result["changes"]["stdout"], "hi");
+    assert_eq!(fleet.json(&["call", "a", "state.show_states"]), json!({"a": ["main"]}));
+    assert_eq!(fleet.json(&["call", "G@kernel:linux", "grains.items"])["a"]["id"], "a");
+    assert_eq!(fleet.json(&["call", "a", "cmd.run", "A=1 printenv A; echo e >&2"]), json!({"a": "1\ne"}));
+
+    fleet.run(&["call", "a", "cmd.run", "exit 3"]).exits(1);
+    fleet.run(&["call", "a", "state.apply", "mian"]).exits(1).says("did you mean `main`?");
+    fleet.run(&["call", "a", "test.pnig"]).exits(2).says("did you mean `test.ping`?");
+    fleet.run(&["call", "a", "state.highstate", "tset=True"]).exits(2).says("did you mean `test`?");
+    fleet.ok(&["call", "a", "cmd.run", r"printf '\033[2J'"]).says(r"\u{1b}[2J").never_says("\x1b");
+}
+
+#[test]
+fn a_dry_run_predicts_the_run_and_writes_nothing() {
+    let fleet = TestFleet::start();
+    let agent = fleet.join("a");
+    fleet.write_states(
+        "/srv: file.directory\n/srv/a: {file.managed: [contents: x]}\nreact: {cmd.run: [name: touch ran, onchanges: [/srv/a]]}\n\
+         node: {catalog.registered: [port: 1]}",
+    );
+    assert_eq!(
+        verdicts(&fleet.results("a", &["state.highstate", "test=True"])),
+        "/srv:would /srv/a:would react:would node:would"
+    );
+    assert!(!agent.path("/srv").exists() && !agent.path("ran").exists() && fleet.targets("").is_empty());
+    assert_eq!(
+        verdicts(&fleet.results("a", &["state.apply"])),
+        "/srv:changed /srv/a:changed react:changed node:changed"
+    );
+    assert_eq!(verdicts(&fleet.results("a", &["state.apply"])), "/srv:ok /srv/a:ok react:ok node:ok");
+}
+
+#[test]
+fn templates_ask_the_machine_and_see_what_earlier_states_did() {
+    let fleet = TestFleet::start();
+    let agent = fleet.join("a");
+    write(&agent.path("/name"), "asked");
+    fleet.write("states/late", "{{ salt['file.file_exists']('/asked') }}");
+    fleet.write_states("/{{ salt['cmd.run']('cat name') }}: file.managed\n/late: {file.managed: [source: salt://late, template: jinja]}");
+    fleet.apply();
+    assert_eq!(agent.read("/late"), "True");
+}
+
+#[test]
+fn a_ping_passes_a_run_and_a_second_run_waits_its_turn() {
+    let fleet = TestFleet::start();
+    let agent = fleet.join("a");
+    fleet.write_states(
+        "slow: {cmd.run: [name: 'echo in >>log; until [ -e go ]; do sleep 0.05; done; echo out >>log', timeout: 60]}",
+    );
+    let mut runs = [(); 2].map(|()| fleet.in_background(&["call", "a", "state.apply"]));
+    wait_for("a run has begun", || agent.read("log"), |log| !log.is_empty());
+    fleet.ok(&["call", "a", "test.ping"]);
+    write(&agent.path("go"), "");
+    assert_eq!(runs.each_mut().map(|run| run.wait()), [Some(0); 2]);
+    assert_eq!(agent.read("log"), "in\nout\nin\nout\n");
+}
+
+#[test]
+fn a_secret_reaches_its_file_and_no_output_log_or_record() {
+    const MARKER: &str = "marker-8c1f";
+    let fleet = TestFleet::start();
+    let agent = fleet.join("a");
+    fleet.set_secret("key", &format!("{MARKER}-one\n\"{MARKER}\": two\n"));
+    fleet.write("pillar/top.sls", "base: {'*': [p]}");
+    fleet.write("pillar/p.sls", "key: {{ secret('key') | yaml_encode }}");
+    fleet.write_states("/key: {file.managed: [contents_pillar: key]}\ntells: {cmd.run: [name: 'cat key >&2; false']}");
+    write(&agent.path("/key"), format!("{MARKER}-previous\n"));
+
+    fleet.run(&["plan"]).says("holds a secret").never_says(MARKER);
+    fleet.run(&["apply", "-y"]).exits(1).says("<secret>").never_says(MARKER);
+    assert_eq!(agent.read("/key"), format!("{MARKER}-one\n\"{MARKER}\": two\n"));
+    fleet.run(&["call", "a", "state.apply", "--out=json"]).never_says(MARKER);
+    fleet.ok(&["call", "a", "cmd.run", "cat key"]).never_says(MARKER);
+    let stored = String::from_utf8_lossy(&std::fs::read(fleet.path("data/store/db")).unwrap()).into_owned();
+    assert!(![stored, read(&fleet.path("server.log")), agent.process.log()].concat().contains(MARKER));
+}
+
+#[test]
+fn a_local_call_needs_no_server() {
+    let fleet = TestFleet::offline();
+    let out = fleet.path("out");
+    write(&fleet.path("grains.yaml"), "role: db\r\n");
+    write(&fleet.path("p/top.sls"), "base: {box: [p]}");
+    write(&fleet.path("p/p.sls"), "word: hi");
+    let text = "{{ grains.id }} {{ grains.role }} {{ pillar.word }} {{ salt.cmd.run('echo host') }}";
+    write(&fleet.path("s/main.sls"), format!("{}:\n  file.managed:\n    - contents: {text}", out.display()));
+    let call = [
+        "call",
+        "--local",
+        "--file-root",
+        "../s",
+        "--pillar-root",
+        "../p",
+        "--id",
+        "box",
+        "--grains",
+        "../grains.yaml",
+        "state.apply",
+        "main",
+    ];
+    fleet.ok(&[&call[..], &["test=True"]].concat()).says("1 would change");
+    assert!(!out.exists());
+    fleet.ok(&call).says("local: 1 state, 1 changed");
+    assert_eq!(read(&out), "box db hi host\n");
+}
