@@ -32,6 +32,8 @@ limits! {
     SERVER_FRAME: usize = 64 * MIB => bytes;
     /// Handshakes that the server works on at once
     HANDSHAKES: usize = 512 => count;
+    /// Handshakes, and HTTP connections, at once from one address other than loopback
+    SLOTS_PER_ADDRESS: usize = 64 => count;
     /// Time for a handshake and its greeting
     HANDSHAKE_TIME: Duration = Duration::from_secs(20) => time;
     /// Pending and denied keys that no token proves
@@ -84,6 +86,8 @@ limits! {
     RUN_RESULTS: usize = 32 * MIB => bytes;
     /// Time for one state run, with its wait in the queue
     RUN_TIME: Duration = Duration::from_secs(4 * 3600) => time;
+    /// Time that a plan waits for one machine's dry run
+    PREVIEW_TIME: Duration = Duration::from_secs(300) => time;
     /// State runs waiting for one machine
     QUEUED_RUNS: usize = 8 => count;
     /// State runs at once in the whole fleet

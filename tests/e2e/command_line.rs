@@ -107,7 +107,8 @@ fn secrets_are_edited_in_place_and_move_to_a_new_server() {
     let successor = TestFleet::start();
     successor.write("secrets.yaml", &text);
     successor.run(&["secret", "show", "one"]).exits(1).says("--identity");
-    successor.ok(&["secret", "rekey", "--identity", fleet.path("data/secrets.key").to_str().unwrap()]);
+    Ran::of(&mut successor.command(FLEETD, &["secret", "set", "new"]), "x").exits(2).says("Also encrypt to the server");
+    successor.ok(&["secret", "rekey", "-y", "--identity", fleet.path("data/secrets.key").to_str().unwrap()]);
     successor.ok(&["secret", "show", "one"]).says("changed");
 
     fleet.write("secrets.yaml", "secrets:\n  one: in-the-clear");

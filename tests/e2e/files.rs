@@ -126,7 +126,7 @@ fn a_download_that_fails_or_has_the_wrong_hash_leaves_the_old_content() {
 fn a_new_archive_replaces_the_old_one_and_a_missing_file_is_restored() {
     let (fleet, agent) = machine();
     let state = "/opt: {archive.extracted: [source: salt://app.tgz]}";
-    for version in ["1", "2"] {
+    for version in ["1", "2", "1"] {
         fleet.write(
             "states/app.tgz",
             tarball(&[("./app/bin/run", EntryType::Regular, version), ("app/run", EntryType::Symlink, "bin/run")]),

@@ -248,3 +248,52 @@ fn apply_gives_up_at_its_timeout_and_the_server_carries_on() {
     site.fleet.run(&["apply", "-y", "--timeout", "1ms"]).exits(1).says("The server carries on");
     site.fleet.wait_for_key("minions_pre", "vm-01");
 }
+
+#[test]
+fn a_clone_that_was_killed_is_reported_at_once_with_the_way_out() {
+    let site = one_vm();
+    site.proxmox.with(|cluster| cluster.faults.push(Fault::once("/clone", Effect::KillClone)));
+    site.fleet.run(&["apply", "-y"]).exits(1).says("unexpected status");
+    site.fleet.run(&["apply", "-y"]).exits(1).says("qm unlock 100");
+    site.proxmox.with(|cluster| cluster.vms.remove(&100));
+    site.fleet.apply();
+    assert_eq!((site.vmids(), site.snippets().len()), (vec![100], 2));
+}
+
+#[test]
+fn a_second_apply_joins_the_first_unless_it_asks_for_something_else() {
+    let site = one_vm();
+    site.proxmox.with(|cluster| cluster.held.insert("qmclone"));
+    let mut applies = [(); 2].map(|()| {
+        let apply = site.fleet.in_background(&["apply", "-y"]);
+        apply.wait_to_say("vm-01  cloning");
+        apply
+    });
+    site.fleet.edit("vms/all.yaml", "2GiB", "4GiB");
+    site.fleet.run(&["apply", "-y"]).exits(2).says("an earlier apply is still working on vm-01");
+    site.proxmox.with(|cluster| cluster.held.clear());
+    assert_eq!((applies.each_mut().map(|apply| apply.wait()), site.vmids()), ([Some(0); 2], vec![100]));
+}
+
+#[test]
+fn no_plan_doubles_an_address_or_cuts_a_guest_off() {
+    let site = one_vm();
+    site.fleet.apply();
+    site.declare("renamed: {profile: auto, ip: 192.0.2.100}");
+    site.fleet.run(&["plan"]).exits(2).says("vm-01 still has this address");
+
+    site.declare("vm-01: {profile: auto, network: other, cores: 4}");
+    site.fleet.write("vms/other.yaml", "networks: {other: {bridge: br9}}");
+    site.fleet.apply().says("192.0.2.100/24 → dhcp  (needs rebuild");
+    assert!(site.vm(100).config["net0"].contains("bridge=br0"));
+}
+
+#[test]
+fn a_template_on_an_offline_node_is_unknown_and_not_missing() {
+    let site = one_vm();
+    site.proxmox.with(|cluster| {
+        cluster.nodes.insert("pve-02".into(), false);
+        cluster.vms.get_mut(&9000).unwrap().node = "pve-02".into();
+    });
+    site.fleet.run(&["plan"]).exits(1).says("the node pve-02 is offline");
+}

@@ -46,9 +46,11 @@ fn another_fleets_directory_and_a_stale_checkout_are_refused_without_force() {
 
     git(&["reset", "-q", "--soft", "HEAD~"]);
     fleet.run(&["publish"]).exits(2).says("pull first");
+    fleet.run(&["call", "*", "state.apply"]).exits(2).says("pull first");
     fleet.ok(&["publish", "--force"]);
     fleet.write("fleet.yaml", "fleet: {name: other}");
     fleet.run(&["apply", "-y"]).exits(2).says("the server runs `test`");
+    fleet.run(&["call", "*", "state.apply"]).exits(2).says("the server runs `test`");
 }
 
 #[test]
@@ -66,4 +68,16 @@ fn an_existing_tree_can_be_named_and_no_link_leads_out_of_it() {
     fleet.run(&["plan"]).exits(2).says("../formula/app.sls:1:");
     std::os::unix::fs::symlink(fleet.path("data/server.key"), fleet.path("salt/key")).unwrap();
     fleet.run(&["plan"]).exits(2).says("a link that leaves the tree");
+}
+
+#[test]
+fn a_mistake_that_only_one_machines_grains_cause_holds_up_no_other() {
+    let fleet = TestFleet::start();
+    let mut settings = fleet.agent_settings("odd", Some(&fleet.token_for("odd")));
+    settings["metrics-listen"] = "127.0.0.1:0".into();
+    let (_odd, plain) = (fleet.agent("odd", settings), fleet.join("plain"));
+    fleet.wait_for_stage("odd", "ready");
+    fleet.write_states("{% if 'metrics_port' in grains %}{{ undefined }}{% endif %}\n/a: file.managed");
+    fleet.run(&["apply", "-y"]).exits(1).says("odd: its states do not compile").says("1 machine ready");
+    assert!(plain.path("/a").exists());
 }

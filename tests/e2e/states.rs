@@ -24,13 +24,14 @@ created: {cmd.run: [name: 'false', creates: /etc]}
 settings: {cmd.run: [name: 'test $A = 1 -a -d fleetd && exit 7', cwd: /etc, env: [A: 1], success_retcodes: [7]]}
 misspelt: {cmd.run: [name: 'true', unles: 'true']}
 lacking: {cmd.run: [name: 'true', bg: True]}
+worked-out: {cmd.run: [name: 'false', onlyif: True, unless: {{ 1 == 1 }}]}
 ",
     );
     let results = fleet.results("a", &["state.highstate"]);
     assert_eq!(
         verdicts(&results),
         "changes:changed quiet:ok fails:failed needs-failed:failed on-changes:changed on-quiet:ok on-fail:changed on-no-fail:ok \
-         one-unless-fails:changed only-if:ok created:ok settings:changed misspelt:changed lacking:failed"
+         one-unless-fails:changed only-if:ok created:ok settings:changed misspelt:changed lacking:failed worked-out:ok"
     );
     assert_eq!(results[3]["comment"], "One or more requisite failed: main.fails");
     assert!(results[12]["warnings"][0].as_str().unwrap().contains("did you mean `unless`?"));
@@ -52,6 +53,7 @@ fn results_have_salts_shape_and_exit_codes() {
     assert_eq!(fleet.json(&["call", "G@kernel:linux", "grains.items"])["a"]["id"], "a");
     assert_eq!(fleet.json(&["call", "a", "cmd.run", "A=1 printenv A; echo e >&2"]), json!({"a": "1\ne"}));
 
+    assert_eq!(fleet.json(&["call", "a", "cmd.run", "echo 'a b' $A; c", "python_shell=False"])["a"], "a b $A; c");
     fleet.run(&["call", "a", "cmd.run", "exit 3"]).exits(1);
     fleet.run(&["call", "a", "state.apply", "mian"]).exits(1).says("did you mean `main`?");
     fleet.run(&["call", "a", "test.pnig"]).exits(2).says("did you mean `test.ping`?");
@@ -84,10 +86,11 @@ fn templates_ask_the_machine_and_see_what_earlier_states_did() {
     let fleet = TestFleet::start();
     let agent = fleet.join("a");
     write(&agent.path("/name"), "asked");
-    fleet.write("states/late", "{{ salt['file.file_exists']('/asked') }}");
+    let count = "{{ salt['cmd.run']('echo >>count; wc -l <count') }}";
+    fleet.write("states/late", format!("{{{{ salt['file.file_exists']('/asked') }}}} {count} {count}"));
     fleet.write_states("/{{ salt['cmd.run']('cat name') }}: file.managed\n/late: {file.managed: [source: salt://late, template: jinja]}");
-    fleet.apply();
-    assert_eq!(agent.read("/late"), "True");
+    fleet.ok(&["call", "a", "state.apply"]);
+    assert_eq!(agent.read("/late"), "True 1 2");
 }
 
 #[test]
@@ -121,6 +124,10 @@ fn a_secret_reaches_its_file_and_no_output_log_or_record() {
     assert_eq!(agent.read("/key"), format!("{MARKER}-one\n\"{MARKER}\": two\n"));
     fleet.run(&["call", "a", "state.apply", "--out=json"]).never_says(MARKER);
     fleet.ok(&["call", "a", "cmd.run", "cat key"]).never_says(MARKER);
+    fleet.run(&["call", "--local", "state.apply", "test=True"]).exits(1).says("--identity");
+    fleet.set_secret("key", &format!("{MARKER}: [{}", "long".repeat(100)));
+    fleet.write("pillar/p.sls", "key: {{ secret('key') }}");
+    fleet.run(&["plan"]).exits(2).says("invalid YAML").never_says(MARKER);
     let stored = String::from_utf8_lossy(&std::fs::read(fleet.path("data/store/db")).unwrap()).into_owned();
     assert!(![stored, read(&fleet.path("server.log")), agent.process.log()].concat().contains(MARKER));
 }

@@ -9,10 +9,12 @@ use anyhow::{Result, bail};
 use fleetd_shared::JsonMap;
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::signatures::{Standing, StateSignature};
-use fleetd_shared::state::{State, StateResult, StateRun};
+use fleetd_shared::state::{State, StateResult, StateRun, scalar_text};
+use serde_json::Value;
 
 use self::requisites::{Ending, Gate};
 use crate::host::Host;
+use crate::host::command::Command;
 use crate::states::{self, Arguments, Context, Finding, Outcome, Task};
 
 /// The other party to a run: the server, or the compiler in this same process.
@@ -111,21 +113,23 @@ fn carry_out(context: &mut Context<'_>, finding: Finding<'_>) -> Result<Outcome>
 }
 
 fn reason_to_skip(context: &Context<'_>, task: &Task<'_>) -> Result<Option<String>> {
-    let all_succeed = |scripts: &[String]| -> Result<bool> {
-        for script in scripts {
-            match states::shell_command(context.host, script, &task.arguments).and_then(|command| command.run()) {
-                Ok(output) if output.code == 0 => {}
-                // Its user or directory may be one that an earlier state would make.
-                Err(error) if !context.changes_pending => return Err(error),
-                _ => return Ok(false),
-            }
-        }
-        Ok(true)
+    let holds = |condition: &Value| match (condition, scalar_text(condition)) {
+        // A template has worked it out already.
+        (Value::Bool(verdict), _) => Ok(*verdict),
+        (_, script) => match states::shell_command(context.host, &script.unwrap_or_default(), &task.arguments)
+            .and_then(Command::run)
+        {
+            // Its user or directory may be one that an earlier state would make.
+            Err(_) if context.changes_pending => Ok(false),
+            ran => ran.map(|output| output.code == 0),
+        },
     };
-    let [onlyif, unless, creates] = ["onlyif", "unless", "creates"].map(|name| task.arguments.texts(name));
-    Ok(if !all_succeed(&onlyif)? {
+    let all_hold =
+        |name| task.arguments.items(name).iter().map(holds).find(|held| !matches!(held, Ok(true))).unwrap_or(Ok(true));
+    let creates = task.arguments.texts("creates");
+    Ok(if !all_hold("onlyif")? {
         Some("onlyif condition is false".into())
-    } else if !unless.is_empty() && all_succeed(&unless)? {
+    } else if !task.arguments.items("unless").is_empty() && all_hold("unless")? {
         Some("unless condition is true".into())
     } else if !creates.is_empty() && creates.iter().all(|path| context.host.path(path).exists()) {
         Some(format!("{} exists", creates.join(", ")))

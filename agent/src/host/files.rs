@@ -14,6 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use fleetd_shared::fs::{StagedFile, if_exists};
 use nix::fcntl::{OFlag, readlinkat};
 use nix::unistd::geteuid;
+use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 
 const LINKS_FOLLOWED: usize = 40;
 
@@ -32,6 +33,16 @@ impl Attributes {
 
     pub fn or(self, other: Self) -> Self {
         Self { uid: self.uid.or(other.uid), gid: self.gid.or(other.gid), mode: self.mode.or(other.mode) }
+    }
+
+    /// These, with the rest from what is there. A program that changes hands does not keep its set-id bits unasked.
+    pub fn over(self, present: &Metadata) -> Self {
+        let mut kept = Self::of(present);
+        let merged = self.or(kept);
+        if present.is_file() && (merged.uid, merged.gid) != (kept.uid, kept.gid) {
+            kept.mode = kept.mode.map(|mode| mode & !0o6000);
+        }
+        self.or(kept)
     }
 
     /// The owner goes first, because changing it clears the set-id bits.
@@ -124,7 +135,7 @@ impl Spot {
 
     pub fn set(&self, attributes: Attributes) -> io::Result<()> {
         let file = self.open()?;
-        attributes.or(Attributes::of(&file.metadata()?)).apply(&file)
+        attributes.over(&file.metadata()?).apply(&file)
     }
 
     pub fn create_directory(&self, attributes: Attributes) -> io::Result<()> {
@@ -136,6 +147,17 @@ impl Spot {
         let mut staged = StagedFile::new(&inside(&self.directory, ""))?;
         Attributes { mode: None, ..attributes }.apply(staged.file())?;
         Ok(staged)
+    }
+
+    /// Gives a replacement the SELinux label and the ACL of the file that is there.
+    pub fn copy_labels(&self, replacement: &File) -> io::Result<()> {
+        let (present, mut value) = (self.open()?, vec![0; 1 << 16]);
+        for name in ["security.selinux", "system.posix_acl_access"] {
+            if let Ok(size) = fgetxattr(&present, name, &mut value[..]) {
+                fsetxattr(replacement, name, &value[..size], XattrFlags::empty())?;
+            }
+        }
+        Ok(())
     }
 
     /// Removes a file or a link, if there is one.

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use fleetd_shared::text::glob_matches;
 
 use super::command::Command;
 
-/// Installed versions by name.
+/// Installed versions by name. A package of another architecture is like `libc6:i386`.
 pub(crate) type Installed = BTreeMap<String, String>;
 
 #[derive(Clone)]
@@ -39,16 +40,21 @@ impl Manager {
     pub fn installed(self) -> Result<Installed> {
         let listing = match self {
             Self::Apt => {
-                let format = "${db:Status-Status}\t${Package}\t${Version}\n";
+                let format = "${db:Status-Status}\t${Package}\t${Architecture}\t${Version}\n";
                 Command::tool("dpkg-query", ["--show", "--showformat", format])
             }
             Self::Dnf => {
-                let format = "installed\t%{NAME}\t%|EPOCH?{%{EPOCH}:}:{}|%{VERSION}-%{RELEASE}\n";
+                let format = "installed\t%{NAME}\t\t%|EPOCH?{%{EPOCH}:}:{}|%{VERSION}-%{RELEASE}\n";
                 Command::tool("rpm", ["--query", "--all", "--queryformat", format])
             }
         };
+        let native =
+            if self == Self::Apt { Command::tool("dpkg", ["--print-architecture"]).check()? } else { String::new() };
+        let qualified = |name: &str, architecture: &str| {
+            if architecture == native || architecture == "all" { name.into() } else { format!("{name}:{architecture}") }
+        };
         let entry = |line: &str| match line.split('\t').collect::<Vec<_>>()[..] {
-            ["installed", name, version] => Some((name.to_owned(), version.to_owned())),
+            ["installed", name, architecture, version] => Some((qualified(name, architecture), version.to_owned())),
             _ => None,
         };
         Ok(listing.check()?.lines().filter_map(entry).collect())
@@ -117,12 +123,13 @@ impl Wanted {
         Ok(Self { name, version })
     }
 
+    /// A version matches with or without its epoch and its release.
     pub fn is_among(&self, installed: &Installed) -> bool {
-        let Some(present) = installed.get(self.name.split(':').next().unwrap_or_default()) else { return false };
+        let Some(present) = installed.get(&self.name) else { return false };
         let without_epoch = present.split_once(':').map_or(present.as_str(), |(_, rest)| rest);
-        let matches = |wanted: &String| {
-            [present, without_epoch].iter().any(|have| fleetd_shared::text::glob_matches(wanted, have))
-        };
+        let upstream = without_epoch.rsplit_once('-').map_or(without_epoch, |(upstream, _)| upstream);
+        let matches =
+            |wanted: &String| [present, without_epoch, upstream].iter().any(|have| glob_matches(wanted, have));
         self.version.as_ref().is_none_or(matches)
     }
 }

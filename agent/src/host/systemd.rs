@@ -33,6 +33,8 @@ pub(crate) fn inspect(name: &str) -> Result<Unit> {
         enabled: match property("UnitFileState") {
             "enabled" => Some(true),
             "disabled" | "enabled-runtime" | "linked" => Some(false),
+            // An init script, which only `is-enabled` knows about.
+            "generated" => Some(Command::tool("systemctl", ["is-enabled", "--", name]).run()?.code == 0),
             _ => None,
         },
         stale: property("NeedDaemonReload") == "yes",

@@ -1,5 +1,6 @@
 //! `archive.extracted`.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -13,7 +14,7 @@ use super::{Context, Finding, Outcome, Task, changes};
 
 const FILES_LISTED: usize = 100;
 
-/// What was last extracted. With it, a new version is noticed even if its file names are the same,
+/// An archive that is extracted in a destination. With it, a new version is noticed even if its file names are the same,
 /// and a converged run needs no download.
 #[derive(Serialize, Deserialize)]
 struct Receipt {
@@ -38,31 +39,42 @@ pub(super) fn extracted<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Re
 
     let version = source.checksum().map_or_else(|| arguments.texts("source").join(" "), |checksum| checksum.hex);
     let inputs = Digest::of(format!("{version} {strip} {:?} {:?}", owner.uid, owner.gid));
-    let receipts = context.host.data_dir.join("archives");
-    let receipt_path = receipts.join(Digest::of(format!("{}\n{name}", task.state.id)).to_string());
-    let receipt = std::fs::read(&receipt_path).ok().and_then(|json| serde_json::from_slice::<Receipt>(&json).ok());
+    let folder = context.host.data_dir.join("archives");
+    let receipts_path = folder.join(Digest::of(name).to_string());
+    let stored = std::fs::read(&receipts_path).ok().and_then(|json| serde_json::from_slice(&json).ok());
+    let mut receipts: Vec<Receipt> = stored.unwrap_or_default();
     let destination = context.host.path(name);
     let is_present = |path: &String| destination.join(path).symlink_metadata().is_ok();
-    if receipt.is_some_and(|receipt| receipt.inputs == inputs && receipt.paths.iter().all(is_present)) {
+    context.archives_seen.push(inputs);
+    if receipts.iter().any(|receipt| receipt.inputs == inputs && receipt.paths.iter().all(is_present)) {
         return Ok(Finding::Correct("All files in archive are already present".into()));
     }
 
     let predicted = changes([("extracted_to", name.as_str().into())]);
     Finding::differs(format!("The archive would be extracted to {name}"), predicted, move |context, _| {
-        fs::create_private_dir(&receipts)?;
-        let mut file = tempfile::tempfile_in(&receipts)?;
+        fs::create_private_dir(&folder)?;
+        let mut file = tempfile::tempfile_in(&folder)?;
         source.write_to(context, &mut file)?;
         let mut archive = Archive { file, strip };
         let listed = archive.check()?;
         if arguments.flag("enforce_toplevel", true) && strip == 0 && !has_one_top_directory(&listed) {
             bail!("the archive has no single top directory; set `enforce_toplevel: False` to extract it into {name}");
         }
+        let paths: Vec<String> = listed.iter().filter_map(|path| path.to_str().map(String::from)).collect();
+        // An archive whose files are about to be overwritten is no longer extracted, unless this run wants it beneath.
+        let overwritten: HashSet<&String> = paths.iter().filter(|path| !destination.join(path).is_dir()).collect();
+        receipts.retain(|receipt| {
+            let is_spared = receipt.paths.iter().all(|path| !overwritten.contains(path));
+            receipt.inputs != inputs && (is_spared || context.archives_seen.contains(&receipt.inputs))
+        });
+        let save = |receipts: &[Receipt]| fs::write_atomic(&receipts_path, &serde_json::to_vec(receipts)?, 0o600);
+        save(&receipts)?;
         archive.extract(context.host.root(), Path::new(name), owner)?;
 
-        let paths: Vec<String> = listed.iter().filter_map(|path| path.to_str().map(String::from)).collect();
         let mut shown: Vec<String> = paths.iter().take(FILES_LISTED).cloned().collect();
         shown.extend((paths.len() > FILES_LISTED).then(|| format!("and {} more", paths.len() - FILES_LISTED)));
-        fs::write_atomic(&receipt_path, &serde_json::to_vec(&Receipt { inputs, paths })?, 0o600)?;
+        receipts.push(Receipt { inputs, paths });
+        save(&receipts)?;
         Outcome::changed(format!("The archive was extracted to {name}"), changes([("extracted_files", shown.into())]))
     })
 }

@@ -29,7 +29,13 @@ pub(super) fn run<'a>(_: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding
 
 /// A script with its `shell`, `runas`, `cwd`, `env` and `timeout`.
 pub(crate) fn shell_command(host: &Host, script: &str, arguments: &Arguments<'_>) -> Result<Command> {
-    let mut command = Command::new(arguments.text("shell").unwrap_or_else(|| "/bin/sh".into())).args(["-c", script]);
+    let words = if arguments.flag("python_shell", true) {
+        vec![arguments.text("shell").unwrap_or_else(|| "/bin/sh".into()), "-c".into(), script.into()]
+    } else {
+        shlex::split(script).context("the command has an unclosed quote")?
+    };
+    let (program, words) = words.split_first().context("the command is empty")?;
+    let mut command = Command::new(program).args(words);
     let user = match arguments.text("runas") {
         Some(name) => {
             Some(accounts::user(&name)?.with_context(|| format!("the user {name} of `runas` does not exist"))?)
@@ -51,8 +57,7 @@ pub(crate) fn shell_command(host: &Host, script: &str, arguments: &Arguments<'_>
         }
         None => command.directory(home),
     };
-    let groups = arguments.get("env").map(|env| env.as_array().map_or(std::slice::from_ref(env), Vec::as_slice));
-    for group in groups.unwrap_or_default() {
+    for group in arguments.items("env") {
         let Value::Object(variables) = group else { bail!("`env` must be a mapping, or a list of `NAME: value`") };
         for (name, value) in variables {
             command = command.env(name, scalar_text(value).unwrap_or_default());

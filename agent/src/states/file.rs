@@ -49,9 +49,12 @@ pub(super) fn managed<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resu
         match (source, &spot.found) {
             (None, Some(_)) => spot.set(wanted)?,
             (source, found) => {
-                let attributes = wanted.or(found.as_ref().map(Attributes::of).unwrap_or_default());
+                let attributes = found.as_ref().map_or(wanted, |found| wanted.over(found));
                 let mut staged = spot.stage(attributes).with_context(|| format!("cannot write beside {name}"))?;
                 source.map_or(Ok(()), |source| source.write_to(context, staged.file()))?;
+                if found.is_some() {
+                    spot.copy_labels(staged.file())?;
+                }
                 staged.commit(&spot.path(), attributes.mode.unwrap_or(0o644))?;
             }
         }

@@ -13,6 +13,7 @@ mod user;
 
 use anyhow::{Context as _, Result, bail};
 use fleetd_shared::JsonMap;
+use fleetd_shared::digest::Digest;
 use fleetd_shared::state::{State, scalar_text};
 use fleetd_shared::units::Mode;
 use serde_json::Value;
@@ -50,11 +51,20 @@ pub(crate) struct Context<'a> {
     pub changes_pending: bool,
     packages: Option<Installed>,
     package_lists_are_fresh: bool,
+    archives_seen: Vec<Digest>,
 }
 
 impl<'a> Context<'a> {
     pub fn new(host: &'a Host, session: &'a mut dyn Session, test: bool) -> Self {
-        Self { host, session, test, changes_pending: false, packages: None, package_lists_are_fresh: false }
+        Self {
+            host,
+            session,
+            test,
+            changes_pending: false,
+            packages: None,
+            package_lists_are_fresh: false,
+            archives_seen: Vec::new(),
+        }
     }
 
     /// Fails for something that is missing, unless this is a dry run in which it may yet appear.
@@ -144,11 +154,13 @@ impl Arguments<'_> {
         self.text(name).with_context(|| format!("`{name}` must be given, as text"))
     }
 
+    /// A list's items. A single value counts as a list of one.
+    pub fn items(&self, name: &str) -> &[Value] {
+        self.get(name).map_or(&[], |value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
+    }
+
     pub fn texts(&self, name: &str) -> Vec<String> {
-        match self.get(name) {
-            Some(Value::Array(items)) => items.iter().filter_map(scalar_text).collect(),
-            _ => self.text(name).into_iter().collect(),
-        }
+        self.items(name).iter().filter_map(scalar_text).collect()
     }
 
     pub fn flag(&self, name: &str, default: bool) -> bool {

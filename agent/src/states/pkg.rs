@@ -50,6 +50,10 @@ fn wanted(task: &Task<'_>) -> Result<Vec<Wanted>> {
     let Some(pkgs) = task.arguments.get("pkgs") else {
         return Ok(vec![Wanted::new(task.state.name.clone(), task.arguments.text("version"))?]);
     };
+    ensure!(
+        task.arguments.get("version").is_none(),
+        "`version` cannot go with `pkgs`; write `name: version` in the list"
+    );
     const SHAPE: &str = "`pkgs` must be a list of names, or of `name: version`";
     let mut wanted = Vec::new();
     for item in pkgs.as_array().context(SHAPE)? {

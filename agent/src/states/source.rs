@@ -1,8 +1,8 @@
 //! Where the bytes of a managed file or an archive come from.
 
-use std::fs::File;
+use std::fs::Metadata;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use fleetd_shared::digest::{Content, Digest};
@@ -11,11 +11,12 @@ use fleetd_shared::state::Supply;
 
 use super::{Context, Task};
 use crate::host::download::{self, Checksum};
+use crate::host::files::{self, Spot, Walk};
 
 pub(super) enum Source {
     Bytes(Vec<u8>),
     Server(Content),
-    Local(PathBuf, Content),
+    Local(Box<Spot>, Content),
     Url(String, Option<Checksum>),
 }
 
@@ -39,14 +40,14 @@ impl Source {
             }
             let path = candidate.strip_prefix("file://").unwrap_or(candidate);
             ensure!(path.starts_with('/'), "a source must be salt://, http://, https:// or an absolute path");
-            let path = context.host.path(path);
-            if path.is_file() {
-                let content = Content::read(File::open(&path)?)?;
+            let spot = files::find(context.host.root(), Path::new(path), Walk::default())?;
+            if let Some(spot) = spot.filter(|spot| spot.found.as_ref().is_some_and(Metadata::is_file)) {
+                let content = Content::read(spot.open()?)?;
                 if let Some(hash) = task.arguments.text("source_hash") {
-                    let matches = Checksum::resolve(&hash, candidate)?.matches(File::open(&path)?)?;
+                    let matches = Checksum::resolve(&hash, candidate)?.matches(spot.open()?)?;
                     ensure!(matches, "{candidate} does not match `source_hash`");
                 }
-                return Ok(Some(Self::Local(path, content)));
+                return Ok(Some(Self::Local(Box::new(spot), content)));
             }
         }
         if candidates.is_empty() { Ok(None) } else { bail!(NotYet(candidates.join(", "))) }
@@ -73,7 +74,7 @@ impl Source {
         let mut copy = |out: &mut dyn Write| match self {
             Self::Bytes(bytes) => Ok(out.write_all(bytes)?),
             Self::Server(content) => context.session.fetch(content.digest, out),
-            Self::Local(path, _) => Ok(io::copy(&mut File::open(path)?, out).map(drop)?),
+            Self::Local(spot, _) => Ok(io::copy(&mut spot.open()?, out).map(drop)?),
             Self::Url(url, _) => download::get(url, out, limits::FILE),
         };
         let Some(checksum) = self.checksum() else { return copy(out) };

@@ -1,6 +1,7 @@
 //! `user.present`.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use fleetd_shared::JsonMap;
@@ -9,6 +10,7 @@ use nix::unistd::{Gid, User};
 use super::{Context, Finding, Outcome, Task};
 use crate::host::accounts;
 use crate::host::command::Command;
+use crate::host::files::{self, Attributes, Walk};
 
 pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("users")?;
@@ -61,11 +63,23 @@ pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resu
             flags.extend(["--gid".into(), name.into()]);
         }
     }
+    let is_missing =
+        |home: &String| existing.is_some() && arguments.flag("createhome", true) && !Path::new(home).exists();
+    let missing_home = arguments.text("home").filter(is_missing);
+    predicted.extend(missing_home.clone().map(|home| ("homeDoesNotExist".into(), home.into())));
     if predicted.is_empty() {
         return Ok(Finding::Correct(format!("User {name} is present and up to date")));
     }
-    Finding::differs(format!("User {name} is set to be {done}"), predicted, move |_, predicted| {
-        Command::tool(program, flags).args([name]).check()?;
+    Finding::differs(format!("User {name} is set to be {done}"), predicted, move |context, predicted| {
+        if !flags.is_empty() {
+            Command::tool(program, flags).args([name]).check()?;
+        }
+        if let Some((home, user)) = missing_home.zip(User::from_name(name)?) {
+            let walk = Walk { parents: Some(Attributes::default()), ..Walk::default() };
+            let own = Attributes { uid: Some(user.uid.as_raw()), gid: Some(user.gid.as_raw()), mode: Some(0o700) };
+            files::find(context.host.root(), Path::new(&home), walk)?
+                .map_or(Ok(()), |spot| spot.create_directory(own))?;
+        }
         Outcome::changed(format!("User {name} {done}"), predicted)
     })
 }

@@ -92,8 +92,7 @@ enum Command {
     /// Print the command that enrols an existing machine
     Join(join::Args),
     /// Edit the encrypted values in secrets.yaml
-    #[command(subcommand)]
-    Secret(secret::Command),
+    Secret(secret::Args),
     /// Manage tokens for discovery
     #[command(subcommand)]
     Token(token::Command),
@@ -129,7 +128,7 @@ pub fn main() -> ExitCode {
             Command::Members => block_on(catalog::members(context)),
             Command::Catalog(command) => block_on(catalog::run(context, command)),
             Command::Join(args) => block_on(join::run(context, args)),
-            Command::Secret(command) => block_on(secret::run(context, command)),
+            Command::Secret(args) => block_on(secret::run(context, args)),
             Command::Token(command) => block_on(token::run(context, command)),
             Command::Info => block_on(info::run(context)),
         },

@@ -1,13 +1,18 @@
 //! Questions for the person at the terminal.
 
 use std::io::{IsTerminal, Read, Write, stderr, stdin};
+use std::os::fd::AsFd;
 
 use anyhow::{Result, bail};
 use fleetd_shared::limits;
 use fleetd_shared::secret::Secret;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 
 use crate::exit::bad_input;
+
+/// The next line of a paste arrives within this many milliseconds.
+const PASTE_MS: u8 = 50;
 
 pub fn is_interactive() -> bool {
     stdin().is_terminal() && stderr().is_terminal()
@@ -46,8 +51,12 @@ pub fn read_secret(prompt: &str) -> Result<Secret> {
         hidden.local_flags = (hidden.local_flags - LocalFlags::ECHO) | LocalFlags::ECHONL;
         tcsetattr(stdin(), SetArg::TCSANOW, &hidden)?;
         let answer = ask(prompt);
+        let has_more = poll(&mut [PollFd::new(stdin().as_fd(), PollFlags::POLLIN)], PASTE_MS)? > 0;
         // Flushing drops the rest of a pasted block, which the shell would otherwise run.
         tcsetattr(stdin(), SetArg::TCSAFLUSH, &shown)?;
+        if has_more {
+            return Err(bad_input("that is more than one line, and nothing was set; pipe it in from a file"));
+        }
         answer?
     } else {
         let mut bytes = Vec::new();

@@ -37,6 +37,8 @@ pub struct Info {
     /// The architectures that the server has an agent for.
     pub agents: Vec<String>,
     pub linked: usize,
+    /// Set for `fleetd dev`, whose keys go when it stops.
+    pub temporary: bool,
     /// The newest revision.
     pub revision: Option<RevisionInfo>,
 }
@@ -208,6 +210,8 @@ pub struct CallRequest {
     /// A working copy to use in place of each machine's revision.
     pub snapshot: Option<Digest>,
     pub timeout_ms: Option<u64>,
+    #[serde(default)]
+    pub force: bool,
 }
 
 /// One line of a call's answer. `Started` comes first, then one `Returned` for each target.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use fleetd_provision::plan::VmPlan;
+use fleetd_provision::vm::Family;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
@@ -35,7 +36,7 @@ pub(crate) async fn plan(server: Arc<Server>, rollout: Rollout) -> Result<Plan> 
     let job = Job {
         work: Work::Run { selection: Selection::Highstate, test: true },
         working_copy: Some(revision),
-        timeout: limits::RUN_TIME,
+        timeout: limits::PREVIEW_TIME,
     };
     let states = jobs::dispatch(server, enrolled, job).collect().await;
     Ok(Plan { digest: digest_of(&vms), vms, states, warnings })
@@ -57,10 +58,12 @@ pub(crate) async fn apply(
 ) -> Result<Published> {
     let _turn = server.applying.lock().await;
     let Checked { revision, machines, warnings } = check(&server, &rollout).await?;
+    let busy = vms::busy(&server);
     let vms = vms::plan(&server, &revision, &machines).await?;
     if digest_of(&vms) != plan {
         return Err(Error::Conflict("the VMs have changed since this plan was made; run `fleetd apply` again".into()));
     }
+    let vms = vms::without_busy(vms, &busy)?;
     let revision = move_machines(&server, rollout, &machines, &author, true).await?;
     vms::begin(&server, vms, revision).await?;
     machines.iter().filter_map(|id| server.links.ready(id)).for_each(|link| link.converge.notify_one());
@@ -86,17 +89,8 @@ fn digest_of(vms: &[VmPlan]) -> Digest {
 
 async fn check(server: &Arc<Server>, rollout: &Rollout) -> Result<Checked> {
     let revision = server.revisions.open(rollout.snapshot).await?;
-    let name = revision.fleet.settings.name.as_ref();
-    if let Some(served) = server
-        .revisions
-        .newest()
-        .and_then(|newest| newest.fleet)
-        .filter(|served| Some(served) != name && !rollout.force)
-    {
-        let this = name.map_or("has no `fleet.name`".into(), |name| format!("is the fleet `{name}`"));
-        return Err(Error::Conflict(format!(
-            "this directory {this}, and the server runs `{served}`; check -C and --server, or pass --force"
-        )));
+    if !rollout.force {
+        server.revisions.refuse_other_fleet(&revision)?;
     }
     let machines = select(server, &revision, rollout)?;
 
@@ -107,14 +101,19 @@ async fn check(server: &Arc<Server>, rollout: &Rollout) -> Result<Checked> {
         findings.sites(&compiled);
         for id in &ids {
             let declared = compiled.fleet.machines.get(id);
-            let grains = match (server.facts.get(id), declared) {
-                (Some(facts), _) => facts.grains(),
-                (None, Some(machine)) if machine.vm.as_ref().is_none_or(|vm| !vm.spec.agentless) => {
-                    sample_grains(&compiled, id, machine.family)
-                }
-                (None, _) => continue,
+            let claimed = server.facts.get(id).map(|facts| facts.grains());
+            let family = match (declared, &claimed) {
+                (Some(machine), _) if machine.vm.as_ref().is_some_and(|vm| vm.spec.agentless) => continue,
+                (_, Some(grains)) if grains.get("os_family").is_some_and(|family| family == "RedHat") => Family::Redhat,
+                (_, Some(_)) => Family::Debian,
+                (Some(machine), None) => machine.family,
+                (None, None) => continue,
             };
-            findings.compile(&compiled, &server.subject(id, &compiled, grains));
+            let sample = || server.subject(id, &compiled, sample_grains(&compiled, id, family));
+            match claimed {
+                Some(grains) => findings.compile_claimed(&compiled, &server.subject(id, &compiled, grains), sample),
+                None => findings.compile(&compiled, &sample()),
+            }
         }
         findings.into_diagnostics(&compiled)
     };

@@ -36,11 +36,10 @@ impl Findings {
         const ENOUGH: usize = 200;
         let is_full = self.found.len() >= ENOUGH
             && (!diagnostic.is_error() || self.found.iter().any(|(found, _)| found.is_error()));
-        match self
-            .found
-            .iter_mut()
-            .find(|(found, _)| (&found.message, &found.place) == (&diagnostic.message, &diagnostic.place))
-        {
+        match self.found.iter_mut().find(|(found, _)| {
+            (found.severity, &found.message, &found.place)
+                == (diagnostic.severity, &diagnostic.message, &diagnostic.place)
+        }) {
             Some((_, ids)) => ids.extend(id.filter(|id| ids.last() != Some(id)).cloned()),
             None if is_full => {}
             None => self.found.push((diagnostic, id.cloned().into_iter().collect())),
@@ -58,6 +57,20 @@ impl Findings {
             Err(Stop::Ask(_)) => return self.unfinished.push(subject.id.clone()),
         };
         diagnostics.into_iter().for_each(|diagnostic| self.add(diagnostic, Some(&subject.id)));
+    }
+
+    /// For a machine's own grains. If only they cause a mistake it is a warning, or one machine could block the fleet.
+    pub(crate) fn compile_claimed(&mut self, revision: &Revision, subject: &Subject, sample: impl FnOnce() -> Subject) {
+        let find = |subject: &Subject| {
+            let mut findings = Self::default();
+            findings.compile(revision, subject);
+            findings.found.into_iter().map(|(diagnostic, _)| diagnostic).collect::<Vec<_>>()
+        };
+        let found = find(subject);
+        let is_own = found.iter().any(Diagnostic::is_error) && !find(&sample()).iter().any(Diagnostic::is_error);
+        for diagnostic in found {
+            self.add(if is_own { diagnostic.into_warning() } else { diagnostic }, Some(&subject.id));
+        }
     }
 
     /// Checks that each site's credentials can be had.

@@ -15,6 +15,7 @@ mod machines;
 pub mod revision;
 pub mod secrets;
 mod server;
+mod shares;
 mod status;
 mod tokens;
 mod vms;

@@ -132,6 +132,13 @@ impl Vault {
             if text.contains(secret) {
                 *text = text.replace(secret, MASK);
             }
+            // Messages shorten long text, which may leave the start of a secret.
+            if text.contains('…') {
+                let starts = (SHORTEST_MASKED..secret.len().min(1000)).rev().filter_map(|length| secret.get(..length));
+                if let Some(start) = starts.map(|start| format!("{start}…")).find(|start| text.contains(start)) {
+                    *text = text.replace(&start, MASK);
+                }
+            }
         }
     }
 

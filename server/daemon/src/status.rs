@@ -165,6 +165,7 @@ mod tests {
             vm: Vm::new(id.clone(), VmSpec::default()),
             revision: 1,
             progress: None,
+            prepared: true,
             awaited_since: Some(started),
         };
         let stage = |waited, has_downloaded| {

@@ -77,6 +77,14 @@ impl fmt::Display for Addressing {
 }
 
 impl VmSpec {
+    /// Whether both have one static address on one link.
+    pub fn address_clashes(&self, other: &Self) -> bool {
+        let claim = |spec: &'_ Self| {
+            Some((spec.address()?, spec.site.clone(), spec.nic.as_ref().map(|nic| (nic.bridge.clone(), nic.vlan))))
+        };
+        self.address().is_some() && self.address() == other.address() && claim(self) == claim(other)
+    }
+
     pub fn address(&self) -> Option<IpAddr> {
         match self.nic.as_ref()?.addressing {
             Addressing::Static(address) => Some(address.addr()),

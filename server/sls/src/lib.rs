@@ -65,11 +65,16 @@ pub trait Secrets: Send + Sync {
 
 /// What the machine has answered so far.
 #[derive(Debug, Clone, Default)]
-pub struct Answers(Vec<(Call, Returned)>);
+pub struct Answers(Vec<(Call, Option<Returned>)>);
 
 impl Answers {
     pub fn add(&mut self, call: Call, returned: Returned) {
-        self.0.push((call, returned));
+        self.0.push((call, Some(returned)));
+    }
+
+    /// Each answer serves once, so that two calls of `uuidgen` get two ids.
+    fn take(&mut self, call: &Call) -> Option<Returned> {
+        self.0.iter_mut().filter(|(asked, _)| asked == call).find_map(|(_, returned)| returned.take())
     }
 }
 

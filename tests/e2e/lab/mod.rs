@@ -101,7 +101,7 @@ fn a_qemu_guest_goes_from_one_declared_line_to_prometheus() {
     let prometheus = Prometheus::start(fleet);
     let series = wait_for(
         "Prometheus has scraped it",
-        || prometheus.api("query?query=node_uname_info")["result"][0].take(),
+        || prometheus.api("query?query=node_uname_info")["result"][0].clone(),
         Value::is_object,
     );
     let labels = ["nodename", "node", "job", "instance"].map(|label| &series["metric"][label]);
@@ -218,17 +218,21 @@ fn every_state_function_predicts_converges_stays_quiet_and_repairs() {
     shell(
         fleet,
         "box",
-        "echo marker >/etc/marker; chmod 600 /etc/marker; runuser -u app -- sh -c 'cd /srv/app; ln -s /etc/marker file; ln -s /etc dir'",
+        "echo marker >/etc/marker; chmod 600 /etc/marker; runuser -u app -- sh -c 'cd /srv/app; ln -s /etc/marker file; ln -s /etc dir; touch tool; chmod 4755 tool'",
     );
     fleet.write_states(
-        "/srv/app/file: {file.managed: [contents: x, mode: 666]}\n/srv/app/dir/marker: {file.managed: [user: app]}\n\
+        "/srv/app/tool: {file.managed: [user: root]}\n/srv/copy: {file.managed: [source: /srv/app/file]}\n\
+         /srv/app/file: {file.managed: [contents: x, mode: 666]}\n/srv/app/dir/marker: {file.managed: [user: app]}\n\
          no-such-package: pkg.installed\nno-such-unit: service.running",
     );
     assert_eq!(
         run(&["state.apply"]),
-        "/srv/app/file:failed /srv/app/dir/marker:failed no-such-package:failed no-such-unit:failed"
+        "/srv/app/tool:changed /srv/copy:failed /srv/app/file:failed /srv/app/dir/marker:failed no-such-package:failed no-such-unit:failed"
     );
-    assert_eq!(shell(fleet, "box", "cat /etc/marker; stat -c '%U %a' /etc/marker"), "marker\nroot 600");
+    assert_eq!(
+        shell(fleet, "box", "cat /etc/marker; stat -c '%U %a' /etc/marker /srv/app/tool"),
+        "marker\nroot 600\nroot 755"
+    );
     assert_eq!(
         shell(fleet, "box", "ss -Hltnp | grep -c fleetd; stat -c %a /etc/fleetd/agent.yaml"),
         "0\n600",

@@ -20,6 +20,8 @@ pub enum Effect {
     Warn,
     /// Someone else creates a VM with the clone's id just before it.
     StealId,
+    /// The clone's worker is killed halfway, which leaves the new VM locked.
+    KillClone,
 }
 
 impl Fault {

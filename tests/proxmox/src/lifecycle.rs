@@ -58,6 +58,7 @@ impl Target<'_> {
             created: clone.created,
             ..Vm::new(self.node, &[("lock", "clone"), ("description", " qmclone temporary file")])
         };
+        let is_killed = matches!(request.effect, Some(Effect::KillClone));
         Ok(self.task("qmclone", move |shared| {
             // Two clones to one id can both be answered with a task.
             match shared.cluster().vms.entry(newid) {
@@ -65,6 +66,9 @@ impl Target<'_> {
                 _ => return Err(format!("unable to create VM {newid}: config file already exists")),
             };
             shared.take_time("qmclone");
+            if is_killed {
+                return Err("unexpected status".into());
+            }
             shared.cluster().vms.insert(newid, clone);
             Ok(())
         }))

@@ -41,6 +41,13 @@ pub(crate) fn dispatch(shared: &Arc<Shared>, request: &Request) -> Result<Value,
             let storage = cluster.storages.get(*id).ok_or_else(|| format!("storage '{id}' does not exist"))?;
             Ok(json!({"storage": id, "content": storage.content, "path": storage.path}))
         }
+        ("GET", ["nodes", _, "tasks"]) => {
+            let is_active = request.get("source") == Some("active");
+            let is_of_type =
+                |upid: &str| request.get("typefilter").is_none_or(|kind| upid.split(':').nth(5) == Some(kind));
+            let tasks = cluster.tasks.iter().filter(|(upid, exit)| exit.is_none() == is_active && is_of_type(upid));
+            Ok(tasks.map(|(upid, _)| json!({"upid": upid})).collect())
+        }
         ("GET", ["nodes", node, "tasks", upid, "status"]) => {
             match cluster.tasks.get(*upid).filter(|_| upid.split(':').nth(1) == Some(node)) {
                 Some(Some(exit)) => Ok(json!({"upid": upid, "status": "stopped", "exitstatus": exit})),

@@ -1,11 +1,13 @@
 //! `fleetd plan`, `apply` and `publish`.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use fleetd_daemon::api::{
-    ApplyRequest, Info, KeyAction, KeyInfo, KeyState, MachineStatus, Outcome, Plan, Published, Rollout, Stage,
+    ApplyRequest, Info, KeyAction, KeyInfo, KeyState, MachineStatus, Outcome, Plan, Published, RevisionInfo, Rollout,
+    Stage,
 };
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::counted;
@@ -51,17 +53,23 @@ pub(super) async fn send_directory(
     Scope { target, site, force }: Scope,
 ) -> Result<Rollout> {
     let directory = context.fleet_directory()?;
-    let commit = git::head(&directory.root);
-    let published =
-        client.get::<Info>("/v1/info").await?.revision.and_then(|revision| Some((revision.commit?, revision.author)));
-    if let Some((published, author)) =
-        published.filter(|(published, _)| commit.is_some() && !force && !git::contains(&directory.root, published))
-    {
-        return Err(exit::bad_input(format!(
-            "this checkout lacks the commit {published:.12}, which {author} published; pull first, or pass --force"
-        )));
-    }
+    let commit = commit_of(client, &directory.root, force).await?;
     Ok(Rollout { snapshot: client.upload(&directory).await?, target, site, commit, force })
+}
+
+/// The checkout's commit, if it is one. One that is behind what was published would undo someone's work.
+pub(super) async fn commit_of(client: &Client, root: &Path, force: bool) -> Result<Option<String>> {
+    let commit = git::head(root);
+    if commit.is_some()
+        && !force
+        && let Some(RevisionInfo { commit: Some(published), author, .. }) =
+            client.get::<Info>("/v1/info").await?.revision
+        && !git::contains(root, &published)
+    {
+        let behind = format!("this checkout lacks the commit {published:.12}, which {author} published");
+        return Err(exit::bad_input(format!("{behind}; pull first, or pass --force")));
+    }
+    Ok(commit)
 }
 
 pub async fn plan(context: &Context, scope: Scope) -> Result<()> {

@@ -14,7 +14,7 @@ use fleetd_shared::units::parse_duration;
 use fleetd_shared::yaml::{self, Kind};
 use serde_json::Value;
 
-use super::local;
+use super::{apply, local};
 use crate::Context;
 use crate::directory::{self, FleetDirectory};
 use crate::exit::{self, bad_input};
@@ -31,6 +31,9 @@ pub struct Args {
     /// Give up on a machine after this long
     #[arg(short, long, value_parser = parse_duration, conflicts_with = "enabled")]
     timeout: Option<Duration>,
+    /// Run states from another fleet's directory, or from a checkout that is behind
+    #[arg(long, conflicts_with = "enabled")]
+    force: bool,
     #[command(flatten)]
     pub local: local::Flags,
 }
@@ -43,9 +46,12 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         false => bad_input(format!("{error}\nIf the shell expanded a * in the target, put it in quotes.")),
         true => error,
     })?;
-    let needs_directory = Work::parse(call.clone()).map_err(bad_input)?.needs_fleet_directory();
+    let work = Work::parse(call.clone()).map_err(bad_input)?;
     let client = context.client()?;
-    let root = if needs_directory { directory::find(context.directory.as_deref())? } else { None };
+    let root = if work.needs_fleet_directory() { directory::find(context.directory.as_deref())? } else { None };
+    if let (Some(root), Work::Run { .. }) = (&root, work) {
+        apply::commit_of(&client, root, args.force).await?;
+    }
     let snapshot = match root {
         Some(root) => Some(client.upload(&FleetDirectory::read(&root)?).await?),
         None => None,
@@ -55,6 +61,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         target: target.clone(),
         call,
         snapshot,
+        force: args.force,
         timeout_ms: args.timeout.map(|timeout| timeout.as_millis() as u64),
     };
     let mut results = Results::new(context.out);

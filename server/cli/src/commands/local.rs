@@ -67,7 +67,8 @@ pub fn run(context: &Context, Args { words, local: flags, .. }: Args) -> Result<
         work => {
             let revision = load(context, &flags, &work)?;
             let grains = flags.grains.as_deref().map_or_else(|| Ok(machine.grains()), read_grains)?;
-            let mut outcome = perform(&machine, &revision, revision.subject(&id, grains, None), work)?;
+            let mut outcome =
+                perform(&machine, &revision, revision.subject(&id, grains, None), work, flags.file_root.is_empty())?;
             revision.mask(&mut outcome);
             outcome
         }
@@ -92,10 +93,9 @@ fn load(context: &Context, flags: &Flags, work: &Work) -> Result<Revision> {
             directory.set_roots(section, folders)?;
         }
     }
-    // A real run must never write a placeholder where a secret belongs, so it gets a key that opens nothing.
-    let writes = matches!(work, Work::Run { test: false, .. });
-    let key =
-        flags.identity.as_deref().map(SecretsKey::load).transpose()?.or_else(|| writes.then(SecretsKey::generate));
+    // A run must never write a placeholder, or compare one with the real secret, so it gets a key that opens nothing.
+    let runs = matches!(work, Work::Run { .. });
+    let key = flags.identity.as_deref().map(SecretsKey::load).transpose()?.or_else(|| runs.then(SecretsKey::generate));
     Revision::load(Arc::new(directory), key.as_ref()).map_err(exit::mistakes)
 }
 
@@ -110,7 +110,14 @@ fn read_grains(path: &Path) -> Result<JsonMap> {
         .collect::<Result<_, Diagnostic>>()?)
 }
 
-fn perform(machine: &LocalMachine, revision: &Revision, subject: fleetd_sls::Subject, work: Work) -> Result<Outcome> {
+/// A tree that is not the fleet's own says nothing about which of the machine's services should go.
+fn perform(
+    machine: &LocalMachine,
+    revision: &Revision,
+    subject: fleetd_sls::Subject,
+    work: Work,
+    is_fleets_tree: bool,
+) -> Result<Outcome> {
     let compile =
         |selection: &Selection| with_host(machine, |answers| revision.compiler.compile(&subject, selection, answers));
     let value = |value| Outcome::Value { value, success: true };
@@ -123,10 +130,14 @@ fn perform(machine: &LocalMachine, revision: &Revision, subject: fleetd_sls::Sub
         Work::Run { selection, test } => {
             let turn = machine.wait_for_turn()?;
             compile(&selection).map_or_else(Outcome::Mistakes, |mut compiled| {
+                let is_highstate = matches!(selection, Selection::Highstate);
+                if is_highstate && compiled.states.is_empty() {
+                    return Outcome::Error(format!("top.sls gives {} no states; check it, or pass --id", subject.id));
+                }
                 let run = StateRun {
                     states: std::mem::take(&mut compiled.states),
                     test,
-                    full: matches!(selection, Selection::Highstate),
+                    full: is_highstate && is_fleets_tree,
                 };
                 let mut session = InProcess { machine, revision, compiled, results: Vec::new() };
                 machine.run(&turn, &run, &mut session);

@@ -21,8 +21,17 @@ use crate::{Context, terminal};
 const NEW_FILE: &str = "# Edited by `fleetd secret`, and safe to commit.\n\
                         # Add your own age key to the recipients and run `fleetd secret rekey`, so that losing the server loses nothing.\n";
 
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    /// Add a new server to the recipients without asking
+    #[arg(short, long, global = true)]
+    yes: bool,
+}
+
 #[derive(clap::Subcommand)]
-pub enum Command {
+enum Command {
     /// Encrypt a value, which is typed at a prompt or piped in
     Set { name: String },
     /// List the names
@@ -58,7 +67,7 @@ impl Opener {
     }
 }
 
-pub async fn run(context: &Context, command: Command) -> Result<()> {
+pub async fn run(context: &Context, Args { command, yes }: Args) -> Result<()> {
     let path = context.fleet_root()?.join(SECRETS_FILE);
     let source = Source::read(&path, limits::TEXT)?.unwrap_or_else(|| Source::new(SECRETS_FILE, NEW_FILE));
     let mut editor = Editor { file: SecretsFile::parse(&source)?, text: source.text.clone() };
@@ -84,7 +93,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             return Err(bad_input(format!("that is not a valid name for a secret; {NAME_RULE}")));
         }
         Command::Set { name } => {
-            include_server(context, &mut editor).await?;
+            include_server(context, &mut editor, yes).await?;
             let secret = terminal::read_secret(&format!("Value of {name} (hidden): "))?;
             editor.set(&name, Some(seal(&secret, &editor.file.recipients)?))?;
             format!("Set the secret {name}")
@@ -95,7 +104,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             format!("Removed the secret {name}")
         }
         Command::Rekey(opener) => {
-            include_server(context, &mut editor).await?;
+            include_server(context, &mut editor, yes).await?;
             for (name, sealed) in editor.file.sealed.clone() {
                 editor
                     .set(&name, Some(seal(&opener.open(context, &name, &sealed).await?, &editor.file.recipients)?))?;
@@ -112,15 +121,30 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
     Ok(())
 }
 
-/// With no server to ask, the recipients that the file lists are enough.
-async fn include_server(context: &Context, editor: &mut Editor) -> Result<()> {
-    match async { context.client()?.get::<Info>("/v1/info").await }.await {
-        Ok(info) if !editor.file.recipients.contains(&info.age_recipient) => editor.add_recipient(info.age_recipient),
+/// With no server to ask, the recipients that the file lists are enough. A server that is new to a file that has
+/// recipients may be the wrong one, and `fleetd dev` loses its key, so both need a yes.
+async fn include_server(context: &Context, editor: &mut Editor, yes: bool) -> Result<()> {
+    let info: Info = match async { context.client()?.get("/v1/info").await }.await {
+        Ok(info) => info,
         Err(error) if editor.file.recipients.is_empty() => {
-            Err(error.context("the first secret needs the server's key"))
+            return Err(error.context("the first secret needs the server's key"));
         }
-        _ => Ok(()),
+        Err(_) => return Ok(()),
+    };
+    if editor.file.recipients.contains(&info.age_recipient) {
+        return Ok(());
     }
+    let server = if info.temporary {
+        "`fleetd dev`, whose key goes when it stops".into()
+    } else {
+        format!("the server in {}", info.data_dir)
+    };
+    terminal::confirm(
+        &format!("Also encrypt to {server}?"),
+        yes || (editor.file.recipients.is_empty() && !info.temporary),
+    )?;
+    progress(&format!("Added {server} to the recipients."));
+    editor.add_recipient(info.age_recipient)
 }
 
 /// The file's text, and what that text is meant to say.

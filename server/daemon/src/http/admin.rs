@@ -71,6 +71,7 @@ async fn info(State(server): Shared) -> Json<Info> {
         ssh_key: server.ssh_key.public.clone(),
         agents: server.agent_binaries.list().await.into_keys().collect(),
         linked: server.links.count(),
+        temporary: server.local.is_some(),
         revision: server.revisions.newest(),
     })
 }

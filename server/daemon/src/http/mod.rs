@@ -4,6 +4,7 @@ mod admin;
 mod public;
 
 use std::fs::Permissions;
+use std::net::IpAddr;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use tokio::sync::Semaphore;
 use crate::api::Failure;
 use crate::error::Error;
 use crate::server::Server;
+use crate::shares::{Share, Shares};
 
 const HEADER_TIME: Duration = Duration::from_secs(20);
 /// Long enough for the agent's download on a slow line.
@@ -34,6 +36,13 @@ const ADMIN_CONNECTION_TIME: Duration = Duration::from_secs(24 * 3600);
 /// The user at the other end of the Unix socket.
 #[derive(Clone)]
 struct Author(String);
+
+/// The other end of a TCP connection.
+#[derive(Clone)]
+struct Peer {
+    address: IpAddr,
+    _share: Arc<Share>,
+}
 
 pub(crate) async fn bind_socket(path: &Path) -> anyhow::Result<UnixListener> {
     let bind = async {
@@ -59,16 +68,25 @@ pub(crate) async fn serve_admin(server: Arc<Server>, listener: UnixListener) {
 }
 
 pub(crate) async fn serve_public(server: Arc<Server>, listener: TcpListener) {
-    let accept = || async { listener.accept().await.map(|(stream, peer)| (stream, peer.ip().to_canonical())) };
+    let shares = Shares::default();
+    let accept = || async {
+        loop {
+            let (stream, peer) = listener.accept().await?;
+            let address = peer.ip().to_canonical();
+            if let Some(share) = shares.take(address) {
+                return Ok((stream, Peer { address, _share: Arc::new(share) }));
+            }
+        }
+    };
     serve(public::routes().with_state(server), PUBLIC_CONNECTION_TIME, accept).await;
 }
 
 /// `accept` gives a connection, and what is known about its peer, which handlers get as an extension.
-async fn serve<Io, Peer, Accepted>(router: Router, lifetime: Duration, accept: impl Fn() -> Accepted)
+async fn serve<Io, Who, Accepted>(router: Router, lifetime: Duration, accept: impl Fn() -> Accepted)
 where
     Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    Peer: Clone + Send + Sync + 'static,
-    Accepted: Future<Output = std::io::Result<(Io, Peer)>>,
+    Who: Clone + Send + Sync + 'static,
+    Accepted: Future<Output = std::io::Result<(Io, Who)>>,
 {
     let slots = Arc::new(Semaphore::new(limits::HTTP_CONNECTIONS));
     while let Ok(slot) = slots.clone().acquire_owned().await {

@@ -1,6 +1,5 @@
 //! The plain HTTP port. Nothing here changes anything.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -16,6 +15,7 @@ use fleetd_shared::digest::Digest;
 use fleetd_shared::secret::Secret;
 use tokio_util::io::ReaderStream;
 
+use super::Peer;
 use crate::api::{Role, TargetGroup};
 use crate::catalog::{self, Filter};
 use crate::error::{Error, Result};
@@ -32,7 +32,7 @@ pub(super) fn routes() -> Router<Arc<Server>> {
 
 async fn agent(
     State(server): State<Arc<Server>>,
-    Extension(peer): Extension<IpAddr>,
+    Extension(peer): Extension<Peer>,
     Path(checksum): Path<Digest>,
 ) -> Result<Response> {
     let Some((path, _)) = server.agent_binaries.list().await.into_values().find(|(_, digest)| *digest == checksum)
@@ -41,14 +41,14 @@ async fn agent(
             .into_response());
     };
     let file = tokio::fs::File::open(path).await?;
-    server.operator.note_download(&server, peer);
+    server.operator.note_download(&server, peer.address);
     let length = [(header::CONTENT_LENGTH, file.metadata().await?.len())];
     Ok((length, Body::from_stream(ReaderStream::with_capacity(file, 64 << 10))).into_response())
 }
 
 async fn guarded_discovery(
     server: State<Arc<Server>>,
-    Extension(peer): Extension<IpAddr>,
+    Extension(peer): Extension<Peer>,
     headers: HeaderMap,
     filter: Query<Filter>,
 ) -> Result<Json<Vec<TargetGroup>>> {
@@ -57,7 +57,7 @@ async fn guarded_discovery(
         .for_fleet()
         .map_or_else(|| Discovery::default().allow, |revision| revision.fleet.settings.discovery.allow.clone());
     let has_token = || token_in(&headers).and_then(|token| tokens::role_of(&server, &token)) == Some(Role::Discovery);
-    if allow.iter().any(|network| network.contains(&peer)) || has_token() {
+    if allow.iter().any(|network| network.contains(&peer.address)) || has_token() {
         discovery(server, filter).await
     } else {
         Err(Error::Unauthorized)

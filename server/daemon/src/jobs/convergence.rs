@@ -33,6 +33,9 @@ pub(crate) async fn converge(server: &Server, link: &Link) -> anyhow::Result<Inf
 /// A run that the link cut short is not recorded, so it is due again when the machine returns.
 pub(super) async fn record(server: &Server, link: &Link, assigned: &Assigned, outcome: &Outcome) {
     let (results, errors): (&[_], Vec<String>) = match outcome {
+        Outcome::NoAnswer(_) if link.connection.close_reason().is_none() => {
+            (&[], vec!["the agent broke off the run; see its log".into()])
+        }
         Outcome::NoAnswer(_) | Outcome::Value { .. } => return,
         Outcome::Error(error) => (&[], vec![error.clone()]),
         Outcome::Mistakes(mistakes) => (&[], mistakes.iter().map(Diagnostic::one_line).collect()),

@@ -39,6 +39,9 @@ pub(crate) async fn call(server: Arc<Server>, request: CallRequest) -> Result<mp
         Some(snapshot) => Some(server.revisions.open(snapshot).await?),
         None => None,
     };
+    if let (Some(working_copy), Work::Run { .. }, false) = (&working_copy, &work, request.force) {
+        server.revisions.refuse_other_fleet(working_copy)?;
+    }
     let targets = server.select(server.accepted_ids(), &parse_target(&request.target)?, working_copy.as_ref());
     if targets.is_empty() {
         return Err(Error::Invalid(format!("no accepted machine matches `{}`; see `fleetd-key list`", request.target)));

@@ -19,6 +19,7 @@ pub(crate) use self::session::{take_grains, take_services};
 use crate::api::KeyState;
 use crate::keys::Enrolment;
 use crate::server::Server;
+use crate::shares::Shares;
 
 pub(crate) struct Link {
     pub id: NodeId,
@@ -116,11 +117,15 @@ fn refusal(state: Option<KeyState>) -> Option<Farewell> {
 
 pub(crate) async fn accept(server: Arc<Server>, endpoint: Endpoint) {
     let handshakes = Arc::new(Semaphore::new(limits::HANDSHAKES));
+    let shares = Shares::default();
     while let Some(incoming) = endpoint.accept().await {
+        let from = incoming.remote_address().ip().to_canonical();
+        let is_loaded = handshakes.available_permits() < limits::HANDSHAKES / 2
+            || shares.held_by(from) >= limits::SLOTS_PER_ADDRESS / 2;
         // Under load, a peer must show that its address is its own before it costs anything.
-        if handshakes.available_permits() < limits::HANDSHAKES / 2 && !incoming.remote_address_validated() {
+        if is_loaded && !incoming.remote_address_validated() {
             let _ = incoming.retry();
-        } else if let Ok(slot) = handshakes.clone().try_acquire_owned() {
+        } else if let Some(slot) = handshakes.clone().try_acquire_owned().ok().zip(shares.take(from)) {
             tokio::spawn(session::serve(server.clone(), incoming, slot));
         } else {
             incoming.refuse();

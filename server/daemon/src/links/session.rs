@@ -21,6 +21,7 @@ use crate::api::KeyState;
 use crate::keys::{self, Knock};
 use crate::machines::{Facts, without_line_breaks};
 use crate::server::Server;
+use crate::shares::Share;
 use crate::{jobs, vms};
 
 struct Session {
@@ -33,7 +34,11 @@ struct Session {
     heartbeat_ms: AtomicU32,
 }
 
-pub(super) fn serve(server: Arc<Server>, incoming: Incoming, slot: OwnedSemaphorePermit) -> impl Future<Output = ()> {
+pub(super) fn serve(
+    server: Arc<Server>,
+    incoming: Incoming,
+    slot: (OwnedSemaphorePermit, Share),
+) -> impl Future<Output = ()> {
     let from = incoming.remote_address();
     // Boxed, so that an idle link does not keep the room that its handshake needed.
     let greeting = Box::pin(timeout(limits::HANDSHAKE_TIME, greet(server, incoming)));
@@ -134,7 +139,9 @@ impl Session {
         let limit = || if self.admitted.load(SeqCst) { limits::AGENT_FRAME } else { limits::STRANGER_FRAME };
         loop {
             let heartbeat = Duration::from_millis(self.heartbeat_ms.load(SeqCst).into());
-            let report = timeout(heartbeat * MISSED_HEARTBEATS, wire::receive_within(&mut stream, limit)).await;
+            // The agent may be about to hear of a slower pace.
+            let patience = heartbeat.max(self.server.links.heartbeat()) * MISSED_HEARTBEATS;
+            let report = timeout(patience, wire::receive_within(&mut stream, limit)).await;
             match report.map_err(|_| Farewell::Silent)?? {
                 Report::Heartbeat if heartbeat != self.server.links.heartbeat() => self.link.review.notify_one(),
                 Report::Heartbeat => {}

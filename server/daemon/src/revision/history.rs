@@ -102,6 +102,17 @@ impl Revisions {
         self.history.all().pop().map(|(_, info)| RevisionInfo::clone(&info))
     }
 
+    pub fn refuse_other_fleet(&self, working_copy: &Revision) -> Result<()> {
+        let name = working_copy.fleet.settings.name.as_ref();
+        let Some(served) = self.newest().and_then(|newest| newest.fleet).filter(|served| Some(served) != name) else {
+            return Ok(());
+        };
+        let this = name.map_or("has no `fleet.name`".into(), |name| format!("is the fleet `{name}`"));
+        Err(Error::Conflict(format!(
+            "this directory {this}, and the server runs `{served}`; check -C and --server, or pass --force"
+        )))
+    }
+
     /// Stores a manifest, once every file in it is here.
     pub async fn store(&self, manifest: Manifest) -> Result<Stored> {
         if manifest.files.len() > limits::REVISION_FILES {

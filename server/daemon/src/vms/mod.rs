@@ -2,108 +2,24 @@
 
 mod operator;
 mod planning;
+mod record;
 mod sites;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fleetd_provision::plan::VmPlan;
-use fleetd_provision::vm::{Operation, Step, Vm};
+use fleetd_provision::vm::Operation;
 use fleetd_shared::names::NodeId;
-use fleetd_store::Record;
 use futures_util::future::try_join_all;
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 pub(crate) use self::operator::Operator;
 pub(crate) use self::planning::plan;
+pub(crate) use self::record::{Progress, VmRecord};
 use crate::api::{DestroyRequest, VmInfo};
 use crate::error::{Error, Result};
 use crate::machines::parse_target;
 use crate::server::Server;
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct VmRecord {
-    pub vm: Vm,
-    /// The revision that last changed it. It is kept, so that the VM's site is known even after it leaves the file.
-    pub revision: u64,
-    pub progress: Option<Progress>,
-    /// When it was powered on, for as long as its agent has not been heard from since.
-    pub awaited_since: Option<Timestamp>,
-}
-
-impl Record for VmRecord {
-    type Key = NodeId;
-    const TABLE: &'static str = "vms";
-}
-
-/// An unfinished operation.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Progress {
-    pub operation: Operation,
-    /// The step to take next, which may have been taken in part.
-    pub step: Step,
-    /// Why it stopped. It stays stopped until the command is given again.
-    pub error: Option<String>,
-    pub dropped_tags: BTreeSet<String>,
-}
-
-impl Progress {
-    fn new(operation: Operation) -> Self {
-        Self { operation, step: operation.steps()[0], error: None, dropped_tags: BTreeSet::new() }
-    }
-}
-
-impl VmRecord {
-    pub fn info(&self) -> VmInfo {
-        let Vm { id, spec, instance, node, vmid, .. } = self.vm.clone();
-        VmInfo { id, site: spec.site, node, vmid, instance }
-    }
-
-    /// A `destroy` that was refused at its first step has done nothing, so nothing of it is left to finish.
-    fn unfinished(&self) -> Option<&Progress> {
-        self.progress.as_ref().filter(|progress| progress.step != Step::Stop || progress.error.is_none())
-    }
-
-    /// What to record for a plan, given the record that there is.
-    fn planned(old: Option<Self>, plan: VmPlan, revision: u64) -> Option<Self> {
-        let Some(spec) = plan.spec else { return old };
-        let Some(old) = old else {
-            return plan.operation.map(|operation| Self {
-                vm: Vm::new(plan.id, spec),
-                revision,
-                progress: Some(Progress::new(operation)),
-                awaited_since: None,
-            });
-        };
-        if old.progress.as_ref().is_some_and(|progress| progress.error.is_none()) {
-            return Some(old);
-        }
-        let Some(operation) = plan.operation else {
-            return Some(Self { vm: Vm { spec, ..old.vm }, progress: None, ..old });
-        };
-        let mut progress = Progress::new(operation);
-        let earlier_tags = old.progress.iter().flat_map(|progress| &progress.dropped_tags).chain(&old.vm.spec.tags);
-        progress.dropped_tags = earlier_tags.filter(|tag| !spec.tags.contains(*tag)).cloned().collect();
-        let vm = match plan.observed {
-            // It has had its first boot, so its token and its snippets must stay as they are.
-            Some(settings) if settings.running => {
-                progress.step = Step::Configure;
-                Vm { spec, ..old.vm }
-            }
-            Some(_) => Vm { spec, ..old.vm },
-            // The id is kept only while a clone to it may still be under way.
-            None => {
-                let vmid = old
-                    .vm
-                    .vmid
-                    .filter(|vmid| old.vm.uuid.is_none() && spec.vmid.is_none_or(|declared| declared == *vmid));
-                Vm { instance: old.vm.instance, vmid, ..Vm::new(plan.id, spec) }
-            }
-        };
-        Some(Self { vm, revision, progress: Some(progress), awaited_since: old.awaited_since })
-    }
-}
 
 pub(crate) fn revisions_in_use(server: &Server) -> BTreeSet<u64> {
     server.vms.all().iter().map(|(_, record)| record.revision).collect()
@@ -114,14 +30,32 @@ pub(crate) fn resume(server: &Arc<Server>) {
     server.vms.all().iter().for_each(|(id, _)| operator::wake(server, id));
 }
 
+/// The VMs that the operator is working on. Any other record stays as it is while the apply lock is held.
+pub(crate) fn busy(server: &Server) -> BTreeMap<NodeId, Arc<VmRecord>> {
+    server.vms.all().into_iter().filter(|(_, record)| record.under_way().is_some()).collect()
+}
+
+/// Drops the plans for VMs that were `busy` before they were surveyed: what was seen of those is already stale.
+pub(crate) fn without_busy(mut plans: Vec<VmPlan>, busy: &BTreeMap<NodeId, Arc<VmRecord>>) -> Result<Vec<VmPlan>> {
+    let asks_more = |plan: &&VmPlan| {
+        busy.get(&plan.id).zip(plan.spec.as_ref()).is_some_and(|(record, spec)| record.vm.spec != *spec)
+    };
+    if let Some(VmPlan { id, .. }) = plans.iter().find(asks_more) {
+        return Err(Error::Conflict(format!(
+            "an earlier apply is still working on {id}; apply again once `fleetd status` shows it done"
+        )));
+    }
+    plans.retain(|plan| !busy.contains_key(&plan.id));
+    Ok(plans)
+}
+
 pub(crate) async fn begin(server: &Arc<Server>, plans: Vec<VmPlan>, revision: u64) -> Result<()> {
     let begin = |plan: VmPlan| async move {
         let id = plan.id.clone();
-        server
-            .vms
-            .update(&id, |slot| *slot = VmRecord::planned(slot.take(), plan, revision))
-            .await
-            .map(|()| operator::wake(server, &id))
+        let token_is_spent = server.keys.get(&id).is_some_and(|enrolment| enrolment.token.is_none());
+        let planned =
+            |slot: &mut Option<VmRecord>| *slot = VmRecord::planned(slot.take(), plan, revision, token_is_spent);
+        server.vms.update(&id, planned).await.map(|()| operator::wake(server, &id))
     };
     Ok(try_join_all(plans.into_iter().map(begin)).await.map(drop)?)
 }

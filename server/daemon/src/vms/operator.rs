@@ -47,7 +47,7 @@ impl Operator {
 
 fn pending(server: &Server, id: &NodeId) -> Option<(Arc<VmRecord>, Progress)> {
     let record = server.vms.get(id)?;
-    let progress = record.progress.clone().filter(|progress| progress.error.is_none())?;
+    let progress = record.under_way()?.clone();
     Some((record, progress))
 }
 
@@ -105,6 +105,11 @@ async fn operate(server: &Server, id: &NodeId) -> Result<()> {
                 (vm.vmid, vm.uuid) = (None, None);
                 Some(Progress { step: Step::Reserve, ..progress.clone() })
             }
+            // The VM is gone and its token is spent. A node that was retired must not keep its name taken for ever.
+            Err(error) if progress.step == Step::Unseed => {
+                log::warn!("{id} is destroyed, but remove its snippets {}-* by hand: {error}", vm.instance);
+                None
+            }
             Err(error) => {
                 log::warn!("{id}: {error}");
                 Some(Progress { error: Some(error.to_string()), ..progress.clone() })
@@ -126,6 +131,8 @@ async fn advance(server: &Server, vm: Vm, taken: &Progress, next: Option<Progres
     let is_awaited = next.is_none() && !vm.spec.agentless && server.links.ready(&id).is_none();
     let update = |record: &mut VmRecord| {
         record.vm = vm;
+        record.prepared |=
+            taken.step == Step::Prepare && next.as_ref().is_some_and(|next| next.step == Step::Configure);
         if record.progress.as_ref() == Some(taken) {
             record.progress = next;
             record.awaited_since = if is_awaited { Some(Timestamp::now()) } else { record.awaited_since };

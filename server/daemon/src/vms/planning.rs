@@ -41,9 +41,10 @@ pub(crate) async fn plan(server: &Server, revision: &Arc<Revision>, machines: &[
     }
 
     let surveys = join_all(by_site.iter().map(|(site, subjects)| survey(server, revision, site, subjects))).await;
+    let records = server.vms.all();
     let declared = revision.fleet.machines.values().filter_map(|machine| machine.address);
     let mut addresses: HashSet<_> =
-        declared.chain(server.vms.all().iter().filter_map(|(_, record)| record.vm.spec.address())).collect();
+        declared.chain(records.iter().filter_map(|(_, record)| record.vm.spec.address())).collect();
     let has_agent = !server.agent_binaries.list().await.is_empty();
     let mut mistakes: Vec<Diagnostic> = Vec::new();
     for ((site, subjects), survey) in by_site.iter().zip(surveys) {
@@ -60,15 +61,20 @@ pub(crate) async fn plan(server: &Server, revision: &Arc<Revision>, machines: &[
         };
         let mut planner = Planner::new(&survey, addresses.clone());
         for Subject { id, declared, record } in subjects {
-            let applied = record.as_ref().map(|record| Applied {
-                vm: &record.vm,
-                unfinished: record.unfinished().map(|progress| progress.operation),
-            });
+            let applied = record.as_ref().map(|record| Applied { vm: &record.vm, unfinished: record.unfinished() });
             let planned = planner.plan(id, declared, applied).and_then(|plan| {
                 let at = declared.place_of("name");
                 let downloads_agent =
                     !declared.spec.agentless && !matches!(revision.fleet.sites.get(site), Some(Site::Local(_)));
+                let holds_address =
+                    |other: &VmRecord| other.vm.id != **id && other.vm.spec.address_clashes(&declared.spec);
                 match plan.operation {
+                    Some(Operation::Create)
+                        if let Some((holder, _)) = records.iter().find(|(_, other)| holds_address(other)) =>
+                    {
+                        let taken = declared.place_of("ip").error(format!("the VM {holder} still has this address"));
+                        Err(taken.hint(format!("choose another, or run `fleetd destroy {holder}` first")))
+                    }
                     Some(Operation::Create) if record.is_none() && server.is_accepted(id) => Err(at
                         .error(format!("a machine named {id} is already enrolled"))
                         .hint(format!("move it to `hosts:`, or run `fleetd-key delete {id}`"))),

@@ -6,7 +6,7 @@ use fleetd_shared::diagnostic::Diagnostic;
 
 use super::{Change, Impact, Settings};
 use crate::fleet::DeclaredVm;
-use crate::vm::{Addressing, Nic, Vm, VmSpec};
+use crate::vm::{Addressing, Vm, VmSpec};
 
 pub(super) fn change(field: &str, from: Option<String>, to: String, impact: Impact) -> Option<Change> {
     (from.as_ref() != Some(&to)).then(|| Change { field: field.into(), from, to, impact })
@@ -58,7 +58,7 @@ pub(super) fn in_place(
         compare(
             "network",
             settings.link.as_ref().map(|(bridge, vlan)| link(bridge, *vlan)),
-            spec.nic.as_ref().map(|nic| link(&nic.bridge, nic.vlan)),
+            spec.nic.as_ref().filter(|_| keeps_address(spec, applied)).map(|nic| link(&nic.bridge, nic.vlan)),
             Impact::Live,
         ),
         compare(
@@ -72,12 +72,22 @@ pub(super) fn in_place(
     Ok(changes.into_iter().flatten().collect())
 }
 
+/// Whether the address that first boot set is still the declared one. If not, a new bridge would cut the guest off.
+fn keeps_address(declared: &VmSpec, applied: &VmSpec) -> bool {
+    let given = applied.nic.as_ref().map_or(Addressing::Dhcp, |nic| nic.addressing);
+    match (declared.nic.as_ref().map(|nic| nic.addressing), given) {
+        (Some(Addressing::Pool { first, last, .. }), Addressing::Static(address)) => {
+            (first..=last).contains(&address.addr())
+        }
+        (wanted, given) => wanted.is_none_or(|wanted| wanted == given),
+    }
+}
+
 /// Differences in what only creation or first boot sets.
 pub fn needs_rebuild(declared: &VmSpec, vm: &Vm) -> Vec<Change> {
     let applied = &vm.spec;
     let compare = |field, from: Option<String>, to: Option<String>| change(field, from, to?, Impact::NeedsRebuild);
     let addressing = |spec: &VmSpec| spec.nic.as_ref().map(|nic| nic.addressing);
-    let is_from_pool = matches!((addressing(declared), applied.address()), (Some(Addressing::Pool { first, last, .. }), Some(ip)) if (first..=last).contains(&ip));
     let routing = |spec: &VmSpec| spec.nic.as_ref().map(|nic| (nic.gateway, nic.dns.clone()));
     let edited = |field, differs: bool| compare(field, None, differs.then(|| "edited".into()));
     let changes = [
@@ -88,7 +98,7 @@ pub fn needs_rebuild(declared: &VmSpec, vm: &Vm) -> Vec<Change> {
         compare(
             "ip",
             addressing(applied).map(|ip| ip.to_string()),
-            addressing(declared).filter(|_| !is_from_pool).map(|ip| ip.to_string()),
+            addressing(declared).filter(|_| !keeps_address(declared, applied)).map(|ip| ip.to_string()),
         ),
         edited("gateway or dns", declared.nic.is_some() && routing(declared) != routing(applied)),
         edited("users or cloud_init", declared.cloud_config != applied.cloud_config),
@@ -102,11 +112,9 @@ pub(super) fn updated(declared: &VmSpec, applied: &VmSpec) -> VmSpec {
     let mut spec = applied.clone();
     (spec.cores, spec.memory, spec.disk) = (declared.cores, declared.memory, declared.disk);
     (spec.tags, spec.auto_accept) = (declared.tags.clone(), declared.auto_accept);
-    match (&mut spec.nic, &declared.nic) {
-        (Some(nic), Some(wanted)) => (nic.bridge, nic.vlan) = (wanted.bridge.clone(), wanted.vlan),
-        // The VM got its network from its template. The link can follow the file, but its address was set at first boot.
-        (nic @ None, Some(wanted)) => *nic = Some(Nic { addressing: Addressing::Dhcp, ..wanted.clone() }),
-        (_, None) => {}
+    if let Some(wanted) = declared.nic.as_ref().filter(|_| keeps_address(declared, applied)) {
+        let nic = spec.nic.get_or_insert_with(|| wanted.clone());
+        (nic.bridge, nic.vlan) = (wanted.bridge.clone(), wanted.vlan);
     }
     spec
 }

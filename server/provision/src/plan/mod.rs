@@ -83,6 +83,11 @@ impl<'a> Planner<'a> {
                 plan.note = Some(format!("it is partly destroyed; finish with `fleetd destroy {id}`"))
             }
             (Some(Observed::Unknown(reason)), _) => return Ok(VmPlan::unknown(id, &plan.site, reason)),
+            (Some(Observed::Absent) | None, _) if vm.spec.site != declared.spec.site => {
+                let moved =
+                    declared.place_of("site").error(format!("{id} is still recorded on the site {}", vm.spec.site));
+                return Err(moved.hint(format!("run `fleetd destroy {id}`, then apply again")));
+            }
             (Some(Observed::Absent) | None, _) => {
                 plan.note = Some(
                     if unfinished == Some(Operation::Create) {
@@ -113,11 +118,10 @@ impl<'a> Planner<'a> {
     fn create(&mut self, plan: VmPlan, declared: &DeclaredVm, earlier: Option<&Vm>) -> Result<VmPlan, Diagnostic> {
         let mut spec = declared.spec.clone();
         if let Some(inventory) = &self.survey.inventory {
-            let node = inventory.place(declared, earlier)?;
-            if inventory.nodes.get(&node) == Some(&false) {
+            if let Some(node) = inventory.offline_node_for(&spec) {
                 return Ok(VmPlan::unknown(&plan.id, &plan.site, &format!("the node {node} is offline")));
             }
-            spec.node = Some(node);
+            spec.node = Some(inventory.place(declared, earlier)?);
         }
         if let Some(nic) = &mut spec.nic
             && let Addressing::Pool { first, last, prefix } = nic.addressing

@@ -8,7 +8,7 @@ use fleetd_shared::text::did_you_mean;
 use fleetd_shared::units::Size;
 
 use crate::fleet::DeclaredVm;
-use crate::vm::Vm;
+use crate::vm::{Vm, VmSpec};
 
 /// What a site looks like now.
 #[derive(Debug, Default)]
@@ -71,6 +71,14 @@ impl Inventory {
         named.min_by_key(|template| {
             (Some(template.node.as_str()) != node, self.nodes.get(&template.node) != Some(&true), template.vmid)
         })
+    }
+
+    /// An offline node that the VM needs. A silent node's guests lose their names, so a missing template may be there.
+    pub(super) fn offline_node_for(&self, spec: &VmSpec) -> Option<&String> {
+        let template = self.template(spec.template.as_deref().unwrap_or_default(), spec.node.as_deref());
+        let is_needed =
+            |node: &String| spec.node.as_ref() == Some(node) || template.is_none_or(|template| template.node == *node);
+        self.nodes.iter().find(|(node, online)| !**online && is_needed(node)).map(|(node, _)| node)
     }
 
     /// Checks that the VM can be made, and returns its node.

@@ -88,13 +88,13 @@ fn call(session: &Session, name: &str, arguments: &[Value]) -> Outcome {
         kwargs: keywords.iter().map(|(key, value)| Ok((key.to_string(), json(value)?))).collect::<Outcome<_>>()?,
     };
     signature.bind(&call).map_err(fail)?;
-    let Powers::Host(answers) = &*sync::lock(&session.powers) else {
+    let Powers::Host(answers) = &mut *sync::lock(&session.powers) else {
         return Err(fail(format!(
             "pillar cannot call {name}, because the server runs nothing for a template; call it from a state file"
         )));
     };
-    match answers.0.iter().find(|(asked, _)| *asked == call).map(|(_, returned)| returned) {
-        Some(Returned::Value(value) | Returned::Unsuccessful(value)) => Ok(to_value(&value.into())),
+    match answers.take(&call) {
+        Some(Returned::Value(value) | Returned::Unsuccessful(value)) => Ok(to_value(&(&value).into())),
         Some(Returned::Error(error)) => Err(fail(format!("{name} failed on the machine: {error}"))),
         None if answers.0.len() >= limits::HOST_CALLS => Err(fail(format!(
             "the templates ask the machine more than the limit of {} questions; combine some",

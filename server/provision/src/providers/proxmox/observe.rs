@@ -57,7 +57,9 @@ impl Listing {
 pub(super) enum Found {
     Ours(Located),
     /// A clone that has not got its description yet, so nobody can tell whose it is.
-    BeingCloned,
+    BeingCloned {
+        node: String,
+    },
     Foreign,
     Nothing,
 }
@@ -107,7 +109,7 @@ impl Proxmox {
         };
         let is_marked = config.get("description").is_some_and(|description| description.contains(&self.mark(vm)));
         Ok(match &vm.uuid {
-            None if config.get("lock") == Some("clone") => Found::BeingCloned,
+            None if config.get("lock") == Some("clone") => Found::BeingCloned { node },
             None if is_marked => Found::Ours(Located { node, path, config }),
             Some(uuid) if config.uuid().as_ref() == Some(uuid) => {
                 if !is_marked {
@@ -165,7 +167,7 @@ impl Proxmox {
         let observe = async {
             let located = match self.find(vm, listing).await? {
                 Found::Ours(located) => located,
-                Found::BeingCloned | Found::Foreign | Found::Nothing => return Ok(Observed::Absent),
+                Found::BeingCloned { .. } | Found::Foreign | Found::Nothing => return Ok(Observed::Absent),
             };
             let pending = self.client.get(&format!("{}/pending", located.path)).await?;
             let pending = pending.as_array().into_iter().flatten().filter(|entry| entry.get("pending").is_some());

@@ -46,7 +46,7 @@ impl Proxmox {
                 }
                 Found::Nothing if cloned => return Err(Transient(format!("VM {vmid} was cloned, but is not listed"))),
                 Found::Nothing => {}
-                Found::Foreign | Found::BeingCloned => return Err(IdTaken(vmid)),
+                Found::Foreign | Found::BeingCloned { .. } => return Err(IdTaken(vmid)),
             }
             let inventory = self.listing().await?.inventory();
             let reference = vm.spec.template.as_deref().unwrap_or_default();
@@ -183,12 +183,24 @@ impl Proxmox {
 
     /// What has the VM's id, once any clone to it has ended.
     async fn settled(&self, vm: &Vm) -> Result<Found, ProviderError> {
-        let mut poll = Poll::new(format!("the clone to VM {}", vm.vmid.unwrap_or_default()));
+        let vmid = vm.vmid.unwrap_or_default();
+        let mut poll = Poll::new(format!("the clone to VM {vmid}"));
+        let mut had_task = true;
         loop {
-            match self.find(vm, &self.listing().await?).await? {
-                Found::BeingCloned => poll.pause().await?,
+            let node = match self.find(vm, &self.listing().await?).await? {
+                Found::BeingCloned { node } => node,
                 found => return Ok(found),
+            };
+            // A clone that was killed leaves its lock for ever, and no token may clear that.
+            if !had_task {
+                return Err(Failed(format!(
+                    "a clone to VM {vmid} was cut short; on {node}, run `qm unlock {vmid} && qm destroy {vmid}`"
+                )));
             }
+            let active = [("source", "active".into()), ("typefilter", "qmclone".into())];
+            had_task =
+                self.client.request(Method::GET, &format!("nodes/{node}/tasks"), &active).await?.get(0).is_some();
+            poll.pause().await?;
         }
     }
 
