@@ -7,14 +7,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{ClientConfig, Connection, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig};
-use quinn_proto::HashedConnectionIdGenerator;
+use quinn_proto::{ConnectionId, ConnectionIdGenerator, InvalidCid};
 use ring::hmac;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::{NamedGroup, version::TLS13};
 use socket2::{Domain, Socket, Type};
 
-use crate::digest::Digest;
+use crate::digest::{Digest, random};
 use crate::identity::{Fingerprint, Identity};
 use crate::limits;
 use crate::tls::{self, Pin, Verifier};
@@ -38,15 +38,49 @@ pub fn server(identity: &Identity, restart_secret: &[u8], listen: SocketAddr) ->
     let mut server = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     server.transport_config(transport(1)?).max_incoming(limits::HANDSHAKES * 4);
 
-    let derive = |purpose: &[u8]| *Digest::of([restart_secret, purpose].concat()).as_bytes();
-    let mut endpoint = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &derive(b"reset"))));
-    let id_key = derive(b"connection id");
-    let id_key = u64::from_be_bytes(std::array::from_fn(|i| id_key[i]));
-    endpoint.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
+    let derive =
+        |purpose: &[u8]| hmac::Key::new(hmac::HMAC_SHA256, Digest::of([restart_secret, purpose].concat()).as_bytes());
+    let mut endpoint = EndpointConfig::new(Arc::new(derive(b"reset")));
+    let ids = ConnectionIds(derive(b"connection id"));
+    endpoint.cid_generator(move || Box::new(ids.clone()));
     endpoint.min_reset_interval(Duration::from_micros(50));
 
     let socket = bind(listen).with_context(|| format!("cannot listen on {listen} (UDP)"))?;
     Ok(Endpoint::new(endpoint, Some(server), socket, Arc::new(TokioRuntime))?)
+}
+
+/// Ids that a restarted server recognises as its own, and so answers with a reset.
+///
+/// quinn's keyed ids have only three random bytes. With thousands of agents, some old ids then belong to new links
+/// after a restart, and their agents get no reset.
+#[derive(Clone)]
+struct ConnectionIds(hmac::Key);
+
+impl ConnectionIds {
+    const RANDOM: usize = 8;
+    const TAG: usize = 4;
+
+    fn with_tag(&self, nonce: &[u8]) -> ConnectionId {
+        ConnectionId::new(&[nonce, &hmac::sign(&self.0, nonce).as_ref()[..Self::TAG]].concat())
+    }
+}
+
+impl ConnectionIdGenerator for ConnectionIds {
+    fn generate_cid(&mut self) -> ConnectionId {
+        self.with_tag(&random::<{ Self::RANDOM }>())
+    }
+
+    fn validate(&self, id: &ConnectionId) -> Result<(), InvalidCid> {
+        id.get(..Self::RANDOM).filter(|nonce| self.with_tag(nonce) == *id).map(drop).ok_or(InvalidCid)
+    }
+
+    fn cid_len(&self) -> usize {
+        Self::RANDOM + Self::TAG
+    }
+
+    fn cid_lifetime(&self) -> Option<Duration> {
+        None
+    }
 }
 
 /// The handshake fails, before anything is sent, unless the server holds `server_key`.
@@ -122,6 +156,14 @@ mod tests {
         let dialling = endpoint.connect_with(client, server.local_addr().unwrap(), "fleetd").unwrap();
         let (_dialled, accepted) = tokio::join!(dialling, async { server.accept().await.unwrap().await });
         peer_key(&accepted.ok()?)
+    }
+
+    #[test]
+    fn connection_ids_are_recognised_by_their_key_and_do_not_repeat() {
+        let [mut ours, other] = [b"a", b"b"].map(|key| ConnectionIds(hmac::Key::new(hmac::HMAC_SHA256, key)));
+        let ids: std::collections::HashSet<ConnectionId> = (0..50_000).map(|_| ours.generate_cid()).collect();
+        assert_eq!(ids.len(), 50_000);
+        assert!(ids.iter().take(10).all(|id| ours.validate(id).is_ok() && other.validate(id).is_err()));
     }
 
     #[tokio::test]

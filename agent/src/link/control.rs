@@ -105,14 +105,13 @@ impl<'a> Control<'a> {
     async fn watch_for_silence(&self) -> Result<Infallible> {
         let mut standing = self.standing.subscribe();
         timeout(limits::HANDSHAKE_TIME, standing.wait_for(Option::is_some)).await??;
-        loop {
+        let mut missed = 0;
+        while missed < MISSED_HEARTBEATS {
             let received = self.connection.stats().udp_rx.datagrams;
-            let patience = self.heartbeat().unwrap_or(limits::HANDSHAKE_TIME) * MISSED_HEARTBEATS;
-            sleep_until(Instant::now() + patience).await;
-            if self.connection.stats().udp_rx.datagrams == received {
-                bail!("the server fell silent");
-            }
+            sleep_until(Instant::now() + self.heartbeat().unwrap_or(limits::HANDSHAKE_TIME)).await;
+            missed = if self.connection.stats().udp_rx.datagrams == received { missed + 1 } else { 0 };
         }
+        bail!("the server fell silent")
     }
 
     /// QUIC caps the streams that are open at once, and so the jobs.

@@ -137,6 +137,10 @@ impl<'a> Builder<'a> {
         let indent = &text[..text.len() - text.trim_start().len()];
         let hint = if indent.contains(|c| c != ' ') {
             "indent with plain spaces, not tabs or non-breaking spaces"
+        } else if self.source.text.starts_with("```") {
+            "remove the ``` lines that came with pasting"
+        } else if self.source.text.contains(":\u{a0}") {
+            "a colon in this file is followed by a non-breaking space; type a plain one"
         } else if text.trim_start().starts_with('*') {
             "put a pattern that starts with `*` in quotes"
         } else {

@@ -58,7 +58,7 @@ pub(crate) fn list(server: &Server) -> Vec<KeyInfo> {
         None => "the machine that `fleetd join` invited".into(),
         Some(record) => match (record.vm.vmid, &record.vm.node) {
             (Some(vmid), Some(node)) => format!("VM {vmid} on {node}, site {}", record.vm.spec.site),
-            _ => format!("{id} of site {}", record.vm.spec.site),
+            _ => format!("the machine that was made on the site {}", record.vm.spec.site),
         },
     };
     let all = server.keys.all();
