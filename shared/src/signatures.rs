@@ -59,13 +59,23 @@ pub const GLOBAL: StateSignature = StateSignature {
         // Salt needs this to see newly installed Python modules. fleetd has nothing to reload.
         ("reload_modules", Flag),
     ],
-    lacking: "prereq prereq_in listen listen_in use use_in require_any watch_any onchanges_any onfail_any onfail_all \
+    lacking: "prereq prereq_in listen listen_in require_any watch_any onchanges_any onfail_any onfail_all \
               retry failhard check_cmd runas runas_password umask parallel fire_event reload_grains reload_pillar \
               aggregate",
 };
 
-pub const REQUISITES: &[&str] =
-    &["require", "require_in", "watch", "watch_in", "onchanges", "onchanges_in", "onfail", "onfail_in"];
+pub const REQUISITES: &[&str] = &[
+    "require",
+    "require_in",
+    "watch",
+    "watch_in",
+    "onchanges",
+    "onchanges_in",
+    "onfail",
+    "onfail_in",
+    "use",
+    "use_in",
+];
 
 pub const STATES: &[StateSignature] = &[
     StateSignature {
@@ -241,21 +251,31 @@ const COMMAND: &[&str] = &["cmd", "cwd", "runas", "shell", "env", "timeout", "py
 
 /// Functions that the agent runs, for `fleetd call` and for templates.
 pub const HOST_FUNCTIONS: &[FunctionSignature] = &[
+    function("cmd.has_exec", &["cmd"], 1),
     function("cmd.retcode", COMMAND, 1),
     function("cmd.run", COMMAND, 1),
     function("cmd.run_all", COMMAND, 1),
     function("cmd.shell", COMMAND, 1),
+    function("cmd.which", &["cmd"], 1),
     function("file.directory_exists", &["path"], 1),
     function("file.file_exists", &["path"], 1),
+    function("pkg.version", &["name"], 1),
     function("test.ping", &[], 0),
+    function("user.info", &["name"], 1),
 ];
 
 /// Functions of `fleetd call` that need the fleet directory.
 pub const FLEET_FUNCTIONS: &[FunctionSignature] = &[
     function("grains.items", &[], 0),
-    function("state.apply", &["mods", "test"], 0),
-    function("state.highstate", &["test"], 0),
-    function("state.show_states", &[], 0),
+    function("pillar.get", &["key", "default"], 1),
+    function("pillar.items", &["pillar"], 0),
+    function("state.apply", &["mods", "test", "pillar"], 0),
+    function("state.highstate", &["test", "pillar"], 0),
+    function("state.show_low_sls", &["mods", "pillar"], 1),
+    function("state.show_lowstate", &["pillar"], 0),
+    function("state.show_states", &["pillar"], 0),
+    function("state.show_top", &["pillar"], 0),
+    function("state.sls", &["mods", "test", "pillar"], 1),
 ];
 
 impl FunctionSignature {

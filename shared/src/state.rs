@@ -62,17 +62,14 @@ pub enum RequisiteKind {
 }
 
 impl RequisiteKind {
-    /// Reads an argument's name. The flag is set for the `_in` form, which points the other way.
-    pub fn parse(argument: &str) -> Option<(Self, bool)> {
-        let (word, inverse) = argument.strip_suffix("_in").map_or((argument, false), |word| (word, true));
-        let kind = match word {
-            "require" => Self::Require,
-            "watch" => Self::Watch,
-            "onchanges" => Self::Onchanges,
-            "onfail" => Self::Onfail,
-            _ => return None,
-        };
-        Some((kind, inverse))
+    pub fn parse(argument: &str) -> Option<Self> {
+        let kinds = [
+            ("require", Self::Require),
+            ("watch", Self::Watch),
+            ("onchanges", Self::Onchanges),
+            ("onfail", Self::Onfail),
+        ];
+        kinds.into_iter().find(|(name, _)| *name == argument).map(|(_, kind)| kind)
     }
 }
 

@@ -160,3 +160,21 @@ fn a_local_call_needs_no_server() {
     fleet.ok(&call).says("local: 1 state, 1 changed");
     assert_eq!(read(&out), "box db hi host\n");
 }
+
+#[test]
+fn commands_select_by_nodegroup_and_pillar_and_take_pillar_of_their_own() {
+    let fleet = TestFleet::start();
+    let agents = ["s1", "s2"].map(|id| fleet.join(id));
+    fleet.write("fleet.yaml", "nodegroups: {low: [s1, s2], all: N@low}\nhosts: {s1: {pillar: {app: {port: 80}}}}");
+    fleet.write_states("/port: {file.managed: [contents: {{ salt['pillar.get']('app:port', 0) }}]}\nnode: {catalog.registered: [port: 1]}");
+    fleet.apply();
+    for target in ["N@all and not s2", "I@app:port:80", "(E@s[13] or T@none)"] {
+        assert_eq!(fleet.json(&["call", target, "pillar.get", "app:port"]), json!({"s1": 80}), "{target}");
+    }
+    fleet.run(&["call", "N@lwo", "test.ping"]).exits(2).says("did you mean `low`?");
+    fleet.run(&["destroy", "-y", "s1 or I@app:port:80"]).exits(2).says("does not select by grain or pillar");
+    assert_eq!(fleet.json(&["call", "s1", "state.show_top"]), json!({"s1": {"base": ["main"]}}));
+    assert_eq!(fleet.json(&["call", "s1", "state.show_low_sls", "main"])["s1"][0]["contents"], 80);
+    fleet.ok(&["call", "s1", "state.sls", "main", "pillar={app: {port: 81}}"]);
+    assert_eq!(agents[0].read("/port"), "81\n");
+}

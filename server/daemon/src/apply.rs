@@ -9,14 +9,12 @@ use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::did_you_mean;
-use fleetd_sls::Selection;
 use futures_util::StreamExt;
 
 use crate::api::{ApplyRequest, Plan, Published, Rollout};
 use crate::check::{Findings, sample_grains};
 use crate::error::{Error, Result};
-use crate::jobs::{self, Job, Work};
-use crate::machines::parse_target;
+use crate::jobs::{self, Job, Run, Work};
 use crate::revision::Revision;
 use crate::server::Server;
 use crate::vms;
@@ -33,11 +31,8 @@ pub(crate) async fn plan(server: Arc<Server>, rollout: Rollout) -> Result<Plan> 
     let vms = vms::plan(&server, &revision, &machines).await?;
     let is_new = |id: &NodeId| vms.iter().any(|vm| vm.id == *id && vm.operation.is_some() && vm.observed.is_none());
     let enrolled = machines.into_iter().filter(|id| server.is_accepted(id) && !is_new(id)).collect();
-    let job = Job {
-        work: Work::Run { selection: Selection::Highstate, test: true },
-        working_copy: Some(revision),
-        timeout: limits::PREVIEW_TIME,
-    };
+    let job =
+        Job { work: Work::Run(Run::highstate(true)), working_copy: Some(revision), timeout: limits::PREVIEW_TIME };
     let states = jobs::dispatch(server, enrolled, job).collect().await;
     Ok(Plan { digest: digest_of(&vms), vms, states, warnings })
 }
@@ -137,7 +132,7 @@ fn select(server: &Server, revision: &Arc<Revision>, rollout: &Rollout) -> Resul
     }
     if let Some(target) = &rollout.target {
         let names = did_you_mean(target, machines.iter().map(NodeId::as_str));
-        machines = server.select(machines, &parse_target(target)?, Some(revision));
+        machines = server.select(machines, &server.parse_target(target, Some(revision))?, Some(revision));
         if machines.is_empty() {
             return Err(Error::Invalid(format!("no machine matches `{target}`; {names}")));
         }

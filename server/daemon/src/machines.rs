@@ -115,6 +115,14 @@ impl Server {
         revision.subject(id, claimed, self.vms.get(id).as_ref().map(|record| &record.vm))
     }
 
+    pub fn parse_target(&self, text: &str, working_copy: Option<&Arc<Revision>>) -> Result<Target> {
+        let nodegroups = working_copy
+            .cloned()
+            .or_else(|| self.revisions.for_fleet())
+            .map(|revision| revision.fleet.settings.nodegroups.clone());
+        Target::parse(text, &nodegroups.unwrap_or_default()).map_err(Error::Invalid)
+    }
+
     /// The ids that match. Declared grains and tags come from `working_copy`, or else from each machine's revision.
     pub fn select(
         &self,
@@ -126,10 +134,6 @@ impl Server {
     }
 }
 
-pub(crate) fn parse_target(text: &str) -> Result<Target> {
-    Target::parse(text).map_err(Error::Invalid)
-}
-
 struct Known<'a> {
     server: &'a Server,
     id: &'a NodeId,
@@ -139,6 +143,13 @@ struct Known<'a> {
 impl Candidate for Known<'_> {
     fn id(&self) -> &str {
         self.id.as_str()
+    }
+
+    fn pillar(&self, name: &str) -> Option<Data> {
+        let Self { server, id, working_copy } = *self;
+        let revision = working_copy.cloned().unwrap_or_else(|| server.revisions.of_or_empty(id));
+        let subject = server.subject(id, &revision, server.facts.get(id)?.grains());
+        tokio::task::block_in_place(|| revision.compiler.pillar(&subject)).ok()?.get(name).cloned()
     }
 
     fn grain(&self, name: &str) -> Option<Data> {

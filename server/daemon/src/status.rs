@@ -10,7 +10,6 @@ use jiff::Timestamp;
 use crate::api::{KeyState, MachineStatus, Stage, Status};
 use crate::catalog;
 use crate::error::{Error, Result};
-use crate::machines::parse_target;
 use crate::server::Server;
 use crate::vms::{Progress, VmRecord};
 
@@ -20,7 +19,7 @@ pub(crate) fn status(server: &Server, target: Option<&str>) -> Result<Status> {
     ids.extend(server.keys.all().into_iter().filter(|(_, enrolment)| !enrolment.keys.is_empty()).map(|(id, _)| id));
     let ids = match target {
         None => ids.into_iter().collect(),
-        Some(target) => match server.select(ids, &parse_target(target)?, None) {
+        Some(target) => match server.select(ids, &server.parse_target(target, None)?, None) {
             ids if ids.is_empty() => {
                 return Err(Error::Invalid(format!("no machine matches `{target}`; see `fleetd status`")));
             }

@@ -54,7 +54,7 @@ impl Compiled {
             bodies: HashMap::new(),
             deferred: HashMap::new(),
         };
-        for Ordered { declaration, requisites } in ordered {
+        for Ordered { declaration, requisites, .. } in ordered.into_iter().filter(|state| !state.prereq.is_trial) {
             let mut findings = Vec::new();
             let mut state = State {
                 id: declaration.id.clone(),

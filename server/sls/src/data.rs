@@ -9,6 +9,7 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 pub type Map = IndexMap<Data, Data>;
+type Child<'a> = (Option<&'a Data>, &'a Data);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Data {
@@ -106,6 +107,15 @@ impl Data {
             Self::Text(text) => text.as_str().into(),
             Self::List(items) => items.iter().map(Self::to_json).collect(),
             Self::Map(map) => map.iter().map(|(key, value)| (key.json_key(), value.to_json())).collect(),
+        }
+    }
+
+    /// For a list or a mapping: its brackets, and its values with their keys.
+    pub(crate) fn children(&self) -> Option<([char; 2], Vec<Child<'_>>)> {
+        match self {
+            Self::List(items) => Some((['[', ']'], items.iter().map(|item| (None, item)).collect())),
+            Self::Map(map) => Some((['{', '}'], map.iter().map(|(key, value)| (Some(key), value)).collect())),
+            _ => None,
         }
     }
 

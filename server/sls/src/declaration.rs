@@ -1,7 +1,7 @@
 //! One state as it is written: an ID, a function and its arguments.
 
 use fleetd_shared::diagnostic::{Diagnostic, Location};
-use fleetd_shared::yaml::{Kind, Node};
+use fleetd_shared::yaml::{Kind, Node, Scalar};
 use indexmap::IndexMap;
 
 use crate::Data;
@@ -17,6 +17,12 @@ pub(crate) struct Declaration {
     pub arguments: IndexMap<String, Argument>,
     /// Where the function is named.
     pub at: Location,
+    /// The files whose includes led to it, nearest first.
+    pub included_from: Vec<String>,
+    /// Its order if it states none. A state that `extend` added has none.
+    pub position: Option<i64>,
+    /// Which of `names` it is, from 1.
+    pub name_number: i64,
 }
 
 #[derive(Debug, Clone)]
@@ -32,24 +38,16 @@ impl Declaration {
 
     /// A repeated argument is no mistake in Salt: the last one wins.
     fn add_arguments(&mut self, item: &Node) -> Result<(), Diagnostic> {
-        let entries = item.entries()?;
-        if let [(first, _), (second, _), ..] = entries {
-            let hint =
-                format!("start it with `- `, or indent it by two more spaces if it belongs to `{}`", first.text()?);
-            return Err(second
-                .error(format!("`{}` shares a list item with another argument", second.text()?))
-                .hint(hint));
-        }
-        for (key, value) in entries {
+        for (key, value) in item.entries()? {
             self.arguments.insert(key.string()?, Argument { key: key.at.clone(), value: value.clone() });
         }
         Ok(())
     }
 }
 
-/// The states under one ID: one for each module, or for each of its `names`.
+/// The states under one ID, one for each module. Under `extend` they need name no function.
 pub(crate) fn read(id: &Node, body: &Node, file: &SlsFile) -> Result<Vec<Declaration>, Diagnostic> {
-    let functions: Vec<(&Node, &[Node])> = match &body.kind {
+    let mut functions: Vec<(&Node, &[Node])> = match &body.kind {
         Kind::Map(entries) => {
             entries.iter().map(|(key, items)| Ok((key, argument_list(key, items)?))).collect::<Result<_, _>>()?
         }
@@ -59,6 +57,8 @@ pub(crate) fn read(id: &Node, body: &Node, file: &SlsFile) -> Result<Vec<Declara
             return Err(id.error(format!("`{}` has no state function", id.text()?)).hint(hint));
         }
     };
+    // Salt takes the modules that name their function in the list before those that name it after a dot.
+    functions.sort_by_key(|(key, _)| key.as_text().is_some_and(|key| key.contains('.')));
     let mut declarations: Vec<Declaration> = Vec::new();
     for (key, items) in functions {
         let declaration = read_function(id, key, items, file)?;
@@ -66,7 +66,7 @@ pub(crate) fn read(id: &Node, body: &Node, file: &SlsFile) -> Result<Vec<Declara
             let message = format!("`{}` has two {} states", declaration.id, declaration.module);
             return Err(key.error(message).hint("give this one an ID of its own"));
         }
-        declarations.extend(expand_names(declaration)?);
+        declarations.push(declaration);
     }
     Ok(declarations)
 }
@@ -91,6 +91,9 @@ fn read_function(id: &Node, key: &Node, items: &[Node], file: &SlsFile) -> Resul
         name: id.string()?,
         arguments: IndexMap::new(),
         at: key.at.clone(),
+        included_from: Vec::new(),
+        position: None,
+        name_number: 0,
     };
     for item in items {
         match item.as_text() {
@@ -103,10 +106,8 @@ fn read_function(id: &Node, key: &Node, items: &[Node], file: &SlsFile) -> Resul
             }
         }
     }
-    if declaration.function.is_empty() {
-        return Err(key.error(format!("`{module}` names no function")).hint("write it like `pkg.installed`"));
-    }
-    if let Some(name) = declaration.argument("name") {
+    // Salt passes over a name that is not text.
+    if let Some(name) = declaration.argument("name").filter(|name| matches!(name.as_scalar(), Some(Scalar::Text(_)))) {
         declaration.name = name_of(name)?;
     }
     Ok(declaration)
@@ -118,11 +119,11 @@ fn name_of(node: &Node) -> Result<String, Diagnostic> {
 }
 
 /// Each of `names` becomes a state, and may bring arguments of its own.
-fn expand_names(mut declaration: Declaration) -> Result<Vec<Declaration>, Diagnostic> {
+pub(crate) fn expand_names(mut declaration: Declaration) -> Result<Vec<Declaration>, Diagnostic> {
     let names = declaration.arguments.shift_remove("names").map(|names| names.value);
     let Some(names) = names.filter(|names| !names.items().is_empty()) else { return Ok(vec![declaration]) };
-    let expand = |item: &Node| {
-        let mut state = declaration.clone();
+    let expand = |(item, name_number): (&Node, i64)| {
+        let mut state = Declaration { name_number, ..declaration.clone() };
         match &item.kind {
             Kind::Map(entries) if entries.len() == 1 => {
                 state.name = name_of(&entries[0].0)?;
@@ -132,5 +133,12 @@ fn expand_names(mut declaration: Declaration) -> Result<Vec<Declaration>, Diagno
         }
         Ok(state)
     };
-    names.items().iter().map(expand).collect()
+    let mut seen = std::collections::HashSet::new();
+    names
+        .items()
+        .iter()
+        .filter(|item| item.as_text().is_none_or(|name| seen.insert(name)))
+        .zip(1..)
+        .map(expand)
+        .collect()
 }

@@ -6,7 +6,9 @@
 mod compiled;
 mod data;
 mod declaration;
+mod high;
 mod jinja;
+mod low;
 mod order;
 mod pillar;
 mod sls;
@@ -95,44 +97,87 @@ pub struct Compiler {
     states: Arc<Templates>,
     pillar: Arc<Templates>,
     secrets: Arc<dyn Secrets>,
-    trust_grains: bool,
+    options: Options,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    /// Whether a claimed grain may lead to a secret.
+    pub trust_grains: bool,
+    pub nodegroups: target::Nodegroups,
 }
 
 impl Compiler {
-    /// The tree holds `states/` and `pillar/`. With `trust_grains`, a claimed grain may lead to a secret.
-    pub fn new(tree: Arc<dyn Tree>, secrets: Arc<dyn Secrets>, trust_grains: bool) -> Self {
+    /// The tree holds `states/` and `pillar/`.
+    pub fn new(tree: Arc<dyn Tree>, secrets: Arc<dyn Secrets>, options: Options) -> Self {
         Self {
             states: Templates::new(tree.clone(), "states/"),
             pillar: Templates::new(tree, "pillar/"),
             secrets,
-            trust_grains,
+            options,
         }
     }
 
     pub fn pillar(&self, subject: &Subject) -> Result<Data, Vec<Diagnostic>> {
-        pillar::compile(&self.pillar, subject, &self.secrets, self.trust_grains).map_err(|stop| match stop {
+        pillar::compile(&self.pillar, subject, &self.secrets, &self.options).map_err(|stop| match stop {
             Stop::Failed(diagnostics) => diagnostics,
             Stop::Ask(call) => vec![Diagnostic::error(format!("pillar cannot call {}", call.function))],
         })
     }
 
     pub fn compile(&self, subject: &Subject, selection: &Selection, answers: &Answers) -> Result<Compiled, Stop> {
-        let pillar = self.pillar(subject).map_err(Stop::Failed)?;
-        let renderer = Renderer::new(&self.states, subject, &pillar, Powers::Host(answers.clone()));
-        let names = match selection {
-            Selection::Named(names) => names.iter().map(|name| SlsName { name: name.clone(), at: None }).collect(),
-            Selection::Highstate => {
-                let from_top = top::matches(&renderer, subject, &pillar)?.into_iter().map(|entry| entry.sls);
-                from_top.chain(subject.states.iter().cloned()).collect::<Vec<_>>()
-            }
-        };
-        let declarations = sls::load(&renderer, &names)?;
-        Ok(Compiled::new(renderer, pillar, order::sort(declarations)?))
+        let (renderer, pillar) = self.renderer(subject, answers)?;
+        let mut warnings = Vec::new();
+        let states =
+            sls::load(&renderer, &self.select(&renderer, subject, &pillar, selection)?)?.resolve(&mut warnings)?;
+        let mut compiled = Compiled::new(renderer, pillar, order::sort(states)?);
+        compiled.findings.extend(warnings);
+        Ok(compiled)
     }
 
-    /// The state files that no other file needs to name: every `.sls` but the top file.
-    pub fn sls_names(&self) -> Vec<String> {
-        self.states.sls_names()
+    /// Salt's `state.show_lowstate`, or for named files `state.show_low_sls`. As in Salt, the latter shows the states
+    /// before `extend`, `exclude` and the `_in` requisites have acted.
+    pub fn low_states(
+        &self,
+        subject: &Subject,
+        selection: &Selection,
+        answers: &Answers,
+    ) -> Result<serde_json::Value, Stop> {
+        let (renderer, pillar) = self.renderer(subject, answers)?;
+        let high = sls::load(&renderer, &self.select(&renderer, subject, &pillar, selection)?)?;
+        let states =
+            if matches!(selection, Selection::Highstate) { high.resolve(&mut Vec::new())? } else { high.states };
+        Ok(order::sort(states)?.iter().map(low::chunk).collect::<Result<_, _>>()?)
+    }
+
+    /// The SLS names that the top file and the fleet file give the machine.
+    pub fn top(&self, subject: &Subject, answers: &Answers) -> Result<Vec<String>, Stop> {
+        let (renderer, pillar) = self.renderer(subject, answers)?;
+        let names = self.select(&renderer, subject, &pillar, &Selection::Highstate)?.into_iter().map(|sls| sls.name);
+        Ok(names.collect::<indexmap::IndexSet<_>>().into_iter().collect())
+    }
+
+    fn renderer(&self, subject: &Subject, answers: &Answers) -> Result<(Renderer, Data), Stop> {
+        let pillar = self.pillar(subject).map_err(Stop::Failed)?;
+        Ok((Renderer::new(&self.states, subject, &pillar, Powers::Host(answers.clone())), pillar))
+    }
+
+    fn select(
+        &self,
+        renderer: &Renderer,
+        subject: &Subject,
+        pillar: &Data,
+        selection: &Selection,
+    ) -> Result<Vec<SlsName>, Stop> {
+        Ok(match selection {
+            Selection::Named(names) => names.iter().map(|name| SlsName { name: name.clone(), at: None }).collect(),
+            Selection::Highstate => {
+                let from_top = top::matches(renderer, subject, pillar, &self.options.nodegroups)?
+                    .into_iter()
+                    .map(|entry| entry.sls);
+                from_top.chain(subject.states.iter().cloned()).collect()
+            }
+        })
     }
 }
 

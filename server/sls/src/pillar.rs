@@ -7,19 +7,24 @@ use fleetd_shared::diagnostic::{Diagnostic, Location};
 use fleetd_shared::yaml::Node;
 
 use crate::jinja::{Powers, Renderer, Templates};
-use crate::{Data, Secrets, SlsName, Stop, Subject, sls, top};
+use crate::{Data, Options, Secrets, SlsName, Stop, Subject, sls, top};
 
 pub(crate) fn compile(
     templates: &Arc<Templates>,
     subject: &Subject,
     secrets: &Arc<dyn Secrets>,
-    trust_grains: bool,
+    options: &Options,
 ) -> Result<Data, Stop> {
     // Each file gets its own renderer, so that none can hand a claimed grain to the next through a shared value.
     let renderer = || Renderer::new(templates, subject, &Data::empty_map(), Powers::Secrets(secrets.clone()));
-    let mut loader =
-        Loader { templates, renderer: &renderer, trust_grains, seen: HashSet::new(), pillar: Data::empty_map() };
-    for entry in top::matches(&renderer(), subject, &Data::empty_map())? {
+    let mut loader = Loader {
+        templates,
+        renderer: &renderer,
+        trust_grains: options.trust_grains,
+        seen: HashSet::new(),
+        pillar: Data::empty_map(),
+    };
+    for entry in top::matches(&renderer(), subject, &Data::empty_map(), &options.nodegroups)? {
         loader.load(&entry.sls, entry.by_claim, 0)?;
     }
     let reveal = |node: &Node, tag: &str| match (tag, node.as_text()) {

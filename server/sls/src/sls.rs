@@ -7,9 +7,13 @@ use fleetd_shared::limits;
 use fleetd_shared::text::{closest, glob_matches, is_glob};
 use fleetd_shared::yaml::Node;
 
-use crate::declaration::{self, Declaration};
+use crate::declaration;
+use crate::high::High;
 use crate::jinja::{Renderer, Templates};
 use crate::{SlsName, Stop};
+
+/// The order of the first state that states none.
+const FIRST_POSITION: i64 = 10_000;
 
 pub(crate) struct SlsFile {
     pub name: String,
@@ -65,31 +69,39 @@ pub(crate) fn includes(document: &Node, file: &SlsFile) -> Result<Vec<SlsName>, 
     document.get("include").map_or(&[][..], Node::items).iter().map(resolve).collect()
 }
 
-/// Every state of these files, in written order, with included files first. A bad file does not hide the next one.
-pub(crate) fn load(renderer: &Renderer, names: &[SlsName]) -> Result<Vec<Declaration>, Stop> {
-    let mut loader =
-        Loader { renderer, seen: HashSet::new(), ids: HashMap::new(), declarations: Vec::new(), mistakes: Vec::new() };
+/// Every state of these files. A bad file does not hide the next one.
+pub(crate) fn load(renderer: &Renderer, names: &[SlsName]) -> Result<High, Stop> {
+    let mut loader = Loader {
+        renderer,
+        seen: HashSet::new(),
+        ids: HashMap::new(),
+        high: High::default(),
+        next_position: FIRST_POSITION,
+        mistakes: Vec::new(),
+    };
     for name in names {
-        loader.load(name, 0)?;
+        loader.load(name, &[])?;
     }
-    if loader.mistakes.is_empty() { Ok(loader.declarations) } else { Err(Stop::Failed(loader.mistakes)) }
+    if loader.mistakes.is_empty() { Ok(loader.high) } else { Err(Stop::Failed(loader.mistakes)) }
 }
 
 struct Loader<'a> {
     renderer: &'a Renderer,
     seen: HashSet<String>,
     ids: HashMap<String, Location>,
-    declarations: Vec<Declaration>,
+    high: High,
+    next_position: i64,
     mistakes: Vec<Diagnostic>,
 }
 
 impl Loader<'_> {
     /// Only a question for the host is returned. Mistakes are collected.
-    fn load(&mut self, name: &SlsName, depth: usize) -> Result<(), Stop> {
-        let files = locate(self.renderer.templates(), name, depth).map_err(|mistake| self.mistakes.push(mistake));
+    fn load(&mut self, name: &SlsName, included_from: &[String]) -> Result<(), Stop> {
+        let files =
+            locate(self.renderer.templates(), name, included_from.len()).map_err(|mistake| self.mistakes.push(mistake));
         for file in files.unwrap_or_default() {
             if self.seen.insert(file.path.clone()) {
-                match self.load_file(&file, depth) {
+                match self.load_file(&file, included_from) {
                     Err(Stop::Failed(mistakes)) => self.mistakes.extend(mistakes),
                     other => other?,
                 }
@@ -98,30 +110,53 @@ impl Loader<'_> {
         Ok(())
     }
 
-    fn load_file(&mut self, file: &SlsFile, depth: usize) -> Result<(), Stop> {
+    /// A file's own states are listed before those of its includes, but numbered after them.
+    fn load_file(&mut self, file: &SlsFile, included_from: &[String]) -> Result<(), Stop> {
         let document = self.renderer.document(&file.path, &file.name)?;
-        for included in includes(&document, file)? {
-            self.load(&included, depth + 1)?;
-        }
+        let first = self.high.states.len();
         for (key, body) in document.entries()? {
-            match key.text()? {
-                "include" => {}
-                word @ ("extend" | "exclude") => {
+            if let Err(mistake) = self.declare(key, body, file) {
+                self.mistakes.push(mistake);
+            }
+        }
+        let own = first..self.high.states.len();
+        let chain = [std::slice::from_ref(&file.name), included_from].concat();
+        for included in includes(&document, file)? {
+            self.load(&included, &chain)?;
+        }
+        for state in &mut self.high.states[own] {
+            state.included_from = included_from.into();
+            if !state.arguments.contains_key("order") {
+                state.position = Some(self.next_position);
+                self.next_position += 1;
+            }
+        }
+        Ok(())
+    }
+
+    fn declare(&mut self, key: &Node, body: &Node, file: &SlsFile) -> Result<(), Diagnostic> {
+        match key.text()? {
+            "include" => {}
+            "exclude" => self.high.exclusions.extend_from_slice(body.items()),
+            "extend" => {
+                for (id, body) in body.entries()? {
+                    self.high.extensions.extend(declaration::read(id, body, file)?);
+                }
+            }
+            id => {
+                if let Some(first) = self.ids.insert(id.into(), key.at.clone()) {
                     return Err(key
-                        .error(format!("`{word}` is not supported"))
-                        .hint("change the state where it is declared")
-                        .into());
+                        .error(format!("the ID `{id}` is used twice"))
+                        .hint(format!("rename this one or the one at {first}")));
                 }
-                id => {
-                    if let Some(first) = self.ids.insert(id.into(), key.at.clone()) {
-                        let twice = key.error(format!("the ID `{id}` is used twice"));
-                        self.mistakes.push(twice.hint(format!("rename this one or the one at {first}")));
-                    }
-                    match declaration::read(key, body, file) {
-                        Ok(declarations) => self.declarations.extend(declarations),
-                        Err(mistake) => self.mistakes.push(mistake),
-                    }
+                let states = declaration::read(key, body, file)?;
+                if let Some(state) = states.iter().find(|state| state.function.is_empty()) {
+                    return Err(state
+                        .at
+                        .error(format!("`{}` names no function", state.module))
+                        .hint("write it like `pkg.installed`"));
                 }
+                self.high.states.extend(states);
             }
         }
         Ok(())

@@ -1,96 +1,330 @@
-//! Which machines a top file's entry or a command means.
+//! Which machines a top file's entry or a command means. One matcher serves both.
 
-use fleetd_shared::JsonMap;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use fleetd_shared::limits;
 use fleetd_shared::text::{did_you_mean, glob_matches};
+use ipnet::IpNet;
+use regex::Regex;
 
 use crate::Data;
+
+/// Compound targets by name, for `N@name`.
+pub type Nodegroups = BTreeMap<String, String>;
+
+/// Each kind of target, with its letter in a compound one.
+const KINDS: &[(&str, &str)] = &[
+    ("glob", ""),
+    ("list", "L"),
+    ("pcre", "E"),
+    ("grain", "G"),
+    ("grain_pcre", "P"),
+    ("pillar", "I"),
+    ("pillar_pcre", "J"),
+    ("ipcidr", "S"),
+    ("nodegroup", "N"),
+    ("tag", "T"),
+    ("compound", ""),
+];
+/// Nodegroups that name each other twice over would otherwise grow without end.
+const MOST_TERMS: usize = 10_000;
 
 /// What a target can ask about a machine.
 pub trait Candidate {
     fn id(&self) -> &str;
 
     fn grain(&self, name: &str) -> Option<Data>;
-}
 
-impl Candidate for (&str, &JsonMap) {
-    fn id(&self) -> &str {
-        self.0
-    }
-
-    fn grain(&self, name: &str) -> Option<Data> {
-        self.1.get(name).map(Data::from)
-    }
+    fn pillar(&self, name: &str) -> Option<Data>;
 }
 
 #[derive(Debug, Clone)]
 pub enum Target {
-    Glob(String),
+    Id(Pattern),
     List(Vec<String>),
-    /// Like `os_family:Debian`.
-    Grain(String),
     Tag(String),
+    Network(IpNet),
+    /// Like `os_family:Debian`, split at its first colon.
+    Grain(Lookup),
+    Pillar(Lookup),
+    Not(Box<Target>),
+    All(Vec<Target>),
+    Any(Vec<Target>),
+}
+
+#[derive(Debug, Clone)]
+pub enum Pattern {
+    Glob(String),
+    Regex(Regex),
+}
+
+#[derive(Debug, Clone)]
+pub struct Lookup {
+    name: String,
+    rest: String,
+    is_regex: bool,
+}
+
+impl Pattern {
+    /// As with Python's `re.match`, it must match at the start and need not reach the end.
+    fn regex(text: &str) -> Result<Self, String> {
+        Regex::new(&format!("^(?:{text})")).map(Self::Regex).map_err(|_| {
+            format!(
+                "`{text}` is not a regular expression that fleetd can use; check its brackets, and avoid look-around"
+            )
+        })
+    }
+
+    fn matches(&self, text: &str) -> bool {
+        match self {
+            Self::Glob(glob) => glob_matches(glob, text),
+            Self::Regex(regex) => regex.is_match(text),
+        }
+    }
 }
 
 impl Target {
-    /// Reads a glob, `L@a,b`, `G@key:value` or `T@tag`.
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        match text.split_once('@') {
-            _ if text.is_empty() => Err("the target is empty; use '*' for every machine".into()),
-            _ if text.split(' ').any(|word| ["and", "or", "not"].contains(&word)) => {
-                Err(format!("`{text}` is a compound target, which is not supported; use one glob, L@, G@ or T@"))
-            }
-            Some(("L", list)) => Self::of_kind("list", list),
-            Some(("G", grain)) => Self::of_kind("grain", grain),
-            Some(("T", tag)) => Ok(Self::Tag(tag.to_lowercase())),
-            Some((other, _)) => Err(format!("`{other}@` is not a supported kind of target; use a glob, L@, G@ or T@")),
-            None => Ok(Self::Glob(text.into())),
-        }
+    /// Reads a compound target, of which a plain glob is the simplest.
+    pub fn parse(text: &str, nodegroups: &Nodegroups) -> Result<Self, String> {
+        Self::of_kind("compound", text, nodegroups)
     }
 
     /// Reads a target whose kind a top file's `match:` gives.
-    pub fn of_kind(kind: &str, text: &str) -> Result<Self, String> {
-        match kind {
-            "compound" => Self::parse(text),
-            "glob" => Ok(Self::Glob(text.into())),
-            "list" => Ok(Self::List(text.split(',').map(|id| id.trim().into()).collect())),
-            "grain" if text.contains(':') => Ok(Self::Grain(text.into())),
-            "grain" => Err(format!("`{text}` has no value to match; write it like os_family:Debian")),
-            _ => Err(format!(
-                "`match: {kind}` is not supported; {}",
-                did_you_mean(kind, ["glob", "list", "grain", "compound"])
-            )),
-        }
+    pub fn of_kind(kind: &str, text: &str, nodegroups: &Nodegroups) -> Result<Self, String> {
+        Parser { nodegroups, terms: 0 }.term(kind, text.trim(), 0)
     }
 
     pub fn matches(&self, machine: &dyn Candidate) -> bool {
         match self {
-            Self::Glob(pattern) => glob_matches(pattern, machine.id()),
+            Self::Id(pattern) => pattern.matches(machine.id()),
             Self::List(ids) => ids.iter().any(|id| id == machine.id()),
-            Self::Tag(tag) => machine.grain("fleetd").is_some_and(|fleetd| holds(&fleetd, &format!("tags:{tag}"))),
-            Self::Grain(expression) => expression
-                .split_once(':')
-                .is_some_and(|(name, rest)| machine.grain(name).is_some_and(|grain| holds(&grain, rest))),
+            Self::Tag(tag) => {
+                machine.grain("fleetd").is_some_and(|fleetd| holds(&fleetd, &format!("tags:{tag}"), false))
+            }
+            Self::Network(network) => {
+                let is_inside = |ip: &Data| ip.to_string().parse::<IpAddr>().is_ok_and(|ip| network.contains(&ip));
+                matches!(machine.grain(self.grains()[0]), Some(Data::List(ips)) if ips.iter().any(is_inside))
+            }
+            Self::Grain(lookup) => {
+                machine.grain(&lookup.name).is_some_and(|data| holds(&data, &lookup.rest, lookup.is_regex))
+            }
+            Self::Pillar(lookup) => {
+                machine.pillar(&lookup.name).is_some_and(|data| holds(&data, &lookup.rest, lookup.is_regex))
+            }
+            Self::Not(target) => !target.matches(machine),
+            Self::All(targets) => targets.iter().all(|target| target.matches(machine)),
+            Self::Any(targets) => targets.iter().any(|target| target.matches(machine)),
         }
     }
 
-    /// The grains that decide this target.
+    /// The grains that decide this target. Pillar may follow from any of them, and counts as `*`.
     pub fn grains(&self) -> Vec<&str> {
         match self {
-            Self::Grain(expression) => expression.split(':').take(1).collect(),
-            Self::Glob(_) | Self::List(_) | Self::Tag(_) => Vec::new(),
+            Self::Id(_) | Self::List(_) | Self::Tag(_) => Vec::new(),
+            Self::Network(network) => vec![if network.addr().is_ipv4() { "ipv4" } else { "ipv6" }],
+            Self::Grain(lookup) => vec![&lookup.name],
+            Self::Pillar(_) => vec!["*"],
+            Self::Not(target) => target.grains(),
+            Self::All(targets) | Self::Any(targets) => targets.iter().flat_map(Self::grains).collect(),
         }
     }
 }
 
-/// Whether `data` matches an expression that is a pattern, or keys and then a pattern. Case does not count.
-fn holds(data: &Data, expression: &str) -> bool {
-    match data {
-        Data::List(items) => items.iter().any(|item| holds(item, expression)),
-        Data::Map(_) => {
-            let below = expression.split_once(':').and_then(|(key, rest)| Some(holds(data.get(key)?, rest)));
-            below.unwrap_or(expression == "*" || data.get(expression).is_some())
+struct Parser<'a> {
+    nodegroups: &'a Nodegroups,
+    terms: usize,
+}
+
+type Words<'a> = std::iter::Peekable<std::vec::IntoIter<&'a str>>;
+
+impl Parser<'_> {
+    fn term(&mut self, kind: &str, text: &str, depth: usize) -> Result<Target, String> {
+        self.terms += 1;
+        if self.terms > MOST_TERMS {
+            return Err(too_involved());
         }
-        scalar => glob_matches(&expression.to_lowercase(), &scalar.to_string().to_lowercase()),
+        let lookup = |is_regex| match text.split_once(':') {
+            Some((name, rest)) => Ok(Lookup { name: name.into(), rest: rest.into(), is_regex }),
+            None => Err(format!("`{text}` has no value to match; write it like os_family:Debian")),
+        };
+        Ok(match kind {
+            _ if text.is_empty() => return Err("the target is empty; use '*' for every machine".into()),
+            "glob" => Target::Id(Pattern::Glob(text.into())),
+            "pcre" => Target::Id(Pattern::regex(text)?),
+            "list" => Target::List(text.split(',').map(|id| id.trim().into()).collect()),
+            "tag" => Target::Tag(text.to_lowercase()),
+            "grain" | "grain_pcre" => Target::Grain(lookup(kind != "grain")?),
+            "pillar" | "pillar_pcre" => Target::Pillar(lookup(kind != "pillar")?),
+            "ipcidr" => {
+                let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+                Target::Network(network.map_err(|_| format!("`{text}` is not a network; write it like 192.0.2.0/24"))?)
+            }
+            "nodegroup" => match self.nodegroups.get(text) {
+                Some(definition) => self.term("compound", definition, depth + 1)?,
+                None => {
+                    return Err(format!(
+                        "fleet.yaml has no nodegroup `{text}`; {}",
+                        did_you_mean(text, self.nodegroups.keys())
+                    ));
+                }
+            },
+            "compound" => {
+                let mut words = words(text).into_iter().peekable();
+                let target = self.any(&mut words, depth)?;
+                words.next().map_or(Ok(target), |word| {
+                    Err(format!("`{word}` is out of place in the target; join terms with `and` or `or`"))
+                })?
+            }
+            _ => {
+                return Err(format!(
+                    "`{kind}` is not a kind of target; {}",
+                    did_you_mean(kind, KINDS.iter().map(|(name, _)| name))
+                ));
+            }
+        })
+    }
+
+    fn any(&mut self, words: &mut Words<'_>, depth: usize) -> Result<Target, String> {
+        let mut choices = Vec::new();
+        loop {
+            let mut needed = vec![self.factor(words, depth)?];
+            // `a not b` is `a and not b`.
+            while words.next_if_eq(&"and").is_some() || words.peek() == Some(&"not") {
+                needed.push(self.factor(words, depth)?);
+            }
+            choices.push(Target::All(needed));
+            if words.next_if_eq(&"or").is_none() {
+                return Ok(Target::Any(choices));
+            }
+        }
+    }
+
+    fn factor(&mut self, words: &mut Words<'_>, depth: usize) -> Result<Target, String> {
+        match words.next() {
+            _ if depth > limits::DEPTH => Err(too_involved()),
+            None | Some("and" | "or" | ")") => {
+                Err("the target lacks a term; put one on each side of `and` and `or`".into())
+            }
+            Some("not") => Ok(Target::Not(Box::new(self.factor(words, depth + 1)?))),
+            Some("(") => {
+                let inner = self.any(words, depth + 1)?;
+                words
+                    .next_if_eq(&")")
+                    .map(|_| inner)
+                    .ok_or_else(|| "a bracket in the target is not closed; add `)`".into())
+            }
+            Some(word) => match word.split_once('@') {
+                None => self.term("glob", word, depth),
+                Some((letter, text)) => match KINDS.iter().find(|(_, known)| *known == letter && !letter.is_empty()) {
+                    Some((kind, _)) => self.term(kind, text, depth),
+                    None => {
+                        Err(format!("`{letter}@` is not a kind of target; use one of L, E, G, P, I, J, S, N and T"))
+                    }
+                },
+            },
+        }
+    }
+}
+
+fn too_involved() -> String {
+    "the target is past the limit of nesting; look for nodegroups that name each other".into()
+}
+
+/// Brackets need no spaces around them. Those that a regular expression opens stay part of it.
+fn words(text: &str) -> Vec<&str> {
+    let mut words = Vec::new();
+    for word in text.split_whitespace() {
+        let inner = word.trim_start_matches('(');
+        let unmatched = inner.matches(')').count().saturating_sub(inner.matches('(').count());
+        let closing = unmatched.min(inner.len() - inner.trim_end_matches(')').len());
+        words.extend(std::iter::repeat_n("(", word.len() - inner.len()));
+        words.extend(Some(&inner[..inner.len() - closing]).filter(|word| !word.is_empty()));
+        words.extend(std::iter::repeat_n(")", closing));
+    }
+    words
+}
+
+/// Whether `data` matches an expression that is a pattern, or keys and then a pattern. A pattern ignores case.
+fn holds(data: &Data, expression: &str, is_regex: bool) -> bool {
+    let fits = |value: &Data| {
+        let pattern = expression.to_lowercase();
+        let pattern = if is_regex { Pattern::regex(&pattern).ok() } else { Some(Pattern::Glob(pattern)) };
+        pattern.is_some_and(|pattern| pattern.matches(&value.to_string().to_lowercase()))
+    };
+    let below = |(key, rest)| match (key, data) {
+        ("*", Data::Map(map)) => map.values().any(|value| holds(value, rest, is_regex)),
+        _ => data.get(key).is_some_and(|value| holds(value, rest, is_regex)),
+    };
+    match data {
+        Data::Map(map) => map.keys().any(fits) || expression.split_once(':').is_some_and(below),
+        Data::List(items) => items.iter().any(|item| holds(item, expression, is_regex)),
+        scalar => fits(scalar),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+
+    use super::*;
+
+    struct Machine(&'static str);
+
+    impl Candidate for Machine {
+        fn id(&self) -> &str {
+            self.0
+        }
+
+        fn grain(&self, name: &str) -> Option<Data> {
+            json!({"os": "Debian", "ipv4": ["192.0.2.9"], "roles": ["web"], "fleetd": {"tags": [self.0]}})
+                .get(name)
+                .map(Data::from)
+        }
+
+        fn pillar(&self, name: &str) -> Option<Data> {
+            json!({"app": {"db": {"host": "a:b"}}}).get(name).map(Data::from)
+        }
+    }
+
+    fn matching(text: &str) -> Result<Vec<&'static str>, String> {
+        let groups = [("low", "L@s1,s2"), ("all", "N@low"), ("loop", "N@loop or N@loop")]
+            .map(|(name, text)| (name.into(), text.into()));
+        let target = Target::parse(text, &groups.into())?;
+        Ok(["s1", "s2", "s3"].into_iter().filter(|id| target.matches(&Machine(id))).collect())
+    }
+
+    #[test]
+    fn every_kind_matches_and_combines() {
+        for (text, expected) in [
+            ("N@all and not s2", "s1"),
+            ("(s1 or s2) and (not T@s1)", "s2"),
+            ("s1 or s2 and s3", "s1"),
+            ("s* not L@s1,s3", "s2"),
+            ("(E@s(1|3))", "s1 s3"),
+            ("E@1", ""),
+            ("G@os:deb* and G@roles:web and P@os:(red|deb) and s3", "s3"),
+            ("I@app:db:host:a:b and I@app:d* and I@app:*:host:a* and J@app:db:host:a.b and s1", "s1"),
+            ("S@192.0.2.0/24 and not S@192.0.2.1 and not S@::/0 and s2", "s2"),
+        ] {
+            assert_eq!(matching(text).unwrap().join(" "), expected, "{text}");
+        }
+        for text in ["", "s1 and", "(s1", "s1 s2", "X@a", "G@os", "N@nope", "N@loop", "E@(", "S@x", &"(".repeat(10_000)]
+        {
+            assert!(matching(text).is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn the_opposite_of_any_target_matches_the_rest(text in r"(s[12*?\[]|[LEGINS]@[a-z:,.*é]{1,4}|and|or|not|[()])( (s[12*]|T@s3|and|or|not|[()])){0,4}") {
+            if let Ok(matched) = matching(&text) {
+                prop_assert_eq!(matched.len() + matching(&format!("not ( {text} )")).unwrap().len(), 3);
+            }
+        }
     }
 }

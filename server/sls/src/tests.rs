@@ -24,7 +24,7 @@ pub(crate) fn subject() -> Subject {
 }
 
 pub(crate) fn compiler(files: &[(&str, &str)]) -> Compiler {
-    Compiler::new(Arc::new(MemoryTree::new(files)), Arc::new(OneSecret), false)
+    Compiler::new(Arc::new(MemoryTree::new(files)), Arc::new(OneSecret), Options::default())
 }
 
 fn compile_with(files: &[(&str, &str)], answers: &Answers) -> Result<Compiled, Stop> {
@@ -87,7 +87,7 @@ fn mistakes_have_a_file_a_line_and_a_hint() {
         ("/a:\n  file.managed:\n    - mode: 888", 3, "`mode`", "octal"),
         ("/a:\n  file.managed:\n    - source: salt://b.con", 3, "does not exist", "salt://b.conf"),
         ("/a:\n  file.managed:\n    - selinux: {}", 3, "does not support", "remove"),
-        ("/a:\n  file.managed:\n    - context:\n      a: 1", 4, "shares a list item", "two more spaces"),
+        ("/a:\n  file.managed:\n    - context:\n      a: 1", 4, "no argument `a`", "remove"),
         ("a:\n  cmd.run:\n    - require: [pkg: b]\nb: cmd.run", 3, "no state matches", "`cmd: b`"),
         ("a:\n  cmd.run: [require: [b]]\nb:\n  cmd.run: [require: [a]]", 4, "a → b → a", "remove"),
         ("a:\n  cmd.run: [watch: [b]]\nb: cmd.run", 2, "runs every time", "onchanges"),

@@ -4,7 +4,7 @@ use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::yaml::{Kind, Node};
 
 use crate::jinja::Renderer;
-use crate::target::Target;
+use crate::target::{Candidate, Nodegroups, Target};
 use crate::{Data, SlsName, Stop, Subject};
 
 pub(crate) struct Entry {
@@ -13,7 +13,31 @@ pub(crate) struct Entry {
     pub by_claim: bool,
 }
 
-pub(crate) fn matches(renderer: &Renderer, subject: &Subject, _pillar: &Data) -> Result<Vec<Entry>, Stop> {
+struct Machine<'a> {
+    subject: &'a Subject,
+    pillar: &'a Data,
+}
+
+impl Candidate for Machine<'_> {
+    fn id(&self) -> &str {
+        self.subject.id.as_str()
+    }
+
+    fn grain(&self, name: &str) -> Option<Data> {
+        self.subject.grains.get(name).map(Data::from)
+    }
+
+    fn pillar(&self, name: &str) -> Option<Data> {
+        self.pillar.get(name).cloned()
+    }
+}
+
+pub(crate) fn matches(
+    renderer: &Renderer,
+    subject: &Subject,
+    pillar: &Data,
+    nodegroups: &Nodegroups,
+) -> Result<Vec<Entry>, Stop> {
     if !renderer.templates().contains("top.sls") {
         return Ok(Vec::new());
     }
@@ -29,8 +53,8 @@ pub(crate) fn matches(renderer: &Renderer, subject: &Subject, _pillar: &Data) ->
                 .into());
         }
         for (expression, items) in targets.entries()? {
-            let (target, names) = read_entry(expression, items)?;
-            if target.matches(&(subject.id.as_str(), &subject.grains)) {
+            let (target, names) = read_entry(expression, items, nodegroups)?;
+            if target.matches(&Machine { subject, pillar }) {
                 let by_claim = rendered_from_claims
                     || target.grains().iter().any(|grain| !subject.trusted_grains.contains(*grain));
                 entries.extend(names.into_iter().map(|sls| Entry { sls, by_claim }));
@@ -40,7 +64,7 @@ pub(crate) fn matches(renderer: &Renderer, subject: &Subject, _pillar: &Data) ->
     Ok(entries)
 }
 
-fn read_entry(expression: &Node, items: &Node) -> Result<(Target, Vec<SlsName>), Diagnostic> {
+fn read_entry(expression: &Node, items: &Node, nodegroups: &Nodegroups) -> Result<(Target, Vec<SlsName>), Diagnostic> {
     let mut kind = "compound";
     let mut names = Vec::new();
     for item in items.items() {
@@ -49,5 +73,5 @@ fn read_entry(expression: &Node, items: &Node) -> Result<(Target, Vec<SlsName>),
             _ => names.push(SlsName { name: item.string()?, at: Some(item.at.clone()) }),
         }
     }
-    Ok((expression.read(|text| Target::of_kind(kind, text))?, names))
+    Ok((expression.read(|text| Target::of_kind(kind, text, nodegroups))?, names))
 }

@@ -3,8 +3,7 @@
 use fleetd_shared::JsonMap;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::service::Service;
-use fleetd_shared::signatures::{STATES, Standing, StateSignature};
-use fleetd_shared::state::RequisiteKind;
+use fleetd_shared::signatures::{REQUISITES, STATES, Standing, StateSignature};
 use fleetd_shared::text::{closest, did_you_mean};
 
 use crate::Data;
@@ -21,7 +20,7 @@ pub(crate) fn arguments(state: &Declaration, findings: &mut Vec<Diagnostic>) -> 
     let mut arguments = JsonMap::new();
     for (name, argument) in &state.arguments {
         match signature.standing(name) {
-            _ if name == "name" || name == "order" || RequisiteKind::parse(name).is_some() => {}
+            _ if name == "name" || name == "order" || REQUISITES.contains(&name.as_str()) => {}
             Standing::Known(kind) => {
                 let value = Data::from_node(&argument.value).map(|data| data.to_json());
                 let checked = value.and_then(|value| match kind.check(&value) {

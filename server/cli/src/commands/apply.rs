@@ -25,7 +25,7 @@ const OFFLINE_GRACE: Duration = Duration::from_secs(120);
 
 #[derive(Default, clap::Args)]
 pub struct Scope {
-    /// A glob, L@a,b, T@tag or G@grain:value [default: every machine]
+    /// A glob, or a compound target like 'T@web and not db-*' [default: every machine]
     target: Option<String>,
     /// Only this site's VMs
     #[arg(long)]

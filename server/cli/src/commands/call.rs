@@ -25,7 +25,7 @@ use crate::output::{self, Format, outcome};
     override_usage = "fleetd call [OPTIONS] TARGET FUNCTION [ARG]...\n       fleetd call --local [OPTIONS] FUNCTION [ARG]..."
 )]
 pub struct Args {
-    /// The target (a glob, L@a,b, T@tag or G@grain:value), the function, and its arguments, such as test=True
+    /// The target (a glob, or a compound target like 'T@web and not db-*'), the function, and its arguments, such as test=True
     #[arg(required = true, value_name = "WORD")]
     pub words: Vec<String>,
     /// Give up on a machine after this long
@@ -49,7 +49,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let work = Work::parse(call.clone()).map_err(bad_input)?;
     let client = context.client()?;
     let root = if work.needs_fleet_directory() { directory::find(context.directory.as_deref())? } else { None };
-    if let (Some(root), Work::Run { .. }) = (&root, work) {
+    if let (Some(root), Work::Run(_)) = (&root, work) {
         apply::commit_of(&client, root, args.force).await?;
     }
     let snapshot = match root {

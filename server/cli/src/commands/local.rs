@@ -10,7 +10,7 @@ use fleetd_agent::host::Host;
 use fleetd_agent::{DEFAULT_CONFIG_DIR, DEFAULT_DATA_DIR, LocalMachine, Machine};
 use fleetd_daemon::api::Outcome;
 use fleetd_daemon::config::user_state_dir;
-use fleetd_daemon::jobs::Work;
+use fleetd_daemon::jobs::{Query, Work};
 use fleetd_daemon::revision::Revision;
 use fleetd_daemon::secrets::SecretsKey;
 use fleetd_shared::diagnostic::{Diagnostic, Source};
@@ -84,7 +84,7 @@ fn load(context: &Context, flags: &Flags, work: &Work) -> Result<Revision> {
     } else {
         None
     };
-    if root.is_none() && flags.file_root.is_empty() && !matches!(work, Work::Grains) {
+    if root.is_none() && flags.file_root.is_empty() && !matches!(work, Work::Show(Query::Grains, _)) {
         return Err(bad_input("there are no states here; change to the fleet directory, or pass -C or --file-root"));
     }
     let mut directory = root.as_deref().map(FleetDirectory::read).transpose()?.unwrap_or_default();
@@ -94,7 +94,7 @@ fn load(context: &Context, flags: &Flags, work: &Work) -> Result<Revision> {
         }
     }
     // A run must never write a placeholder, or compare one with the real secret, so it gets a key that opens nothing.
-    let runs = matches!(work, Work::Run { .. });
+    let runs = matches!(work, Work::Run(_));
     let key = flags.identity.as_deref().map(SecretsKey::load).transpose()?.or_else(|| runs.then(SecretsKey::generate));
     Revision::load(Arc::new(directory), key.as_ref()).map_err(exit::mistakes)
 }
@@ -114,30 +114,30 @@ fn read_grains(path: &Path) -> Result<JsonMap> {
 fn perform(
     machine: &LocalMachine,
     revision: &Revision,
-    subject: fleetd_sls::Subject,
+    mut subject: fleetd_sls::Subject,
     work: Work,
     is_fleets_tree: bool,
 ) -> Result<Outcome> {
-    let compile =
-        |selection: &Selection| with_host(machine, |answers| revision.compiler.compile(&subject, selection, answers));
-    let value = |value| Outcome::Value { value, success: true };
+    let compiler = &revision.compiler;
     Ok(match work {
         Work::Host(call) => machine.call(&call).into(),
-        Work::Grains => value(subject.grains.into()),
-        Work::ShowStates => {
-            compile(&Selection::Highstate).map_or_else(Outcome::Mistakes, |compiled| value(compiled.sls_names().into()))
+        Work::Show(query, pillar) => {
+            subject.pillar.extend(pillar);
+            let shown = with_host(machine, |answers| query.answer(compiler, &subject, answers));
+            shown.map_or_else(Outcome::Mistakes, |value| Outcome::Value { value, success: true })
         }
-        Work::Run { selection, test } => {
+        Work::Run(wanted) => {
+            subject.pillar.extend(wanted.pillar.clone());
             let turn = machine.wait_for_turn()?;
-            compile(&selection).map_or_else(Outcome::Mistakes, |mut compiled| {
-                let is_highstate = matches!(selection, Selection::Highstate);
-                if is_highstate && compiled.states.is_empty() {
+            let compiled = with_host(machine, |answers| compiler.compile(&subject, &wanted.selection, answers));
+            compiled.map_or_else(Outcome::Mistakes, |mut compiled| {
+                if matches!(wanted.selection, Selection::Highstate) && compiled.states.is_empty() {
                     return Outcome::Error(format!("top.sls gives {} no states; check it, or pass --id", subject.id));
                 }
                 let run = StateRun {
                     states: std::mem::take(&mut compiled.states),
-                    test,
-                    full: is_highstate && is_fleets_tree,
+                    test: wanted.test,
+                    full: wanted.is_full() && is_fleets_tree,
                 };
                 let mut session = InProcess { machine, revision, compiled, results: Vec::new() };
                 machine.run(&turn, &run, &mut session);

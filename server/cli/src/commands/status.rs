@@ -10,7 +10,7 @@ use crate::output::{ago, indent, table, word};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A glob, L@a,b, T@tag or G@grain:value [default: every machine]
+    /// A glob, or a compound target like 'T@web and not db-*' [default: every machine]
     target: Option<String>,
 }
 

@@ -4,10 +4,9 @@ use std::convert::Infallible;
 
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::text::abridge;
-use fleetd_sls::Selection;
 use jiff::Timestamp;
 
-use super::run;
+use super::{Run, run};
 use crate::api::{Outcome, RunSummary};
 use crate::links::Link;
 use crate::machines::LastRun;
@@ -25,7 +24,7 @@ pub(crate) async fn converge(server: &Server, link: &Link) -> anyhow::Result<Inf
         let last = server.runs.get(&link.id);
         let has_booted = std::mem::take(&mut just_linked) && last.as_ref().is_none_or(|last| last.boot != link.boot);
         if server.revisions.of(&link.id).is_some_and(|assigned| has_booted || assigned.is_due(last.as_deref())) {
-            Box::pin(run::run_in_turn(server, link, None, Selection::Highstate, false)).await;
+            Box::pin(run::run_in_turn(server, link, None, Run::highstate(false))).await;
         }
     }
 }

@@ -11,16 +11,14 @@ use std::time::Duration;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::units::show_duration;
-use fleetd_sls::Selection;
 use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::mpsc;
 
 pub(crate) use self::convergence::converge;
-pub use self::work::Work;
+pub use self::work::{Query, Run, Work};
 use crate::api::{CallEvent, CallRequest, Outcome};
 use crate::error::{Error, Result};
 use crate::links::Link;
-use crate::machines::parse_target;
 use crate::revision::Revision;
 use crate::server::Server;
 
@@ -39,10 +37,14 @@ pub(crate) async fn call(server: Arc<Server>, request: CallRequest) -> Result<mp
         Some(snapshot) => Some(server.revisions.open(snapshot).await?),
         None => None,
     };
-    if let (Some(working_copy), Work::Run { .. }, false) = (&working_copy, &work, request.force) {
+    if let (Some(working_copy), Work::Run(_), false) = (&working_copy, &work, request.force) {
         server.revisions.refuse_other_fleet(working_copy)?;
     }
-    let targets = server.select(server.accepted_ids(), &parse_target(&request.target)?, working_copy.as_ref());
+    let targets = server.select(
+        server.accepted_ids(),
+        &server.parse_target(&request.target, working_copy.as_ref())?,
+        working_copy.as_ref(),
+    );
     if targets.is_empty() {
         return Err(Error::Invalid(format!("no accepted machine matches `{}`; see `fleetd-key list`", request.target)));
     }
@@ -100,19 +102,19 @@ pub(crate) fn dispatch(server: Arc<Server>, targets: Vec<NodeId>, job: Job) -> i
 async fn perform(server: Arc<Server>, link: Arc<Link>, job: Job) -> Outcome {
     let own = server.revisions.of_or_empty(&link.id);
     let revision = job.working_copy.clone().unwrap_or_else(|| own.clone());
-    let subject = || {
-        server.subject(&link.id, &revision, server.facts.get(&link.id).map(|facts| facts.grains()).unwrap_or_default())
-    };
     let mut outcome = match job.work {
         Work::Host(call) => exchange::call(&link, &call).await.map_or_else(Outcome::from, Outcome::from),
-        Work::Grains => Outcome::Value { value: subject().grains.into(), success: true },
-        Work::ShowStates => {
-            match Box::pin(run::compile(&server, &link, &revision, subject(), Selection::Highstate)).await {
-                Ok(compiled) => Outcome::Value { value: compiled.sls_names().into(), success: true },
-                Err(halt) => halt.into(),
-            }
+        Work::Show(query, pillar) => {
+            let mut subject = server.subject(
+                &link.id,
+                &revision,
+                server.facts.get(&link.id).map(|facts| facts.grains()).unwrap_or_default(),
+            );
+            subject.pillar.extend(pillar);
+            let shown = Box::pin(run::show(&server, &link, revision.clone(), subject, query)).await;
+            shown.map_or_else(Outcome::from, |value| Outcome::Value { value, success: true })
         }
-        Work::Run { selection, test } => Box::pin(run::run(&server, &link, job.working_copy, selection, test)).await,
+        Work::Run(wanted) => Box::pin(run::run(&server, &link, job.working_copy, wanted)).await,
     };
     revision.mask(&mut outcome);
     own.mask(&mut outcome);

@@ -9,21 +9,15 @@ use fleetd_shared::state::{StateResult, StateRun};
 use fleetd_shared::wire::{Json, Reply, Request, WireError};
 use fleetd_sls::{Answers, Body, Compiled, Selection, Stop, Subject};
 
-use super::convergence;
 use super::exchange::{self, Exchange, Halt};
+use super::{Query, Run, convergence};
 use crate::api::Outcome;
 use crate::links::{self, Link};
 use crate::revision::Revision;
 use crate::server::Server;
 
 /// A full, real run of the machine's own revision is recorded as its last run.
-pub(super) async fn run(
-    server: &Server,
-    link: &Link,
-    working_copy: Option<Arc<Revision>>,
-    selection: Selection,
-    test: bool,
-) -> Outcome {
+pub(super) async fn run(server: &Server, link: &Link, working_copy: Option<Arc<Revision>>, wanted: Run) -> Outcome {
     let Ok(_place) = link.run_queue.try_acquire() else {
         return Outcome::Error(format!(
             "{} state runs are already waiting for this machine; try again later",
@@ -31,27 +25,24 @@ pub(super) async fn run(
         ));
     };
     let _turn = link.run_turn.lock().await;
-    run_in_turn(server, link, working_copy, selection, test).await
+    run_in_turn(server, link, working_copy, wanted).await
 }
 
 pub(super) async fn run_in_turn(
     server: &Server,
     link: &Link,
     working_copy: Option<Arc<Revision>>,
-    selection: Selection,
-    test: bool,
+    wanted: Run,
 ) -> Outcome {
     let _slot = server.running.acquire().await;
     let assigned = server.revisions.of(&link.id);
     let Some(revision) = working_copy.or_else(|| Some(assigned.as_ref()?.revision.clone())) else {
         return Outcome::Error("no revision has been published for this machine; run this in the fleet directory, or `fleetd publish` there".into());
     };
-    let full = matches!(selection, Selection::Highstate);
-    let mut outcome =
-        execute(server, link, &revision, selection, test).await.map_or_else(Outcome::from, Outcome::States);
+    let is_recorded = wanted.is_full() && !wanted.test;
+    let mut outcome = execute(server, link, &revision, wanted).await.map_or_else(Outcome::from, Outcome::States);
     revision.mask(&mut outcome);
-    if let Some(assigned) = assigned.filter(|assigned| full && !test && assigned.revision.snapshot == revision.snapshot)
-    {
+    if let Some(assigned) = assigned.filter(|assigned| is_recorded && assigned.revision.snapshot == revision.snapshot) {
         convergence::record(server, link, &assigned, &outcome).await;
     }
     outcome
@@ -61,13 +52,13 @@ async fn execute(
     server: &Server,
     link: &Link,
     revision: &Arc<Revision>,
-    selection: Selection,
-    test: bool,
+    wanted: Run,
 ) -> Result<Vec<StateResult>, Halt> {
     let mut exchange = Exchange::open(link, &Request::BeginRun).await?;
     let Reply::Ready { grains } = exchange.next().await? else { return Err(WireError::Unexpected.into()) };
-    let subject = server.subject(&link.id, revision, links::take_grains(server, link, &grains).await?);
-    let full = matches!(selection, Selection::Highstate);
+    let mut subject = server.subject(&link.id, revision, links::take_grains(server, link, &grains).await?);
+    let (full, Run { selection, test, pillar }) = (wanted.is_full(), wanted);
+    subject.pillar.extend(pillar);
     let mut compiled = compile(server, link, revision, subject, selection).await?;
     let states = std::mem::take(&mut compiled.states);
     exchange.say(&Request::Run(Json::new(&StateRun { states, test, full }))).await?;
@@ -120,7 +111,20 @@ async fn send_file(server: &Server, exchange: &mut Exchange, body: Option<&Body>
     exchange.say(&Request::File(Err(refusal))).await
 }
 
-pub(super) async fn compile(
+pub(super) async fn show(
+    server: &Server,
+    link: &Link,
+    revision: Arc<Revision>,
+    subject: Subject,
+    query: Query,
+) -> Result<serde_json::Value, Halt> {
+    let answer = |(revision, subject, query): &mut (Arc<Revision>, Subject, Query), answers: &Answers| {
+        query.answer(&revision.compiler, subject, answers)
+    };
+    with_host(server, link, (revision, subject, query), answer).await?.1.map_err(Halt::Mistakes)
+}
+
+async fn compile(
     server: &Server,
     link: &Link,
     revision: &Arc<Revision>,

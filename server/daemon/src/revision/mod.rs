@@ -13,7 +13,7 @@ use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::tree::Tree;
-use fleetd_sls::{Compiler, SlsName, Subject};
+use fleetd_sls::{Compiler, Options, SlsName, Subject};
 use serde_json::json;
 
 pub(crate) use self::history::{Assigned, Revisions};
@@ -39,7 +39,9 @@ impl Revision {
             (fleet, secrets) => return Err(fleet.err().into_iter().flatten().chain(secrets.err()).collect()),
         };
         let vault = Arc::new(Vault::open(&secrets, key));
-        let compiler = Compiler::new(tree.clone(), vault.clone(), fleet.settings.trust_grains);
+        let options =
+            Options { trust_grains: fleet.settings.trust_grains, nodegroups: fleet.settings.nodegroups.clone() };
+        let compiler = Compiler::new(tree.clone(), vault.clone(), options);
         Ok(Self { snapshot: None, tree, fleet, vault, compiler })
     }
 

@@ -18,7 +18,6 @@ pub(crate) use self::planning::plan;
 pub(crate) use self::record::{Progress, VmRecord};
 use crate::api::{DestroyRequest, VmInfo};
 use crate::error::{Error, Result};
-use crate::machines::parse_target;
 use crate::server::Server;
 
 pub(crate) fn revisions_in_use(server: &Server) -> BTreeSet<u64> {
@@ -66,10 +65,11 @@ pub(crate) async fn called_home(server: &Server, id: &NodeId) -> Result<()> {
 
 /// Lists the VMs that a target means. With the instances from such a list, starts destroying those.
 pub(crate) async fn destroy(server: Arc<Server>, request: DestroyRequest, author: String) -> Result<Vec<VmInfo>> {
-    let target = parse_target(&request.target)?;
+    let target = server.parse_target(&request.target, None)?;
     if !target.grains().is_empty() {
         return Err(Error::Invalid(
-            "`destroy` does not select by grain, which a machine can lie about; use a name, a glob or T@tag".into(),
+            "`destroy` does not select by grain or pillar, which a machine can lie about; use a name, a glob or T@tag"
+                .into(),
         ));
     }
     let _turn = server.applying.lock().await;

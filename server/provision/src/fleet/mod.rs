@@ -21,7 +21,7 @@ pub use self::site::{Credential, LocalSite, ProxmoxSite, Site, SnippetPath, Snip
 
 pub const FLEET_FILE: &str = "fleet.yaml";
 
-const SETTINGS: &[&str] = &["fleet", "discovery", "pillar"];
+const SETTINGS: &[&str] = &["fleet", "discovery", "pillar", "nodegroups"];
 const SECTIONS: &[&str] = &["sites", "networks", "templates", "flavors", "profiles", "vms", "hosts"];
 
 #[derive(Debug, Default)]

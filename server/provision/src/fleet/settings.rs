@@ -1,4 +1,4 @@
-//! What holds for the whole fleet: `fleet:`, `discovery:` and `pillar:`.
+//! What holds for the whole fleet: `fleet:`, `discovery:`, `pillar:` and `nodegroups:`.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use fleetd_shared::JsonMap;
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
-use fleetd_shared::names::is_dns_name;
+use fleetd_shared::names::{is_dns_name, is_name};
 use fleetd_shared::service::Service;
 use fleetd_shared::yaml::Node;
 use ipnet::IpNet;
@@ -23,6 +23,8 @@ pub struct Settings {
     pub roots: Roots,
     pub trust_grains: bool,
     pub discovery: Discovery,
+    /// Compound targets by name.
+    pub nodegroups: BTreeMap<String, String>,
 }
 
 /// Folders that stand for `states/` and `pillar/`, as written. The first that has a file wins.
@@ -68,6 +70,14 @@ impl Settings {
         if let Some(pillar) = document.get("pillar") {
             settings.trust_grains =
                 pillar.fields(&["trust_grains"])?.optional("trust_grains", Node::flag)?.unwrap_or(false);
+        }
+        for (name, definition) in document.get("nodegroups").map_or(Ok(&[][..]), Node::entries)? {
+            let words: Vec<&str> = definition.items().iter().map(Node::text).collect::<Result<_, _>>()?;
+            // As in Salt, a list is either plain ids or the words of a compound target.
+            let are_ids = words.iter().all(|word| is_name(word) && !["and", "or", "not"].contains(word));
+            settings
+                .nodegroups
+                .insert(name.string()?, if are_ids { format!("L@{}", words.join(",")) } else { words.join(" ") });
         }
         if let Some(discovery) = document.get("discovery") {
             let discovery = discovery.fields(&["allow", "services"])?;

@@ -1,17 +1,16 @@
 //! Salt's filters, and Jinja's where minijinja's differ from Python's.
 
 use fleetd_shared::diagnostic::Source;
-use fleetd_shared::yaml::{self, Node};
 use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, State, Value};
 
 use super::arguments::bind;
-use super::objects::to_data;
-use super::{Outcome, salt, serialize, strings};
+use super::objects::{Dict, items, to_data};
+use super::{Outcome, dump, salt, salt_filters, serialize, strings};
 use crate::Data;
 
 /// The filtered value is the first argument.
-type Filter = fn(&[Value]) -> Outcome;
+pub(super) type Filter = fn(&[Value]) -> Outcome;
 
 const FILTERS: &[(&str, Filter)] = &[
     ("d", default),
@@ -21,9 +20,10 @@ const FILTERS: &[(&str, Filter)] = &[
     ("load_json", |arguments| load(arguments, "json")),
     ("load_text", |arguments| load(arguments, "text")),
     ("load_yaml", |arguments| load(arguments, "yaml")),
+    ("random", random),
     ("replace", replace),
     ("to_bool", to_bool),
-    ("tojson", |arguments| json(arguments, false)),
+    ("tojson", tojson),
     ("traverse", traverse),
     ("yaml", yaml),
     ("yaml_dquote", yaml_dquote),
@@ -32,14 +32,20 @@ const FILTERS: &[(&str, Filter)] = &[
 
 const BUILT_IN: &str = "abs attr batch capitalize count dictsort escape first float format groupby int items join last \
                         length list lower map max min reject rejectattr reverse round select selectattr slice sort \
-                        string sum title trim unique upper";
+                        string sum title trim upper";
 
 pub(super) fn names() -> Vec<String> {
-    FILTERS.iter().map(|(name, _)| *name).chain(BUILT_IN.split(' ')).map(String::from).collect()
+    FILTERS
+        .iter()
+        .chain(salt_filters::FILTERS)
+        .map(|(name, _)| *name)
+        .chain(BUILT_IN.split(' '))
+        .map(String::from)
+        .collect()
 }
 
 pub(super) fn register(environment: &mut Environment<'static>) {
-    for (name, filter) in FILTERS {
+    for (name, filter) in FILTERS.iter().chain(salt_filters::FILTERS) {
         environment.add_filter(*name, move |state: &State, arguments: Rest<ValueOrKwargs>| {
             let result = filter(&arguments.into_values())?;
             state.consume_fuel(result.as_str().map_or(0, str::len) as u64 / 16).map(|()| result)
@@ -50,6 +56,17 @@ pub(super) fn register(environment: &mut Environment<'static>) {
     });
     environment.add_test("iterable", |value: &Value| {
         value.as_str().is_some() || (value.as_object().is_some() && value.try_iter().is_ok())
+    });
+    environment.add_test("match", |arguments: Rest<ValueOrKwargs>| {
+        salt_filters::groups(&arguments.into_values(), true).map(|found| !found.is_none())
+    });
+    // Macros are the only mappings with a `caller`, and functions the only plain objects.
+    environment.add_test("callable", |value: &Value| {
+        let is_macro = || {
+            value.downcast_object_ref::<Dict>().is_none()
+                && value.get_attr("caller").is_ok_and(|caller| !caller.is_undefined())
+        };
+        value.kind() == ValueKind::Plain || is_macro()
     });
     environment.add_test("list", |value: &Value| value.kind() == ValueKind::Seq && !value.is_tuple());
 }
@@ -75,6 +92,13 @@ fn indent(arguments: &[Value]) -> Outcome {
     Ok(lines.collect::<Vec<_>>().join("\n").into())
 }
 
+fn random(arguments: &[Value]) -> Outcome {
+    let [choices] = bind(arguments, ["seq"])?;
+    let choices = items(choices.required()?)?;
+    let pick = usize::from_ne_bytes(fleetd_shared::digest::random()).checked_rem(choices.len());
+    Ok(pick.map_or(Value::UNDEFINED, |index| choices[index].clone()))
+}
+
 fn replace(arguments: &[Value]) -> Outcome {
     let [text, old, new, count] = bind(arguments, ["s", "old", "new", "count"])?;
     let [text, old, new] = [text.required()?, old.required()?, new.required()?].map(Value::to_string);
@@ -96,16 +120,17 @@ fn json(arguments: &[Value], sorts_by_default: bool) -> Outcome {
     Ok(serialize::json(&data, indent.map(|indent| indent.clamp(0, 64) as usize)).into())
 }
 
+/// Safe inside HTML, as Jinja's is.
+fn tojson(arguments: &[Value]) -> Outcome {
+    let escape = |c: char| if "<>&'".contains(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
+    Ok(json(arguments, false)?.to_string().chars().map(escape).collect::<String>().into())
+}
+
 fn yaml(arguments: &[Value]) -> Outcome {
     let [value, flow_style] = bind(arguments, ["value", "flow_style"])?;
     let mut data = to_data(value.required()?)?;
     serialize::sort_keys(&mut data);
-    Ok(if flow_style.flag(true) {
-        serialize::yaml_flow(&data)
-    } else {
-        yaml::emit(&Node::from_json(&data.to_json())).trim_end().into()
-    }
-    .into())
+    Ok(dump::yaml(&data, flow_style.flag(true)).into())
 }
 
 fn yaml_dquote(arguments: &[Value]) -> Outcome {
@@ -117,7 +142,7 @@ fn yaml_encode(arguments: &[Value]) -> Outcome {
     let [value] = bind(arguments, ["data"])?;
     match to_data(value.required()?)? {
         Data::Text(_) => yaml_dquote(arguments),
-        other => Ok(serialize::yaml_flow(&other).into()),
+        other => Ok(dump::yaml(&other, true).into()),
     }
 }
 

@@ -4,13 +4,16 @@
 //! ones, and [`rewrite`] routes its values through [`objects`], which can be changed in place as Python's can.
 
 mod arguments;
+mod dump;
 mod errors;
 mod filters;
+mod merging;
 mod methods;
 mod objects;
 mod prepass;
 mod rewrite;
 mod salt;
+mod salt_filters;
 mod scope;
 mod serialize;
 mod strings;

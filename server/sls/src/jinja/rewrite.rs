@@ -2,6 +2,7 @@
 //!
 //! - whatever can make a list or a dict goes through `__own`, so that the result can be changed in place;
 //! - `%` goes through `__percent`, which formats strings;
+//! - `in salt` asks the list of functions, because `salt` itself answers to any name;
 //! - imports and includes go through `__enter` and `__leave`, which track the current file.
 
 use std::fmt::Write;
@@ -222,6 +223,9 @@ impl Printer<'_> {
                 self.push(if matches!(unary.op, UnaryOpKind::Not) { "(not " } else { "(-" }).expr(&unary.expr).push(")")
             }
             Expr::BinOp(binary) => match binary.op {
+                BinOpKind::In if matches!(&binary.right, Expr::Var(name) if name.id == "salt") => {
+                    self.push("(").expr(&binary.left).push(" in __functions)")
+                }
                 BinOpKind::Rem => self.push("__percent(").expr(&binary.left).push(", ").expr(&binary.right).push(")"),
                 BinOpKind::Add | BinOpKind::Mul => self.push("__own(").chain(expr, binary.op).push(")"),
                 _ => self.push("(").chain(expr, binary.op).push(")"),

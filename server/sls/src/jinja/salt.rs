@@ -1,5 +1,7 @@
 //! `salt['x.y']` and `salt.x.y`: functions that the server answers itself, and questions for the machine.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use fleetd_shared::signatures::{FunctionSignature, HOST_FUNCTIONS};
@@ -11,26 +13,44 @@ use minijinja::{State, Value};
 
 use super::arguments::{self, bind};
 use super::errors::{ask, fail};
-use super::objects::{Dict, items, pairs, to_data, to_value};
+use super::merging::{self, deep_copy, merge_into};
+use super::objects::{Dict, List, items, to_data, to_value};
 use super::scope::Session;
-use super::{Outcome, Powers};
+use super::{Outcome, Powers, dump, serialize};
 
 type Function = fn(&Session, &[Value]) -> Outcome;
 
 const FUNCTIONS: &[(&str, Function)] = &[
     ("config.get", config_get),
+    ("config.option", config_get),
+    ("cp.list_master", |session, arguments| list_files(session, arguments, false)),
+    ("cp.list_master_dirs", |session, arguments| list_files(session, arguments, true)),
+    ("defaults.merge", |_, arguments| merging::defaults_merge(arguments)),
+    ("file.basename", |_, arguments| split_path(arguments).map(|(_, name)| name)),
+    ("file.dirname", |_, arguments| split_path(arguments).map(|(directory, _)| directory)),
+    ("file.join", |_, arguments| {
+        Ok(arguments.iter().map(Value::to_string).collect::<PathBuf>().to_string_lossy().into())
+    }),
     ("grains.filter_by", |session, arguments| filter_by(&session.grains, arguments)),
     ("grains.get", grains_get),
     ("grains.items", |session, _| Ok(session.grains.clone())),
+    ("log.debug", discard),
+    ("log.error", discard),
+    ("log.info", discard),
+    ("log.warning", discard),
     ("pillar.get", pillar_get),
     ("pillar.items", |session, _| Ok(session.pillar.clone())),
+    ("slsutil.merge", |_, arguments| merging::slsutil_merge(arguments)),
+    ("slsutil.serialize", |_, arguments| serialize_as(arguments)),
+    ("slsutil.update", |_, arguments| merging::slsutil_update(arguments)),
+    ("status.time", |_, arguments| time(arguments)),
 ];
 
 pub(super) fn root(session: &Arc<Session>) -> Value {
     Value::from_object(Name { session: session.clone(), name: String::new() })
 }
 
-fn names() -> impl Iterator<Item = &'static str> {
+pub(super) fn names() -> impl Iterator<Item = &'static str> {
     FUNCTIONS.iter().map(|(name, _)| *name).chain(HOST_FUNCTIONS.iter().map(|function| function.name))
 }
 
@@ -122,32 +142,59 @@ pub(super) fn traverse(data: &Value, key: &Value, delimiter: &str) -> Option<Val
     parts.iter().try_fold(data.clone(), |value, part| step(&value, part))
 }
 
-/// Changes `base` in place: dicts merge at every depth, and anything else is replaced.
-fn merge_into(base: &Value, update: &Value) -> Outcome<()> {
-    let (Some(dict), ValueKind::Map) = (base.downcast_object_ref::<Dict>(), update.kind()) else {
-        return Err(fail(format!("only dicts can be merged, not a {} and a {}", base.kind(), update.kind())));
-    };
-    pairs(update)?.into_iter().try_for_each(|(key, value)| match dict.get(&key) {
-        Some(present) if present.kind() == ValueKind::Map && value.kind() == ValueKind::Map => {
-            merge_into(&present, &value)
-        }
-        _ => dict.insert(key, &value),
-    })
+/// A template's log lines may hold pillar, which the server's log must not.
+fn discard(_: &Session, _: &[Value]) -> Outcome {
+    Ok(true.into())
 }
 
-fn deep_copy(value: &Value) -> Outcome {
-    to_data(value).map(|data| to_value(&data))
+/// The server's clock, in UTC.
+fn time(arguments: &[Value]) -> Outcome {
+    let [format] = bind(arguments, ["format"])?;
+    let text = jiff::fmt::strtime::format(format.text_or("%A, %d. %B %Y %I:%M%p")?, jiff::Timestamp::now());
+    text.map(Value::from).map_err(|error| fail(error.to_string()))
+}
+
+fn split_path(arguments: &[Value]) -> Outcome<(Value, Value)> {
+    let [path] = bind(arguments, ["path"])?;
+    let path = path.text()?;
+    let (directory, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+    Ok((
+        Some(directory.trim_end_matches('/')).filter(|trimmed| !trimmed.is_empty()).unwrap_or(directory).into(),
+        name.into(),
+    ))
+}
+
+fn list_files(session: &Session, arguments: &[Value], directories: bool) -> Outcome {
+    let [_, prefix] = bind(arguments, ["saltenv", "prefix"])?;
+    let (paths, prefix) = (session.templates.paths(), prefix.text_or("")?);
+    let folders = || paths.iter().flat_map(|path| path.match_indices('/').map(|(slash, _)| &path[..slash])).collect();
+    let listed: BTreeSet<&str> = if directories { folders() } else { paths.iter().copied().collect() };
+    Ok(List::value(listed.into_iter().filter(|path| path.starts_with(prefix)).map(Value::from)))
+}
+
+fn serialize_as(arguments: &[Value]) -> Outcome {
+    let [format, value, flow, _] = bind(arguments, ["serializer", "obj", "default_flow_style", "allow_unicode"])?;
+    let mut data = to_data(value.required()?)?;
+    match format.text()? {
+        "json" => Ok(serialize::json(&data, None).into()),
+        "yaml" if flow.some().is_some() => {
+            serialize::sort_keys(&mut data);
+            Ok(dump::yaml(&data, flow.flag(false)).into())
+        }
+        _ => Err(fail("this serializer is not supported; use json, or yaml with default_flow_style")),
+    }
 }
 
 fn pillar_get(session: &Session, arguments: &[Value]) -> Outcome {
-    let [key, default, merge, delimiter] = bind(arguments, ["key", "default", "merge", "delimiter"])?;
+    let [key, default, merge, lists, delimiter] =
+        bind(arguments, ["key", "default", "merge", "merge_nested_lists", "delimiter"])?;
     let default = default.or("");
-    match traverse(&session.pillar, key.required()?, delimiter.text_or(":")?) {
-        Some(found) if merge.flag(false) && found.kind() == ValueKind::Map && default.kind() == ValueKind::Map => {
-            let merged = deep_copy(&default)?;
-            merge_into(&merged, &found).map(|()| merged)
-        }
-        found => Ok(found.unwrap_or(default)),
+    let found = traverse(&session.pillar, key.required()?, delimiter.text_or(":")?);
+    match (found, default.kind()) {
+        (Some(found), kind) if !merge.flag(false) || found.kind() != kind => Ok(found),
+        (Some(found), ValueKind::Map) => merge_into(deep_copy(&default)?, &found, lists.flag(false)),
+        (Some(found), ValueKind::Seq) => merging::join_lists(&default, &found),
+        (found, _) => Ok(found.unwrap_or(default)),
     }
 }
 
@@ -156,13 +203,20 @@ fn grains_get(session: &Session, arguments: &[Value]) -> Outcome {
     Ok(traverse(&session.grains, key.required()?, delimiter.text_or(":")?).unwrap_or_else(|| default.or("")))
 }
 
+/// Options beat grains, and grains beat pillar.
 fn config_get(session: &Session, arguments: &[Value]) -> Outcome {
-    let [key, default, delimiter] = bind(arguments, ["key", "default", "delimiter"])?;
+    let [key, default, delimiter, merge] = bind(arguments, ["key", "default", "delimiter", "merge"])?;
     let (key, delimiter) = (key.required()?, delimiter.text_or(":")?);
-    let found = [&session.opts, &session.grains, &session.pillar]
+    let mut found = [&session.opts, &session.grains, &session.pillar]
         .into_iter()
-        .find_map(|source| traverse(source, key, delimiter));
-    Ok(found.unwrap_or_else(|| default.or("")))
+        .filter_map(|source| traverse(source, key, delimiter));
+    let Some(first) = found.next() else { return Ok(default.or("")) };
+    if merge.text_or("overwrite")? == "overwrite" || first.kind() != ValueKind::Map {
+        return Ok(first);
+    }
+    found
+        .filter(|lower| lower.kind() == ValueKind::Map)
+        .try_fold(first, |upper, lower| merge_into(deep_copy(&lower)?, &upper, false))
 }
 
 /// Picks the entry of a table whose key matches a grain.
@@ -179,14 +233,12 @@ fn filter_by(grains: &Value, arguments: &[Value]) -> Outcome {
     let mut chosen = values.iter().find_map(matching).or_else(|| entry(&default.or("default")));
     if let Some(base) = base.some().and_then(entry) {
         chosen = Some(match chosen {
-            Some(chosen) if base.kind() == ValueKind::Map => {
-                deep_copy(&base).and_then(|base| merge_into(&base, &chosen).map(|()| base))?
-            }
+            Some(chosen) if base.kind() == ValueKind::Map => merge_into(deep_copy(&base)?, &chosen, false)?,
             chosen => chosen.unwrap_or(base),
         });
     }
     match (chosen, merge.some().filter(|merge| merge.is_true())) {
-        (Some(chosen), Some(merge)) => merge_into(&chosen, &deep_copy(merge)?).map(|()| chosen),
+        (Some(chosen), Some(merge)) => merge_into(chosen, &deep_copy(merge)?, false),
         (chosen, merge) => Ok(chosen.or_else(|| merge.cloned()).into()),
     }
 }

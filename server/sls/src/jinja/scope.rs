@@ -33,7 +33,8 @@ impl Session {
     pub fn new(templates: Arc<Templates>, subject: &Subject, pillar: &Data, powers: Powers) -> Self {
         let claims = Arc::new(Claims { trusted: subject.trusted_grains.clone(), read: AtomicBool::new(false) });
         let grains = subject.grains.iter().map(|(name, grain)| (name.into(), to_value(&grain.into())));
-        let opts = [("id", subject.id.as_str()), ("saltenv", "base")].map(|(name, value)| (name.into(), value.into()));
+        let opts = [("id", subject.id.as_str()), ("saltenv", "base"), ("__cli", "salt-minion")]
+            .map(|(name, value)| (name.into(), value.into()));
         Self {
             templates,
             grains: Dict::watched(grains.collect(), claims.clone()),
@@ -149,6 +150,7 @@ impl Object for Scope {
             "pillar" => Some(session.pillar.clone()),
             "opts" => Some(session.opts.clone()),
             "salt" => Some(salt::root(session)),
+            "__functions" => Some(salt::names().collect()),
             "saltenv" => Some("base".into()),
             _ if FILE_VARIABLES.contains(&name) => Some(self.file_variable(name)),
             _ if SLS_VARIABLES.contains(&name) => self.sls_variable(name),

@@ -37,12 +37,12 @@ pub(super) fn sort_keys(data: &mut Data) {
 /// Python's `json.dumps`.
 pub(super) fn json(data: &Data, indent: Option<usize>) -> String {
     fn write(data: &Data, indent: Option<usize>, depth: usize, out: &mut String) {
-        let (brackets, children): (_, Vec<(Option<&Data>, &Data)>) = match data {
-            Data::List(items) => (['[', ']'], items.iter().map(|item| (None, item)).collect()),
-            Data::Map(map) => (['{', '}'], map.iter().map(|(key, value)| (Some(key), value)).collect()),
-            Data::Text(text) => return json_string(text, out),
-            Data::Float(number) => return out.push_str(&float_text(*number)),
-            scalar => return out.push_str(&scalar.to_json().to_string()),
+        let Some((brackets, children)) = data.children() else {
+            return match data {
+                Data::Text(text) => json_string(text, out),
+                Data::Float(number) => out.push_str(&float_text(*number)),
+                scalar => out.push_str(&scalar.to_json().to_string()),
+            };
         };
         let new_line = |depth: usize| indent.map(|indent| format!("\n{}", " ".repeat(indent * depth)));
         out.push(brackets[0]);
@@ -70,18 +70,5 @@ fn json_string(text: &str, out: &mut String) {
         } else {
             out.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
         }
-    }
-}
-
-/// YAML on one line.
-pub(super) fn yaml_flow(data: &Data) -> String {
-    match data {
-        Data::Text(text) => yaml::quote(text),
-        Data::List(items) => format!("[{}]", items.iter().map(yaml_flow).collect::<Vec<_>>().join(", ")),
-        Data::Map(map) => {
-            let entries = map.iter().map(|(key, value)| format!("{}: {}", yaml_flow(key), yaml_flow(value)));
-            format!("{{{}}}", entries.collect::<Vec<_>>().join(", "))
-        }
-        scalar => json(scalar, None),
     }
 }

@@ -36,7 +36,7 @@ fn templates_behave_as_in_python() {
         ("{% for k, v in {'b': 1, 'a': 2}.items() %}{{ k }}{{ v }}{% else %}no{% endfor %}", "b1a2"),
         (
             "{{ {'b': 1, 'a': 'é'} | json }} {{ {'b': [], 'a': 'no'} | yaml }}",
-            r#"{"a": "\u00e9", "b": 1} {a: "no", b: []}"#,
+            r#"{"a": "\u00e9", "b": 1} {a: 'no', b: []}"#,
         ),
         (
             "{{ nope | default(1) }}{{ '' | default(2, boolean=true) }}{{ 'x' if false }}{{ pillar.get('no') }}",
@@ -46,6 +46,7 @@ fn templates_behave_as_in_python() {
             "{{ salt['grains.filter_by']({'Deb*': {'a': 1}, 'z': {'b': 2}}, merge={'c': 3}, base='z') }}",
             "{'b': 2, 'a': 1, 'c': 3}",
         ),
+        ("{{ 'pillar.get' in salt }} {{ 'no.such' in salt }} {{ 'no.such' not in salt }}", "True False True"),
         ("{% load_yaml as x %}a: [1]{% endload %}{% do x.a.append(2) %}{{ x }}", "{'a': [1, 2]}"),
         ("{% raw %}{{ a }}{% endraw %} { {{- 1 }} {%- if 0 %}a{% elif 1 -%} b{% else %}c{% endif %}", "{{ a }} {1b"),
         ("{% macro m(a, b=[]) %}{{ a }}{{ b }}{{ caller() }}{% endmacro %}{% call m(1) %}c{% endcall %}", "1[]c"),
