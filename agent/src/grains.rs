@@ -8,12 +8,13 @@ use fleetd_shared::JsonMap;
 use fleetd_shared::names::NodeId;
 use nix::unistd::{Group, User, getegid, geteuid};
 use serde_json::{Value, json};
-use sysinfo::{Networks, System};
+use sysinfo::System;
 
 pub(crate) fn detect(id: &NodeId) -> JsonMap {
     let os_release = std::fs::read_to_string("/etc/os-release").unwrap_or_else(|_| read("/usr/lib/os-release"));
     let parts = [
         json!({"id": id}),
+        fleetd_shared::state::salt_version_grains(),
         operating_system(&os_release, &System::cpu_arch()),
         names(&System::host_name().unwrap_or_default(), &read("/etc/hosts")),
         hardware(),
@@ -128,20 +129,11 @@ fn hardware() -> Value {
 }
 
 fn network() -> Value {
-    let mut addresses: BTreeMap<String, Vec<IpAddr>> = BTreeMap::new();
-    let mut macs = BTreeMap::new();
-    if let Ok(mut networks) = Networks::new() {
-        networks.refresh(false);
-        for (name, interface) in &networks {
-            let name = name.to_string_lossy().into_owned();
-            let mut ips: Vec<IpAddr> = interface.ip_networks().iter().map(|network| network.addr).collect();
-            ips.sort();
-            addresses.insert(name.clone(), ips);
-            macs.insert(name, interface.mac_address().to_string());
-        }
-    }
+    let interfaces = crate::host::network::interfaces();
+    let macs: BTreeMap<&String, &String> = interfaces.iter().map(|(name, interface)| (name, &interface.mac)).collect();
     let by_interface = |keep: fn(&IpAddr) -> bool| -> BTreeMap<&String, Vec<IpAddr>> {
-        addresses.iter().map(|(name, ips)| (name, ips.iter().copied().filter(keep).collect())).collect()
+        let ips = |networks: &[ipnet::IpNet]| networks.iter().map(ipnet::IpNet::addr).filter(keep).collect();
+        interfaces.iter().map(|(name, interface)| (name, ips(&interface.networks))).collect()
     };
     let all = |keep| by_interface(keep).into_values().flatten().collect::<std::collections::BTreeSet<_>>();
     let resolver = read("/etc/resolv.conf");
@@ -151,7 +143,9 @@ fn network() -> Value {
     json!({
         "ipv4": all(IpAddr::is_ipv4),
         "ipv6": all(IpAddr::is_ipv6),
-        "ip_interfaces": addresses,
+        "ip_interfaces": by_interface(|_| true),
+        "fqdn_ip4": all(|ip| ip.is_ipv4() && !ip.is_loopback()),
+        "fqdn_ip6": all(|ip| matches!(ip, IpAddr::V6(ip) if !ip.is_loopback() && !ip.is_unicast_link_local())),
         "ip4_interfaces": by_interface(IpAddr::is_ipv4),
         "ip6_interfaces": by_interface(IpAddr::is_ipv6),
         "hwaddr_interfaces": macs,

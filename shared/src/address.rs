@@ -68,6 +68,14 @@ pub fn source_towards(peer: SocketAddr) -> std::io::Result<IpAddr> {
     Ok(socket.local_addr()?.ip())
 }
 
+/// Whether an address is not reachable from the internet, as Python's `ipaddress` has it.
+pub fn is_private(ip: std::net::IpAddr) -> bool {
+    const NETWORKS: &str = "0.0.0.0/8 10.0.0.0/8 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/29 192.0.0.170/31 \
+                            192.0.2.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 240.0.0.0/4 \
+                            ::/127 ::ffff:0:0/96 100::/64 2001::/23 2001:db8::/32 fc00::/7 fe80::/10";
+    NETWORKS.split(' ').any(|network| network.parse::<ipnet::IpNet>().is_ok_and(|network| network.contains(&ip)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -22,6 +22,18 @@ pub struct Diagnostic {
     pub place: Option<Box<Place>>,
     pub hint: Option<String>,
     pub notes: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topic: Option<Topic>,
+}
+
+/// The kinds of mistake that `check` treats apart.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topic {
+    /// Something that Salt has and fleetd lacks, such as `the state function lvm.lv_present`.
+    Unsupported(String),
+    /// A value that another machine's grains or pillar might have.
+    Undefined,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -37,7 +49,20 @@ pub struct Place {
 
 impl Diagnostic {
     pub fn error(message: impl Into<String>) -> Self {
-        Self { severity: Severity::Error, message: message.into(), place: None, hint: None, notes: Vec::new() }
+        let (severity, message) = (Severity::Error, message.into());
+        Self { severity, message, place: None, hint: None, notes: Vec::new(), topic: None }
+    }
+
+    pub fn lacking(self, what: impl Into<String>) -> Self {
+        Self { topic: Some(Topic::Unsupported(what.into())), ..self }
+    }
+
+    pub fn undefined(self) -> Self {
+        Self { topic: Some(Topic::Undefined), ..self }
+    }
+
+    pub fn is_unsupported(&self) -> bool {
+        matches!(self.topic, Some(Topic::Unsupported(_)))
     }
 
     pub fn into_warning(self) -> Self {

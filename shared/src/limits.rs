@@ -64,6 +64,12 @@ limits! {
     VALUES: usize = 1_000_000 => count;
     /// Steps in rendering one template
     TEMPLATE_STEPS: usize = 20_000_000 => count;
+    /// Time for rendering one machine's SLS files and templates
+    RENDER_TIME: Duration = Duration::from_secs(30) => time;
+    /// Backtracking steps in one search for a regular expression
+    PATTERN_STEPS: usize = 10_000_000 => count;
+    /// One machine's data in the mine
+    MINE: usize = 256 * KIB => bytes;
     /// Questions that one compile may put to its machine
     HOST_CALLS: usize = 200 => count;
     /// Machines in the fleet file

@@ -147,3 +147,8 @@ pub fn scalar_text(value: &Value) -> Option<String> {
         Value::Null | Value::Array(_) | Value::Object(_) => None,
     }
 }
+
+/// The Salt whose language fleetd has. Formulas choose their syntax by these grains.
+pub fn salt_version_grains() -> Value {
+    serde_json::json!({"saltversion": "3008.0", "saltversioninfo": [3008, 0]})
+}

@@ -1,4 +1,4 @@
-"""Compiles a Salt tree with real Salt and with fleetd, and shows where the ordered states differ.
+"""Compiles a Salt tree with real Salt and with fleetd, and shows where the ordered states or rendered files differ.
 
 Nothing is applied, but templates can run commands. Compare a tree that you do not trust as an unprivileged user with no
 network.
@@ -7,27 +7,39 @@ network.
 import argparse
 import difflib
 import json
+import logging
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
-TIME_LIMIT_SECONDS = 300
+import yaml
+
+from reference import TIME_LIMIT_SECONDS, Salt, as_json
+
+WHOLE_MACHINE = ["pillar.items", "state.show_top", "state.show_highstate", "state.show_lowstate"]
 
 
-def ask(command: list[str]) -> object:
-    """The one machine's answer, or what was said instead."""
-    ran = subprocess.run(command, capture_output=True, text=True, timeout=TIME_LIMIT_SECONDS, check=False)
-    try:
-        return json.loads(ran.stdout)["local"]
-    except (ValueError, KeyError):
-        return ran.stdout + ran.stderr
+class Verdict(StrEnum):
+    SAME = "same"
+    BOTH_REFUSE = "refused by both"
+    SALT_REFUSES = "refused by Salt alone"
+    PYTHON = "needs Python"
+    FLEETD_REFUSES = "refused by fleetd alone"
+    DIFFERENT = "DIFFERENT"
+
+
+Finding = tuple[Verdict, list[str]]
 
 
 def is_compiled(answer: object) -> bool:
-    """Both programs give a list of text, or text, for an error."""
-    return isinstance(answer, dict) or (isinstance(answer, list) and all(isinstance(item, dict) for item in answer))
+    """Both programs give text, or a list of text, for an error."""
+    if isinstance(answer, dict):
+        return "_errors" not in answer
+    return isinstance(answer, list) and all(isinstance(item, dict) for item in answer)
 
 
 def lines(answer: object) -> list[str]:
@@ -36,60 +48,110 @@ def lines(answer: object) -> list[str]:
     return json.dumps(rounded, indent=1, sort_keys=True).splitlines()
 
 
-class Pair:
+def differences(expected: list[str], actual: list[str]) -> Finding:
+    diff = list(difflib.unified_diff(expected, actual, "salt", "fleetd", lineterm="", n=1))
+    return Verdict.DIFFERENT if diff else Verdict.SAME, diff
+
+
+def judge(expected: Any, actual: Any) -> Finding:
+    if not is_compiled(expected):
+        return Verdict.SALT_REFUSES if is_compiled(actual) else Verdict.BOTH_REFUSE, [str(expected)]
+    if not is_compiled(actual):
+        return Verdict.PYTHON if "does not run Python" in str(actual) else Verdict.FLEETD_REFUSES, [str(actual)]
+    return differences(lines(expected), lines(actual))
+
+
+def judge_template(expected: dict[str, str], actual: dict[str, str]) -> Finding:
+    if "text" in expected and "text" in actual:
+        return differences(expected["text"].split("\n"), actual["text"].split("\n"))
+    return judge(expected.get("error", {}), actual.get("error", {}))
+
+
+def pillar_roots(given: list[Path], scratch: Path) -> list[Path]:
+    """One file stands for a tree that gives it to every machine."""
+    if given and given[0].is_dir():
+        return given
+    root = scratch / "pillar"
+    root.mkdir()
+    (root / "top.sls").write_text("base: {'*': [given]}")
+    (root / "given.sls").write_bytes(given[0].read_bytes() if given else b"")
+    return [root]
+
+
+def sls_names(roots: list[Path]) -> list[str]:
+    paths = [path.relative_to(root).with_suffix("") for root in roots for path in root.rglob("*.sls")]
+    nameable = [path for path in paths if "." not in str(path) and str(path) not in ("top", "init")]
+    return sorted({".".join(path.parts).removesuffix(".init") for path in nameable})
+
+
+class Comparison:
     """Salt and fleetd, set up with one tree, one pillar and the same grains."""
 
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
-        pillar: Path = arguments.pillar or scratch / "pillar"
-        if not pillar.is_dir():
-            single, pillar = pillar, scratch / "pillar"
-            pillar.mkdir()
-            (pillar / "top.sls").write_text("base: {'*': [given]}")
-            (pillar / "given.sls").write_bytes(single.read_bytes() if arguments.pillar else b"")
-        settings = {
-            "id": arguments.id,
-            "root_dir": str(scratch / "root"),
-            "file_client": "local",
-            "file_roots": {"base": [str(arguments.states.resolve())]},
-            "pillar_roots": {"base": [str(pillar.resolve())]},
-            "enable_fqdns_grains": False,
-            "log_level": "quiet",
-        }
-        (scratch / "minion").write_text(json.dumps(settings))
-        self.salt = [sys.executable, "-c", "import salt.scripts; salt.scripts.salt_call()"]
-        self.salt += ["--local", "--config-dir", str(scratch), "--out=json"]
+        pillar = pillar_roots(arguments.pillar, scratch)
+        settings = yaml.safe_load(arguments.salt_config.read_text()) if arguments.salt_config else {}
+        self.salt = Salt(arguments.states, pillar, arguments.id, settings, scratch)
         grains = scratch / "grains.json"
-        grains.write_text(json.dumps(ask([*self.salt, "grains.items"])))
-        self.fleetd = [arguments.fleetd, "call", "--local", "--out=json", "--id", arguments.id, "--grains", str(grains)]
-        self.fleetd += ["--file-root", str(arguments.states), "--pillar-root", str(pillar)]
+        grains.write_text(as_json(self.salt.grains))
+        self.fleetd = [arguments.fleetd, "call", "--local", "--out=json", "--id", arguments.id, f"--grains={grains}"]
+        self.fleetd += [f"--file-root={root}" for root in arguments.states]
+        self.fleetd += [f"--pillar-root={root}" for root in pillar]
+        self.fleetd += ["-C", str(arguments.fleet)] if arguments.fleet else []
+        self.verdicts: dict[str, Counter[Verdict]] = {"calls": Counter(), "templates": Counter()}
 
-    def compare(self, call: list[str]) -> str:
-        expected, actual = ask(self.salt + call), ask(self.fleetd + call)
-        if not is_compiled(expected):
-            verdict, detail = "refused by Salt", [str(expected)]
-        elif not is_compiled(actual):
-            verdict, detail = "refused by fleetd", [str(actual)]
-        else:
-            detail = list(difflib.unified_diff(lines(expected), lines(actual), "salt", "fleetd", lineterm=""))
-            verdict = "DIFFERENT" if detail else "same"
-        print(f"{verdict}: {' '.join(call)}", *(f"    {line[:300]}" for line in detail[:200]), sep="\n", flush=True)
+    def ask_both(self, function: str, *arguments: str) -> tuple[Any, Any]:
+        command = [*self.fleetd, function, *arguments]
+        ran = subprocess.run(command, capture_output=True, text=True, timeout=TIME_LIMIT_SECONDS, check=False)
+        actual = json.loads(ran.stdout)["local"] if ran.stdout else ran.stderr
+        return self.salt.answer(function, list(arguments)), actual
+
+    def report(self, kind: str, subject: str, finding: Finding) -> Verdict:
+        verdict, detail = finding
+        self.verdicts[kind][verdict] += 1
+        print(f"{verdict}: {subject}", *(f"    {line[:400]}" for line in detail[:100]), sep="\n", flush=True)
         return verdict
+
+    def call(self, *call: str) -> Verdict:
+        return self.report("calls", " ".join(call), judge(*self.ask_both(*call)))
+
+    def sls(self, name: str) -> None:
+        low_states = self.ask_both("state.show_low_sls", name)
+        if self.report("calls", name, judge(*low_states)) != Verdict.SAME:
+            return
+        if any(chunk.get("template") for chunk in low_states[0]):
+            expected, actual = self.ask_both("state.show_templates", name)
+            for key, template in expected.items():
+                ours = actual.get(key, {"error": "not rendered"}) if is_compiled(actual) else {"error": str(actual)}
+                self.report("templates", f"{name} {key}", judge_template(template, ours))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("states", type=Path, help="the state tree")
-    parser.add_argument("sls", nargs="*", help="SLS names; without any, the highstate is compared")
-    parser.add_argument("--pillar", type=Path, help="a pillar tree, or one file for every machine")
+    parser.add_argument("sls", nargs="*", help="SLS names [default: every SLS file]")
+    parser.add_argument("--states", type=Path, action="append", required=True, help="a state tree; may be repeated")
+    parser.add_argument("--pillar", type=Path, action="append", default=[], help="a pillar tree, or one pillar file")
     parser.add_argument("--id", default="vm1.example.test")
+    parser.add_argument("--highstate", action="store_true", help="also compare the pillar, top file and highstate")
+    parser.add_argument("--high-data", action="store_true", help="also compare state.show_sls")
+    parser.add_argument("--salt-config", type=Path, help="more of Salt's minion settings, such as grains or nodegroups")
+    parser.add_argument("--fleet", type=Path, help="a fleet directory with fleetd's side of those settings")
+    parser.add_argument("--expect", type=Verdict, choices=list(Verdict), help="fail on any other verdict")
     parser.add_argument("--fleetd", default="fleetd", help="the program to run")
     arguments = parser.parse_args()
-    calls = [["state.show_low_sls", name] for name in arguments.sls] or [["state.show_top"], ["state.show_lowstate"]]
+    logging.disable()
     with tempfile.TemporaryDirectory() as scratch:
-        pair = Pair(arguments, Path(scratch))
-        verdicts = Counter(pair.compare(call) for call in calls)
-    print(f"{verdicts['same']} passed, {len(calls) - verdicts['same']} failed")
-    return int(verdicts["same"] < len(calls))
+        tempfile.tempdir = scratch
+        comparison = Comparison(arguments, Path(scratch))
+        for function in WHOLE_MACHINE if arguments.highstate else []:
+            comparison.call(function)
+        for name in arguments.sls or sls_names(arguments.states):
+            comparison.sls(name)
+            if arguments.high_data:
+                comparison.call("state.show_sls", name)
+    for kind, verdicts in comparison.verdicts.items():
+        print(f"{kind}:", ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()) or "none")
+    seen = {verdict for verdicts in comparison.verdicts.values() for verdict in verdicts}
+    return int(seen != {arguments.expect} if arguments.expect else bool(seen & {Verdict.FLEETD_REFUSES, Verdict.DIFFERENT}))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 //! Runs a program with a deadline and bounded output.
 
 use std::ffi::{CString, OsStr};
-use std::io::{self, PipeReader, Read};
+use std::fs::File;
+use std::io::{self, PipeReader, Read, Seek, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, ExitStatus, Stdio};
@@ -14,6 +16,15 @@ use fleetd_shared::{JsonMap, limits};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{self, Pid, User};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+pub(crate) fn which(program: &str) -> Option<String> {
+    let search = format!("{}:/sbin:/bin:/usr/sbin:/usr/bin:/usr/local/bin", std::env::var("PATH").unwrap_or_default());
+    let is_program =
+        |path: &Path| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+    let found = std::env::split_paths(&search).map(|folder| folder.join(program)).find(|path| is_program(path));
+    Some(found?.display().to_string())
+}
 
 pub(crate) struct Command {
     inner: std::process::Command,
@@ -74,6 +85,26 @@ impl Command {
 
     pub fn merge_streams(self) -> Self {
         Self { merge_streams: true, ..self }
+    }
+
+    /// The text goes through a file in memory, so a command that never reads it cannot hold us up.
+    pub fn input(mut self, text: &str) -> Result<Self> {
+        let mut file = File::from(memfd_create("stdin", MemfdFlags::CLOEXEC)?);
+        file.write_all(text.as_bytes())?;
+        file.rewind()?;
+        self.inner.stdin(file);
+        Ok(self)
+    }
+
+    #[allow(unsafe_code)]
+    pub fn umask(mut self, mask: u32) -> Self {
+        let set = move || {
+            nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(mask));
+            Ok(())
+        };
+        // SAFETY: between fork and exec this makes one system call.
+        unsafe { self.inner.pre_exec(set) };
+        self
     }
 
     /// Runs as `user`, with that user's groups and none of root's.

@@ -3,10 +3,10 @@
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use fleetd_shared::digest::{Digest, hex};
+use fleetd_shared::hashing::{Algorithm, Hashing};
 use fleetd_shared::{limits, tls};
-use ring::digest::{self, Algorithm};
 
 const STALL_TIME: Duration = Duration::from_secs(60);
 
@@ -55,13 +55,13 @@ fn client(url: &str) -> Result<reqwest::Client> {
 
 #[derive(Clone)]
 pub(crate) struct Checksum {
-    algorithm: &'static Algorithm,
+    algorithm: Algorithm,
     pub hex: String,
 }
 
 impl From<Digest> for Checksum {
     fn from(digest: Digest) -> Self {
-        Self { algorithm: &digest::SHA256, hex: digest.to_string() }
+        Self { algorithm: Algorithm::Sha256, hex: digest.to_string() }
     }
 }
 
@@ -84,16 +84,10 @@ impl Checksum {
     }
 
     fn parse(hex: &str) -> Result<Self> {
-        let algorithm = match hex.len() {
-            _ if !hex.chars().all(|c| c.is_ascii_hexdigit()) => {
-                bail!("`source_hash` must be like sha256=HEX, or a URL")
-            }
-            40 => &digest::SHA1_FOR_LEGACY_USE_ONLY,
-            64 => &digest::SHA256,
-            96 => &digest::SHA384,
-            128 => &digest::SHA512,
-            length => bail!("`source_hash` has {length} digits, which is not SHA-1, -256, -384 or -512; use SHA-256"),
-        };
+        ensure!(hex.chars().all(|c| c.is_ascii_hexdigit()), "`source_hash` must be like sha256=HEX, or a URL");
+        let algorithm = Algorithm::with_hex_digits(hex.len()).with_context(|| {
+            format!("`source_hash` has {} digits, which fits no hash function; use SHA-256", hex.len())
+        })?;
         Ok(Self { algorithm, hex: hex.to_ascii_lowercase() })
     }
 
@@ -105,20 +99,20 @@ impl Checksum {
     }
 
     pub fn checking<'a>(&'a self, out: &'a mut dyn Write) -> Checking<'a> {
-        Checking { expected: &self.hex, context: digest::Context::new(self.algorithm), out }
+        Checking { expected: &self.hex, context: self.algorithm.start(), out }
     }
 }
 
 /// Hashes what passes through it.
 pub(crate) struct Checking<'a> {
     expected: &'a str,
-    context: digest::Context,
+    context: Hashing,
     out: &'a mut dyn Write,
 }
 
 impl Checking<'_> {
     pub fn finish(self) -> Result<()> {
-        let actual = hex(self.context.finish().as_ref());
+        let actual = hex(&self.context.finish());
         ensure!(actual == self.expected, "the source's checksum is {actual}, not the expected {}", self.expected);
         Ok(())
     }

@@ -4,6 +4,7 @@ pub(crate) mod accounts;
 pub(crate) mod command;
 pub(crate) mod download;
 pub(crate) mod files;
+pub(crate) mod network;
 pub(crate) mod packages;
 pub(crate) mod systemd;
 

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use fleetd_shared::text::glob_matches;
+use fleetd_shared::version::Scheme;
 
 use super::command::Command;
 
@@ -76,6 +77,32 @@ impl Manager {
             }
             Self::Dnf => Command::tool("rpm", ["--query", "--whatprovides", "--", name]).run()?.code == 0,
         })
+    }
+
+    pub fn scheme(self) -> Scheme {
+        if self == Self::Apt { Scheme::Dpkg } else { Scheme::Rpm }
+    }
+
+    /// The version that installing each of these would bring.
+    pub fn candidates(self, names: &[String]) -> Result<Installed> {
+        if self == Self::Dnf {
+            let query = ["-q", "repoquery", "--latest-limit=1", "--queryformat=%{name} %{evr}\n", "--"];
+            let listing = Command::tool("dnf", query).args(names).check()?;
+            return Ok(listing
+                .lines()
+                .filter_map(|line| line.split_once(' '))
+                .map(|(name, version)| (name.into(), version.into()))
+                .collect());
+        }
+        let (mut candidates, mut package) = (Installed::new(), String::new());
+        for line in Command::tool("apt-cache", ["policy", "--"]).args(names).check()?.lines() {
+            match (line.strip_suffix(':').filter(|_| !line.starts_with(' ')), line.strip_prefix("  Candidate: ")) {
+                (Some(name), _) => package = name.into(),
+                (_, Some(version)) if version != "(none)" => drop(candidates.insert(package.clone(), version.into())),
+                _ => {}
+            }
+        }
+        Ok(candidates)
     }
 
     pub fn refresh(self) -> Result<()> {

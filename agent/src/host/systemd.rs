@@ -20,6 +20,13 @@ pub(crate) struct Unit {
     pub stale: bool,
 }
 
+impl Unit {
+    /// A static unit counts, as it does for `systemctl is-enabled`.
+    pub fn starts_at_boot(&self) -> bool {
+        self.enabled.unwrap_or(self.exists && !self.masked)
+    }
+}
+
 pub(crate) fn inspect(name: &str) -> Result<Unit> {
     ensure!(is_running(), "systemd is not running on this machine, and no other init system is supported");
     let properties = "--property=LoadState,ActiveState,UnitFileState,NeedDaemonReload";

@@ -63,6 +63,12 @@ pub(crate) fn shell_command(host: &Host, script: &str, arguments: &Arguments<'_>
             command = command.env(name, scalar_text(value).unwrap_or_default());
         }
     }
+    if let Some(text) = arguments.text("stdin") {
+        command = command.input(&text)?;
+    }
+    if let Some(mask) = arguments.mode("umask")? {
+        command = command.umask(mask);
+    }
     if let Some(seconds) = arguments.number("timeout")? {
         command = command.time_limit(Duration::from_secs(seconds.into()));
     }

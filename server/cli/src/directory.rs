@@ -77,6 +77,10 @@ impl FleetDirectory {
         Ok(directory)
     }
 
+    pub fn add(&mut self, path: &str, file: PathBuf) {
+        self.files.insert(path.into(), file);
+    }
+
     /// Makes these folders a section of the tree. The first that has a file wins.
     pub fn set_roots(&mut self, section: &str, folders: &[PathBuf]) -> Result<()> {
         let prefix = format!("{section}/");

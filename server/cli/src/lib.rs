@@ -6,6 +6,7 @@ mod directory;
 mod exit;
 mod git;
 mod output;
+mod salt_tree;
 mod terminal;
 
 use std::path::{Path, PathBuf};

@@ -55,21 +55,23 @@ impl Record for LastRun {
     const TABLE: &'static str = "runs";
 }
 
+fn is_broken(text: &str) -> bool {
+    text.contains(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}'])
+}
+
+pub(crate) fn has_line_break(value: &Value) -> bool {
+    match value {
+        Value::String(text) => is_broken(text),
+        Value::Array(items) => items.iter().any(has_line_break),
+        Value::Object(map) => map.iter().any(|(key, value)| is_broken(key) || has_line_break(value)),
+        Value::Null | Value::Bool(_) | Value::Number(_) => false,
+    }
+}
+
 /// Drops each grain that has a line break, with which a machine could write its own YAML into a template's output.
 pub(crate) fn without_line_breaks(id: &NodeId, mut grains: JsonMap) -> JsonMap {
-    fn is_broken(text: &str) -> bool {
-        text.contains(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}'])
-    }
-    fn has_break(value: &Value) -> bool {
-        match value {
-            Value::String(text) => is_broken(text),
-            Value::Array(items) => items.iter().any(has_break),
-            Value::Object(map) => map.iter().any(|(key, value)| is_broken(key) || has_break(value)),
-            Value::Null | Value::Bool(_) | Value::Number(_) => false,
-        }
-    }
     let claimed = grains.len();
-    grains.retain(|name, value| !is_broken(name) && !has_break(value));
+    grains.retain(|name, value| !is_broken(name) && !has_line_break(value));
     if grains.len() < claimed {
         log::warn!("{id} sent grains with line breaks, which are ignored");
     }

@@ -21,6 +21,7 @@ use tokio::task::JoinSet;
 use crate::agent_binaries::AgentBinaries;
 use crate::config::Config;
 use crate::http;
+use crate::jobs::Published;
 use crate::keys::Enrolment;
 use crate::links::{self, Links};
 use crate::machines::{Facts, LastRun};
@@ -40,6 +41,7 @@ pub(crate) struct Server {
     pub keys: Table<Enrolment>,
     pub facts: Table<Facts>,
     pub runs: Table<LastRun>,
+    pub mine: Table<Published>,
     pub vms: Table<VmRecord>,
     pub tokens: Table<ApiToken>,
     pub revisions: Revisions,
@@ -113,6 +115,7 @@ pub async fn start(mut config: Config) -> Result<Running> {
         keys: Table::load(&store, &changes).await?,
         facts: Table::load(&store, &changes).await?,
         runs: Table::load(&store, &changes).await?,
+        mine: Table::load(&store, &changes).await?,
         vms: Table::load(&store, &changes).await?,
         tokens: Table::load(&store, &changes).await?,
         revisions: Revisions::load(&store, &changes, blobs.clone(), secrets_key.clone()).await?,

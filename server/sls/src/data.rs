@@ -1,5 +1,6 @@
 //! Pillar and other structured values, with Python's rules: ordered mappings whose keys need not be text.
 
+use std::collections::HashSet;
 use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
 
@@ -73,7 +74,9 @@ impl Data {
     }
 
     pub fn from_node(node: &Node) -> Result<Self, Diagnostic> {
-        Self::from_tagged(node, &|node, tag| Err(node.error(format!("the YAML tag `{tag}` is not supported here"))))
+        Self::from_tagged(node, &|node, tag| {
+            Err(node.error(format!("the YAML tag `{tag}` is not supported here")).hint("put the value in quotes"))
+        })
     }
 
     /// `tagged` gives the value of each node that has a tag.
@@ -142,13 +145,18 @@ impl Data {
         path.split(':').try_fold(self, Self::get)
     }
 
-    /// Mappings merge at every depth. Anything else, lists too, is replaced.
-    pub fn merge(&mut self, other: Self) {
+    /// Mappings merge at every depth. Anything else is replaced, lists too unless they are to join.
+    pub fn merge(&mut self, other: Self, lists_join: bool) {
         match (self, other) {
             (Self::Map(map), Self::Map(other)) => {
                 for (key, value) in *other {
-                    map.entry(key).or_insert(Self::Null).merge(value);
+                    map.entry(key).or_insert(Self::Null).merge(value, lists_join);
                 }
+            }
+            (Self::List(items), Self::List(more)) if lists_join => {
+                let known: HashSet<&Self> = items.iter().collect();
+                let new: Vec<Self> = more.into_iter().filter(|item| !known.contains(item)).collect();
+                items.extend(new);
             }
             (this, other) => *this = other,
         }

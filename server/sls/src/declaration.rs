@@ -1,5 +1,7 @@
 //! One state as it is written: an ID, a function and its arguments.
 
+use std::sync::Arc;
+
 use fleetd_shared::diagnostic::{Diagnostic, Location};
 use fleetd_shared::yaml::{Kind, Node, Scalar};
 use indexmap::IndexMap;
@@ -15,6 +17,8 @@ pub(crate) struct Declaration {
     pub function: String,
     pub name: String,
     pub arguments: IndexMap<String, Argument>,
+    /// The list under the function, as it was written.
+    pub written: Arc<[Node]>,
     /// Where the function is named.
     pub at: Location,
     /// The files whose includes led to it, nearest first.
@@ -90,6 +94,7 @@ fn read_function(id: &Node, key: &Node, items: &[Node], file: &SlsFile) -> Resul
         function: function.into(),
         name: id.string()?,
         arguments: IndexMap::new(),
+        written: items.into(),
         at: key.at.clone(),
         included_from: Vec::new(),
         position: None,

@@ -8,11 +8,13 @@ mod data;
 mod declaration;
 mod high;
 mod jinja;
-mod low;
 mod order;
 mod pillar;
+mod shapes;
 mod sls;
+mod survey;
 pub mod target;
+mod template;
 mod top;
 mod validate;
 
@@ -20,16 +22,23 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fleetd_shared::JsonMap;
-use fleetd_shared::diagnostic::{Diagnostic, Location};
+use fleetd_shared::diagnostic::{Diagnostic, Location, Source};
+use fleetd_shared::digest::{Digest, random};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::state::{Call, Returned};
 use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::Node;
+use serde_json::{Value, json};
 
 pub use self::compiled::{Body, Compiled};
 pub use self::data::Data;
+use self::high::High;
+pub use self::jinja::{Dialect, Vocabulary, vocabulary};
 use self::jinja::{Powers, Renderer, Templates};
+use self::order::Ordered;
+pub use self::pillar::PillarRules;
+use self::template::Template;
 
 /// Compiling recurses as deeply as the limits allow, so it needs a thread with this much stack.
 pub const STACK_SIZE: usize = 64 << 20;
@@ -45,6 +54,22 @@ pub struct Subject {
     pub states: Vec<SlsName>,
     /// Mappings from the fleet file, laid over the pillar tree's in this order.
     pub pillar: Vec<Node>,
+    pub occasion: Occasion,
+}
+
+/// What differs between two compiles for one machine, and must not differ between the replays of one.
+#[derive(Debug, Clone)]
+pub struct Occasion {
+    /// A dry run.
+    pub test: bool,
+    now: jiff::Timestamp,
+    seed: Digest,
+}
+
+impl Occasion {
+    pub fn now() -> Self {
+        Self { test: false, now: jiff::Timestamp::now(), seed: Digest::of(random::<32>()) }
+    }
 }
 
 /// Like `web.nginx`, with the place that asked for it.
@@ -58,6 +83,10 @@ pub struct SlsName {
 pub enum Selection {
     Highstate,
     Named(Vec<String>),
+    /// One ID of these files, with what it needs.
+    Id(String, Vec<String>),
+    /// One state that is in no file: its function, and its arguments with `name`.
+    Single(String, JsonMap),
 }
 
 pub trait Secrets: Send + Sync {
@@ -97,29 +126,29 @@ pub struct Compiler {
     states: Arc<Templates>,
     pillar: Arc<Templates>,
     secrets: Arc<dyn Secrets>,
-    options: Options,
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
-    /// Whether a claimed grain may lead to a secret.
-    pub trust_grains: bool,
+    pub pillar: PillarRules,
     pub nodegroups: target::Nodegroups,
+    pub sls_dialect: Dialect,
+    pub file_dialect: Dialect,
 }
 
 impl Compiler {
     /// The tree holds `states/` and `pillar/`.
     pub fn new(tree: Arc<dyn Tree>, secrets: Arc<dyn Secrets>, options: Options) -> Self {
+        let options = Arc::new(options);
         Self {
-            states: Templates::new(tree.clone(), "states/"),
-            pillar: Templates::new(tree, "pillar/"),
+            states: Templates::new(tree.clone(), "states/", options.clone()),
+            pillar: Templates::new(tree, "pillar/", options),
             secrets,
-            options,
         }
     }
 
     pub fn pillar(&self, subject: &Subject) -> Result<Data, Vec<Diagnostic>> {
-        pillar::compile(&self.pillar, subject, &self.secrets, &self.options).map_err(|stop| match stop {
+        pillar::compile(&self.pillar, subject, &self.secrets).map_err(|stop| match stop {
             Stop::Failed(diagnostics) => diagnostics,
             Stop::Ask(call) => vec![Diagnostic::error(format!("pillar cannot call {}", call.function))],
         })
@@ -128,57 +157,117 @@ impl Compiler {
     pub fn compile(&self, subject: &Subject, selection: &Selection, answers: &Answers) -> Result<Compiled, Stop> {
         let (renderer, pillar) = self.renderer(subject, answers)?;
         let mut warnings = Vec::new();
-        let states =
-            sls::load(&renderer, &self.select(&renderer, subject, &pillar, selection)?)?.resolve(&mut warnings)?;
-        let mut compiled = Compiled::new(renderer, pillar, order::sort(states)?);
+        let mut ordered = order::sort(load(&renderer, subject, &pillar, selection)?.resolve(&mut warnings)?)?;
+        if let Selection::Id(id, _) = selection {
+            ordered = order::needed_for(id, ordered)?;
+        }
+        let mut compiled = Compiled::new(renderer, pillar, ordered);
         compiled.findings.extend(warnings);
         Ok(compiled)
     }
 
-    /// Salt's `state.show_lowstate`, or for named files `state.show_low_sls`. As in Salt, the latter shows the states
-    /// before `extend`, `exclude` and the `_in` requisites have acted.
-    pub fn low_states(
+    /// One file's own states, to be checked and never run. Its requisites may name states of files that it leaves to
+    /// the top file, so they are not looked up.
+    pub fn compile_alone(
         &self,
         subject: &Subject,
-        selection: &Selection,
+        pillar: &Data,
+        sls: &str,
         answers: &Answers,
-    ) -> Result<serde_json::Value, Stop> {
+    ) -> Result<Compiled, Stop> {
+        let renderer = Renderer::new(&self.states, subject, pillar, Powers::Host(answers.clone()));
+        let (high, mistakes) = sls::load_alone(&renderer, &SlsName { name: sls.into(), at: None })?;
+        let mut states = Vec::new();
+        for declaration in high.states {
+            states.extend(declaration::expand_names(declaration)?.into_iter().map(Ordered::alone));
+        }
+        let mut compiled = Compiled::new(renderer, pillar.clone(), states);
+        compiled.findings.extend(mistakes);
+        Ok(compiled)
+    }
+
+    pub fn sls_names(&self) -> &[String] {
+        self.states.sls_names()
+    }
+
+    /// Python, and the functions and filters that fleetd lacks, anywhere in the tree.
+    pub fn unsupported(&self) -> Vec<Diagnostic> {
+        [&self.states, &self.pillar].into_iter().flat_map(|templates| survey::unsupported(templates)).collect()
+    }
+
+    /// Salt's `state.show_highstate`, or for named files `state.show_sls`.
+    pub fn high_data(&self, subject: &Subject, selection: &Selection, answers: &Answers) -> Result<Value, Stop> {
         let (renderer, pillar) = self.renderer(subject, answers)?;
-        let high = sls::load(&renderer, &self.select(&renderer, subject, &pillar, selection)?)?;
-        let states =
-            if matches!(selection, Selection::Highstate) { high.resolve(&mut Vec::new())? } else { high.states };
-        Ok(order::sort(states)?.iter().map(low::chunk).collect::<Result<_, _>>()?)
+        Ok(shapes::high_data(&load(&renderer, subject, &pillar, selection)?)?)
+    }
+
+    /// Salt's `state.show_lowstate`, or for named files `state.show_low_sls`.
+    pub fn low_states(&self, subject: &Subject, selection: &Selection, answers: &Answers) -> Result<Value, Stop> {
+        let (renderer, pillar) = self.renderer(subject, answers)?;
+        Ok(as_shown(&renderer, subject, &pillar, selection)?.iter().map(shapes::chunk).collect::<Result<_, _>>()?)
+    }
+
+    /// The `text` or the `error` of each template of those low states, under the key that the state's result has.
+    pub fn templates(&self, subject: &Subject, selection: &Selection, answers: &Answers) -> Result<Value, Stop> {
+        let (renderer, pillar) = self.renderer(subject, answers)?;
+        let mut shown = JsonMap::new();
+        for Ordered { declaration: state, .. } in as_shown(&renderer, subject, &pillar, selection)? {
+            let is_managed = (&*state.module, &*state.function) == ("file", "managed");
+            let Some(template) = is_managed.then(|| Template::of(&state, &self.states, &pillar).transpose()).flatten()
+            else {
+                continue;
+            };
+            let outcome = match template.map_err(Stop::from).and_then(|template| template.render(&renderer)) {
+                Ok(text) => json!({"text": text}),
+                Err(Stop::Failed(mistakes)) => json!({"error": mistakes.first().map(Diagnostic::one_line)}),
+                Err(question) => return Err(question),
+            };
+            shown.insert(format!("file_|-{}_|-{}_|-managed", state.id, state.name), outcome);
+        }
+        Ok(shown.into())
     }
 
     /// The SLS names that the top file and the fleet file give the machine.
     pub fn top(&self, subject: &Subject, answers: &Answers) -> Result<Vec<String>, Stop> {
         let (renderer, pillar) = self.renderer(subject, answers)?;
-        let names = self.select(&renderer, subject, &pillar, &Selection::Highstate)?.into_iter().map(|sls| sls.name);
-        Ok(names.collect::<indexmap::IndexSet<_>>().into_iter().collect())
+        Ok(assigned(&renderer, subject, &pillar)?.into_iter().map(|sls| sls.name).collect())
     }
 
     fn renderer(&self, subject: &Subject, answers: &Answers) -> Result<(Renderer, Data), Stop> {
         let pillar = self.pillar(subject).map_err(Stop::Failed)?;
         Ok((Renderer::new(&self.states, subject, &pillar, Powers::Host(answers.clone())), pillar))
     }
+}
 
-    fn select(
-        &self,
-        renderer: &Renderer,
-        subject: &Subject,
-        pillar: &Data,
-        selection: &Selection,
-    ) -> Result<Vec<SlsName>, Stop> {
-        Ok(match selection {
-            Selection::Named(names) => names.iter().map(|name| SlsName { name: name.clone(), at: None }).collect(),
-            Selection::Highstate => {
-                let from_top = top::matches(renderer, subject, pillar, &self.options.nodegroups)?
-                    .into_iter()
-                    .map(|entry| entry.sls);
-                from_top.chain(subject.states.iter().cloned()).collect()
-            }
-        })
+fn assigned(renderer: &Renderer, subject: &Subject, pillar: &Data) -> Result<Vec<SlsName>, Stop> {
+    let from_top = top::matches(renderer, subject, pillar)?.into_iter().map(|entry| entry.sls);
+    Ok(from_top.chain(subject.states.iter().cloned()).collect())
+}
+
+fn load(renderer: &Renderer, subject: &Subject, pillar: &Data, selection: &Selection) -> Result<High, Stop> {
+    match selection {
+        Selection::Highstate => sls::load(renderer, &assigned(renderer, subject, pillar)?),
+        Selection::Named(names) | Selection::Id(_, names) => {
+            sls::load(renderer, &names.iter().map(|name| SlsName { name: name.clone(), at: None }).collect::<Vec<_>>())
+        }
+        Selection::Single(function, arguments) => {
+            let id = arguments.get("name").and_then(fleetd_shared::state::scalar_text).unwrap_or_default();
+            let items: Vec<Value> = arguments.iter().map(|(name, value)| json!({name: value})).collect();
+            let shown = Source::new("the command line", function.as_str());
+            sls::load_document(renderer, &Node::from_json_at(&json!({id: {function: items}}), &shown.line(1)))
+        }
     }
+}
+
+/// As in Salt, named files are shown before `extend`, `exclude` and the `_in` requisites have acted.
+fn as_shown(
+    renderer: &Renderer,
+    subject: &Subject,
+    pillar: &Data,
+    selection: &Selection,
+) -> Result<Vec<Ordered>, Stop> {
+    let high = load(renderer, subject, pillar, selection)?;
+    order::sort(if matches!(selection, Selection::Highstate) { high.resolve(&mut Vec::new())? } else { high.states })
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::collections::{BinaryHeap, HashMap};
 
 use fleetd_shared::diagnostic::{Diagnostic, Location};
 use fleetd_shared::state::{Requisite, RequisiteKind};
-use fleetd_shared::text::{closest, glob_matches, is_glob};
+use fleetd_shared::text::{closest, did_you_mean, glob_matches, is_glob};
 use fleetd_shared::yaml::{Kind, Node, Scalar};
 use indexmap::IndexMap;
 
@@ -42,6 +42,34 @@ pub(crate) struct Ordered {
     /// In [`STEPS`].
     pub order: i64,
     pub prereq: Prereq,
+}
+
+impl Ordered {
+    /// For a state that is looked at apart from any other.
+    pub fn alone(declaration: Declaration) -> Self {
+        Self { declaration, requisites: Vec::new(), order: 0, prereq: Prereq::default() }
+    }
+}
+
+/// Keeps the states with this ID, and all that they need.
+pub(crate) fn needed_for(id: &str, ordered: Vec<Ordered>) -> Result<Vec<Ordered>, Diagnostic> {
+    let ordered: Vec<Ordered> = ordered.into_iter().filter(|state| !state.prereq.is_trial).collect();
+    let mut is_kept: Vec<bool> = ordered.iter().map(|state| state.declaration.id == id).collect();
+    if !is_kept.contains(&true) {
+        let hint = did_you_mean(id, ordered.iter().map(|state| &state.declaration.id));
+        return Err(Diagnostic::error(format!("there is no state with the ID `{id}`")).hint(hint));
+    }
+    let mut unvisited: Vec<usize> = (0..ordered.len()).filter(|index| is_kept[*index]).collect();
+    while let Some(index) = unvisited.pop() {
+        let needed = ordered[index].requisites.iter().map(|requisite| requisite.state);
+        unvisited.extend(needed.filter(|needed| !std::mem::replace(&mut is_kept[*needed], true)));
+    }
+    let kept: Vec<usize> = (0..ordered.len()).filter(|index| is_kept[*index]).collect();
+    let renumber = |(mut state, _): (Ordered, bool)| {
+        state.requisites.iter_mut().for_each(|needed| needed.state = kept.partition_point(|old| *old < needed.state));
+        state
+    };
+    Ok(ordered.into_iter().zip(is_kept).filter(|(_, is_kept)| *is_kept).map(renumber).collect())
 }
 
 /// A state's part in `prereq`.

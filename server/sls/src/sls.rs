@@ -5,12 +5,12 @@ use std::collections::{HashMap, HashSet};
 use fleetd_shared::diagnostic::{Diagnostic, Location};
 use fleetd_shared::limits;
 use fleetd_shared::text::{closest, glob_matches, is_glob};
-use fleetd_shared::yaml::Node;
+use fleetd_shared::yaml::{Kind, Node};
 
 use crate::declaration;
 use crate::high::High;
 use crate::jinja::{Renderer, Templates};
-use crate::{SlsName, Stop};
+use crate::{Data, SlsName, Stop, top};
 
 /// The order of the first state that states none.
 const FIRST_POSITION: i64 = 10_000;
@@ -27,7 +27,7 @@ pub(crate) fn locate(templates: &Templates, sls: &SlsName, depth: usize) -> Resu
         return Err(error(format!("includes nest deeper than the limit of {}", limits::DEPTH)));
     }
     let file = |name: &str| {
-        let stem = name.replace('.', "/");
+        let stem = name.trim_end_matches(['.', '/']).replace('.', "/");
         let path =
             [format!("{stem}.sls"), format!("{stem}/init.sls")].into_iter().find(|path| templates.contains(path))?;
         Some(SlsFile { name: name.into(), path })
@@ -53,36 +53,59 @@ pub(crate) fn locate(templates: &Templates, sls: &SlsName, depth: usize) -> Resu
     Err(error(format!("there is no SLS `{}`", sls.name)).hint(hint))
 }
 
-/// The names under a file's `include:`, with `.sibling` and `..cousin` made absolute.
-pub(crate) fn includes(document: &Node, file: &SlsFile) -> Result<Vec<SlsName>, Diagnostic> {
-    let resolve = |item: &Node| {
-        let written = item.text()?;
-        let name = written.trim_start_matches('.');
-        let mut parts: Vec<&str> = if name == written { Vec::new() } else { file.path.split('/').collect() };
-        let kept = parts.len().checked_sub(written.len() - name.len());
-        parts.truncate(
-            kept.ok_or_else(|| item.error("this include reaches above the top of the tree").hint("use fewer dots"))?,
-        );
-        parts.push(name);
-        Ok(SlsName { name: parts.join("."), at: Some(item.at.clone()) })
+/// An item of a file's `include:`, with `.sibling` and `..cousin` made absolute.
+pub(crate) fn included_name(item: &Node, file: &SlsFile) -> Result<SlsName, Diagnostic> {
+    let item = match &item.kind {
+        Kind::Map(entries) if entries.len() == 1 => top::only_base(&entries[0].0).map(|()| &entries[0].1)?,
+        _ => item,
     };
-    document.get("include").map_or(&[][..], Node::items).iter().map(resolve).collect()
+    let written = item.text()?;
+    let name = written.trim_start_matches('.');
+    let mut parts: Vec<&str> = if name == written { Vec::new() } else { file.path.split('/').collect() };
+    let kept = parts.len().checked_sub(written.len() - name.len());
+    parts.truncate(
+        kept.ok_or_else(|| item.error("this include reaches above the top of the tree").hint("use fewer dots"))?,
+    );
+    parts.push(name);
+    Ok(SlsName { name: parts.join("."), at: Some(item.at.clone()) })
+}
+
+pub(crate) fn other_environment(name: &str, error: impl FnOnce(String) -> Diagnostic) -> Diagnostic {
+    error(format!("`{name}` is an environment other than `base`"))
+        .hint("keep one tree under `base`, with more folders in `fleet.roots`, and roll out with `fleetd apply TARGET`")
+        .lacking("environments other than base")
+}
+
+/// The path that a `salt://` URL names. Any other URL gives `None`.
+pub(crate) fn tree_path(url: &str, error: impl FnOnce(String) -> Diagnostic) -> Result<Option<String>, Diagnostic> {
+    let Some(rest) = url.strip_prefix("salt://") else { return Ok(None) };
+    match rest.split_once("?saltenv=").unwrap_or((rest, "base")) {
+        (path, "base") => {
+            Ok(Some(path.split('/').filter(|part| !["", "."].contains(part)).collect::<Vec<_>>().join("/")))
+        }
+        (_, environment) => Err(other_environment(environment, error)),
+    }
 }
 
 /// Every state of these files. A bad file does not hide the next one.
 pub(crate) fn load(renderer: &Renderer, names: &[SlsName]) -> Result<High, Stop> {
-    let mut loader = Loader {
-        renderer,
-        seen: HashSet::new(),
-        ids: HashMap::new(),
-        high: High::default(),
-        next_position: FIRST_POSITION,
-        mistakes: Vec::new(),
-    };
-    for name in names {
-        loader.load(name, &[])?;
-    }
-    if loader.mistakes.is_empty() { Ok(loader.high) } else { Err(Stop::Failed(loader.mistakes)) }
+    let mut loader = Loader::new(renderer);
+    names.iter().try_for_each(|name| loader.load(name, &[]))?;
+    loader.finish()
+}
+
+/// One file's own states. What it includes must exist, but is not read.
+pub(crate) fn load_alone(renderer: &Renderer, name: &SlsName) -> Result<(High, Vec<Diagnostic>), Stop> {
+    let mut loader = Loader { follows_includes: false, ..Loader::new(renderer) };
+    loader.load(name, &[])?;
+    Ok((loader.high, loader.mistakes))
+}
+
+/// States that are in no file.
+pub(crate) fn load_document(renderer: &Renderer, document: &Node) -> Result<High, Stop> {
+    let mut loader = Loader::new(renderer);
+    loader.add(document, &SlsFile { name: String::new(), path: String::new() }, &[])?;
+    loader.finish()
 }
 
 struct Loader<'a> {
@@ -91,17 +114,35 @@ struct Loader<'a> {
     ids: HashMap<String, Location>,
     high: High,
     next_position: i64,
+    follows_includes: bool,
     mistakes: Vec<Diagnostic>,
 }
 
-impl Loader<'_> {
+impl<'a> Loader<'a> {
+    fn new(renderer: &'a Renderer) -> Self {
+        Self {
+            renderer,
+            seen: HashSet::new(),
+            ids: HashMap::new(),
+            high: High::default(),
+            next_position: FIRST_POSITION,
+            follows_includes: true,
+            mistakes: Vec::new(),
+        }
+    }
+
+    fn finish(self) -> Result<High, Stop> {
+        if self.mistakes.is_empty() { Ok(self.high) } else { Err(Stop::Failed(self.mistakes)) }
+    }
+
     /// Only a question for the host is returned. Mistakes are collected.
     fn load(&mut self, name: &SlsName, included_from: &[String]) -> Result<(), Stop> {
         let files =
             locate(self.renderer.templates(), name, included_from.len()).map_err(|mistake| self.mistakes.push(mistake));
         for file in files.unwrap_or_default() {
-            if self.seen.insert(file.path.clone()) {
-                match self.load_file(&file, included_from) {
+            if (self.follows_includes || included_from.is_empty()) && self.seen.insert(file.path.clone()) {
+                let document = self.renderer.document(&file.path, &file.name, &Data::empty_map());
+                match document.and_then(|document| self.add(&document, &file, included_from)) {
                     Err(Stop::Failed(mistakes)) => self.mistakes.extend(mistakes),
                     other => other?,
                 }
@@ -111,8 +152,7 @@ impl Loader<'_> {
     }
 
     /// A file's own states are listed before those of its includes, but numbered after them.
-    fn load_file(&mut self, file: &SlsFile, included_from: &[String]) -> Result<(), Stop> {
-        let document = self.renderer.document(&file.path, &file.name)?;
+    fn add(&mut self, document: &Node, file: &SlsFile, included_from: &[String]) -> Result<(), Stop> {
         let first = self.high.states.len();
         for (key, body) in document.entries()? {
             if let Err(mistake) = self.declare(key, body, file) {
@@ -121,8 +161,8 @@ impl Loader<'_> {
         }
         let own = first..self.high.states.len();
         let chain = [std::slice::from_ref(&file.name), included_from].concat();
-        for included in includes(&document, file)? {
-            self.load(&included, &chain)?;
+        for item in document.get("include").map_or(&[][..], Node::items) {
+            self.load(&included_name(item, file)?, &chain)?;
         }
         for state in &mut self.high.states[own] {
             state.included_from = included_from.into();

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use fleetd_shared::limits;
+use fleetd_shared::pattern::{Flags, Pattern as Regex};
 use fleetd_shared::text::{did_you_mean, glob_matches};
 use ipnet::IpNet;
-use regex::Regex;
 
 use crate::Data;
 
@@ -69,17 +69,13 @@ pub struct Lookup {
 impl Pattern {
     /// As with Python's `re.match`, it must match at the start and need not reach the end.
     fn regex(text: &str) -> Result<Self, String> {
-        Regex::new(&format!("^(?:{text})")).map(Self::Regex).map_err(|_| {
-            format!(
-                "`{text}` is not a regular expression that fleetd can use; check its brackets, and avoid look-around"
-            )
-        })
+        Regex::new(text, Flags::default()).map(Self::Regex)
     }
 
     fn matches(&self, text: &str) -> bool {
         match self {
             Self::Glob(glob) => glob_matches(glob, text),
-            Self::Regex(regex) => regex.is_match(text),
+            Self::Regex(regex) => matches!(regex.at_start(text), Ok(Some(_))),
         }
     }
 }

@@ -20,6 +20,7 @@ pub(crate) fn subject() -> Subject {
         trusted_grains: ["id".into(), "fleetd".into()].into(),
         states: Vec::new(),
         pillar: Vec::new(),
+        occasion: Occasion::now(),
     }
 }
 

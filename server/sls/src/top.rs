@@ -4,6 +4,7 @@ use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::yaml::{Kind, Node};
 
 use crate::jinja::Renderer;
+use crate::sls::{self, other_environment};
 use crate::target::{Candidate, Nodegroups, Target};
 use crate::{Data, SlsName, Stop, Subject};
 
@@ -11,11 +12,15 @@ pub(crate) struct Entry {
     pub sls: SlsName,
     /// Whether something that the machine says about itself led here.
     pub by_claim: bool,
+    /// Pillar files merge in this order.
+    pub order: i64,
+    pub may_be_missing: bool,
 }
 
 struct Machine<'a> {
     subject: &'a Subject,
     pillar: &'a Data,
+    nodegroups: &'a Nodegroups,
 }
 
 impl Candidate for Machine<'_> {
@@ -32,46 +37,69 @@ impl Candidate for Machine<'_> {
     }
 }
 
-pub(crate) fn matches(
-    renderer: &Renderer,
-    subject: &Subject,
-    pillar: &Data,
-    nodegroups: &Nodegroups,
-) -> Result<Vec<Entry>, Stop> {
-    if !renderer.templates().contains("top.sls") {
+pub(crate) fn matches(renderer: &Renderer, subject: &Subject, pillar: &Data) -> Result<Vec<Entry>, Stop> {
+    let templates = renderer.templates();
+    if !templates.contains("top.sls") {
         return Ok(Vec::new());
     }
-    let top = renderer.document("top.sls", "top")?;
-    let rendered_from_claims = renderer.usage().read_claims;
-    let mut entries = Vec::new();
-    for (environment, targets) in top.entries()? {
-        if environment.text()? != "base" {
-            let message = format!("`{}` is an environment other than `base`", environment.text()?);
-            return Err(environment
-                .error(message)
-                .hint("put every target under `base:`, and roll out with `fleetd apply TARGET`")
-                .into());
+    let mut tops = vec![renderer.document("top.sls", "", &Data::empty_map())?];
+    for name in tops[0].clone().get("include").map_or(&[][..], Node::items) {
+        for file in sls::locate(templates, &SlsName { name: name.string()?, at: Some(name.at.clone()) }, 0)? {
+            tops.push(renderer.document(&file.path, "", &Data::empty_map())?);
         }
-        for (expression, items) in targets.entries()? {
-            let (target, names) = read_entry(expression, items, nodegroups)?;
-            if target.matches(&Machine { subject, pillar }) {
-                let by_claim = rendered_from_claims
-                    || target.grains().iter().any(|grain| !subject.trusted_grains.contains(*grain));
-                entries.extend(names.into_iter().map(|sls| Entry { sls, by_claim }));
-            }
+    }
+    let machine = Machine { subject, pillar, nodegroups: &templates.options.nodegroups };
+    let mut entries = Vec::new();
+    for top in &tops {
+        for (environment, targets) in top.entries()?.iter().filter(|(key, _)| key.as_text() != Some("include")) {
+            only_base(environment)?;
+            entries.extend(machine.select(targets, renderer.usage().read_claims)?);
         }
     }
     Ok(entries)
 }
 
-fn read_entry(expression: &Node, items: &Node, nodegroups: &Nodegroups) -> Result<(Target, Vec<SlsName>), Diagnostic> {
-    let mut kind = "compound";
-    let mut names = Vec::new();
-    for item in items.items() {
-        match item.kind {
-            Kind::Map(_) => kind = item.fields(&["match"])?.required("match")?.text()?,
-            _ => names.push(SlsName { name: item.string()?, at: Some(item.at.clone()) }),
-        }
+pub(crate) fn only_base(environment: &Node) -> Result<(), Diagnostic> {
+    match environment.text()? {
+        "base" | "__env__" => Ok(()),
+        other => Err(other_environment(other, |message| environment.error(message))),
     }
-    Ok((expression.read(|text| Target::of_kind(kind, text, nodegroups))?, names))
+}
+
+impl Machine<'_> {
+    /// Every entry is read, matching or not, so that a mistake shows before a machine meets it.
+    fn select(&self, targets: &Node, by_claim: bool) -> Result<Vec<Entry>, Diagnostic> {
+        let mut selected = Vec::new();
+        for (expression, items) in targets.entries()? {
+            let option = |name: &str| items.items().iter().find_map(|item| item.get(name));
+            let kind = option("match").map_or(Ok("compound"), Node::text)?;
+            let target = expression.read(|text| Target::of_kind(kind, text, self.nodegroups))?;
+            let by_claim =
+                by_claim || target.grains().iter().any(|grain| !self.subject.trusted_grains.contains(*grain));
+            let order = option("order").map_or(Ok(0), |order| order.parse_as("a whole number", "10"))?;
+            let may_be_missing = option("ignore_missing").map_or(Ok(false), Node::flag)?;
+            let entry = |name: &Node| {
+                let sls = SlsName { name: name.string()?, at: Some(name.at.clone()) };
+                Ok::<_, Diagnostic>(Entry { sls, by_claim, order, may_be_missing })
+            };
+            let mut entries = Vec::new();
+            for item in items.items() {
+                let Kind::Map(options) = &item.kind else {
+                    entries.push(entry(item)?);
+                    continue;
+                };
+                for (key, value) in options {
+                    match key.text()? {
+                        "match" | "order" | "ignore_missing" => {}
+                        "subfilter" => entries.extend(self.select(value, by_claim)?),
+                        _ => entries.push(only_base(key).and_then(|()| entry(value))?),
+                    }
+                }
+            }
+            if target.matches(self) {
+                selected.extend(entries);
+            }
+        }
+        Ok(selected)
+    }
 }

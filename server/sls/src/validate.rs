@@ -4,17 +4,33 @@ use fleetd_shared::JsonMap;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::service::Service;
 use fleetd_shared::signatures::{REQUISITES, STATES, Standing, StateSignature};
-use fleetd_shared::text::{closest, did_you_mean};
+use fleetd_shared::text::closest;
 
 use crate::Data;
 use crate::declaration::Declaration;
+use crate::jinja::Templates;
+use crate::jinja::pipeline::no_python;
 
 /// The arguments that the agent needs. An error in `findings` fails this state; a warning does not.
-pub(crate) fn arguments(state: &Declaration, findings: &mut Vec<Diagnostic>) -> JsonMap {
+/// `is_variable` tells an argument that Salt would hand to the state's template from a misspelt one.
+pub(crate) fn arguments(
+    state: &Declaration,
+    templates: &Templates,
+    is_variable: &dyn Fn(&str) -> bool,
+    findings: &mut Vec<Diagnostic>,
+) -> JsonMap {
     let function = format!("{}.{}", state.module, state.function);
     let Some(signature) = StateSignature::find(&function) else {
-        let hint = did_you_mean(&function, STATES.iter().map(|signature| signature.name));
-        findings.push(state.at.error(format!("fleetd has no state function `{function}`")).hint(hint));
+        let unknown = match templates.python_module("_states", &function) {
+            Some(file) => no_python(&state.at, &format!("`{function}` is in {file}")),
+            None => state.at.error(format!("fleetd has no state function `{function}`")).hint(
+                closest(&function, STATES.iter().map(|signature| signature.name))
+                    .map_or("docs/states.md lists the state functions".into(), |near| {
+                        format!("did you mean `{near}`?")
+                    }),
+            ),
+        };
+        findings.push(unknown.lacking(format!("the state function {function}")));
         return JsonMap::new();
     };
     let mut arguments = JsonMap::new();
@@ -33,8 +49,10 @@ pub(crate) fn arguments(state: &Declaration, findings: &mut Vec<Diagnostic>) -> 
             }
             Standing::Lacking => {
                 let lacking = argument.key.error(format!("fleetd's {function} does not support `{name}`"));
+                let lacking = lacking.lacking(format!("`{name}` of {function}"));
                 findings.push(lacking.hint("remove it; docs/states.md lists the arguments that are supported"));
             }
+            Standing::Unknown if is_variable(name) => {}
             Standing::Unknown => {
                 let hint = closest(name, signature.argument_names())
                     .map_or("remove it".into(), |near| format!("did you mean `{near}`?"));

@@ -81,18 +81,23 @@ impl Node {
     }
 
     pub fn from_json(value: &Value) -> Self {
-        fn convert(value: &Value, at: &Location) -> Node {
-            let node = |kind| Node { kind, tag: None, at: at.clone() };
-            node(match value {
-                Value::String(text) => Kind::Quoted(text.clone()),
-                Value::Array(items) => Kind::List(items.iter().map(|item| convert(item, at)).collect()),
-                Value::Object(map) => {
-                    Kind::Map(map.iter().map(|(k, v)| (node(Kind::Quoted(k.clone())), convert(v, at))).collect())
-                }
-                other => Kind::Plain(other.to_string()),
-            })
-        }
-        convert(value, &Source::new("", "").line(1))
+        Self::from_json_at(value, &Source::new("", "").line(1))
+    }
+
+    pub fn from_json_at(value: &Value, at: &Location) -> Self {
+        let node = |kind| Self { kind, tag: None, at: at.clone() };
+        let entry = |(key, value): (&String, _)| (node(Kind::Quoted(key.clone())), Self::from_json_at(value, at));
+        node(match value {
+            Value::String(text) => Kind::Quoted(text.clone()),
+            Value::Array(items) => Kind::List(items.iter().map(|item| Self::from_json_at(item, at)).collect()),
+            Value::Object(map) => Kind::Map(map.iter().map(entry).collect()),
+            // YAML takes an exponent for a number only after a decimal point.
+            Value::Number(number) if number.is_f64() => {
+                let digits = number.as_f64().unwrap_or_default().to_string();
+                Kind::Plain(if digits.contains('.') { digits } else { digits + ".0" })
+            }
+            other => Kind::Plain(other.to_string()),
+        })
     }
 
     /// Lays `other` over this node: mappings merge, lists join, and anything else is replaced.

@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use granit_parser::{Event, Parser, ScalarStyle, ScanError, Span, StrInput, Tag};
 
-use super::{Kind, Node};
+use super::{Kind, Node, Scalar};
 use crate::diagnostic::{Diagnostic, Location, Source};
 use crate::limits;
 
@@ -75,12 +76,20 @@ impl<'a> Builder<'a> {
         let node = match event {
             Event::Alias { anchor_id, .. } => self.alias(anchor_id, &at, depth)?,
             Event::Scalar { value, style, .. } => {
-                let is_text = !matches!(style, ScalarStyle::Plain { .. }) || tag.as_deref() == Some("!!str");
-                let kind = if is_text { Kind::Quoted(value.into()) } else { Kind::Plain(value.into()) };
-                Node { kind, tag: tag.filter(|tag| tag != "!!str"), at }
+                let is_plain = matches!(style, ScalarStyle::Plain { .. });
+                scalar(Node {
+                    kind: if is_plain { Kind::Plain(value.into()) } else { Kind::Quoted(value.into()) },
+                    tag,
+                    at,
+                })?
             }
-            Event::SequenceStart { .. } => Node { kind: Kind::List(self.children(depth)?), tag, at },
-            Event::MappingStart { .. } => Node { kind: Kind::Map(entries(self.children(depth)?)?), tag, at },
+            Event::SequenceStart { .. } => {
+                Node { kind: Kind::List(self.children(depth)?), tag: tag.filter(|tag| tag != "!!seq"), at }
+            }
+            Event::MappingStart { .. } => {
+                let tag = tag.filter(|tag| tag != "!!map" && tag != "!!omap");
+                Node { kind: Kind::Map(entries(self.children(depth)?)?), tag, at }
+            }
             _ => return Err(at.error("invalid YAML: expected a value")),
         };
         if let Some(anchor) = anchor {
@@ -150,7 +159,30 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// Pairs keys with values. Entries merged in with `<<` come first, and the mapping's own replace them.
+/// Applies the standard tags. Any other stays on the node.
+fn scalar(node: Node) -> Result<Node, Diagnostic> {
+    let (Some(tag), Some(text)) = (node.tag.as_deref(), node.as_text()) else { return Ok(node) };
+    let kind = match (tag, Scalar::resolve(text)) {
+        ("!!str" | "!!python/unicode" | "!!timestamp", _) => Kind::Quoted(text.into()),
+        ("!!int", Scalar::Int(_)) | ("!!float", Scalar::Float(_)) | ("!!bool", Scalar::Bool(_)) => {
+            Kind::Plain(text.into())
+        }
+        ("!!float", Scalar::Int(number)) => Kind::Plain(format!("{number}.0")),
+        ("!!null", _) => Kind::Plain(String::new()),
+        ("!!binary", _) => {
+            let digits: String = text.chars().filter(|c| !c.is_whitespace() && *c != '=').collect();
+            let decoded = BASE64_STANDARD_NO_PAD.decode(digits).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+            Kind::Quoted(decoded.ok_or_else(|| {
+                let not_text = node.error("this `!!binary` value is not text").lacking("binary values in YAML");
+                not_text.hint("put the bytes in a file of the state tree, and use it as `source`")
+            })?)
+        }
+        _ => return Ok(node),
+    };
+    Ok(Node { kind, tag: None, at: node.at })
+}
+
+/// Pairs keys with values. Entries merged in with `<<` come first, unless the mapping has its own.
 fn entries(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Diagnostic> {
     let mut merged = Vec::new();
     let mut own: Vec<(Node, Node)> = Vec::new();
@@ -178,6 +210,7 @@ fn entries(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Diagnostic> {
     }
     let mut all: Vec<(Node, Node)> = Vec::new();
     let mut positions = HashMap::new();
+    merged.retain(|(key, _)| !seen.contains(key.as_text().unwrap_or_default()));
     for (key, value) in merged.into_iter().chain(own) {
         match *positions.entry(key.as_text().unwrap_or_default().to_owned()).or_insert(all.len()) {
             position if position < all.len() => all[position] = (key, value),

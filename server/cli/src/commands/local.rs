@@ -10,13 +10,15 @@ use fleetd_agent::host::Host;
 use fleetd_agent::{DEFAULT_CONFIG_DIR, DEFAULT_DATA_DIR, LocalMachine, Machine};
 use fleetd_daemon::api::Outcome;
 use fleetd_daemon::config::user_state_dir;
-use fleetd_daemon::jobs::{Query, Work};
+use fleetd_daemon::jobs::{Query, Store, Work};
 use fleetd_daemon::revision::Revision;
 use fleetd_daemon::secrets::SecretsKey;
 use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::names::NodeId;
-use fleetd_shared::state::{StateResult, StateRun};
+use fleetd_shared::signatures::MINE_GET;
+use fleetd_shared::state::{Call, Returned, StateResult, StateRun};
+use fleetd_shared::yaml::Node;
 use fleetd_shared::{JsonMap, limits, yaml};
 use fleetd_sls::{Answers, Body, Compiled, Selection, Stop};
 
@@ -66,7 +68,10 @@ pub fn run(context: &Context, Args { words, local: flags, .. }: Args) -> Result<
         Work::Host(call) => machine.call(&call).into(),
         work => {
             let revision = load(context, &flags, &work)?;
-            let grains = flags.grains.as_deref().map_or_else(|| Ok(machine.grains()), read_grains)?;
+            let grains = flags
+                .grains
+                .as_deref()
+                .map_or_else(|| Ok(machine.grains()), |path| read_grains(path).map(|mut all| all.remove(0)))?;
             let mut outcome =
                 perform(&machine, &revision, revision.subject(&id, grains, None), work, flags.file_root.is_empty())?;
             revision.mask(&mut outcome);
@@ -84,7 +89,7 @@ fn load(context: &Context, flags: &Flags, work: &Work) -> Result<Revision> {
     } else {
         None
     };
-    if root.is_none() && flags.file_root.is_empty() && !matches!(work, Work::Show(Query::Grains, _)) {
+    if root.is_none() && flags.file_root.is_empty() && !matches!(work, Work::Show(Query::Data(Store::Grains, _), _)) {
         return Err(bad_input("there are no states here; change to the fleet directory, or pass -C or --file-root"));
     }
     let mut directory = root.as_deref().map(FleetDirectory::read).transpose()?.unwrap_or_default();
@@ -99,15 +104,18 @@ fn load(context: &Context, flags: &Flags, work: &Work) -> Result<Revision> {
     Revision::load(Arc::new(directory), key.as_ref()).map_err(exit::mistakes)
 }
 
-fn read_grains(path: &Path) -> Result<JsonMap> {
+/// One machine's grains, or those of several under their ids, as `grains.items` prints them. Never empty.
+pub(super) fn read_grains(path: &Path) -> Result<Vec<JsonMap>> {
     let source =
-        Source::read(path, limits::GRAINS)?.ok_or_else(|| bad_input(format!("{} does not exist", path.display())))?;
+        Source::read(path, limits::TEXT)?.ok_or_else(|| bad_input(format!("{} does not exist", path.display())))?;
     let document = yaml::parse(&source)?;
-    Ok(document
-        .entries()?
-        .iter()
-        .map(|(name, grain)| Ok((name.string()?, grain.to_json())))
-        .collect::<Result<_, Diagnostic>>()?)
+    let grains = |node: &Node| -> Result<JsonMap, Diagnostic> {
+        node.entries()?.iter().map(|(name, grain)| Ok((name.string()?, grain.to_json()))).collect()
+    };
+    let machines: Vec<&Node> =
+        document.entries()?.iter().map(|(_, value)| value).filter(|value| value.get("kernel").is_some()).collect();
+    let is_one = machines.is_empty() || document.get("kernel").is_some();
+    Ok(if is_one { vec![&document] } else { machines }.into_iter().map(grains).collect::<Result<_, _>>()?)
 }
 
 /// A tree that is not the fleet's own says nothing about which of the machine's services should go.
@@ -120,7 +128,8 @@ fn perform(
 ) -> Result<Outcome> {
     let compiler = &revision.compiler;
     Ok(match work {
-        Work::Host(call) => machine.call(&call).into(),
+        Work::Host(call) | Work::ReadMine(call) => ask(machine, &call).into(),
+        Work::UpdateMine => Outcome::Error("the mine needs a server".into()),
         Work::Show(query, pillar) => {
             subject.pillar.extend(pillar);
             let shown = with_host(machine, |answers| query.answer(compiler, &subject, answers));
@@ -128,6 +137,7 @@ fn perform(
         }
         Work::Run(wanted) => {
             subject.pillar.extend(wanted.pillar.clone());
+            subject.occasion.test = wanted.test;
             let turn = machine.wait_for_turn()?;
             let compiled = with_host(machine, |answers| compiler.compile(&subject, &wanted.selection, answers));
             compiled.map_or_else(Outcome::Mistakes, |mut compiled| {
@@ -147,6 +157,11 @@ fn perform(
     })
 }
 
+/// Without a server, the mine is empty.
+fn ask(machine: &LocalMachine, call: &Call) -> Returned {
+    if call.function == MINE_GET.name { Returned::Value(JsonMap::new().into()) } else { machine.call(call) }
+}
+
 fn with_host<T>(
     machine: &LocalMachine,
     mut render: impl FnMut(&Answers) -> Result<T, Stop>,
@@ -156,7 +171,7 @@ fn with_host<T>(
         match render(&answers) {
             Ok(value) => return Ok(value),
             Err(Stop::Failed(mistakes)) => return Err(mistakes),
-            Err(Stop::Ask(call)) => answers.add((*call).clone(), machine.call(&call)),
+            Err(Stop::Ask(call)) => answers.add((*call).clone(), ask(machine, &call)),
         }
     }
 }

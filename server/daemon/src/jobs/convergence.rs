@@ -1,12 +1,13 @@
 //! Keeps a linked machine at its revision. What is due follows from stored records, so a restart loses nothing.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::text::abridge;
 use jiff::Timestamp;
 
-use super::{Run, run};
+use super::{Run, mine, run};
 use crate::api::{Outcome, RunSummary};
 use crate::links::Link;
 use crate::machines::LastRun;
@@ -14,12 +15,24 @@ use crate::revision::Assigned;
 use crate::server::Server;
 
 const ERRORS_KEPT: usize = 5;
+const USUAL_MINE_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Runs the machine's states once for each boot, and once for each `apply`. Acceptance counts as a boot.
 pub(crate) async fn converge(server: &Server, link: &Link) -> anyhow::Result<Infallible> {
     let mut just_linked = true;
     loop {
-        link.converge.notified().await;
+        // An idle link holds no timer unless the mine needs one.
+        let interval = Some(&server.revisions.of_or_empty(&link.id).fleet.settings.mine)
+            .filter(|mine| mine.enabled)
+            .map(|mine| mine.interval);
+        match interval {
+            Some(interval) if !just_linked => {
+                let interval = interval.unwrap_or(USUAL_MINE_INTERVAL).max(Duration::from_secs(1));
+                let _ = Box::pin(tokio::time::timeout(interval, link.converge.notified())).await;
+            }
+            _ => link.converge.notified().await,
+        }
+        mine::refresh(server, link).await;
         let _turn = link.run_turn.lock().await;
         let last = server.runs.get(&link.id);
         let has_booted = std::mem::take(&mut just_linked) && last.as_ref().is_none_or(|last| last.boot != link.boot);

@@ -2,6 +2,7 @@
 
 mod convergence;
 mod exchange;
+mod mine;
 mod run;
 mod work;
 
@@ -15,7 +16,8 @@ use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::mpsc;
 
 pub(crate) use self::convergence::converge;
-pub use self::work::{Query, Run, Work};
+pub(crate) use self::mine::{Published, SWITCHED_OFF};
+pub use self::work::{Part, Query, Run, Store, Work};
 use crate::api::{CallEvent, CallRequest, Outcome};
 use crate::error::{Error, Result};
 use crate::links::Link;
@@ -103,20 +105,28 @@ async fn perform(server: Arc<Server>, link: Arc<Link>, job: Job) -> Outcome {
     let own = server.revisions.of_or_empty(&link.id);
     let revision = job.working_copy.clone().unwrap_or_else(|| own.clone());
     let mut outcome = match job.work {
-        Work::Host(call) => exchange::call(&link, &call).await.map_or_else(Outcome::from, Outcome::from),
+        Work::Run(wanted) => Box::pin(run::run(&server, &link, job.working_copy, wanted)).await,
+        Work::UpdateMine => Box::pin(mine::update(&server, &link)).await.map(|()| true.into()).into(),
+        work => answer(&server, &link, &revision, work).await,
+    };
+    own.mask(&mut outcome);
+    outcome
+}
+
+/// The outcome of work that is no state run, with secrets masked.
+async fn answer(server: &Server, link: &Link, revision: &Arc<Revision>, work: Work) -> Outcome {
+    let mut outcome = match work {
+        Work::Host(call) => exchange::call(link, &call).await.map_or_else(Outcome::from, Outcome::from),
+        Work::ReadMine(call) => mine::get(server, &link.id, revision, &call).into(),
         Work::Show(query, pillar) => {
-            let mut subject = server.subject(
-                &link.id,
-                &revision,
-                server.facts.get(&link.id).map(|facts| facts.grains()).unwrap_or_default(),
-            );
+            let grains = server.facts.get(&link.id).map(|facts| facts.grains()).unwrap_or_default();
+            let mut subject = server.subject(&link.id, revision, grains);
             subject.pillar.extend(pillar);
-            let shown = Box::pin(run::show(&server, &link, revision.clone(), subject, query)).await;
+            let shown = Box::pin(run::show(server, link, revision, subject, query)).await;
             shown.map_or_else(Outcome::from, |value| Outcome::Value { value, success: true })
         }
-        Work::Run(wanted) => Box::pin(run::run(&server, &link, job.working_copy, wanted)).await,
+        Work::Run(_) | Work::UpdateMine => Outcome::Error("that function cannot be used here".into()),
     };
     revision.mask(&mut outcome);
-    own.mask(&mut outcome);
     outcome
 }

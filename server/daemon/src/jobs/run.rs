@@ -5,12 +5,13 @@ use std::sync::Arc;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
-use fleetd_shared::state::{StateResult, StateRun};
+use fleetd_shared::signatures::MINE_GET;
+use fleetd_shared::state::{Returned, StateResult, StateRun};
 use fleetd_shared::wire::{Json, Reply, Request, WireError};
 use fleetd_sls::{Answers, Body, Compiled, Selection, Stop, Subject};
 
 use super::exchange::{self, Exchange, Halt};
-use super::{Query, Run, convergence};
+use super::{Query, Run, convergence, mine};
 use crate::api::Outcome;
 use crate::links::{self, Link};
 use crate::revision::Revision;
@@ -39,9 +40,12 @@ pub(super) async fn run_in_turn(
     let Some(revision) = working_copy.or_else(|| Some(assigned.as_ref()?.revision.clone())) else {
         return Outcome::Error("no revision has been published for this machine; run this in the fleet directory, or `fleetd publish` there".into());
     };
-    let is_recorded = wanted.is_full() && !wanted.test;
+    let (is_real, is_recorded) = (!wanted.test, wanted.is_full() && !wanted.test);
     let mut outcome = execute(server, link, &revision, wanted).await.map_or_else(Outcome::from, Outcome::States);
     revision.mask(&mut outcome);
+    if is_real {
+        mine::refresh(server, link).await;
+    }
     if let Some(assigned) = assigned.filter(|assigned| is_recorded && assigned.revision.snapshot == revision.snapshot) {
         convergence::record(server, link, &assigned, &outcome).await;
     }
@@ -59,6 +63,7 @@ async fn execute(
     let mut subject = server.subject(&link.id, revision, links::take_grains(server, link, &grains).await?);
     let (full, Run { selection, test, pillar }) = (wanted.is_full(), wanted);
     subject.pillar.extend(pillar);
+    subject.occasion.test = test;
     let mut compiled = compile(server, link, revision, subject, selection).await?;
     let states = std::mem::take(&mut compiled.states);
     exchange.say(&Request::Run(Json::new(&StateRun { states, test, full }))).await?;
@@ -71,7 +76,7 @@ async fn execute(
                 let render =
                     move |compiled: &mut Compiled, answers: &Answers| compiled.render_deferred(state as usize, answers);
                 let rendered;
-                (compiled, rendered) = with_host(server, link, compiled, render).await?;
+                (compiled, rendered) = with_host(server, link, revision, compiled, render).await?;
                 let first_mistake = |mistakes: Vec<_>| mistakes.first().map(Diagnostic::one_line).unwrap_or_default();
                 exchange.say(&Request::Rendered(rendered.map_err(first_mistake))).await?;
             }
@@ -114,14 +119,14 @@ async fn send_file(server: &Server, exchange: &mut Exchange, body: Option<&Body>
 pub(super) async fn show(
     server: &Server,
     link: &Link,
-    revision: Arc<Revision>,
+    revision: &Arc<Revision>,
     subject: Subject,
     query: Query,
 ) -> Result<serde_json::Value, Halt> {
     let answer = |(revision, subject, query): &mut (Arc<Revision>, Subject, Query), answers: &Answers| {
         query.answer(&revision.compiler, subject, answers)
     };
-    with_host(server, link, (revision, subject, query), answer).await?.1.map_err(Halt::Mistakes)
+    with_host(server, link, revision, (revision.clone(), subject, query), answer).await?.1.map_err(Halt::Mistakes)
 }
 
 async fn compile(
@@ -134,7 +139,7 @@ async fn compile(
     let compile = |(revision, subject, selection): &mut (Arc<Revision>, Subject, Selection), answers: &Answers| {
         revision.compiler.compile(subject, selection, answers)
     };
-    let (_, compiled) = with_host(server, link, (revision.clone(), subject, selection), compile).await?;
+    let (_, compiled) = with_host(server, link, revision, (revision.clone(), subject, selection), compile).await?;
     compiled.map_err(Halt::Mistakes)
 }
 
@@ -142,6 +147,7 @@ async fn compile(
 async fn with_host<S: Send + 'static, T: Send + 'static>(
     server: &Server,
     link: &Link,
+    revision: &Arc<Revision>,
     mut state: S,
     render: impl Fn(&mut S, &Answers) -> Result<T, Stop> + Copy + Send + 'static,
 ) -> Result<(S, Result<T, Vec<Diagnostic>>), Halt> {
@@ -157,7 +163,10 @@ async fn with_host<S: Send + 'static, T: Send + 'static>(
             Ok(value) => return Ok((state, Ok(value))),
             Err(Stop::Failed(mistakes)) => return Ok((state, Err(mistakes))),
             Err(Stop::Ask(call)) => {
-                let returned = exchange::call(link, &call).await?;
+                let returned = match call.function == MINE_GET.name {
+                    true => mine::get(server, &link.id, revision, &call).map_or_else(Returned::Error, Returned::Value),
+                    false => exchange::call(link, &call).await?,
+                };
                 answers.add(*call, returned);
             }
         }

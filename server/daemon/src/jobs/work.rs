@@ -14,6 +14,8 @@ pub enum Work {
     Host(Call),
     Show(Query, Option<Node>),
     Run(Run),
+    ReadMine(Call),
+    UpdateMine,
 }
 
 #[derive(Debug, Clone)]
@@ -38,64 +40,110 @@ impl Run {
 /// What the compiler can say about a machine without changing it.
 #[derive(Debug, Clone)]
 pub enum Query {
-    Grains,
-    Pillar,
-    PillarKey { key: String, default: Value },
+    Data(Store, Part),
     Top,
     States,
+    HighData(Selection),
     LowStates(Selection),
+    Templates(Selection),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Store {
+    Grains,
+    Pillar,
+}
+
+#[derive(Debug, Clone)]
+pub enum Part {
+    Whole,
+    Names,
+    One { key: String, default: Value },
+    Several(Vec<String>),
 }
 
 impl Query {
     pub fn answer(&self, compiler: &Compiler, subject: &Subject, answers: &Answers) -> Result<Value, Stop> {
-        let pillar = || compiler.pillar(subject).map_err(Stop::Failed);
         Ok(match self {
-            Self::Grains => subject.grains.clone().into(),
-            Self::Pillar => pillar()?.to_json(),
-            Self::PillarKey { key, default } => pillar()?.lookup(key).map_or_else(|| default.clone(), Data::to_json),
+            Self::Data(Store::Grains, part) => part.of(&Data::from(&subject.grains)),
+            Self::Data(Store::Pillar, part) => part.of(&compiler.pillar(subject).map_err(Stop::Failed)?),
             Self::Top => Some(compiler.top(subject, answers)?)
                 .filter(|names| !names.is_empty())
                 .map_or(json!({}), |names| json!({"base": names})),
             Self::States => compiler.compile(subject, &Selection::Highstate, answers)?.sls_names().into(),
+            Self::HighData(selection) => compiler.high_data(subject, selection, answers)?,
             Self::LowStates(selection) => compiler.low_states(subject, selection, answers)?,
+            Self::Templates(selection) => compiler.templates(subject, selection, answers)?,
         })
+    }
+}
+
+impl Part {
+    fn of(&self, data: &Data) -> Value {
+        match self {
+            Self::Whole => data.to_json(),
+            Self::Names => data.to_json().as_object().into_iter().flat_map(|map| map.keys().cloned()).collect(),
+            Self::One { key, default } => data.lookup(key).map_or_else(|| default.clone(), Data::to_json),
+            Self::Several(keys) => {
+                keys.iter().map(|key| (key, data.lookup(key).map_or("".into(), Data::to_json))).collect()
+            }
+        }
     }
 }
 
 impl Work {
     pub fn parse(call: Call) -> Result<Self, String> {
-        let arguments = FunctionSignature::find(&call.function)?.bind(&call)?;
-        let given = |name: &str| arguments.get(name).filter(|value| !value.is_null());
-        let test = given("test").map_or(Some(false), Value::as_bool).ok_or("`test` must be True or False")?;
-        if given("pillar").is_some_and(|pillar| !pillar.is_object()) {
-            return Err("`pillar` must be a mapping, like pillar='{port: 80}'".into());
+        let mut arguments = FunctionSignature::find(&call.function)?.bind(&call)?;
+        if FunctionSignature::find_on_host(&call.function).is_some() {
+            return Ok(Self::Host(call));
         }
-        let pillar = given("pillar").map(Node::from_json);
-        let selection = match arguments.get("mods") {
-            None => Selection::Highstate,
-            Some(Value::Array(names)) => Selection::Named(names.iter().filter_map(scalar_text).collect()),
-            Some(names) => Selection::Named(
-                scalar_text(names).unwrap_or_default().split(',').map(|name| name.trim().into()).collect(),
-            ),
+        let mut take = |name: &str| arguments.shift_remove(name).filter(|value| !value.is_null());
+        let test = take("test").map_or(Some(false), |test| test.as_bool()).ok_or("`test` must be True or False")?;
+        let pillar = match take("pillar") {
+            Some(pillar) if !pillar.is_object() => {
+                return Err("`pillar` must be a mapping, like pillar='{port: 80}'".into());
+            }
+            pillar => pillar.as_ref().map(Node::from_json),
         };
+        if take("saltenv").is_some_and(|environment| environment != "base") {
+            return Err("only the environment `base` exists; run this in the checkout that has the other tree".into());
+        }
+        let mut texts = |name: &str| {
+            take(name).map(|value| match value {
+                Value::Array(items) => items.iter().filter_map(scalar_text).collect::<Vec<_>>(),
+                other => scalar_text(&other).into_iter().collect(),
+            })
+        };
+        let files = texts("mods")
+            .map(|mods| mods.iter().flat_map(|text| text.split(',')).map(|name| name.trim().into()).collect());
+        let selection = files.clone().map_or(Selection::Highstate, Selection::Named);
+        let [key, keys, id, function] = ["key", "keys", "id_", "fun"].map(|name| texts(name).unwrap_or_default());
+        let run = |selection| Ok(Self::Run(Run { selection, test, pillar: pillar.clone() }));
+        let store = if call.function.starts_with("grains.") { Store::Grains } else { Store::Pillar };
         let query = match call.function.as_str() {
-            "state.apply" | "state.highstate" | "state.sls" => return Ok(Self::Run(Run { selection, test, pillar })),
-            "grains.items" => Query::Grains,
-            "pillar.items" => Query::Pillar,
-            "pillar.get" => Query::PillarKey {
-                key: given("key").and_then(scalar_text).unwrap_or_default(),
-                default: arguments.get("default").cloned().unwrap_or("".into()),
-            },
+            "mine.get" => return Ok(Self::ReadMine(call)),
+            "mine.update" => return Ok(Self::UpdateMine),
+            "state.apply" | "state.highstate" | "state.sls" => return run(selection),
+            "state.sls_id" => return run(Selection::Id(id.concat(), files.unwrap_or_default())),
+            "state.single" => return run(Selection::Single(function.concat(), arguments)),
+            "grains.items" | "pillar.items" => Query::Data(store, Part::Whole),
+            "grains.ls" | "pillar.ls" => Query::Data(store, Part::Names),
+            "grains.item" | "pillar.item" => Query::Data(store, Part::Several(keys)),
+            "grains.get" | "pillar.get" => Query::Data(
+                store,
+                Part::One { key: key.concat(), default: arguments.get("default").cloned().unwrap_or("".into()) },
+            ),
             "state.show_top" => Query::Top,
             "state.show_states" => Query::States,
-            "state.show_lowstate" | "state.show_low_sls" => Query::LowStates(selection),
-            _ => return Ok(Self::Host(call)),
+            "state.show_highstate" | "state.show_sls" => Query::HighData(selection),
+            "state.show_templates" => Query::Templates(selection),
+            _ => Query::LowStates(selection),
         };
         Ok(Self::Show(query, pillar))
     }
 
     pub fn needs_fleet_directory(&self) -> bool {
-        !matches!(self, Self::Host(_))
+        matches!(self, Self::Show(..) | Self::Run(_))
     }
 }
 
@@ -106,5 +154,11 @@ impl From<Returned> for Outcome {
             Returned::Unsuccessful(value) => Self::Value { value, success: false },
             Returned::Error(error) => Self::Error(error),
         }
+    }
+}
+
+impl From<Result<Value, String>> for Outcome {
+    fn from(result: Result<Value, String>) -> Self {
+        result.map_or_else(Self::Error, |value| Self::Value { value, success: true })
     }
 }

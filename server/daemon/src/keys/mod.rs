@@ -30,6 +30,7 @@ async fn update<T>(server: &Server, id: &NodeId, change: impl FnOnce(&mut Enrolm
     server.links.review(id, server.keys.get(id).as_deref());
     if !is_accepted {
         server.runs.remove(id).await?;
+        server.mine.remove(id).await?;
         server.facts.remove(id).await?;
     }
     Ok(outcome)

@@ -6,14 +6,14 @@ mod snapshot;
 
 use std::sync::Arc;
 
-use fleetd_provision::fleet::Fleet;
+use fleetd_provision::fleet::{Fleet, PillarSettings, Settings};
 use fleetd_provision::vm::Vm;
 use fleetd_shared::JsonMap;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::tree::Tree;
-use fleetd_sls::{Compiler, Options, SlsName, Subject};
+use fleetd_sls::{Compiler, Dialect, Occasion, Options, PillarRules, SlsName, Subject};
 use serde_json::json;
 
 pub(crate) use self::history::{Assigned, Revisions};
@@ -39,9 +39,8 @@ impl Revision {
             (fleet, secrets) => return Err(fleet.err().into_iter().flatten().chain(secrets.err()).collect()),
         };
         let vault = Arc::new(Vault::open(&secrets, key));
-        let options =
-            Options { trust_grains: fleet.settings.trust_grains, nodegroups: fleet.settings.nodegroups.clone() };
-        let compiler = Compiler::new(tree.clone(), vault.clone(), options);
+        let compiler =
+            Compiler::new(tree.clone(), vault.clone(), options(&fleet.settings).map_err(|mistake| vec![mistake])?);
         Ok(Self { snapshot: None, tree, fleet, vault, compiler })
     }
 
@@ -63,6 +62,7 @@ impl Revision {
                 .map(|name| SlsName { name: name.as_text().unwrap_or_default().into(), at: Some(name.at.clone()) })
                 .collect(),
             pillar: machine.map(|machine| machine.pillar.clone()).unwrap_or_default(),
+            occasion: Occasion::now(),
         }
     }
 
@@ -84,4 +84,15 @@ impl Revision {
             }
         }
     }
+}
+
+fn options(settings: &Settings) -> Result<Options, Diagnostic> {
+    let PillarSettings { trust_grains, merge_lists, overwrite, includes_override } = settings.pillar;
+    let [sls, files] = settings.jinja.each_ref().map(|given| given.iter().try_fold(Dialect::default(), Dialect::with));
+    Ok(Options {
+        pillar: PillarRules { trust_grains, merge_lists, overwrite, includes_override },
+        nodegroups: settings.nodegroups.clone(),
+        sls_dialect: sls?,
+        file_dialect: files?,
+    })
 }

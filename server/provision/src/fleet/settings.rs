@@ -1,13 +1,15 @@
-//! What holds for the whole fleet: `fleet:`, `discovery:`, `pillar:` and `nodegroups:`.
+//! What holds for the whole fleet: `fleet:`, `discovery:`, `pillar:`, `jinja:`, `mine:` and `nodegroups:`.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
 
 use fleetd_shared::JsonMap;
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::{is_dns_name, is_name};
 use fleetd_shared::service::Service;
+use fleetd_shared::units::parse_duration;
 use fleetd_shared::yaml::Node;
 use ipnet::IpNet;
 use serde_json::Value;
@@ -21,10 +23,31 @@ pub struct Settings {
     /// Whether a VM's id has the domain added.
     pub fqdn_ids: bool,
     pub roots: Roots,
-    pub trust_grains: bool,
+    pub pillar: PillarSettings,
+    /// Jinja's settings for SLS files and for other templates, which the compiler reads.
+    pub jinja: [Option<Node>; 2],
+    pub mine: Mine,
     pub discovery: Discovery,
     /// Compound targets by name.
     pub nodegroups: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Default)]
+pub struct PillarSettings {
+    pub trust_grains: bool,
+    pub merge_lists: bool,
+    pub overwrite: bool,
+    pub includes_override: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Mine {
+    pub enabled: bool,
+    pub interval: Option<Duration>,
+    /// For every machine, besides `mine_functions` in its pillar.
+    pub functions: JsonMap,
+    /// The entries that may hold line breaks.
+    pub multiline: Vec<String>,
 }
 
 /// Folders that stand for `states/` and `pillar/`, as written. The first that has a file wins.
@@ -68,8 +91,29 @@ impl Settings {
             }
         }
         if let Some(pillar) = document.get("pillar") {
-            settings.trust_grains =
-                pillar.fields(&["trust_grains"])?.optional("trust_grains", Node::flag)?.unwrap_or(false);
+            let pillar = pillar.fields(&["trust_grains", "merge_lists", "merge_strategy", "includes_override_sls"])?;
+            let flag = |name| pillar.optional(name, Node::flag).map(Option::unwrap_or_default);
+            let strategy = |name: &Node| name.choice(&[("recurse", false), ("smart", false), ("overwrite", true)]);
+            settings.pillar = PillarSettings {
+                trust_grains: flag("trust_grains")?,
+                merge_lists: flag("merge_lists")?,
+                overwrite: pillar.optional("merge_strategy", strategy)?.unwrap_or(false),
+                includes_override: flag("includes_override_sls")?,
+            };
+        }
+        if let Some(jinja) = document.get("jinja") {
+            let jinja = jinja.fields(&["sls", "files"])?;
+            settings.jinja = ["sls", "files"].map(|kind| jinja.get(kind).cloned());
+        }
+        if let Some(mine) = document.get("mine") {
+            let mine = mine.fields(&["enabled", "interval", "functions", "multiline"])?;
+            let function = |(name, arguments): &(Node, Node)| Ok((name.string()?, arguments.to_json()));
+            settings.mine = Mine {
+                enabled: mine.optional("enabled", Node::flag)?.unwrap_or(true),
+                interval: mine.optional("interval", |interval| interval.read(parse_duration))?,
+                functions: mine.entries("functions")?.iter().map(function).collect::<Result<_, Diagnostic>>()?,
+                multiline: mine.list("multiline", Node::string)?,
+            };
         }
         for (name, definition) in document.get("nodegroups").map_or(Ok(&[][..]), Node::entries)? {
             let words: Vec<&str> = definition.items().iter().map(Node::text).collect::<Result<_, _>>()?;

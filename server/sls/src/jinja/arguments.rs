@@ -4,8 +4,9 @@ use fleetd_shared::text::did_you_mean;
 use minijinja::Value;
 
 use super::Outcome;
-use super::errors::fail;
-use super::objects::pairs;
+use super::errors::{defined, fail};
+use super::python::objects::{items, kind_of, pairs};
+use super::python::print;
 
 type Keywords = Vec<(Value, Value)>;
 
@@ -43,6 +44,15 @@ pub(super) fn bind<const N: usize>(arguments: &[Value], names: [&'static str; N]
     Ok(bound)
 }
 
+/// For a function like Python's `f(*values, a=…, b=…)`.
+pub(super) fn bind_after_values<'a, const N: usize>(
+    arguments: &'a [Value],
+    names: [&'static str; N],
+) -> Outcome<(&'a [Value], [Argument; N])> {
+    let (values, _) = split(arguments)?;
+    Ok((values, bind(&arguments[values.len()..], names)?))
+}
+
 impl Argument {
     pub fn or(&self, default: impl Into<Value>) -> Value {
         self.value.clone().unwrap_or_else(|| default.into())
@@ -58,16 +68,33 @@ impl Argument {
     }
 
     pub fn required(&self) -> Outcome<&Value> {
-        match self.given() {
-            Some(value) if value.is_undefined() => Err(minijinja::ErrorKind::UndefinedError.into()),
-            Some(value) => Ok(value),
-            None => Err(fail(format!("the argument `{}` is missing", self.name))),
-        }
+        defined(self.given().ok_or_else(|| fail(format!("the argument `{}` is missing", self.name)))?)
     }
 
     pub fn text(&self) -> Outcome<&str> {
         let value = self.required()?;
-        value.as_str().ok_or_else(|| fail(format!("`{}` must be a string, not a {}", self.name, value.kind())))
+        value.as_str().ok_or_else(|| fail(format!("`{}` must be a string, not {}", self.name, kind_of(value))))
+    }
+
+    /// Any value, as Python's `str` writes it.
+    pub fn printed(&self) -> Outcome<String> {
+        print::text(self.required()?)
+    }
+
+    pub fn bytes(&self) -> Outcome<&[u8]> {
+        self.required()?.as_bytes().map_or_else(|| self.text().map(str::as_bytes), Ok)
+    }
+
+    pub fn items(&self) -> Outcome<Vec<Value>> {
+        items(self.required()?)
+    }
+
+    /// A list's items. A string counts as a list of one, and `None` as an empty one.
+    pub fn one_or_more(&self) -> Outcome<Vec<Value>> {
+        match self.some() {
+            Some(value) if value.as_str().is_some() => Ok(vec![value.clone()]),
+            value => value.map_or(Ok(Vec::new()), items),
+        }
     }
 
     pub fn optional_text(&self) -> Outcome<Option<&str>> {

@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use fleetd_shared::diagnostic::{Diagnostic, Source};
-use fleetd_shared::limits;
+use fleetd_shared::diagnostic::{Diagnostic, Source, Topic};
 use fleetd_shared::state::Call;
 use fleetd_shared::text::{abridge, closest};
+use fleetd_shared::{limits, sync};
 use minijinja::{Error, ErrorKind, Value};
 
 use super::scope::Scope;
@@ -15,6 +15,22 @@ use crate::Stop;
 /// A template's own mistake. The message is `cause` or `cause; next step`.
 pub(super) fn fail(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+pub(super) fn defined(value: &Value) -> Result<&Value, Error> {
+    if value.is_undefined() {
+        Err(value.get_attr("").err().unwrap_or_else(|| ErrorKind::UndefinedError.into()))
+    } else {
+        Ok(value)
+    }
+}
+
+/// Carries on with the end of a render that a template started.
+pub(super) fn pass_on(stop: Stop) -> Error {
+    match stop {
+        Stop::Ask(call) => ask(*call),
+        Stop::Failed(mistakes) => mistakes.into_iter().next().map_or_else(|| fail(""), raise),
+    }
 }
 
 /// Carries a diagnostic that already has its place.
@@ -47,8 +63,7 @@ pub(super) fn note_missing(key: &Value, dict: Value) {
     MISSING.set(Some((key.clone(), dict)));
 }
 
-/// `inline` is the template, if it is not a file.
-pub(super) fn explain(error: &Error, scope: &Scope, inline: Option<&Arc<Source>>) -> Stop {
+pub(super) fn explain(error: &Error, scope: &Scope, outermost: &Arc<Source>) -> Stop {
     let causes: Vec<_> = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source()).collect();
     if let Some(Question(call)) = causes.iter().find_map(|cause| cause.downcast_ref()) {
         return Stop::Ask(Box::new(call.clone()));
@@ -57,36 +72,34 @@ pub(super) fn explain(error: &Error, scope: &Scope, inline: Option<&Arc<Source>>
         causes.iter().filter_map(|cause| cause.downcast_ref::<Error>()).rfind(|error| error.line().is_some());
     let innermost = innermost.unwrap_or(error);
     let templates = &scope.session.templates;
-    let source = |name: &str| {
-        templates.contains(name).then(|| templates.source(name).ok()).flatten().or_else(|| inline.cloned())
-    };
-    let at = innermost.name().and_then(source).map(|source| source.line(innermost.line().unwrap_or(1)));
+    let source = |name: &str| templates.source(name).unwrap_or_else(|_| outermost.clone());
+    let at = source(innermost.name().unwrap_or_default()).line(innermost.line().unwrap_or(1));
 
     let mut diagnostic = match causes.iter().find_map(|cause| cause.downcast_ref::<Diagnostic>()) {
         Some(diagnostic) => diagnostic.clone(),
         None => {
-            let line = at.as_ref().map(|at| at.place().excerpt).unwrap_or_default();
-            let (message, hint) = describe(innermost, scope, &line);
-            Diagnostic::error(message).hint(hint)
+            let (message, hint) = describe(innermost, scope, &at.place().excerpt);
+            let topic = (innermost.kind() == ErrorKind::UndefinedError).then_some(Topic::Undefined);
+            Diagnostic { topic, ..Diagnostic::error(message).hint(hint) }
         }
     };
-    diagnostic.place = diagnostic.place.or_else(|| at.map(|at| Box::new(at.place())));
-    for (file, line) in scope.import_chain().into_iter().take(8) {
-        diagnostic.notes.extend(source(&file).map(|source| format!("imported at {}:{line}", source.name)));
-    }
+    diagnostic.place = diagnostic.place.or_else(|| Some(Box::new(at.place())));
+    let chain = sync::lock(&scope.imports).chain();
+    diagnostic
+        .notes
+        .extend(chain.iter().take(8).map(|(file, line)| format!("imported at {}:{line}", source(file).name)));
     diagnostic.into()
 }
 
 /// The cause and the next step.
 fn describe(error: &Error, scope: &Scope, line: &str) -> (String, String) {
     let detail = error.detail().unwrap_or_default();
-    let environment = scope.session.templates.environment();
-    let unknown = |what: &str, known: Vec<String>| {
+    let unknown = |what: &str, known: Vec<&str>| {
         let name = detail.split(' ').nth(1).unwrap_or(detail);
         let hint = closest(name, known).map(|near| format!("did you mean `{near}`?"));
         (
             format!("there is no {what} `{name}`"),
-            hint.unwrap_or_else(|| "docs/states.md lists what templates can use".into()),
+            hint.unwrap_or_else(|| "docs/salt.md lists what templates can use".into()),
         )
     };
     match error.kind() {
@@ -98,13 +111,12 @@ fn describe(error: &Error, scope: &Scope, line: &str) -> (String, String) {
             format!("the template is past the limit of {} steps", limits::TEMPLATE_STEPS),
             "look for a runaway loop or a giant value".into(),
         ),
-        ErrorKind::TemplateNotFound => (detail.into(), super::scope::missing_file_hint(scope)),
+        ErrorKind::TemplateNotFound => (detail.into(), super::imports::missing_file_hint(scope)),
         ErrorKind::UnknownFilter => unknown("filter", super::filters::names()),
-        ErrorKind::UnknownTest => unknown("test", Vec::new()),
+        ErrorKind::UnknownTest => unknown("test", super::filters::predicates::names()),
         ErrorKind::UnknownFunction => {
             let name = detail.split(' ').next().unwrap_or(detail);
-            let known = environment.globals().map(|(name, _)| name).filter(|name| !name.starts_with("__"));
-            let hint = closest(name, known).map(|near| format!("did you mean `{near}`?"));
+            let hint = closest(name, super::vocabulary().globals).map(|near| format!("did you mean `{near}`?"));
             (
                 format!("there is no function or macro `{name}`"),
                 hint.unwrap_or_else(|| "define or import it first".into()),

@@ -1,32 +1,34 @@
 //! Jinja as Salt has it, on minijinja.
 //!
 //! A template is prepared in two steps before minijinja sees it: [`prepass`] turns Salt's own tags into standard
-//! ones, and [`rewrite`] routes its values through [`objects`], which can be changed in place as Python's can.
+//! ones, and [`rewrite`] routes its values through [`python`], where they behave as Python's do.
 
 mod arguments;
-mod dump;
+mod dialect;
 mod errors;
 mod filters;
-mod merging;
-mod methods;
-mod objects;
+mod functions;
+mod globals;
+mod imports;
+pub(crate) mod pipeline;
 mod prepass;
+mod python;
 mod rewrite;
-mod salt;
-mod salt_filters;
+pub(crate) mod scan;
 mod scope;
-mod serialize;
-mod strings;
 mod templates;
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use fleetd_shared::diagnostic::{Diagnostic, Location, Origin, Source};
-use fleetd_shared::yaml::{self, Node};
+use fleetd_shared::diagnostic::{Location, Origin, Source};
+use fleetd_shared::yaml::Node;
 use fleetd_shared::{limits, sync};
-use minijinja::{OutputSpanKind, Value};
+use minijinja::{OutputSpan, OutputSpanKind, Value};
 
-pub(crate) use self::objects::to_value;
+pub use self::dialect::Dialect;
+use self::pipeline::{Format, Pipeline};
+pub(crate) use self::python::objects::to_value;
 use self::scope::{Scope, Session};
 pub(crate) use self::templates::Templates;
 use crate::{Answers, Data, Secrets, Stop, Subject};
@@ -38,10 +40,33 @@ pub(crate) enum Powers {
 }
 
 /// What rendering touched, as far as secrets are concerned.
+#[derive(Clone, Default)]
 pub(crate) struct Usage {
     pub read_claims: bool,
     /// Where a secret was opened.
     pub secret: Option<Location>,
+}
+
+/// The names that templates can use, for the manual.
+pub struct Vocabulary {
+    pub filters: Vec<&'static str>,
+    pub lacking_filters: Vec<&'static str>,
+    pub tests: Vec<&'static str>,
+    pub globals: Vec<String>,
+    /// The functions of `salt[…]` that the server answers itself.
+    pub functions: Vec<&'static str>,
+}
+
+pub fn vocabulary() -> Vocabulary {
+    let mut environment = minijinja::Environment::empty();
+    globals::register(&mut environment);
+    Vocabulary {
+        filters: filters::names(),
+        lacking_filters: filters::LACKING.into(),
+        tests: filters::predicates::names(),
+        globals: environment.globals().map(|(name, _)| name.into()).collect(),
+        functions: functions::own_names(),
+    }
 }
 
 /// Renders for one machine. Its templates share one pillar and one set of grains, and see each other's changes.
@@ -60,76 +85,73 @@ impl Renderer {
         *sync::lock(&self.0.powers) = Powers::Host(answers.clone());
     }
 
+    pub fn restart_clock(&self) {
+        *sync::lock(&self.0.started) = Instant::now();
+    }
+
     pub fn usage(&self) -> Usage {
         self.0.usage()
     }
 
-    /// An SLS file as YAML. Places in it lead back to the template's own lines.
-    pub fn document(&self, path: &str, sls: &str) -> Result<Node, Stop> {
-        let original = self.templates().source(path)?;
-        let renderers =
-            original.text.strip_prefix("#!").and_then(|rest| rest.lines().next()).filter(|line| !line.starts_with('/'));
-        let uses_jinja = match renderers.map(|line| line.replace(' ', "")).as_deref() {
-            None | Some("jinja|yaml" | "jinja|json") => true,
-            Some("yaml" | "json") => false,
-            Some(other) => {
-                let unsupported = original.line(1).error(format!("the renderer `{other}` is not supported"));
-                return Err(unsupported.hint("use Jinja and YAML; for encrypted values, use `fleetd secret`").into());
-            }
-        };
-        if !uses_jinja || !has_jinja(&original.text) {
-            return Ok(yaml::parse(&original)?);
+    /// An SLS file as a tree. Places in it lead back to the template's own lines.
+    pub fn document(&self, path: &str, sls: &str, variables: &Data) -> Result<Node, Stop> {
+        let mut source = self.templates().source(path)?;
+        let pipeline = Pipeline::of(&source, Pipeline::USUAL)?;
+        let dialect = &self.templates().options.sls_dialect;
+        if pipeline.jinja && dialect.applies_to(&source.text) {
+            source = self.render(&source, &Scope::new(&self.0, path, Some(sls), variables), dialect)?;
         }
-        let scope = Scope::new(&self.0, path, Some(sls), &Data::empty_map());
-        let rendered = self
-            .templates()
-            .environment()
-            .get_template(path)
-            .and_then(|template| template.render_with_spans(scope.value()));
-        let (text, spans) = rendered.map_err(|error| errors::explain(&error, &scope, None))?;
-        let origin = |span: minijinja::OutputSpan| {
-            let template = self.templates().source(span.name())?;
-            Ok(Origin {
-                start: span.output_range().start,
-                template,
-                line: span.line(),
-                verbatim: span.kind() == OutputSpanKind::Raw,
-            })
-        };
-        let origins = spans.into_iter().map(origin).collect::<Result<_, Diagnostic>>()?;
-        Ok(yaml::parse(&Arc::new(Source {
-            name: original.name.clone(),
-            text: within_limit(text, &original)?,
-            origins,
-        }))?)
+        Ok(pipeline.format.unwrap_or(Format::Yaml).parse(&source)?)
     }
 
     pub fn file(&self, path: &str, variables: &Data) -> Result<String, Stop> {
-        let original = self.templates().source(path)?;
-        let scope = Scope::new(&self.0, path, None, variables);
-        let rendered =
-            self.templates().environment().get_template(path).and_then(|template| template.render(scope.value()));
-        Ok(within_limit(rendered.map_err(|error| errors::explain(&error, &scope, None))?, &original)?)
+        self.text(&self.templates().source(path)?, path, variables)
     }
 
     pub fn inline(&self, text: &str, variables: &Data) -> Result<String, Stop> {
-        let original = Source::new("contents", text);
-        let scope = Scope::new(&self.0, "", None, variables);
-        let rendered = templates::prepare(&original, "")
-            .and_then(|prepared| self.templates().environment().render_named_str("", &prepared, scope.value()));
-        Ok(within_limit(rendered.map_err(|error| errors::explain(&error, &scope, Some(&original)))?, &original)?)
+        self.text(&Source::new("contents", text), "", variables)
     }
-}
 
-fn has_jinja(text: &str) -> bool {
-    ["{{", "{%", "{#"].iter().any(|opening| text.contains(opening))
-}
-
-fn within_limit(text: String, template: &Arc<Source>) -> Result<String, Diagnostic> {
-    if text.len() <= limits::TEXT {
-        return Ok(text);
+    fn text(&self, template: &Arc<Source>, path: &str, variables: &Data) -> Result<String, Stop> {
+        let scope = Scope::new(&self.0, path, None, variables);
+        let rendered = self.render(template, &scope, &self.templates().options.file_dialect)?;
+        Ok(Arc::try_unwrap(rendered).map_or_else(|shared| shared.text.clone(), |source| source.text))
     }
-    Err(template.line(1).error(format!("the output is over the limit of {}", limits::bytes(limits::TEXT))))
+
+    /// A scope with no path is for text that is not a file.
+    fn render(&self, template: &Arc<Source>, scope: &Arc<Scope>, dialect: &Dialect) -> Result<Arc<Source>, Stop> {
+        let dialect = dialect.for_template(template)?;
+        let environment = self.templates().environment(&dialect);
+        sync::lock(&self.0.dice).stir(&scope.path);
+        let rendered = self.0.check_time().and_then(|()| match scope.path.as_str() {
+            "" => {
+                let prepared = templates::prepare(template, "", &dialect)?;
+                Ok((environment.render_named_str("", &prepared, scope.value())?, Vec::new()))
+            }
+            path => {
+                let (text, spans) = environment.get_template(path)?.render_with_spans(scope.value())?;
+                Ok((text, spans.iter().filter_map(|span| self.origin(span)).collect()))
+            }
+        });
+        let (mut text, origins) = rendered.map_err(|error| errors::explain(&error, scope, template))?;
+        if text.len() > limits::TEXT {
+            let too_long =
+                template.line(1).error(format!("the output is over the limit of {}", limits::bytes(limits::TEXT)));
+            return Err(too_long.hint("look for a runaway loop").into());
+        }
+        // Jinja drops a template's last line break, and Salt puts it back for the outermost.
+        text.extend(template.text.ends_with('\n').then_some('\n'));
+        Ok(Arc::new(Source { name: template.name.clone(), text, origins }))
+    }
+
+    fn origin(&self, span: &OutputSpan) -> Option<Origin> {
+        Some(Origin {
+            start: span.output_range().start,
+            template: self.templates().source(span.name()).ok()?,
+            line: span.line(),
+            verbatim: span.kind() == OutputSpanKind::Raw,
+        })
+    }
 }
 
 type Outcome<T = Value> = Result<T, minijinja::Error>;

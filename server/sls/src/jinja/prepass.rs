@@ -1,66 +1,91 @@
 //! Turns the tags that only Salt or Jinja2 have into ones that minijinja parses. No line moves.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use fleetd_shared::diagnostic::{Diagnostic, Source};
 use minijinja::machinery::{Span, Token, tokenize};
-
-use super::templates::syntax;
+use minijinja::syntax::SyntaxConfig;
 
 /// A longer chain of operators would make a syntax tree too deep to walk.
 const CHAIN_TOKENS: usize = 5000;
 
-type Edit = (Range<usize>, String);
+/// `import_yaml … as name` becomes `import … as __loaded_yaml_name`, for the rewrite to finish.
+pub(super) const LOADED: &str = "__loaded_";
 
-pub(super) fn translate(source: &Arc<Source>) -> Result<String, Diagnostic> {
-    let text = &source.text;
+type Edit = (Range<usize>, String);
+type Lexeme<'a> = (Token<'a>, Span);
+
+/// The error is the line of an expression that is too long.
+pub(super) fn translate(text: &str, syntax: SyntaxConfig) -> Result<String, usize> {
     // What the lexer refuses is left as it is, for the parser to report.
-    let tokens: Vec<(Token<'_>, Span)> = tokenize(text, false, syntax()).map_while(Result::ok).collect();
-    let is_break =
-        |(token, _): &(Token<'_>, Span)| matches!(token, Token::Comma | Token::BlockEnd | Token::VariableEnd);
+    let tokens: Vec<Lexeme<'_>> = tokenize(text, false, syntax).map_while(Result::ok).collect();
+    let is_break = |(token, _): &Lexeme<'_>| matches!(token, Token::Comma | Token::BlockEnd | Token::VariableEnd);
     if let Some(chain) = tokens.split(is_break).find(|chain| chain.len() > CHAIN_TOKENS) {
-        let line = text[..chain[1].1.start_offset as usize].matches('\n').count() + 1;
-        return Err(source.line(line).error("this expression is too long").hint("split it with `set`"));
+        return Err(text[..chain[1].1.start_offset as usize].matches('\n').count() + 1);
     }
 
     let tags = tokens.split(|(token, _)| matches!(token, Token::BlockStart)).skip(1);
     let tags =
         tags.filter_map(|rest| Some(&rest[..rest.iter().position(|(token, _)| matches!(token, Token::BlockEnd))?]));
+    let mut edits: Vec<Edit> = tags.flat_map(tag_edits).collect();
+    edits.extend(tokens.windows(3).filter_map(rename_self));
+    edits.extend(tokens.iter().filter_map(|token| mend_escapes(text, token)));
+    edits.sort_by_key(|(range, _)| range.start);
+
     let mut translated = String::with_capacity(text.len());
     let mut copied = 0;
-    for (range, replacement) in tags.flat_map(edits) {
-        let dropped_lines = text[range.clone()].matches('\n').count();
-        translated.extend([&text[copied..range.start], &replacement, &"\n".repeat(dropped_lines)]);
-        copied = range.end;
+    for (range, replacement) in edits {
+        if range.start >= copied {
+            let dropped_lines = text[range.clone()].matches('\n').count() - replacement.matches('\n').count();
+            translated.extend([&text[copied..range.start], &replacement, &"\n".repeat(dropped_lines)]);
+            copied = range.end;
+        }
     }
     Ok(translated + &text[copied..])
 }
 
-fn edits(tag: &[(Token<'_>, Span)]) -> Vec<Edit> {
-    let from = |first: &Span, last: &Span| first.start_offset as usize..last.end_offset as usize;
+fn from(first: &Span, last: &Span) -> Range<usize> {
+    first.start_offset as usize..last.end_offset as usize
+}
+
+fn tag_edits(tag: &[Lexeme<'_>]) -> Vec<Edit> {
     let [(Token::Ident(keyword), start), rest @ ..] = tag else { return Vec::new() };
     let end = rest.last().map_or(start, |(_, span)| span);
+    let becomes = |text: &str| vec![(from(start, start), text.to_owned())];
     match (keyword.split_once('_').unwrap_or((keyword, "")), rest) {
         // minijinja's own `do` takes only a call.
-        (("do", ""), _) => vec![(from(start, start), "set __ =".into())],
-        (("endload", ""), []) => vec![(from(start, start), "endset".into())],
+        (("do", ""), _) => becomes("set __ ="),
+        (("endload", ""), []) => becomes("endset"),
+        (("profile", ""), _) => vec![(from(start, end), "if true".into())],
+        (("endprofile", ""), []) => becomes("endif"),
+        (("if" | "elif" | "else" | "for", ""), [.., (Token::Colon, colon)]) => vec![(from(colon, colon), " ".into())],
         (("load", format @ ("yaml" | "json" | "text")), [(Token::Ident("as"), _), (Token::Ident(name), _)]) => {
             vec![(from(start, end), format!("set {name} | load_{format}"))]
         }
         (("import", format @ ("yaml" | "json" | "text")), _) => {
-            let (context, rest) = match rest {
-                [rest @ .., (Token::Ident(word @ ("with" | "without")), _), (Token::Ident("context"), _)] => {
-                    (*word, rest)
+            let target = rest.windows(2).rev().find_map(|pair| match pair {
+                [(Token::Ident("as"), _), (Token::Ident(name), at)] => {
+                    Some((from(at, at), format!("{LOADED}{format}_{name}")))
                 }
-                _ => ("without", rest),
-            };
-            let [.., (Token::Ident("as"), as_word), (Token::Ident(name), _)] = rest else { return Vec::new() };
-            vec![
-                (from(start, start), format!("set {name} | __load_imported('{format}') %}}{{% include")),
-                (from(as_word, end), format!("{context} context %}}{{% endset")),
-            ]
+                _ => None,
+            });
+            becomes("import").into_iter().chain(target).collect()
         }
         _ => Vec::new(),
     }
+}
+
+/// minijinja reserves `self`, which Jinja2 lets templates use as any other name.
+fn rename_self(tokens: &[Lexeme<'_>]) -> Option<Edit> {
+    match tokens {
+        [(Token::Dot, _), ..] => None,
+        [_, (Token::Ident("self"), at), _] => Some((from(at, at), "__self".into())),
+        _ => None,
+    }
+}
+
+/// Python keeps the backslash of `\/`, which minijinja drops.
+fn mend_escapes(text: &str, (token, at): &Lexeme<'_>) -> Option<Edit> {
+    let written = text.get(from(at, at)).filter(|text| matches!(token, Token::String(_)) && text.contains(r"\/"))?;
+    let pieces: Vec<String> = written.split(r"\\").map(|piece| piece.replace(r"\/", r"\\/")).collect();
+    Some((from(at, at), pieces.join(r"\\")))
 }

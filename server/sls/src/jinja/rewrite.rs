@@ -1,10 +1,12 @@
 //! Prints a parsed template back as source, with the changes that give it Python's behaviour:
 //!
 //! - whatever can make a list or a dict goes through `__own`, so that the result can be changed in place;
-//! - `%` goes through `__percent`, which formats strings;
+//! - `%`, `<` and its kin, loops, and looking up a method go through [`super::python`];
 //! - `in salt` asks the list of functions, because `salt` itself answers to any name;
-//! - imports and includes go through `__enter` and `__leave`, which track the current file.
+//! - imports and includes go through [`super::imports`], and a file that is imported without context starts by
+//!   resetting every variable that it reads, because minijinja would show it the importer's.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use minijinja::Value;
@@ -12,22 +14,39 @@ use minijinja::machinery::ast::{BinOpKind, Call, CallArg, CompareOpKind, Expr, I
 use minijinja::machinery::{Span, parse};
 
 use super::Outcome;
-use super::templates::syntax;
+use super::dialect::{Dialect, has_jinja};
+use super::prepass::LOADED;
+use super::python::methods::is_method;
 
-pub(super) fn rewrite(source: &str, path: &str) -> Outcome<String> {
-    let line_starts = std::iter::once(0).chain(source.match_indices('\n').map(|(at, _)| at + 1)).collect();
-    let mut printer = Printer { source, path, line_starts, out: String::with_capacity(source.len() * 2), line: 1 };
-    printer.statement(&parse(source, path, syntax())?);
-    Ok(printer.out)
+/// The names that minijinja gives a meaning inside a loop, a macro or a block.
+const RESERVED: &[&str] = &["loop", "super", "caller"];
+const GENERATORS: &[&str] = &["map", "select", "selectattr", "reject", "rejectattr"];
+
+/// `removed_line` is where a line of the file has been left out of `source`.
+pub(super) fn rewrite(source: &str, path: &str, dialect: &Dialect, removed_line: Option<usize>) -> Outcome<String> {
+    let mut line_starts: Vec<usize> =
+        source.match_indices('\n').map(|(at, _)| at + 1).chain([0]).chain(removed_line).collect();
+    line_starts.sort_unstable();
+    let out = String::with_capacity(source.len() * 2);
+    let mut printer = Printer { source, path, dialect, line_starts, out, line: 1, reads: Vec::new() };
+    printer.statement(&parse(source, path, dialect.syntax())?);
+
+    let names: BTreeSet<&str> =
+        printer.reads.iter().map(String::as_str).filter(|name| !RESERVED.contains(name)).collect();
+    let resets: String = names.iter().map(|name| format!("{{% set {name} = __global('{name}') %}}")).collect();
+    Ok(format!("{{% if __is_isolated() %}}{resets}{{% endif %}}{}", printer.out))
 }
 
 struct Printer<'a> {
     source: &'a str,
     path: &'a str,
+    dialect: &'a Dialect,
     line_starts: Vec<usize>,
     out: String,
     /// The line that `out` has reached.
     line: usize,
+    /// Each variable that has been printed.
+    reads: Vec<String>,
 }
 
 impl Printer<'_> {
@@ -72,7 +91,7 @@ impl Printer<'_> {
                 self.move_to(emit.span().start_offset as usize).push("{{ ").expr(&emit.expr).push(" }}")
             }
             Stmt::ForLoop(each) => {
-                self.open(each.span(), "for").target(&each.target).push(" in ").expr(&each.iter);
+                self.open(each.span(), "for").target(&each.target).push(" in __each(").expr(&each.iter).push(")");
                 self.optional(" if ", each.filter_expr.as_ref()).push(if each.recursive { " recursive" } else { "" });
                 if each.else_body.is_empty() {
                     self.body(&each.body, "endfor")
@@ -101,30 +120,37 @@ impl Printer<'_> {
             Stmt::Block(block) => self.open(block.span(), "block").push(block.name).body(&block.body, "endblock"),
             Stmt::Extends(extends) => self.open(extends.span(), "extends").expr(&extends.name).push(" %}"),
             Stmt::Import(import) => {
-                self.open(import.span(), "import").enter(&import.expr, import.span(), false);
-                self.push(" as ").target(&import.name).push(" %}{% do __leave() %}")
+                self.import(&import.expr, import.span()).push("{% set ");
+                let loaded = match &import.name {
+                    Expr::Var(name) => name.id.strip_prefix(LOADED).and_then(|rest| rest.split_once('_')),
+                    _ => None,
+                };
+                match loaded {
+                    Some((format, name)) => self.push(&format!("{name} = __load_imported(__module, '{format}') %}}")),
+                    None => self.target(&import.name).push(" = __module %}"),
+                }
             }
             Stmt::FromImport(import) => {
-                self.open(import.span(), "from").enter(&import.expr, import.span(), false).push(" import ");
-                self.list(&import.names, |printer, (name, alias)| {
-                    printer.target(name).optional(" as ", alias.as_ref())
-                });
-                self.push(" %}{% do __leave() %}")
+                self.import(&import.expr, import.span());
+                import.names.iter().fold(self, |printer, (name, alias)| {
+                    printer
+                        .push("{% set ")
+                        .target(alias.as_ref().unwrap_or(name))
+                        .push(" = __module.")
+                        .target(name)
+                        .push(" %}")
+                })
             }
             // The `with` keeps the included file's `set`s from leaking out.
             Stmt::Include(include) => {
-                self.open(include.span(), "with %}{% include").enter(&include.name, include.span(), true);
+                self.open(include.span(), "with %}{% include").enter(&include.name, include.span(), false);
                 self.push(if include.ignore_missing { " ignore missing" } else { "" })
                     .push(" %}{% endwith %}{% do __leave() %}")
             }
-            Stmt::Macro(definition) => self
-                .open(definition.span(), "macro")
-                .push(definition.name)
-                .parameters(definition)
-                .body(&definition.body, "endmacro"),
+            Stmt::Macro(definition) => self.open(definition.span(), "macro").definition(definition),
             Stmt::CallBlock(block) => {
                 self.open(block.span(), "call").parameters(&block.macro_decl).push(" ").call(&block.call);
-                self.body(&block.macro_decl.body, "endcall")
+                self.defaults(&block.macro_decl).body(&block.macro_decl.body, "endcall")
             }
             Stmt::Continue(jump) => self.open(jump.span(), "continue").push("%}"),
             Stmt::Break(jump) => self.open(jump.span(), "break").push("%}"),
@@ -135,7 +161,7 @@ impl Printer<'_> {
     fn raw(&mut self, text: &str) -> &mut Self {
         self.move_to(text.as_ptr().addr().saturating_sub(self.source.as_ptr().addr()));
         // Text from `{% raw %}`, or a brace that would join the next tag, must not be read as Jinja the second time.
-        if super::has_jinja(text) || text.ends_with('{') {
+        if has_jinja(text) || text.ends_with('{') {
             return self.push("{{ ").string(text).push(" }}");
         }
         self.line += text.matches('\n').count();
@@ -156,31 +182,57 @@ impl Printer<'_> {
         }
     }
 
+    /// Leaves the module in `__module`.
+    fn import(&mut self, file: &Expr<'_>, statement: Span) -> &mut Self {
+        self.open(statement, "import").enter(file, statement, true);
+        self.push(" as __module %}{% set __module = __leave(__module) %}")
+    }
+
     /// The parser drops `with context`, so it is read from the source.
-    fn enter(&mut self, file: &Expr<'_>, statement: Span, with_context_by_default: bool) -> &mut Self {
-        let tag = self
-            .source
-            .get(statement.start_offset as usize..)
-            .unwrap_or_default()
-            .split("%}")
-            .next()
-            .unwrap_or_default();
-        let with_context = match tag.trim_end_matches(['-', '+']).split_whitespace().rev().take(2).collect::<Vec<_>>()[..]
-        {
-            ["context", word] => word == "with",
-            _ => with_context_by_default,
+    fn enter(&mut self, file: &Expr<'_>, statement: Span, is_module: bool) -> &mut Self {
+        let rest = self.source.get(statement.start_offset as usize..).unwrap_or_default();
+        let tag = rest.split(self.dialect.block_end()).next().unwrap_or_default().trim_end_matches(['-', '+']);
+        let with_context = match tag.trim_end().strip_suffix("context").map(str::trim_end) {
+            Some(before) if before.ends_with("with") => true,
+            Some(before) if before.ends_with("without") => false,
+            _ => !is_module,
         };
         let (path, line) = (self.path, self.line);
-        self.push("__enter(").expr(file).push(", ").string(path).push(&format!(", {line}, {with_context})"))
+        self.push("__enter(").expr(file).push(", ").string(path);
+        let (verb, word) =
+            (if is_module { "import" } else { "include" }, if with_context { "with" } else { "without" });
+        self.push(&format!(", {line}, '{verb} {word} context')"))
+    }
+
+    /// A macro that reads `varargs` or `kwargs` gets them as two more parameters, and a wrapper that fills those.
+    fn definition(&mut self, definition: &Macro<'_>) -> &mut Self {
+        let name = definition.name;
+        let parameters_end = self.push(name).parameters(definition).out.len() - 1;
+        let first_read = self.reads.len();
+        self.defaults(definition).body(&definition.body, "endmacro");
+        let is_declared = |name| definition.args.iter().any(|arg| matches!(arg, Expr::Var(var) if var.id == name));
+        let is_wanted = |name| self.reads[first_read..].iter().any(|read| read == name) && !is_declared(name);
+        let collectors =
+            ["varargs", "kwargs"].map(|name| if is_wanted(name) { name.into() } else { format!("__{name}") });
+        if collectors.iter().all(|name| name.starts_with("__")) {
+            return self;
+        }
+        let comma = if definition.args.is_empty() { "" } else { ", " };
+        self.out.insert_str(parameters_end, &format!("{comma}{}", collectors.join(", ")));
+        self.push(&format!("{{% set {name} = __variadic({name}) %}}"))
     }
 
     fn parameters(&mut self, definition: &Macro<'_>) -> &mut Self {
-        let required = definition.args.len().saturating_sub(definition.defaults.len());
-        let defaults = std::iter::repeat_n(None, required).chain(definition.defaults.iter().map(Some));
-        let parameters: Vec<_> = definition.args.iter().zip(defaults).collect();
-        self.push("(")
-            .list(&parameters, |printer, (name, default)| printer.target(name).optional("=", *default))
-            .push(")")
+        self.push("(").list(&definition.args, |printer, name| printer.target(name)).push(")")
+    }
+
+    /// Defaults are set at the start of the body, where each can name the parameters before it. A tag is left open.
+    fn defaults(&mut self, definition: &Macro<'_>) -> &mut Self {
+        let optional = &definition.args[definition.args.len().saturating_sub(definition.defaults.len())..];
+        optional.iter().zip(&definition.defaults).fold(self, |printer, (name, default)| {
+            printer.push(" %}{% if ").target(name).push(" is __missing %}{% set ").target(name).push(" = ");
+            printer.expr(default).push(" %}{% endif")
+        })
     }
 
     /// The left side of an assignment.
@@ -188,6 +240,8 @@ impl Printer<'_> {
         let names = match target {
             Expr::List(list) => &list.items,
             Expr::Tuple(tuple) => &tuple.items,
+            Expr::Var(variable) => return self.push(variable.id),
+            Expr::GetAttr(get) => return self.expr(&get.expr).push(".").push(get.name),
             other => return self.expr(other),
         };
         self.push("(").list(names, |printer, name| printer.target(name)).push(",)")
@@ -213,7 +267,10 @@ impl Printer<'_> {
             self.push(&breaks);
         }
         match expr {
-            Expr::Var(variable) => self.push(variable.id),
+            Expr::Var(variable) => {
+                self.reads.push(variable.id.into());
+                self.push(variable.id)
+            }
             Expr::Const(constant) => self.constant(&constant.value),
             Expr::Slice(slice) => {
                 self.push("__own(").expr(&slice.expr).push("[").optional("", slice.start.as_ref()).push(":");
@@ -227,6 +284,10 @@ impl Printer<'_> {
                     self.push("(").expr(&binary.left).push(" in __functions)")
                 }
                 BinOpKind::Rem => self.push("__percent(").expr(&binary.left).push(", ").expr(&binary.right).push(")"),
+                BinOpKind::Lt | BinOpKind::Lte | BinOpKind::Gt | BinOpKind::Gte => {
+                    self.push("(__order(").expr(&binary.left).push(", ").expr(&binary.right).push(")");
+                    self.push(operator(binary.op)).push("0)")
+                }
                 BinOpKind::Add | BinOpKind::Mul => self.push("__own(").chain(expr, binary.op).push(")"),
                 _ => self.push("(").chain(expr, binary.op).push(")"),
             },
@@ -240,11 +301,15 @@ impl Printer<'_> {
             }
             Expr::IfExpr(choice) => {
                 self.push("(").expr(&choice.true_expr).push(" if ").expr(&choice.test_expr);
-                self.optional(" else ", choice.false_expr.as_ref()).push(")")
+                match &choice.false_expr {
+                    Some(otherwise) => self.push(" else ").expr(otherwise).push(")"),
+                    None => self.push(" else __nothing)"),
+                }
             }
             Expr::Filter(filter) => match &filter.expr {
                 Some(subject) if has_subject(subject) => {
-                    self.push("__own(").expr(subject).push("|").push(filter.name).arguments(&filter.args).push(")")
+                    self.push(if GENERATORS.contains(&filter.name) { "__generator(" } else { "__own(" });
+                    self.expr(subject).push("|").push(filter.name).arguments(&filter.args).push(")")
                 }
                 // The chain of a `filter` or `set` block, whose subject is the block.
                 Some(earlier) => self.expr(earlier).push("|").push(filter.name).arguments(&filter.args),
@@ -253,11 +318,12 @@ impl Printer<'_> {
             Expr::Test(test) => {
                 self.push("(").expr(&test.expr).push(" is ").push(test.name).arguments(&test.args).push(")")
             }
+            Expr::GetAttr(get) if is_method(get.name) => {
+                self.push("__item(").expr(&get.expr).push(", ").string(get.name).push(")")
+            }
             Expr::GetAttr(get) => self.expr(&get.expr).push(".").push(get.name),
             Expr::GetItem(get) => self.expr(&get.expr).push("[").expr(&get.subscript_expr).push("]"),
-            Expr::Call(call) if matches!(&call.expr, Expr::Var(name) if ["loop", "super", "caller"].contains(&name.id)) => {
-                self.call(call)
-            }
+            Expr::Call(call) if matches!(&call.expr, Expr::Var(name) if RESERVED.contains(&name.id)) => self.call(call),
             Expr::Call(call) => self.push("__own(").call(call).push(")"),
             Expr::List(list) => self.push("__own([").list(&list.items, |printer, item| printer.expr(item)).push("])"),
             Expr::Tuple(tuple) if tuple.items.is_empty() => self.push("()"),
@@ -285,7 +351,18 @@ impl Printer<'_> {
     }
 
     fn call(&mut self, call: &Call<'_>) -> &mut Self {
-        self.expr(&call.expr).arguments(&call.args)
+        match &call.expr {
+            // The prepass took this for a variable, but it names a block.
+            Expr::GetAttr(get)
+                if matches!(&get.expr, Expr::Var(name) if name.id == "__self") && !is_method(get.name) =>
+            {
+                self.push("self.").push(get.name)
+            }
+            Expr::GetAttr(get) => self.expr(&get.expr).push(".").push(get.name),
+            Expr::GetItem(get) => self.push("__item(").expr(&get.expr).push(", ").expr(&get.subscript_expr).push(")"),
+            other => self.expr(other),
+        }
+        .arguments(&call.args)
     }
 
     fn arguments(&mut self, arguments: &[CallArg<'_>]) -> &mut Self {

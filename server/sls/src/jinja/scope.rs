@@ -1,18 +1,22 @@
-//! The variables that a template starts with, and which file it is in.
+//! The variables that a template starts with.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
-use fleetd_shared::diagnostic::{Location, Source};
-use fleetd_shared::text::closest;
+use fleetd_shared::diagnostic::Location;
+use fleetd_shared::units::show_duration;
 use fleetd_shared::{limits, sync};
 use minijinja::value::Object;
-use minijinja::{Environment, State, Value};
+use minijinja::{State, Value};
+use serde_json::json;
 
 use super::errors::fail;
-use super::objects::{Claims, Dict, items, to_value};
-use super::{Outcome, Powers, Templates, Usage, salt, serialize};
+use super::functions::random::Dice;
+use super::imports::Imports;
+use super::python::objects::{Claims, Dict, to_value};
+use super::{Outcome, Powers, Templates, Usage, functions};
 use crate::{Data, Subject};
 
 const FILE_VARIABLES: &[&str] = &["tplfile", "tplpath", "tpldir", "tpldot"];
@@ -21,57 +25,68 @@ const SLS_VARIABLES: &[&str] = &["sls", "slspath", "sls_path", "slsdotpath", "sl
 /// What the templates of one compile share.
 pub(super) struct Session {
     pub templates: Arc<Templates>,
+    pub id: String,
     pub grains: Value,
     pub pillar: Value,
     pub opts: Value,
     pub powers: Mutex<Powers>,
+    pub secret: Mutex<Option<Location>>,
+    /// How many calls of `slsutil.renderer` are under way.
+    pub nesting: AtomicUsize,
+    pub started: Mutex<Instant>,
+    pub now: jiff::Timestamp,
+    pub dice: Mutex<Dice>,
     claims: Arc<Claims>,
-    secret: Mutex<Option<Location>>,
 }
 
 impl Session {
     pub fn new(templates: Arc<Templates>, subject: &Subject, pillar: &Data, powers: Powers) -> Self {
         let claims = Arc::new(Claims { trusted: subject.trusted_grains.clone(), read: AtomicBool::new(false) });
         let grains = subject.grains.iter().map(|(name, grain)| (name.into(), to_value(&grain.into())));
-        let opts = [("id", subject.id.as_str()), ("saltenv", "base"), ("__cli", "salt-minion")]
-            .map(|(name, value)| (name.into(), value.into()));
+        let opts = json!({
+            "id": subject.id, "test": subject.occasion.test, "saltenv": null, "pillarenv": null, "user": "root",
+            "__cli": "salt-minion", "__role": "minion", "renderer": "jinja|yaml", "hash_type": "sha256",
+            "config_dir": "/etc/fleetd", "cachedir": "/var/cache/fleetd",
+        });
         Self {
             templates,
+            id: subject.id.to_string(),
             grains: Dict::watched(grains.collect(), claims.clone()),
             pillar: to_value(pillar),
-            opts: Dict::value(opts),
+            opts: to_value(&(&opts).into()),
             powers: Mutex::new(powers),
-            claims,
             secret: Mutex::default(),
+            nesting: AtomicUsize::new(0),
+            started: Mutex::new(Instant::now()),
+            now: subject.occasion.now,
+            dice: Mutex::new(Dice(subject.occasion.seed)),
+            claims,
         }
     }
 
     pub fn usage(&self) -> Usage {
         Usage { read_claims: self.claims.read.load(Relaxed), secret: sync::lock(&self.secret).clone() }
     }
+
+    /// Steps are counted for each template. This bounds them all together, and the work that steps do not measure.
+    pub fn check_time(&self) -> Outcome<()> {
+        if sync::lock(&self.started).elapsed() <= limits::RENDER_TIME {
+            return Ok(());
+        }
+        Err(fail(format!(
+            "rendering is past the limit of {}; look for a runaway loop",
+            show_duration(limits::RENDER_TIME)
+        )))
+    }
 }
 
 /// One render. It is the root of the template's variables.
 pub(super) struct Scope {
     pub session: Arc<Session>,
-    path: String,
+    pub path: String,
+    pub imports: Mutex<Imports>,
     sls: Option<String>,
     variables: HashMap<String, Value>,
-    imports: Mutex<Imports>,
-}
-
-#[derive(Default)]
-struct Imports {
-    open: Vec<Import>,
-    last_closed: String,
-}
-
-struct Import {
-    path: String,
-    from: String,
-    line: usize,
-    /// Without context, a file gets its own `tpldir`.
-    with_context: bool,
 }
 
 impl std::fmt::Debug for Scope {
@@ -86,13 +101,8 @@ impl Scope {
             Data::Map(map) => map.iter().map(|(name, value)| (name.to_string(), to_value(value))).collect(),
             _ => HashMap::new(),
         };
-        Arc::new(Self {
-            session: session.clone(),
-            path: path.into(),
-            sls: sls.map(String::from),
-            variables,
-            imports: Mutex::default(),
-        })
+        let (path, sls) = (path.into(), sls.map(String::from));
+        Arc::new(Self { session: session.clone(), path, sls, variables, imports: Mutex::default() })
     }
 
     pub fn of(state: &State) -> Outcome<Arc<Self>> {
@@ -108,14 +118,23 @@ impl Scope {
         fixed.copied().chain(self.variables.keys().map(String::as_str)).collect()
     }
 
-    /// The file and line of each import that is under way, innermost first.
-    pub fn import_chain(&self) -> Vec<(String, usize)> {
-        sync::lock(&self.imports).open.iter().rev().map(|import| (import.from.clone(), import.line)).collect()
+    pub fn variable(&self, name: &str) -> Option<Value> {
+        let session = &self.session;
+        self.variables.get(name).cloned().or_else(|| match name {
+            "grains" => Some(session.grains.clone()),
+            "pillar" => Some(session.pillar.clone()),
+            "opts" => Some(session.opts.clone()),
+            "salt" => Some(functions::root(session)),
+            "saltenv" => Some("base".into()),
+            _ if FILE_VARIABLES.contains(&name) => Some(self.file_variable(name)),
+            _ if SLS_VARIABLES.contains(&name) => self.sls_variable(name),
+            _ => None,
+        })
     }
 
     fn file_variable(&self, name: &str) -> Value {
         let imports = sync::lock(&self.imports);
-        let path = imports.open.iter().rfind(|import| !import.with_context).map_or(&self.path, |import| &import.path);
+        let path = imports.isolated_file().unwrap_or(&self.path);
         let directory = path.rsplit_once('/').map(|(directory, _)| directory);
         match name {
             "tpldir" => directory.unwrap_or(".").into(),
@@ -143,95 +162,10 @@ impl Object for Scope {
     }
 
     fn get_value_by_str(self: &Arc<Self>, name: &str) -> Option<Value> {
-        let session = &self.session;
-        self.variables.get(name).cloned().or_else(|| match name {
+        match name {
             "__scope" => Some(self.value()),
-            "grains" => Some(session.grains.clone()),
-            "pillar" => Some(session.pillar.clone()),
-            "opts" => Some(session.opts.clone()),
-            "salt" => Some(salt::root(session)),
-            "__functions" => Some(salt::names().collect()),
-            "saltenv" => Some("base".into()),
-            _ if FILE_VARIABLES.contains(&name) => Some(self.file_variable(name)),
-            _ if SLS_VARIABLES.contains(&name) => self.sls_variable(name),
-            _ => None,
-        })
-    }
-}
-
-pub(super) fn register(environment: &mut Environment<'static>) {
-    environment.add_function("__enter", enter);
-    environment.add_function("__leave", leave);
-    environment.add_filter("__load_imported", load_imported);
-    environment.add_function("secret", secret);
-    environment.add_function("raise", |message: String| Outcome::<Value>::Err(fail(message)));
-}
-
-/// Starts an import or include, and returns the file's path from the root. Of a list, the first that exists is taken.
-fn enter(state: &State, file: Value, from: &str, line: usize, with_context: bool) -> Outcome<String> {
-    let scope = Scope::of(state)?;
-    let candidates = if file.as_str().is_some() { vec![file] } else { items(&file)? };
-    let paths: Vec<String> = candidates.iter().map(|file| resolve(&file.to_string(), from)).collect();
-    let path =
-        paths.iter().find(|path| scope.session.templates.contains(path)).or(paths.first()).cloned().unwrap_or_default();
-    let mut imports = sync::lock(&scope.imports);
-    if imports.open.len() >= limits::DEPTH {
-        return Err(fail(format!(
-            "imports nest deeper than the limit of {}; look for files that import each other",
-            limits::DEPTH
-        )));
-    }
-    imports.open.push(Import { path: path.clone(), from: from.into(), line, with_context });
-    Ok(path)
-}
-
-fn leave(state: &State) -> Outcome<()> {
-    let scope = Scope::of(state)?;
-    let mut imports = sync::lock(&scope.imports);
-    imports.last_closed = imports.open.pop().map(|import| import.path).unwrap_or_default();
-    Ok(())
-}
-
-/// A path that starts with `./` or `../` is relative to the file that names it.
-fn resolve(file: &str, from: &str) -> String {
-    let is_relative = file.starts_with("./") || file.starts_with("../");
-    let mut parts: Vec<&str> = if is_relative { from.split('/').collect() } else { Vec::new() };
-    parts.pop();
-    for part in file.split('/') {
-        match part {
-            "" | "." => {}
-            ".." if parts.last().is_some_and(|last| *last != "..") => drop(parts.pop()),
-            _ => parts.push(part),
+            "__functions" => Some(functions::names().collect()),
+            _ => self.variable(name),
         }
     }
-    parts.join("/")
-}
-
-/// The second half of `import_yaml` and its kin. A mistake in the data is reported in the imported file.
-fn load_imported(state: &State, text: &str, format: &str) -> Outcome {
-    let scope = Scope::of(state)?;
-    let original =
-        scope.session.templates.source(&sync::lock(&scope.imports).last_closed).map_err(super::errors::raise)?;
-    let source =
-        if original.text == text { original } else { Source::new(format!("{} (after Jinja)", original.name), text) };
-    serialize::load(&source, format)
-}
-
-fn secret(state: &State, name: &str) -> Outcome {
-    let session = &Scope::of(state)?.session;
-    let Powers::Secrets(secrets) = &*sync::lock(&session.powers) else {
-        return Err(fail("secret() exists in pillar only; put the secret in a pillar file, and read the pillar here"));
-    };
-    let source = session.templates.source(state.name()).map_err(super::errors::raise)?;
-    let line = source.text.lines().position(|line| line.contains("secret(") && line.contains(name)).unwrap_or(0) + 1;
-    *sync::lock(&session.secret) = Some(source.line(line));
-    Ok(secrets.reveal(name).map_err(fail)?.expose().into())
-}
-
-/// The hint for an import that names no file.
-pub(super) fn missing_file_hint(scope: &Scope) -> String {
-    let templates = &scope.session.templates;
-    let path = sync::lock(&scope.imports).open.pop().map(|import| import.path).unwrap_or_default();
-    closest(&path, templates.paths())
-        .map_or_else(|| format!("create {}{path}", templates.root()), |near| format!("did you mean `{near}`?"))
 }

@@ -1,7 +1,7 @@
 //! The files under one root of a tree, each parsed at most once.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::digest::Content;
@@ -10,11 +10,15 @@ use fleetd_shared::{limits, sync};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior};
 
-use super::{Outcome, errors, filters, methods, objects, prepass, rewrite, scope};
+use super::dialect::{self, Dialect};
+use super::{Outcome, errors, filters, globals, imports, prepass, python, rewrite};
+use crate::Options;
 
 pub(crate) struct Templates {
+    pub options: Arc<Options>,
     files: Arc<Files>,
-    environment: Environment<'static>,
+    environments: Mutex<HashMap<Dialect, Arc<Environment<'static>>>>,
+    sls_names: OnceLock<Vec<String>>,
 }
 
 struct Files {
@@ -39,24 +43,9 @@ impl Files {
 }
 
 impl Templates {
-    pub fn new(tree: Arc<dyn Tree>, root: &'static str) -> Arc<Self> {
+    pub fn new(tree: Arc<dyn Tree>, root: &'static str, options: Arc<Options>) -> Arc<Self> {
         let files = Arc::new(Files { tree, root, sources: Mutex::default() });
-        let mut environment = Environment::new();
-        environment.set_syntax(syntax());
-        environment.set_undefined_behavior(UndefinedBehavior::Strict);
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_fuel(Some(limits::TEMPLATE_STEPS as u64));
-        environment.set_debug(true);
-        environment.set_unknown_method_callback(methods::call);
-        let loaded = files.clone();
-        environment.set_loader(move |path| {
-            let source = loaded.contains(path).then(|| loaded.source(path)).transpose().map_err(errors::raise)?;
-            source.map(|source| prepare(&source, path)).transpose()
-        });
-        objects::register(&mut environment);
-        scope::register(&mut environment);
-        filters::register(&mut environment);
-        Arc::new(Self { files, environment })
+        Arc::new(Self { options, files, environments: Mutex::default(), sls_names: OnceLock::new() })
     }
 
     pub fn root(&self) -> &str {
@@ -67,8 +56,24 @@ impl Templates {
         self.files.contains(path)
     }
 
+    pub fn is_in_pillar(&self, path: &str) -> bool {
+        self.files.tree.contains(&format!("pillar/{path}"))
+    }
+
+    /// The file in `_modules` or `_states` that a function like `module.name` would come from.
+    pub fn python_module(&self, folder: &str, function: &str) -> Option<String> {
+        let module = function.split('.').next()?;
+        let paths = [".py", "/__init__.py"].map(|end| format!("states/{folder}/{module}{end}"));
+        paths.iter().find(|path| self.files.tree.contains(path)).map(|path| self.files.tree.shown(path))
+    }
+
     pub fn source(&self, path: &str) -> Result<Arc<Source>, Diagnostic> {
         self.files.source(path)
+    }
+
+    /// Reads a file without keeping it.
+    pub fn source_once(&self, path: &str) -> Result<Arc<Source>, Diagnostic> {
+        self.files.tree.source(&format!("{}{path}", self.root()))
     }
 
     /// A file's path in the whole tree, and its digest.
@@ -86,21 +91,49 @@ impl Templates {
         self.files.tree.paths(self.root()).into_iter().map(|path| &path[self.root().len()..]).collect()
     }
 
-    pub fn sls_names(&self) -> Vec<String> {
-        let stems = self.paths().into_iter().filter_map(|path| path.strip_suffix(".sls")).filter(|stem| *stem != "top");
-        stems.map(|stem| stem.strip_suffix("/init").unwrap_or(stem).replace('/', ".")).collect()
+    pub fn sls_names(&self) -> &[String] {
+        self.sls_names.get_or_init(|| {
+            let stems = self.paths().into_iter().filter_map(|path| path.strip_suffix(".sls"));
+            let stems = stems.filter(|stem| *stem != "top" && !stem.contains('.'));
+            let names = stems.map(|stem| stem.strip_suffix("/init").unwrap_or(stem).replace('/', "."));
+            names.collect::<BTreeSet<_>>().into_iter().collect()
+        })
     }
 
-    pub(super) fn environment(&self) -> &Environment<'static> {
-        &self.environment
+    /// A template's dialect holds for what it imports too, so each dialect has its own set of parsed files.
+    pub(super) fn environment(&self, dialect: &Dialect) -> Arc<Environment<'static>> {
+        let mut environments = sync::lock(&self.environments);
+        let make = || Arc::new(environment(self.files.clone(), dialect.clone()));
+        environments.entry(dialect.clone()).or_insert_with(make).clone()
     }
 }
 
-pub(super) fn syntax() -> SyntaxConfig {
-    SyntaxConfig::builder().keep_trailing_newline(true).build().expect("the default delimiters are valid")
+fn environment(files: Arc<Files>, dialect: Dialect) -> Environment<'static> {
+    let mut environment = Environment::empty();
+    environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default());
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_fuel(Some(limits::TEMPLATE_STEPS as u64));
+    environment.set_debug(true);
+    environment.set_loader(move |path| match path {
+        imports::ALREADY_IMPORTED => Ok(Some(String::new())),
+        _ if files.contains(path) => prepare(&files.source(path).map_err(errors::raise)?, path, &dialect).map(Some),
+        _ => Ok(None),
+    });
+    python::register(&mut environment);
+    imports::register(&mut environment);
+    globals::register(&mut environment);
+    filters::register(&mut environment);
+    environment
 }
 
-/// The text that minijinja gets. Every statement stays on the line where it was written.
-pub(super) fn prepare(source: &Arc<Source>, path: &str) -> Outcome<String> {
-    rewrite::rewrite(&prepass::translate(source).map_err(errors::raise)?, path)
+/// The text that minijinja gets, in the standard dialect. Every statement stays on the line where it was written.
+pub(super) fn prepare(source: &Arc<Source>, path: &str, dialect: &Dialect) -> Outcome<String> {
+    let header = dialect::header(&source.text).map(|(line, _)| line);
+    let mut text = source.text.clone();
+    text.replace_range(header.clone().unwrap_or(0..0), "");
+    let translated = prepass::translate(&text, dialect.syntax()).map_err(|line| {
+        errors::raise(source.line(line).error("this expression is too long").hint("split it with `set`"))
+    })?;
+    rewrite::rewrite(&translated, path, dialect, header.map(|line| line.start))
 }

@@ -4,7 +4,7 @@ use super::*;
 use crate::STACK_SIZE;
 
 fn render_with(files: &[(&str, &str)]) -> Result<String, String> {
-    let templates = Templates::new(Arc::new(MemoryTree::new(files)), "");
+    let templates = Templates::new(Arc::new(MemoryTree::new(files)), "", Arc::default());
     let path = files[0].0.to_owned();
     let render = move || {
         let pillar = Data::from(&serde_json::json!({"app": {"port": 80, "users": ["ann"]}}));

@@ -1,14 +1,58 @@
 //! Python's methods of dicts and lists.
 
-use minijinja::value::ValueKind;
+use std::sync::Arc;
+
+use minijinja::value::{Object, ObjectRepr, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
-use super::arguments::bind;
-use super::errors::fail;
 use super::objects::{self, Dict, List, items, pairs, tuple};
-use super::{Outcome, strings};
+use super::{operators, strings};
+use crate::jinja::Outcome;
+use crate::jinja::arguments::bind;
+use crate::jinja::errors::{defined, fail};
 
-pub(super) fn call(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Outcome {
+const OF_DICTS: &[&str] =
+    &["get", "keys", "values", "items", "copy", "update", "setdefault", "pop", "popitem", "clear", "fromkeys"];
+const OF_LISTS: &[&str] =
+    &["append", "extend", "insert", "pop", "remove", "sort", "reverse", "clear", "copy", "index", "count"];
+/// Those that templates look for without calling them, to tell a string from a list.
+const OF_STRINGS: &[&str] = &["split", "startswith", "endswith", "strip", "lower", "upper", "format", "replace"];
+
+pub(crate) fn is_method(name: &str) -> bool {
+    [OF_DICTS, OF_LISTS, OF_STRINGS].iter().any(|names| names.contains(&name))
+}
+
+/// A method that has been looked up and not yet called.
+#[derive(Debug)]
+struct Bound(Value, String);
+
+impl Object for Bound {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn call(self: &Arc<Self>, state: &mut State<'_, '_>, arguments: &[Value]) -> Outcome {
+        call(state, &self.0, &self.1, arguments)
+    }
+}
+
+fn bound(value: &Value, name: &str) -> Option<Value> {
+    let names = match value.kind() {
+        ValueKind::String => OF_STRINGS,
+        _ if value.downcast_object_ref::<Dict>().is_some() => OF_DICTS,
+        _ if objects::is_list(value) => OF_LISTS,
+        _ => &[],
+    };
+    names.contains(&name).then(|| Value::from_object(Bound(value.clone(), name.into())))
+}
+
+/// `value[key]` or `value.key`, which falls back on a method, as in `pillar['get']('a')`.
+pub(super) fn item(value: &Value, key: &Value) -> Outcome {
+    let found = defined(value)?.get_item(key)?;
+    Ok(key.as_str().filter(|_| found.is_undefined()).and_then(|name| bound(value, name)).unwrap_or(found))
+}
+
+pub(crate) fn call(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Outcome {
     if let Some(text) = value.as_str() {
         let result = strings::call(text, method, arguments)?;
         state.consume_fuel(result.len().unwrap_or(0) as u64)?;
@@ -19,7 +63,10 @@ pub(super) fn call(state: &mut State, value: &Value, method: &str, arguments: &[
     }
     match (value.downcast_object_ref::<Dict>(), value.downcast_object_ref::<List>(), value.kind()) {
         (Some(dict), ..) => on_dict(value, dict, method, arguments),
-        (_, Some(list), _) => on_list(state, value, list, method, arguments),
+        (_, Some(list), _) => on_list(value, list, method, arguments),
+        (.., ValueKind::Bytes) if method == "decode" => str::from_utf8(value.as_bytes().unwrap_or_default())
+            .map(Value::from)
+            .map_err(|_| fail("the bytes are not UTF-8")),
         (.., ValueKind::Seq) => on_sequence(value, method, arguments),
         _ => Err(unknown()),
     }
@@ -53,6 +100,14 @@ fn on_dict(value: &Value, dict: &Dict, method: &str, arguments: &[Value]) -> Out
             let removed = dict.get(key).and_then(|_| dict.entries().shift_remove(key));
             removed.or_else(|| default.given().cloned()).ok_or_else(|| fail(format!("the dict has no key `{key}`")))?
         }
+        "fromkeys" => {
+            let [keys, value] = bind(arguments, ["iterable", "value"])?;
+            let made = Dict::value([]);
+            items(keys.required()?)?
+                .into_iter()
+                .try_for_each(|key| objects::as_dict(&made)?.insert(key, &value.or(())))?;
+            made
+        }
         "popitem" => {
             dict.entries().pop().map(|(key, value)| tuple(vec![key, value])).ok_or_else(|| fail("the dict is empty"))?
         }
@@ -64,7 +119,7 @@ fn on_dict(value: &Value, dict: &Dict, method: &str, arguments: &[Value]) -> Out
     })
 }
 
-fn on_list(state: &mut State, value: &Value, list: &List, method: &str, arguments: &[Value]) -> Outcome {
+fn on_list(value: &Value, list: &List, method: &str, arguments: &[Value]) -> Outcome {
     let length = list.items().len() as i64;
     let from_either_end = |index: i64| if index < 0 { index.saturating_add(length) } else { index };
     match method {
@@ -95,9 +150,8 @@ fn on_list(state: &mut State, value: &Value, list: &List, method: &str, argument
         }
         "sort" => {
             let [reverse] = bind(arguments, ["reverse"])?;
-            let options = [("case_sensitive", true.into()), ("reverse", reverse.flag(false).into())];
-            let options = options.into_iter().collect::<minijinja::value::Kwargs>().into();
-            let sorted = items(&state.apply_filter("sort", &[value.clone(), options])?)?;
+            let keyed = items(value)?.into_iter().map(|item| (item.clone(), item)).collect();
+            let sorted = operators::sorted(keyed, reverse.flag(false))?.into_iter().map(|(_, item)| item).collect();
             *list.items() = sorted;
         }
         "reverse" => list.items().reverse(),

@@ -1,10 +1,11 @@
 //! The functions that fleetd has, and their arguments. The compiler, the agent and the manual all read this table.
 
+mod functions;
+
 use serde_json::Value;
 
-use crate::JsonMap;
-use crate::state::{Call, scalar_text};
-use crate::text::did_you_mean;
+pub use self::functions::{FLEET_FUNCTIONS, FunctionSignature, HOST_FUNCTIONS, MINE_GET};
+use crate::state::scalar_text;
 use crate::units::Mode;
 
 /// What an argument's value must look like.
@@ -232,82 +233,5 @@ impl StateSignature {
 
     pub fn argument_names(&self) -> impl Iterator<Item = &'static str> {
         self.arguments.iter().chain(GLOBAL.arguments).map(|(name, _)| *name).chain(REQUISITES.iter().copied())
-    }
-}
-
-/// An execution function.
-pub struct FunctionSignature {
-    pub name: &'static str,
-    /// In positional order.
-    pub parameters: &'static [&'static str],
-    pub required: usize,
-}
-
-const fn function(name: &'static str, parameters: &'static [&'static str], required: usize) -> FunctionSignature {
-    FunctionSignature { name, parameters, required }
-}
-
-const COMMAND: &[&str] = &["cmd", "cwd", "runas", "shell", "env", "timeout", "python_shell", "ignore_retcode"];
-
-/// Functions that the agent runs, for `fleetd call` and for templates.
-pub const HOST_FUNCTIONS: &[FunctionSignature] = &[
-    function("cmd.has_exec", &["cmd"], 1),
-    function("cmd.retcode", COMMAND, 1),
-    function("cmd.run", COMMAND, 1),
-    function("cmd.run_all", COMMAND, 1),
-    function("cmd.shell", COMMAND, 1),
-    function("cmd.which", &["cmd"], 1),
-    function("file.directory_exists", &["path"], 1),
-    function("file.file_exists", &["path"], 1),
-    function("pkg.version", &["name"], 1),
-    function("test.ping", &[], 0),
-    function("user.info", &["name"], 1),
-];
-
-/// Functions of `fleetd call` that need the fleet directory.
-pub const FLEET_FUNCTIONS: &[FunctionSignature] = &[
-    function("grains.items", &[], 0),
-    function("pillar.get", &["key", "default"], 1),
-    function("pillar.items", &["pillar"], 0),
-    function("state.apply", &["mods", "test", "pillar"], 0),
-    function("state.highstate", &["test", "pillar"], 0),
-    function("state.show_low_sls", &["mods", "pillar"], 1),
-    function("state.show_lowstate", &["pillar"], 0),
-    function("state.show_states", &["pillar"], 0),
-    function("state.show_top", &["pillar"], 0),
-    function("state.sls", &["mods", "test", "pillar"], 1),
-];
-
-impl FunctionSignature {
-    pub fn find_on_host(name: &str) -> Option<&'static Self> {
-        HOST_FUNCTIONS.iter().find(|signature| signature.name == name)
-    }
-
-    pub fn find(name: &str) -> Result<&'static Self, String> {
-        let all = || HOST_FUNCTIONS.iter().chain(FLEET_FUNCTIONS);
-        all().find(|signature| signature.name == name).ok_or_else(|| {
-            format!("`{name}` is not a function; {}", did_you_mean(name, all().map(|signature| signature.name)))
-        })
-    }
-
-    /// Names the positional arguments, and refuses those that are missing, doubled or unknown.
-    pub fn bind(&self, call: &Call) -> Result<JsonMap, String> {
-        let name = self.name;
-        if call.args.len() > self.parameters.len() {
-            return Err(format!("{name} takes at most {} arguments, not {}", self.parameters.len(), call.args.len()));
-        }
-        let mut bound: JsonMap = self.parameters.iter().map(|name| name.to_string()).zip(call.args.clone()).collect();
-        for (key, value) in &call.kwargs {
-            if !self.parameters.contains(&key.as_str()) {
-                return Err(format!("{name} has no argument `{key}`; {}", did_you_mean(key, self.parameters)));
-            }
-            if bound.insert(key.clone(), value.clone()).is_some() {
-                return Err(format!("{name} got `{key}` twice"));
-            }
-        }
-        match self.parameters[..self.required].iter().find(|parameter| !bound.contains_key(**parameter)) {
-            Some(missing) => Err(format!("{name} needs the argument `{missing}`")),
-            None => Ok(bound),
-        }
     }
 }

@@ -4,30 +4,33 @@
 //! Everything else, minijinja included, can then recurse over it safely.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use fleetd_shared::{limits, sync};
 use indexmap::IndexMap;
-use minijinja::formatting::{self, FormatStyle};
-use minijinja::value::{Enumerator, Object, ObjectRepr, Rest, ValueKind, ValueOrKwargs};
-use minijinja::{Environment, State, Value};
+use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind};
+use minijinja::{State, Value};
 
-use super::Outcome;
-use super::errors::{self, fail};
+use super::{operators, print};
 use crate::Data;
+use crate::jinja::Outcome;
+use crate::jinja::errors::{self, defined, fail};
 
-pub(super) type Entries = IndexMap<Value, Value>;
+pub(crate) type Entries = IndexMap<Value, Value>;
 
 #[derive(Debug, Default)]
-pub(super) struct List {
+pub(crate) struct List {
     items: Mutex<Vec<Value>>,
     /// The deepest that this has been placed inside other values.
     level: AtomicUsize,
+    /// What `map` and `select` give is true in Python even when it is empty.
+    is_generator: AtomicBool,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Dict {
+pub(crate) struct Dict {
     entries: Mutex<Entries>,
     level: AtomicUsize,
     claims: Option<Arc<Claims>>,
@@ -35,7 +38,7 @@ pub(super) struct Dict {
 
 /// Notices when a template learns anything from grains that the machine merely claims.
 #[derive(Debug)]
-pub(super) struct Claims {
+pub(crate) struct Claims {
     pub trusted: BTreeSet<String>,
     pub read: AtomicBool,
 }
@@ -81,7 +84,7 @@ impl Dict {
 
     pub fn insert(&self, key: Value, value: &Value) -> Outcome<()> {
         if !is_key(&key) {
-            return Err(fail(format!("a {} cannot be a dict's key", key.kind())));
+            return Err(fail(format!("{} cannot be a dict's key", kind_of(&key))));
         }
         let value = admit(value, &self.level)?;
         self.entries().insert(key, value);
@@ -90,7 +93,7 @@ impl Dict {
 }
 
 /// Python's "hashable".
-pub(super) fn is_key(key: &Value) -> bool {
+pub(crate) fn is_key(key: &Value) -> bool {
     key.as_object().is_none()
         || (key.is_tuple() && key.try_iter().is_ok_and(|mut parts| parts.all(|part| is_key(&part))))
 }
@@ -106,6 +109,14 @@ impl Object for List {
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
         Enumerator::Seq(self.items().len())
+    }
+
+    fn is_true(self: &Arc<Self>) -> bool {
+        self.is_generator.load(Relaxed) || !self.items().is_empty()
+    }
+
+    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        render(&Value::from_dyn_object(self.clone()), f)
     }
 }
 
@@ -125,44 +136,65 @@ impl Object for Dict {
     fn enumerator_len(self: &Arc<Self>) -> Option<usize> {
         Some(self.entries().len())
     }
+
+    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        render(&Value::from_dyn_object(self.clone()), f)
+    }
 }
 
-pub(super) fn register(environment: &mut Environment<'static>) {
-    environment.add_function("__own", own);
-    environment.add_function("__percent", percent);
-    environment.add_function("dict", |arguments: Rest<ValueOrKwargs>| {
-        let dict = Dict::value([]);
-        arguments.into_values().iter().try_for_each(|source| update(&dict, source)).map(|()| dict)
-    });
+/// Formatting must not fail, so what cannot be printed gets the word that Python has for it.
+fn render(value: &Value, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    f.write_str(print::repr(value).as_deref().unwrap_or("Undefined"))
+}
+
+/// Like `a list`, for messages.
+pub(crate) fn kind_of(value: &Value) -> &'static str {
+    match value.kind() {
+        ValueKind::Undefined => "an undefined value",
+        ValueKind::None => "None",
+        ValueKind::Bool => "a boolean",
+        ValueKind::Number => "a number",
+        ValueKind::String => "a string",
+        ValueKind::Seq | ValueKind::Iterable => "a list",
+        ValueKind::Map => "a dict",
+        _ => "an object",
+    }
+}
+
+pub(crate) fn is_list(value: &Value) -> bool {
+    value.downcast_object_ref::<List>().is_some_and(|list| !list.is_generator.load(Relaxed))
+}
+
+pub(crate) fn as_dict(value: &Value) -> Outcome<&Dict> {
+    defined(value)?.downcast_object_ref().ok_or_else(|| fail(format!("expected a dict, not {}", kind_of(value))))
 }
 
 /// Python's `dict.update` with one mapping, or one list of pairs.
-pub(super) fn update(dict: &Value, source: &Value) -> Outcome<()> {
-    let dict =
-        dict.downcast_object_ref::<Dict>().ok_or_else(|| fail(format!("a {} cannot be updated", dict.kind())))?;
+pub(crate) fn update(dict: &Value, source: &Value) -> Outcome<()> {
+    let dict = as_dict(dict)?;
     pairs(source)?.into_iter().try_for_each(|(key, value)| dict.insert(key, &value))
 }
 
-pub(super) fn pairs(source: &Value) -> Outcome<Vec<(Value, Value)>> {
+pub(crate) fn pairs(source: &Value) -> Outcome<Vec<(Value, Value)>> {
     let pair = |item: Value| match (source.kind(), item.len()) {
         (ValueKind::Map, _) => Ok((item.clone(), source.get_item(&item)?)),
         (_, Some(2)) => Ok((item.get_item_by_index(0)?, item.get_item_by_index(1)?)),
-        _ => Err(fail(format!("expected a dict or a list of pairs, not a {}", source.kind()))),
+        _ => Err(fail(format!("expected a dict or a list of pairs, not {}", kind_of(source)))),
     };
     items(source)?.into_iter().map(pair).collect()
 }
 
 /// What a loop over the value would see. Unlike minijinja, this refuses `None`.
-pub(super) fn items(value: &Value) -> Outcome<Vec<Value>> {
-    if value.is_none() || value.is_undefined() {
-        return Err(fail(format!("expected a list, not {}", value.kind())));
+pub(crate) fn items(value: &Value) -> Outcome<Vec<Value>> {
+    if matches!(defined(value)?.kind(), ValueKind::None | ValueKind::Bool | ValueKind::Number) {
+        return Err(fail(format!("expected a list, not {}", kind_of(value))));
     }
     let items: Vec<Value> = value.try_iter()?.take(limits::VALUES + 1).collect();
     if items.len() > limits::VALUES { Err(too_large()) } else { Ok(items) }
 }
 
 /// Makes a list or dict that minijinja produced into one of ours. Ours keep their identity.
-fn own(state: &State, value: Value) -> Outcome<Value> {
+pub(super) fn own(state: &State, value: Value) -> Outcome<Value> {
     let is_ours = value.downcast_object_ref::<List>().is_some() || value.downcast_object_ref::<Dict>().is_some();
     if is_ours || value.as_object().is_none() {
         return Ok(value);
@@ -173,11 +205,17 @@ fn own(state: &State, value: Value) -> Outcome<Value> {
     Ok(owned)
 }
 
+pub(super) fn generator(state: &State, value: Value) -> Outcome<Value> {
+    let owned = own(state, value)?;
+    owned.downcast_object_ref::<List>().iter().for_each(|list| list.is_generator.store(true, Relaxed));
+    Ok(owned)
+}
+
 fn admit(value: &Value, container: &AtomicUsize) -> Outcome<Value> {
     Walk { container: Some(container), values: 0 }.place(value, container.load(Relaxed) + 1, true)
 }
 
-fn too_large() -> minijinja::Error {
+pub(crate) fn too_large() -> minijinja::Error {
     fail(format!("a value is past the limit of {} items or {} levels", limits::VALUES, limits::DEPTH))
 }
 
@@ -230,36 +268,13 @@ impl Walk<'_> {
         Ok(if value.is_tuple() {
             tuple(placed)
         } else {
-            Value::from_object(List { items: Mutex::new(placed), level: level_of() })
+            Value::from_object(List { items: Mutex::new(placed), level: level_of(), ..List::default() })
         })
     }
 }
 
-pub(super) fn tuple(items: Vec<Value>) -> Value {
+pub(crate) fn tuple(items: Vec<Value>) -> Value {
     minijinja::value::Tuple::from(items).into()
-}
-
-fn percent(state: &State, left: Value, right: Value) -> Outcome<Value> {
-    if left.is_undefined() || right.is_undefined() {
-        return Err(minijinja::ErrorKind::UndefinedError.into());
-    }
-    if let Some(format) = left.as_str() {
-        let arguments = if right.is_tuple() { items(&right)? } else { vec![right] };
-        let text = formatting::format(FormatStyle::Printf, format, &arguments)?;
-        state.consume_fuel(text.len() as u64)?;
-        return Ok(text.into());
-    }
-    // Python's remainder takes the sign of the divisor.
-    match (f64::try_from(left.clone()), f64::try_from(right.clone())) {
-        (Ok(_), Ok(0.0)) => Err(fail("division by zero")),
-        _ if left.is_integer() && right.is_integer() => {
-            let (left, right) = (i128::try_from(left)?, i128::try_from(right)?);
-            let remainder = left.checked_rem(right).unwrap_or(0);
-            Ok((if remainder != 0 && (remainder < 0) != (right < 0) { remainder + right } else { remainder }).into())
-        }
-        (Ok(left), Ok(right)) => Ok((left - right * (left / right).floor()).into()),
-        _ => Err(fail(format!("`%` cannot be used on a {} and a {}", left.kind(), right.kind()))),
-    }
 }
 
 pub(crate) fn to_value(data: &Data) -> Value {
@@ -274,15 +289,15 @@ pub(crate) fn to_value(data: &Data) -> Value {
     }
 }
 
-pub(super) fn to_data(value: &Value) -> Outcome<Data> {
+pub(crate) fn to_data(value: &Value) -> Outcome<Data> {
     fn convert(value: &Value, depth: usize, values: &mut usize) -> Outcome<Data> {
         *values += 1;
         if depth > 2 * limits::DEPTH || *values > limits::VALUES {
             return Err(too_large());
         }
         let mut below = |value: &Value| convert(value, depth + 1, values);
-        Ok(match value.kind() {
-            ValueKind::Undefined => return Err(minijinja::ErrorKind::UndefinedError.into()),
+        Ok(match defined(value)?.kind() {
+            _ if operators::is_nothing(value) => Data::Null,
             ValueKind::None => Data::Null,
             ValueKind::Bool => Data::Bool(value.is_true()),
             ValueKind::Number if value.is_integer() => Data::Int(value.clone().try_into()?),

@@ -4,13 +4,13 @@ use fleetd_shared::limits;
 use minijinja::Value;
 use minijinja::formatting::{self, FormatStyle};
 
-use super::Outcome;
-use super::arguments::bind;
-use super::errors::fail;
 use super::methods::unknown;
-use super::objects::{List, items, tuple};
+use super::objects::{List, items, kind_of, tuple};
+use crate::jinja::Outcome;
+use crate::jinja::arguments::bind;
+use crate::jinja::errors::{defined, fail};
 
-pub(super) fn call(text: &str, method: &str, arguments: &[Value]) -> Outcome {
+pub(crate) fn call(text: &str, method: &str, arguments: &[Value]) -> Outcome {
     let all = |test: fn(char) -> bool| Value::from(!text.is_empty() && text.chars().all(test));
     let has = |test: fn(char) -> bool| text.chars().any(test);
     Ok(match method {
@@ -79,13 +79,25 @@ pub(super) fn call(text: &str, method: &str, arguments: &[Value]) -> Outcome {
             let parts = items(parts.required()?)?;
             let parts = parts.iter().map(|part| {
                 part.as_str()
-                    .ok_or_else(|| fail(format!("join needs strings, not a {}; use the `join` filter", part.kind())))
+                    .ok_or_else(|| fail(format!("join needs strings, not {}; use the `join` filter", kind_of(part))))
             });
             let parts: Vec<&str> = parts.collect::<Outcome<_>>()?;
             within_limit(parts.iter().map(|part| part.len() + text.len()).sum())?;
             parts.join(text).into()
         }
-        "format" => formatting::format(FormatStyle::StrFormat, text, arguments)?.into(),
+        "format" => {
+            arguments.iter().try_for_each(|argument| defined(argument).map(drop))?;
+            formatting::format(FormatStyle::StrFormat, text, arguments)?.into()
+        }
+        "swapcase" => {
+            let swap =
+                |c: char| if c.is_uppercase() { c.to_lowercase().to_string() } else { c.to_uppercase().to_string() };
+            text.chars().map(swap).collect::<String>().into()
+        }
+        "isascii" => text.is_ascii().into(),
+        "isidentifier" => {
+            (!text.starts_with(char::is_numeric) && all(|c| c.is_alphanumeric() || c == '_').is_true()).into()
+        }
         "ljust" | "rjust" | "center" | "zfill" => {
             let [width, fill] = bind(arguments, ["width", "fillchar"])?;
             pad(text, method, within_limit(width.int_or(0)?.max(0) as usize)?, fill.text_or(" ")?).into()
@@ -95,7 +107,7 @@ pub(super) fn call(text: &str, method: &str, arguments: &[Value]) -> Outcome {
     })
 }
 
-pub(super) fn within_limit(bytes: usize) -> Outcome<usize> {
+pub(crate) fn within_limit(bytes: usize) -> Outcome<usize> {
     if bytes <= limits::TEXT {
         Ok(bytes)
     } else {
@@ -104,13 +116,13 @@ pub(super) fn within_limit(bytes: usize) -> Outcome<usize> {
 }
 
 /// A negative count means all.
-pub(super) fn replace(text: &str, old: &str, new: &str, count: i64) -> Outcome<String> {
+pub(crate) fn replace(text: &str, old: &str, new: &str, count: i64) -> Outcome<String> {
     let count = text.matches(old).count().min(usize::try_from(count).unwrap_or(usize::MAX));
     within_limit(text.len() + count.saturating_mul(new.len()))?;
     Ok(text.replacen(old, new, count))
 }
 
-fn capitalize(text: &str) -> String {
+pub(crate) fn capitalize(text: &str) -> String {
     let mut chars = text.chars();
     chars.next().into_iter().flat_map(char::to_uppercase).chain(chars.flat_map(char::to_lowercase)).collect()
 }
@@ -158,7 +170,7 @@ fn search(text: &str, method: &str, arguments: &[Value]) -> Outcome {
     }
 }
 
-pub(super) fn pad(text: &str, method: &str, width: usize, fill: &str) -> String {
+pub(crate) fn pad(text: &str, method: &str, width: usize, fill: &str) -> String {
     let missing = width.saturating_sub(text.chars().count());
     let fill: String = fill.chars().take(1).collect();
     let left = match method {

@@ -1,0 +1,57 @@
+//! Execution functions: what `fleetd call`, templates and `module.run` can ask of this machine.
+
+mod accounts;
+mod cmd;
+mod file;
+mod network;
+mod system;
+
+use anyhow::{Context, Result};
+use fleetd_shared::signatures::FunctionSignature;
+use fleetd_shared::state::{Call, Returned};
+use serde_json::Value;
+
+use crate::host::Host;
+use crate::states::Arguments;
+
+type Functions = &'static [(&'static str, fn(&Host, &Arguments<'_>) -> Result<Value>)];
+
+const TABLES: &[Functions] =
+    &[accounts::FUNCTIONS, cmd::FUNCTIONS, file::FUNCTIONS, network::FUNCTIONS, system::FUNCTIONS];
+
+/// The error of a function that ran and has a value all the same.
+#[derive(Debug)]
+struct Unsuccessful(Value);
+
+impl std::fmt::Display for Unsuccessful {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+pub(crate) fn call(host: &Host, call: &Call) -> Returned {
+    match dispatch(host, call).map_err(anyhow::Error::downcast) {
+        Ok(value) => Returned::Value(value),
+        Err(Ok(Unsuccessful(value))) => Returned::Unsuccessful(value),
+        Err(Err(error)) => Returned::Error(format!("{error:#}")),
+    }
+}
+
+fn dispatch(host: &Host, call: &Call) -> Result<Value> {
+    let bound = FunctionSignature::find(&call.function).and_then(|signature| signature.bind(call));
+    let bound = bound.map_err(anyhow::Error::msg)?;
+    let found = TABLES.iter().copied().flatten().find(|(name, _)| *name == call.function);
+    let (_, function) = found.with_context(|| format!("{} does not run on the agent", call.function))?;
+    function(host, &Arguments(&bound))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn the_functions_are_those_of_the_table() {
+        let ours: BTreeSet<_> = super::TABLES.iter().copied().flatten().map(|(name, _)| *name).collect();
+        assert_eq!(ours, fleetd_shared::signatures::HOST_FUNCTIONS.iter().map(|function| function.name).collect());
+    }
+}

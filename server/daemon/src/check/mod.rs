@@ -1,0 +1,97 @@
+//! Finds the mistakes in a fleet directory without touching a machine.
+
+mod offline;
+mod samples;
+
+use fleetd_provision::fleet::Site;
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::counted;
+use fleetd_sls::{Answers, Secrets, Selection, Stop, Subject};
+use indexmap::IndexMap;
+
+pub use self::offline::{Report, Scope, offline};
+pub use self::samples::sample_grains;
+use crate::revision::Revision;
+
+/// What a check found, each thing once, with the machines that it concerns.
+#[derive(Default)]
+pub struct Findings {
+    /// By message and place.
+    found: IndexMap<String, (Diagnostic, Vec<NodeId>)>,
+}
+
+fn identity(diagnostic: &Diagnostic) -> String {
+    let place = diagnostic.place.as_ref().map(|place| (&place.file, place.line));
+    format!("{place:?} {}", diagnostic.message)
+}
+
+impl Findings {
+    pub fn into_diagnostics(self, revision: &Revision) -> Vec<Diagnostic> {
+        let describe = |(diagnostic, ids): (Diagnostic, Vec<NodeId>)| match &ids[..] {
+            [] => diagnostic,
+            [id] => diagnostic.note(format!("for {id}")),
+            [id, others @ ..] => diagnostic.note(format!("for {id} and {}", counted(others.len(), "other machine"))),
+        };
+        let mut diagnostics: Vec<Diagnostic> = self.found.into_values().map(describe).collect();
+        revision.vault.mask_diagnostics(&mut diagnostics);
+        diagnostics
+    }
+
+    fn add(&mut self, diagnostic: Diagnostic, id: Option<&NodeId>) {
+        const ENOUGH: usize = 10_000;
+        let key = identity(&diagnostic);
+        let is_first_error = || diagnostic.is_error() && !self.found.values().any(|(found, _)| found.is_error());
+        if self.found.len() < ENOUGH || self.found.contains_key(&key) || is_first_error() {
+            let (known, ids) = self.found.entry(key).or_insert_with(|| (diagnostic.clone(), Vec::new()));
+            ids.extend(id.filter(|id| ids.last() != Some(id)).cloned());
+            if diagnostic.is_error() && !known.is_error() {
+                *known = diagnostic;
+            }
+        }
+    }
+
+    /// For what was found by reading. Unless a compile has met it too, it is only a warning.
+    fn add_unreached(&mut self, diagnostic: Diagnostic) {
+        self.add(diagnostic.into_warning().note("no machine that was checked reaches this"), None);
+    }
+
+    /// Compiles one machine's highstate, as far as it does not ask about the host.
+    pub fn compile(&mut self, revision: &Revision, subject: &Subject) {
+        let diagnostics = match revision.compiler.compile(subject, &Selection::Highstate, &Answers::default()) {
+            Ok(compiled) => compiled.findings,
+            Err(Stop::Failed(mistakes)) => mistakes,
+            Err(Stop::Ask(_)) => Vec::new(),
+        };
+        diagnostics.into_iter().for_each(|diagnostic| self.add(diagnostic, Some(&subject.id)));
+    }
+
+    /// For a machine's own grains. If only they cause a mistake it is a warning, or one machine could block the fleet.
+    pub(crate) fn compile_claimed(&mut self, revision: &Revision, subject: &Subject, sample: impl FnOnce() -> Subject) {
+        let find = |subject: &Subject| {
+            let mut findings = Self::default();
+            findings.compile(revision, subject);
+            findings.found.into_values().map(|(diagnostic, _)| diagnostic).collect::<Vec<_>>()
+        };
+        let found = find(subject);
+        let is_own = found.iter().any(Diagnostic::is_error) && !find(&sample()).iter().any(Diagnostic::is_error);
+        for diagnostic in found {
+            self.add(if is_own { diagnostic.into_warning() } else { diagnostic }, Some(&subject.id));
+        }
+    }
+
+    /// Checks that each site's credentials can be had.
+    pub fn sites(&mut self, revision: &Revision) {
+        for site in revision.fleet.sites.values() {
+            let Site::Proxmox(site) = site else { continue };
+            if !site.token.is_reference {
+                let in_the_clear = site.token.explain(
+                    "the token is in the clear; run `fleetd secret set pve-token`, and write `!secret pve-token`",
+                );
+                self.add(in_the_clear.into_warning(), None);
+            } else if let Err(message) = revision.vault.reveal(site.token.text.expose()) {
+                self.add(site.token.explain(&message), None);
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! `match.*`: whether this machine is among a target's.
+
+use std::sync::Arc;
+
+use minijinja::Value;
+use minijinja::value::ValueKind;
+
+use super::Functions;
+use super::merging::{deep_copy, merge_into};
+use crate::Data;
+use crate::jinja::Outcome;
+use crate::jinja::arguments::{Argument, bind, bind_after_values};
+use crate::jinja::errors::fail;
+use crate::jinja::python::objects::{Dict, List, as_dict, items, pairs, to_data};
+use crate::jinja::python::print;
+use crate::jinja::scope::Session;
+use crate::target::{Candidate, Target};
+
+pub(super) const FUNCTIONS: Functions = &[
+    ("match.compound", |session, arguments| of_kind(session, "compound", arguments)),
+    ("match.filter_by", filter_by),
+    ("match.glob", |session, arguments| of_kind(session, "glob", arguments)),
+    ("match.grain", |session, arguments| of_kind(session, "grain", arguments)),
+    ("match.grain_pcre", |session, arguments| of_kind(session, "grain_pcre", arguments)),
+    ("match.ifelse", if_else),
+    ("match.ipcidr", |session, arguments| of_kind(session, "ipcidr", arguments)),
+    ("match.list", |session, arguments| of_kind(session, "list", arguments)),
+    ("match.pcre", |session, arguments| of_kind(session, "pcre", arguments)),
+    ("match.pillar", |session, arguments| of_kind(session, "pillar", arguments)),
+    ("match.pillar_pcre", |session, arguments| of_kind(session, "pillar_pcre", arguments)),
+    ("match.search_by", search_by),
+];
+
+struct Machine<'a> {
+    session: &'a Session,
+    id: &'a str,
+}
+
+impl<'a> Machine<'a> {
+    fn new(session: &'a Session, other_id: &'a Argument) -> Outcome<Self> {
+        Ok(Self { session, id: other_id.text_or(&session.id)? })
+    }
+
+    fn matches(&self, kind: &str, target: &Value) -> Outcome<bool> {
+        let text = match target.kind() {
+            ValueKind::Seq => {
+                let words: Vec<String> = items(target)?.iter().map(print::text).collect::<Outcome<_>>()?;
+                words.join(if kind == "list" { "," } else { " " })
+            }
+            _ => print::text(target)?,
+        };
+        Ok(Target::of_kind(kind, &text, &self.session.templates.options.nodegroups).map_err(fail)?.matches(self))
+    }
+}
+
+fn entry(dict: &Value, name: &str) -> Option<Data> {
+    to_data(&dict.downcast_object_ref::<Dict>()?.get(&name.into())?).ok()
+}
+
+impl Candidate for Machine<'_> {
+    fn id(&self) -> &str {
+        self.id
+    }
+
+    fn grain(&self, name: &str) -> Option<Data> {
+        entry(&self.session.grains, name)
+    }
+
+    fn pillar(&self, name: &str) -> Option<Data> {
+        entry(&self.session.pillar, name)
+    }
+}
+
+fn of_kind(session: &Session, kind: &str, arguments: &[Value]) -> Outcome {
+    let [target, id] = bind(arguments, ["tgt", "minion_id"])?;
+    Machine::new(session, &id)?.matches(kind, target.required()?).map(Value::from)
+}
+
+fn with_merge(chosen: Value, merge: &Argument, lists_join: &Argument) -> Outcome {
+    match merge.some().filter(|merge| merge.is_true()) {
+        Some(merge) if chosen.is_none() => Ok(merge.clone()),
+        Some(merge) => merge_into(chosen, &deep_copy(merge)?, lists_join.flag(false)),
+        None => Ok(chosen),
+    }
+}
+
+fn filter_by(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+    let [table, kind, id, merge, lists_join, default] =
+        bind(arguments, ["lookup", "tgt_type", "minion_id", "merge", "merge_lists", "default"])?;
+    let (machine, fallback) = (Machine::new(session, &id)?, default.or("default"));
+    for (target, chosen) in pairs(table.required()?)? {
+        if machine.matches(kind.text_or("compound")?, &target)? {
+            return with_merge(chosen, &merge, &lists_join);
+        }
+    }
+    Ok(as_dict(table.required()?)?.get(&fallback).into())
+}
+
+fn search_by(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+    let [table, kind, id] = bind(arguments, ["lookup", "tgt_type", "minion_id"])?;
+    let (machine, mut found) = (Machine::new(session, &id)?, Vec::new());
+    for (name, targets) in pairs(table.required()?)? {
+        for target in items(&targets)? {
+            found.extend(machine.matches(kind.text_or("compound")?, &target)?.then(|| name.clone()));
+        }
+    }
+    Ok(if found.is_empty() { ().into() } else { List::value(found) })
+}
+
+/// Takes a target or a boolean and its value, as often as wanted, and then the value for when none holds.
+pub(crate) fn if_else(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+    let (values, [kind, id, merge, lists_join]) =
+        bind_after_values(arguments, ["tgt_type", "minion_id", "merge", "merge_lists"])?;
+    let (choices, [otherwise]) = values.as_chunks() else {
+        return Err(fail("ifelse needs an odd number of values; end with the one for when nothing matches"));
+    };
+    let machine = Machine::new(session, &id)?;
+    for [condition, chosen] in choices {
+        let is_flag = condition.kind() == ValueKind::Bool;
+        if if is_flag { condition.is_true() } else { machine.matches(kind.text_or("compound")?, condition)? } {
+            return with_merge(chosen.clone(), &merge, &lists_join);
+        }
+    }
+    Ok(otherwise.clone())
+}

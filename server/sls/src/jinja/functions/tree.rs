@@ -1,0 +1,128 @@
+//! Functions that read the tree that is being compiled.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fleetd_shared::diagnostic::{Diagnostic, Source};
+use minijinja::Value;
+
+use super::Functions;
+use super::lookup::traverse;
+use crate::Data;
+use crate::jinja::arguments::{Argument, bind, split};
+use crate::jinja::errors::{fail, pass_on, raise};
+use crate::jinja::filters::serialize;
+use crate::jinja::pipeline::Pipeline;
+use crate::jinja::python::objects::{Dict, List, to_data, to_value};
+use crate::jinja::scope::{Scope, Session};
+use crate::jinja::{Outcome, Renderer};
+use crate::sls::{other_environment, tree_path};
+
+pub(super) const FUNCTIONS: Functions = &[
+    ("cp.get_file_str", file_text),
+    ("cp.list_master", |session, arguments| list(arguments, session.templates.paths())),
+    ("cp.list_master_dirs", |session, arguments| list(arguments, folders(session))),
+    ("cp.list_states", |session, arguments| list(arguments, session.templates.sls_names().iter().map(String::as_str))),
+    ("defaults.get", formula_default),
+    ("pillar.file_exists", |session, arguments| exists(arguments, |path| session.templates.is_in_pillar(path))),
+    ("slsutil.dir_exists", |session, arguments| exists(arguments, |path| folders(session).contains(path))),
+    ("slsutil.file_exists", |session, arguments| exists(arguments, |path| session.templates.contains(path))),
+    ("slsutil.findup", find_upwards),
+    ("slsutil.path_exists", |session, arguments| exists(arguments, |path| has(session, path))),
+    ("slsutil.renderer", render),
+];
+
+pub(super) fn only_base(environment: &Argument) -> Outcome<()> {
+    match environment.text_or("base")? {
+        "base" => Ok(()),
+        other => Err(raise(other_environment(other, Diagnostic::error))),
+    }
+}
+
+fn folders(session: &Session) -> BTreeSet<&str> {
+    let paths = session.templates.paths().into_iter();
+    paths.flat_map(|path| path.match_indices('/').map(|(slash, _)| &path[..slash])).collect()
+}
+
+fn has(session: &Session, path: &str) -> bool {
+    session.templates.contains(path) || folders(session).contains(path)
+}
+
+fn list<'a>(arguments: &[Value], paths: impl IntoIterator<Item = &'a str>) -> Outcome {
+    let [environment, prefix] = bind(arguments, ["saltenv", "prefix"])?;
+    let prefix = only_base(&environment).and(prefix.text_or(""))?;
+    Ok(List::value(paths.into_iter().filter(|path| path.starts_with(prefix)).map(Value::from)))
+}
+
+fn exists(arguments: &[Value], test: impl Fn(&str) -> bool) -> Outcome {
+    let [path, environment] = bind(arguments, ["path", "saltenv"])?;
+    only_base(&environment).and(path.text()).map(|path| test(path).into())
+}
+
+fn find_upwards(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+    let [start, names, environment] = bind(arguments, ["startpath", "filenames", "saltenv"])?;
+    let (start, names) = (only_base(&environment).and(start.text_or(""))?, names.one_or_more()?);
+    let folders = std::path::Path::new(start.trim_start_matches("./")).ancestors();
+    let mut paths = folders.flat_map(|folder| names.iter().map(move |name| folder.join(name.to_string())));
+    let found = paths.find(|path| has(session, &path.to_string_lossy()));
+    found
+        .map(|path| path.to_string_lossy().into())
+        .ok_or_else(|| fail(format!("no such file is in `{start}` or above")))
+}
+
+fn path_of(url: &str) -> Outcome<String> {
+    tree_path(url, Diagnostic::error).map_err(raise)?.ok_or_else(|| {
+        fail(format!("`{url}` is not in the tree; start it with salt://, or read the machine's files with file.read"))
+    })
+}
+
+fn file_text(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+    let [url, environment] = bind(arguments, ["path", "saltenv"])?;
+    let path = path_of(only_base(&environment).and(url.text())?)?;
+    if !session.templates.contains(&path) {
+        return Ok(false.into());
+    }
+    Ok(session.templates.source(&path).map_err(raise)?.text.as_str().into())
+}
+
+/// `formula:key` is looked up in the formula's `defaults.yaml` or `defaults.json`.
+fn formula_default(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+    let [key, default] = bind(arguments, ["key", "default"])?;
+    let (formula, key) = key.text()?.split_once(':').map_or((key.text()?, None), |(formula, key)| (formula, Some(key)));
+    let files = ["yaml", "json"].map(|format| (format!("{formula}/defaults.{format}"), format));
+    let defaults = match files.iter().find(|(path, _)| session.templates.contains(path)) {
+        Some((path, format)) => serialize::load(&session.templates.source(path).map_err(raise)?, format)?,
+        None => ().into(),
+    };
+    Ok(key.map_or(defaults.clone(), |key| traverse(&defaults, &key.into(), ":").unwrap_or_else(|| default.or(""))))
+}
+
+fn render(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+    const DEEPEST: usize = 10;
+    const OWN: [&str; 3] = ["path", "string", "default_renderer"];
+    let (positional, keywords) = split(arguments)?;
+    let (own, variables): (Vec<_>, Vec<_>) =
+        keywords.into_iter().partition(|(name, _)| OWN.contains(&&*name.to_string()));
+    let own: minijinja::value::Kwargs = own.into_iter().map(|(name, value)| (name.to_string(), value)).collect();
+    let [url, text, renderers] = bind(&[positional, &[own.into()]].concat(), OWN)?;
+    let (path, mut source) = match url.optional_text()? {
+        Some(url) => {
+            path_of(url).and_then(|path| Ok((path.clone(), session.templates.source(&path).map_err(raise)?)))?
+        }
+        None => (String::new(), Source::new("the text given to slsutil.renderer", text.text()?)),
+    };
+    let pipeline = Pipeline::of(&source, renderers.text_or(Pipeline::USUAL)?).map_err(raise)?;
+    if pipeline.jinja {
+        let scope = Scope::new(session, &path, None, &to_data(&Dict::value(variables))?);
+        let rendered = (session.nesting.fetch_add(1, Relaxed) < DEEPEST)
+            .then(|| Renderer(session.clone()).render(&source, &scope, &session.templates.options.file_dialect));
+        session.nesting.fetch_sub(1, Relaxed);
+        source = rendered
+            .ok_or_else(|| fail(format!("slsutil.renderer nests past the limit of {DEEPEST}")))?
+            .map_err(pass_on)?;
+    }
+    let Some(format) = pipeline.format else { return Ok(source.text.as_str().into()) };
+    let data = format.parse(&source).and_then(|node| Data::from_node(&node)).map_err(raise)?;
+    Ok(if data == Data::Null { Dict::value([]) } else { to_value(&data) })
+}

@@ -1,0 +1,153 @@
+//! What a file state takes from the tree: its source, and the variables that its template sees.
+
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::signatures::{Standing, StateSignature};
+use fleetd_shared::text::closest;
+use fleetd_shared::units::Mode;
+use fleetd_shared::yaml::{Kind, Node};
+
+use crate::data::Map;
+use crate::declaration::Declaration;
+use crate::jinja::{Renderer, Templates};
+use crate::sls::tree_path;
+use crate::{Data, Stop};
+
+/// A state's `source`, without the `salt://` entries that do not exist or that follow one that does.
+pub(crate) struct Sources {
+    pub candidates: Vec<String>,
+    /// Where the last candidate is in the tree, if it is.
+    pub path: Option<String>,
+}
+
+impl Sources {
+    pub fn choose(templates: &Templates, source: &Node, exists: impl Fn(&str) -> bool) -> Result<Self, Diagnostic> {
+        let (mut candidates, mut missing) = (Vec::new(), None);
+        for item in source.items() {
+            let url = item.text()?;
+            match tree_path(url, |message| item.error(message))? {
+                Some(path) if exists(&path) => {
+                    candidates.push(url.into());
+                    return Ok(Self { candidates, path: Some(path) });
+                }
+                Some(path) => missing = missing.or(Some((item, path))),
+                None => candidates.push(url.into()),
+            }
+        }
+        let Some((first, path)) = missing.filter(|_| candidates.is_empty()) else {
+            return Ok(Self { candidates, path: None });
+        };
+        let near = closest(&path, templates.paths()).map(|near| format!("did you mean `salt://{near}`?"));
+        let hint = near.unwrap_or_else(|| format!("create {}{path}", templates.root()));
+        Err(first.error(format!("the source {} does not exist", first.text()?)).hint(hint))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Template {
+    text: Text,
+    variables: Data,
+}
+
+#[derive(Clone)]
+enum Text {
+    File(String),
+    Inline(String),
+}
+
+impl Template {
+    /// `None` if the state asks for no template, or has nothing to render.
+    pub fn of(state: &Declaration, templates: &Templates, pillar: &Data) -> Result<Option<Self>, Diagnostic> {
+        let Some(engine) = engine(state)? else { return Ok(None) };
+        let Some(source) = state.argument("source") else {
+            let newline = state.argument("contents_newline").map_or(Ok(true), Node::flag)?;
+            let ended = |text: String| if newline && !text.ends_with('\n') { text + "\n" } else { text };
+            let Some(lines) = contents(state, pillar)? else { return Ok(None) };
+            return Ok(Some(Self {
+                text: Text::Inline(ended(lines.join("\n"))),
+                variables: given(state, Map::new())?,
+            }));
+        };
+        let Sources { candidates, path } = Sources::choose(templates, source, |path| templates.contains(path))?;
+        let not_in_tree = || {
+            let refusal = engine.error("only a salt:// source can be a template").lacking("templates outside the tree");
+            refusal.hint("move the file into the state tree")
+        };
+        let path = path.ok_or_else(not_in_tree)?;
+        Self::of_file(state, path, &state.name, candidates.last().map_or("", String::as_str)).map(Some)
+    }
+
+    /// The template at `path`, which is to become the file `name`.
+    pub fn of_file(state: &Declaration, path: String, name: &str, source: &str) -> Result<Self, Diagnostic> {
+        let signature = StateSignature::find(&format!("{}.{}", state.module, state.function));
+        let is_extra = |name: &str| signature.is_some_and(|signature| signature.standing(name) == Standing::Unknown);
+        let mut variables = Map::new();
+        for (name, argument) in state.arguments.iter().filter(|(name, _)| is_extra(name)) {
+            variables.insert(name.as_str().into(), Data::from_node(&argument.value)?);
+        }
+        for name in ["user", "group", "attrs"] {
+            variables.insert(name.into(), state.argument(name).map_or(Ok(Data::Null), Data::from_node)?);
+        }
+        let mode = state.argument("mode").and_then(|mode| Mode::parse(mode.as_text()?).ok());
+        let mode = mode.map_or(Data::Null, |mode| Data::Text(mode.to_string()));
+        variables.extend([("name".into(), name.into()), ("source".into(), source.into()), ("mode".into(), mode)]);
+        Ok(Self { text: Text::File(path), variables: given(state, variables)? })
+    }
+
+    pub fn render(&self, renderer: &Renderer) -> Result<String, Stop> {
+        match &self.text {
+            Text::File(path) => renderer.file(path, &self.variables),
+            Text::Inline(text) => renderer.inline(text, &self.variables),
+        }
+    }
+
+    /// Whether the template's own text has this word.
+    pub fn mentions(&self, word: &str, templates: &Templates) -> bool {
+        matches!(&self.text, Text::File(path) if templates.source(path).is_ok_and(|source| source.text.contains(word)))
+    }
+}
+
+/// The `template` argument, if it asks for one.
+pub(crate) fn engine(state: &Declaration) -> Result<Option<&Node>, Diagnostic> {
+    let Some(engine) = state.argument("template").filter(|engine| engine.flag() != Ok(false)) else { return Ok(None) };
+    match engine.text()? {
+        "" => Ok(None),
+        "jinja" => Ok(Some(engine)),
+        python @ ("py" | "mako" | "cheetah" | "genshi" | "wempy") => {
+            let refusal = crate::jinja::pipeline::no_python(&engine.at, &format!("this is a `{python}` template"));
+            Err(refusal.lacking(format!("{python} templates")))
+        }
+        _ => engine.choice(&[("jinja", Some(engine))]),
+    }
+}
+
+/// Adds `defaults` and then `context`, each of whose keys replaces an earlier one whole.
+fn given(state: &Declaration, mut variables: Map) -> Result<Data, Diagnostic> {
+    for layer in ["defaults", "context"].into_iter().filter_map(|name| state.argument(name)) {
+        for (name, value) in layer.entries()? {
+            variables.insert(Data::from_node(name)?, Data::from_node(value)?);
+        }
+    }
+    Ok(Data::Map(Box::new(variables)))
+}
+
+/// The lines of `contents`, or those that `contents_pillar` names.
+pub(crate) fn contents(state: &Declaration, pillar: &Data) -> Result<Option<Vec<String>>, Diagnostic> {
+    let lines = |data: &Data| match data {
+        Data::List(items) => items.iter().map(Data::to_string).collect(),
+        other => vec![other.to_string()],
+    };
+    let Some(keys) = state.argument("contents_pillar") else {
+        let written = state.argument("contents").filter(|contents| !matches!(contents.kind, Kind::Map(_)));
+        return written.map(|contents| Data::from_node(contents).map(|data| lines(&data))).transpose();
+    };
+    let delimiter = state.argument("contents_delimiter").map_or(Ok(":"), Node::text)?;
+    let mut all = Vec::new();
+    for key in keys.items() {
+        let found = key.text()?.split(delimiter).try_fold(pillar, Data::get);
+        all.extend(lines(found.filter(|found| !matches!(found, Data::Map(_) | Data::Null)).ok_or_else(|| {
+            let missing = key.error(format!("the pillar has no text under `{}`", key.as_text().unwrap_or_default()));
+            missing.hint("set it in a pillar file that pillar/top.sls gives this machine").undefined()
+        })?));
+    }
+    Ok(Some(all))
+}
