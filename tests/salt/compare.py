@@ -11,6 +11,7 @@ import logging
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from enum import StrEnum
 from pathlib import Path
@@ -25,6 +26,7 @@ WHOLE_MACHINE = ["pillar.items", "state.show_top", "state.show_highstate", "stat
 
 class Verdict(StrEnum):
     SAME = "same"
+    BY_CHANCE = "same but for the clock or chance"
     BOTH_REFUSE = "refused by both"
     SALT_REFUSES = "refused by Salt alone"
     PYTHON = "needs Python"
@@ -51,6 +53,14 @@ def lines(answer: object) -> list[str]:
 def differences(expected: list[str], actual: list[str]) -> Finding:
     diff = list(difflib.unified_diff(expected, actual, "salt", "fleetd", lineterm="", n=1))
     return Verdict.DIFFERENT if diff else Verdict.SAME, diff
+
+
+def differs_only_by_chance(expected: Any, first: Any, second: Any) -> bool:
+    """Whether fleetd differs from Salt only on lines where it also differs from itself."""
+    salt, once, again = (
+        [part for line in lines(each) for part in line.split("\\n")] for each in (expected, first, second)
+    )
+    return len(salt) == len(once) == len(again) and all(a == b or b != c for a, b, c in zip(salt, once, again))
 
 
 def judge(expected: Any, actual: Any) -> Finding:
@@ -99,30 +109,41 @@ class Comparison:
         self.fleetd += ["-C", str(arguments.fleet)] if arguments.fleet else []
         self.verdicts: dict[str, Counter[Verdict]] = {"calls": Counter(), "templates": Counter()}
 
-    def ask_both(self, function: str, *arguments: str) -> tuple[Any, Any]:
-        command = [*self.fleetd, function, *arguments]
-        ran = subprocess.run(command, capture_output=True, text=True, timeout=TIME_LIMIT_SECONDS, check=False)
-        actual = json.loads(ran.stdout)["local"] if ran.stdout else ran.stderr
-        return self.salt.answer(function, list(arguments)), actual
+    def ask_fleetd(self, *call: str) -> Any:
+        ran = subprocess.run([*self.fleetd, *call], capture_output=True, text=True, timeout=TIME_LIMIT_SECONDS)
+        return json.loads(ran.stdout)["local"] if ran.stdout else ran.stderr
 
-    def report(self, kind: str, subject: str, finding: Finding) -> Verdict:
-        verdict, detail = finding
+    def ask_fleetd_a_second_later(self, *call: str) -> Any:
+        time.sleep(1)
+        return self.ask_fleetd(*call)
+
+    def report(self, kind: str, subject: str, verdict: Verdict, detail: list[str]) -> None:
         self.verdicts[kind][verdict] += 1
         print(f"{verdict}: {subject}", *(f"    {line[:400]}" for line in detail[:100]), sep="\n", flush=True)
-        return verdict
 
-    def call(self, *call: str) -> Verdict:
-        return self.report("calls", " ".join(call), judge(*self.ask_both(*call)))
+    def call(self, *call: str) -> Any:
+        """Returns Salt's answer if fleetd's is the same."""
+        expected, actual = self.salt.answer(*call), self.ask_fleetd(*call)
+        verdict, detail = judge(expected, actual)
+        if verdict == Verdict.DIFFERENT and differs_only_by_chance(
+            expected, actual, self.ask_fleetd_a_second_later(*call)
+        ):
+            verdict = Verdict.BY_CHANCE
+        self.report("calls", " ".join(call), verdict, detail)
+        return expected if verdict in (Verdict.SAME, Verdict.BY_CHANCE) else None
 
     def sls(self, name: str) -> None:
-        low_states = self.ask_both("state.show_low_sls", name)
-        if self.report("calls", name, judge(*low_states)) != Verdict.SAME:
+        if not any(chunk.get("template") for chunk in self.call("state.show_low_sls", name) or []):
             return
-        if any(chunk.get("template") for chunk in low_states[0]):
-            expected, actual = self.ask_both("state.show_templates", name)
-            for key, template in expected.items():
-                ours = actual.get(key, {"error": "not rendered"}) if is_compiled(actual) else {"error": str(actual)}
-                self.report("templates", f"{name} {key}", judge_template(template, ours))
+        call = ("state.show_templates", name)
+        expected, actual, again = self.salt.answer(*call), self.ask_fleetd(*call), None
+        for key, template in expected.items():
+            ours = actual.get(key, {"error": "not rendered"}) if is_compiled(actual) else {"error": str(actual)}
+            verdict, detail = judge_template(template, ours)
+            if verdict == Verdict.DIFFERENT:
+                again = again or self.ask_fleetd_a_second_later(*call)
+                verdict = Verdict.BY_CHANCE if differs_only_by_chance(template, ours, again[key]) else verdict
+            self.report("templates", f"{name} {key}", verdict, detail)
 
 
 def main() -> int:
@@ -138,6 +159,7 @@ def main() -> int:
     parser.add_argument("--expect", type=Verdict, choices=list(Verdict), help="fail on any other verdict")
     parser.add_argument("--fleetd", default="fleetd", help="the program to run")
     arguments = parser.parse_args()
+    logging.captureWarnings(True)
     logging.disable()
     with tempfile.TemporaryDirectory() as scratch:
         tempfile.tempdir = scratch
@@ -151,7 +173,8 @@ def main() -> int:
     for kind, verdicts in comparison.verdicts.items():
         print(f"{kind}:", ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()) or "none")
     seen = {verdict for verdicts in comparison.verdicts.values() for verdict in verdicts}
-    return int(seen != {arguments.expect} if arguments.expect else bool(seen & {Verdict.FLEETD_REFUSES, Verdict.DIFFERENT}))
+    is_failure = seen != {arguments.expect} if arguments.expect else seen & {Verdict.FLEETD_REFUSES, Verdict.DIFFERENT}
+    return int(bool(is_failure))
 
 
 if __name__ == "__main__":

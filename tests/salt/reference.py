@@ -54,7 +54,8 @@ class Salt:
             **extra,
         }
         (scratch / "minion").write_text(json.dumps(settings))
-        options = salt.config.minion_config(str(scratch / "minion")) | {"__cli": "salt-minion"}
+        options = salt.config.minion_config(str(scratch / "minion"))
+        options["__cli"] = "salt-minion"
         self.minion = salt.minion.SMinion(options)
         self.highstate = salt.state.HighState(self.minion.opts, initial_pillar=self.minion.opts["pillar"])
         # Salt imports a module when it is first used. Here that happens once, not in every fork.
@@ -65,7 +66,7 @@ class Salt:
     def grains(self) -> dict[str, Any]:
         return dict(self.minion.opts["grains"])
 
-    def answer(self, function: str, arguments: list[str]) -> Any:
+    def answer(self, function: str, *arguments: str) -> Any:
         if function == "state.show_low_sls":
             return in_fork(lambda: self.low_states(arguments[0]))
         if function == "state.show_templates":

@@ -7,6 +7,7 @@ use fleetd_shared::yaml::{Kind, Node, Scalar};
 use indexmap::IndexMap;
 
 use crate::Data;
+use crate::order::ORDERING;
 use crate::sls::SlsFile;
 
 #[derive(Debug, Clone)]
@@ -110,6 +111,10 @@ fn read_function(id: &Node, key: &Node, items: &[Node], file: &SlsFile) -> Resul
                     .hint("write it as `- key: value`, with a space after the colon"));
             }
         }
+    }
+    let requisites = ORDERING.iter().filter_map(|(name, _)| Some((name, declaration.argument(name)?)));
+    if let Some((name, value)) = requisites.into_iter().find(|(_, value)| !matches!(value.kind, Kind::List(_))) {
+        return Err(value.error(format!("`{name}` must be a list")).hint("start each state that it names with `- `"));
     }
     // Salt passes over a name that is not text.
     if let Some(name) = declaration.argument("name").filter(|name| matches!(name.as_scalar(), Some(Scalar::Text(_)))) {

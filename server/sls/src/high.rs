@@ -17,6 +17,8 @@ pub(crate) struct High {
     pub exclusions: Vec<Node>,
 }
 
+const MOST_REPEATS: usize = 100;
+
 fn is_requisite(argument: &str) -> bool {
     let name = argument.trim_end_matches("_in");
     name == "use" || name == "listen" || ORDERING.iter().any(|(known, _)| *known == name)
@@ -95,6 +97,7 @@ fn point_forwards(states: &mut [Declaration], warnings: &mut Vec<Diagnostic>) ->
         for (name, argument) in
             state.arguments.iter().filter(|(name, _)| *name == "use" || (is_requisite(name) && name.ends_with("_in")))
         {
+            let mut reached = Vec::new();
             for item in argument.value.items().iter().filter(|_| name != "listen_in") {
                 let mut targets = match (finder.find_declared(item, index), item.as_text()) {
                     // Salt passes over a bare ID that names nothing.
@@ -105,7 +108,12 @@ fn point_forwards(states: &mut [Declaration], warnings: &mut Vec<Diagnostic>) ->
                     (found, _) => found?,
                 };
                 targets.truncate(if item.as_text().is_some() { 1 } else { usize::MAX });
-                for target in targets {
+                // Salt adds the requisite again to each earlier target of the list, which shows in its low states.
+                if item.get("sls").is_some() || reached.len() > MOST_REPEATS {
+                    reached.clear();
+                }
+                reached.extend(targets);
+                for target in reached.iter().copied() {
                     if name.starts_with("use") {
                         let (from, to) = if name == "use" { (target, index) } else { (index, target) };
                         let is_lent = |name: &String| {

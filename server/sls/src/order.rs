@@ -183,7 +183,10 @@ fn followers(states: &[Declaration]) -> Result<Followers, Stop> {
                         weight: *weight,
                         at: item.at.clone(),
                     };
-                    followers[first].entry(then).or_default().push(edge);
+                    let edges = followers[first].entry(then).or_default();
+                    if edges.last().is_none_or(|last| (last.weight, last.is_prereq) != (edge.weight, edge.is_prereq)) {
+                        edges.push(edge);
+                    }
                 }
             }
         }

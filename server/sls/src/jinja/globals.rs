@@ -15,8 +15,8 @@ use super::{Outcome, Powers, functions};
 pub(super) fn register(environment: &mut Environment<'static>) {
     environment.add_function("range", minijinja::functions::range);
     environment.add_function("namespace", minijinja::functions::namespace);
-    environment.add_function("dict", dict);
-    environment.add_function("odict", dict);
+    environment.add_function("dict", |arguments| dict(arguments, false));
+    environment.add_function("odict", |arguments| dict(arguments, true));
     environment.add_function("cycler", |items: Rest<Value>| Value::from_object(Cycler(items.0, AtomicUsize::new(0))));
     environment.add_function("joiner", joiner);
     environment.add_function("ifelse", |state: &State, arguments: Rest<ValueOrKwargs>| {
@@ -27,8 +27,8 @@ pub(super) fn register(environment: &mut Environment<'static>) {
     environment.add_function("secret", secret);
 }
 
-fn dict(arguments: Rest<ValueOrKwargs>) -> Outcome {
-    let dict = Dict::value([]);
+fn dict(arguments: Rest<ValueOrKwargs>, keeps_order: bool) -> Outcome {
+    let dict = Dict::of_kind(keeps_order, []);
     arguments.into_values().iter().try_for_each(|source| objects::update(&dict, source)).map(|()| dict)
 }
 

@@ -28,7 +28,7 @@ use minijinja::{OutputSpan, OutputSpanKind, Value};
 
 pub use self::dialect::Dialect;
 use self::pipeline::{Format, Pipeline};
-pub(crate) use self::python::objects::to_value;
+pub(crate) use self::python::convert::to_value;
 use self::scope::{Scope, Session};
 pub(crate) use self::templates::Templates;
 use crate::{Answers, Data, Secrets, Stop, Subject};

@@ -11,6 +11,9 @@ const CHAIN_TOKENS: usize = 5000;
 /// `import_yaml … as name` becomes `import … as __loaded_yaml_name`, for the rewrite to finish.
 pub(super) const LOADED: &str = "__loaded_";
 
+/// Goes before an argument's name that minijinja would read as a constant, as in `f(true="yes")`.
+pub(super) const KEYWORD: &str = "__keyword_";
+
 type Edit = (Range<usize>, String);
 type Lexeme<'a> = (Token<'a>, Span);
 
@@ -27,7 +30,7 @@ pub(super) fn translate(text: &str, syntax: SyntaxConfig) -> Result<String, usiz
     let tags =
         tags.filter_map(|rest| Some(&rest[..rest.iter().position(|(token, _)| matches!(token, Token::BlockEnd))?]));
     let mut edits: Vec<Edit> = tags.flat_map(tag_edits).collect();
-    edits.extend(tokens.windows(3).filter_map(rename_self));
+    edits.extend(tokens.windows(3).filter_map(rename));
     edits.extend(tokens.iter().filter_map(|token| mend_escapes(text, token)));
     edits.sort_by_key(|(range, _)| range.start);
 
@@ -58,6 +61,7 @@ fn tag_edits(tag: &[Lexeme<'_>]) -> Vec<Edit> {
         (("profile", ""), _) => vec![(from(start, end), "if true".into())],
         (("endprofile", ""), []) => becomes("endif"),
         (("if" | "elif" | "else" | "for", ""), [.., (Token::Colon, colon)]) => vec![(from(colon, colon), " ".into())],
+        (("for", ""), _) => bracket_tuple(rest).unwrap_or_default(),
         (("load", format @ ("yaml" | "json" | "text")), [(Token::Ident("as"), _), (Token::Ident(name), _)]) => {
             vec![(from(start, end), format!("set {name} | load_{format}"))]
         }
@@ -74,11 +78,32 @@ fn tag_edits(tag: &[Lexeme<'_>]) -> Vec<Edit> {
     }
 }
 
+/// `for a in 1, 2` needs brackets in minijinja.
+fn bracket_tuple(tag: &[Lexeme<'_>]) -> Option<Vec<Edit>> {
+    let values = &tag[tag.iter().position(|(token, _)| matches!(token, Token::Ident("in")))? + 1..];
+    let (mut depth, mut has_comma, mut last) = (0, false, None);
+    for (token, span) in values {
+        match token {
+            Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => depth += 1,
+            Token::ParenClose | Token::BracketClose | Token::BraceClose => depth -= 1,
+            Token::Ident("if" | "recursive") if depth == 0 => break,
+            Token::Comma => has_comma |= depth == 0,
+            _ => {}
+        }
+        last = Some(span.end_offset as usize);
+    }
+    let (first, last) = (values.first()?.1.start_offset as usize, last?);
+    has_comma.then(|| vec![(first..first, "(".into()), (last..last, ")".into())])
+}
+
 /// minijinja reserves `self`, which Jinja2 lets templates use as any other name.
-fn rename_self(tokens: &[Lexeme<'_>]) -> Option<Edit> {
+fn rename(tokens: &[Lexeme<'_>]) -> Option<Edit> {
     match tokens {
         [(Token::Dot, _), ..] => None,
         [_, (Token::Ident("self"), at), _] => Some((from(at, at), "__self".into())),
+        [(Token::Comma | Token::ParenOpen, _), (Token::Ident(word @ ("true" | "false")), at), (Token::Assign, _)] => {
+            Some((from(at, at), format!("{KEYWORD}{word}")))
+        }
         _ => None,
     }
 }

@@ -15,7 +15,7 @@ use minijinja::machinery::{Span, parse};
 
 use super::Outcome;
 use super::dialect::{Dialect, has_jinja};
-use super::prepass::LOADED;
+use super::prepass::{KEYWORD, LOADED};
 use super::python::methods::is_method;
 
 /// The names that minijinja gives a meaning inside a loop, a macro or a block.
@@ -281,7 +281,7 @@ impl Printer<'_> {
             }
             Expr::BinOp(binary) => match binary.op {
                 BinOpKind::In if matches!(&binary.right, Expr::Var(name) if name.id == "salt") => {
-                    self.push("(").expr(&binary.left).push(" in __functions)")
+                    self.push("__is_in_salt(").expr(&binary.left).push(", ").expr(&binary.right).push(")")
                 }
                 BinOpKind::Rem => self.push("__percent(").expr(&binary.left).push(", ").expr(&binary.right).push(")"),
                 BinOpKind::Lt | BinOpKind::Lte | BinOpKind::Gt | BinOpKind::Gte => {
@@ -368,7 +368,10 @@ impl Printer<'_> {
     fn arguments(&mut self, arguments: &[CallArg<'_>]) -> &mut Self {
         self.push("(").list(arguments, |printer, argument| match argument {
             CallArg::Pos(value) => printer.expr(value),
-            CallArg::Kwarg(name, value) => printer.push(name).push("=").expr(value),
+            CallArg::Kwarg(name, value) => match name.strip_prefix(KEYWORD) {
+                Some(word) => printer.push("**{").string(word).push(": ").expr(value).push("}"),
+                None => printer.push(name).push("=").expr(value),
+            },
             CallArg::PosSplat(value) => printer.push("*").expr(value),
             CallArg::KwargSplat(value) => printer.push("**").expr(value),
         });

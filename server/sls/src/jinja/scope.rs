@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Instant;
 
 use fleetd_shared::diagnostic::Location;
@@ -15,7 +15,8 @@ use serde_json::json;
 use super::errors::fail;
 use super::functions::random::Dice;
 use super::imports::Imports;
-use super::python::objects::{Claims, Dict, to_value};
+use super::python::convert::{to_ordered_value, to_value};
+use super::python::objects::{Claims, Dict};
 use super::{Outcome, Powers, Templates, Usage, functions};
 use crate::{Data, Subject};
 
@@ -28,6 +29,8 @@ pub(super) struct Session {
     pub id: String,
     pub grains: Value,
     pub pillar: Value,
+    /// In Salt the `pillar` of SLS files is a copy, so that changes to it and through `pillar.get` stay apart.
+    sls_pillar: LazyLock<Value, Box<dyn FnOnce() -> Value + Send>>,
     pub opts: Value,
     pub powers: Mutex<Powers>,
     pub secret: Mutex<Option<Location>>,
@@ -43,6 +46,7 @@ impl Session {
     pub fn new(templates: Arc<Templates>, subject: &Subject, pillar: &Data, powers: Powers) -> Self {
         let claims = Arc::new(Claims { trusted: subject.trusted_grains.clone(), read: AtomicBool::new(false) });
         let grains = subject.grains.iter().map(|(name, grain)| (name.into(), to_value(&grain.into())));
+        let unchanged = pillar.clone();
         let opts = json!({
             "id": subject.id, "test": subject.occasion.test, "saltenv": null, "pillarenv": null, "user": "root",
             "__cli": "salt-minion", "__role": "minion", "renderer": "jinja|yaml", "hash_type": "sha256",
@@ -52,7 +56,8 @@ impl Session {
             templates,
             id: subject.id.to_string(),
             grains: Dict::watched(grains.collect(), claims.clone()),
-            pillar: to_value(pillar),
+            pillar: pillar_value(pillar),
+            sls_pillar: LazyLock::new(Box::new(move || pillar_value(&unchanged))),
             opts: to_value(&(&opts).into()),
             powers: Mutex::new(powers),
             secret: Mutex::default(),
@@ -80,6 +85,12 @@ impl Session {
     }
 }
 
+/// The top is a plain dict, into which the files' ordered ones are merged.
+fn pillar_value(pillar: &Data) -> Value {
+    let entries = pillar.children().into_iter().flat_map(|(_, entries)| entries);
+    Dict::value(entries.filter_map(|(key, value)| Some((to_value(key?), to_ordered_value(value)))))
+}
+
 /// One render. It is the root of the template's variables.
 pub(super) struct Scope {
     pub session: Arc<Session>,
@@ -98,7 +109,7 @@ impl std::fmt::Debug for Scope {
 impl Scope {
     pub fn new(session: &Arc<Session>, path: &str, sls: Option<&str>, variables: &Data) -> Arc<Self> {
         let variables = match variables {
-            Data::Map(map) => map.iter().map(|(name, value)| (name.to_string(), to_value(value))).collect(),
+            Data::Map(map) => map.iter().map(|(name, value)| (name.to_string(), to_ordered_value(value))).collect(),
             _ => HashMap::new(),
         };
         let (path, sls) = (path.into(), sls.map(String::from));
@@ -122,6 +133,7 @@ impl Scope {
         let session = &self.session;
         self.variables.get(name).cloned().or_else(|| match name {
             "grains" => Some(session.grains.clone()),
+            "pillar" if self.sls.is_some() => Some(session.sls_pillar.clone()),
             "pillar" => Some(session.pillar.clone()),
             "opts" => Some(session.opts.clone()),
             "salt" => Some(functions::root(session)),
@@ -162,10 +174,6 @@ impl Object for Scope {
     }
 
     fn get_value_by_str(self: &Arc<Self>, name: &str) -> Option<Value> {
-        match name {
-            "__scope" => Some(self.value()),
-            "__functions" => Some(functions::names().collect()),
-            _ => self.variable(name),
-        }
+        if name == "__scope" { Some(self.value()) } else { self.variable(name) }
     }
 }

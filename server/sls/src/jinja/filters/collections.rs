@@ -10,7 +10,8 @@ use crate::jinja::Outcome;
 use crate::jinja::arguments::{bind, bind_after_values};
 use crate::jinja::errors::fail;
 use crate::jinja::functions::lookup::traverse;
-use crate::jinja::python::objects::{self, Dict, List, as_dict, items, pairs, to_data, to_value, too_large, tuple};
+use crate::jinja::python::convert::{Member, to_data, to_value};
+use crate::jinja::python::objects::{self, Dict, List, as_dict, items, pairs, too_large, tuple};
 
 pub(super) const FILTERS: Filters = &[
     ("append_dict_key_value", |arguments| grow(arguments, |value| Ok(vec![value.clone()]))),
@@ -62,16 +63,21 @@ pub(super) fn concatenate(lists: &[Value]) -> Outcome<Vec<Value>> {
     })
 }
 
+fn members(items: &[Value]) -> IndexSet<Member<'_>> {
+    items.iter().map(Member).collect()
+}
+
 /// In the order of first appearance.
 fn distinct(items: impl IntoIterator<Item = Value>) -> Value {
-    List::value(items.into_iter().collect::<IndexSet<_>>())
+    let items: Vec<Value> = items.into_iter().collect();
+    List::value(members(&items).into_iter().map(|Member(item)| item.clone()))
 }
 
 fn combine(arguments: &[Value], keep: fn(bool, bool) -> bool) -> Outcome {
     let [first, second] = bind(arguments, ["lst1", "lst2"])?;
     let (first, second) = (first.items()?, second.items()?);
-    let [in_first, in_second] = [&first, &second].map(|list| list.iter().collect::<IndexSet<_>>());
-    let is_kept = |item: &&Value| keep(in_first.contains(item), in_second.contains(item));
+    let [in_first, in_second] = [members(&first), members(&second)];
+    let is_kept = |item: &&Value| keep(in_first.contains(&Member(item)), in_second.contains(&Member(item)));
     Ok(distinct(first.iter().chain(&second).filter(is_kept).cloned()))
 }
 
@@ -79,8 +85,8 @@ fn compare_lists(arguments: &[Value]) -> Outcome {
     let [old, new] = bind(arguments, ["old", "new"])?;
     let (old, new) = (old.items()?, new.items()?);
     let only_in = |name: &str, list: &[Value], other: &[Value]| {
-        let other: IndexSet<&Value> = other.iter().collect();
-        let only = List::value(list.iter().filter(|item| !other.contains(item)).cloned());
+        let other = members(other);
+        let only = List::value(list.iter().filter(|item| !other.contains(&Member(item))).cloned());
         only.is_true().then(|| (name.into(), only))
     };
     Ok(Dict::value(only_in("new", &new, &old).into_iter().chain(only_in("old", &old, &new))))

@@ -18,7 +18,7 @@ type OfTwo = fn(&Value, &Value) -> Outcome<bool>;
 const OF_ONE: &[(&str, OfOne)] = &[
     ("boolean", |value| Ok(value.kind() == ValueKind::Bool)),
     ("callable", |value| Ok(is_callable(value))),
-    ("defined", |value| Ok(!is_undefined(value))),
+    ("defined", |value| Ok(!is_undefined(value)?)),
     ("escaped", |value| Ok(value.is_safe())),
     ("even", |value| remainder(value, 2.0).map(|rest| rest == 0.0)),
     ("false", |value| Ok(value.kind() == ValueKind::Bool && !value.is_true())),
@@ -36,7 +36,7 @@ const OF_ONE: &[(&str, OfOne)] = &[
     ("string", |value| Ok(value.kind() == ValueKind::String)),
     ("test", |value| Ok(value.as_str().is_some_and(|name| names().contains(&name)))),
     ("true", |value| Ok(value.kind() == ValueKind::Bool && value.is_true())),
-    ("undefined", |value| Ok(is_undefined(value))),
+    ("undefined", is_undefined),
     ("upper", |value| Ok(strings::call(&print::text(value)?, "isupper", &[])?.is_true())),
 ];
 
@@ -71,8 +71,8 @@ pub(super) fn register(environment: &mut Environment<'static>) {
     environment.add_test("__missing", builtin::is_undefined);
 }
 
-pub(super) fn is_undefined(value: &Value) -> bool {
-    value.is_undefined() || operators::is_nothing(value) || functions::is_missing(value)
+pub(super) fn is_undefined(value: &Value) -> Outcome<bool> {
+    Ok(value.is_undefined() || operators::is_nothing(value) || functions::is_missing(value)?)
 }
 
 pub(super) fn is_iterable(value: &Value) -> bool {

@@ -15,7 +15,8 @@ use crate::data::float_text;
 use crate::jinja::Outcome;
 use crate::jinja::arguments::{Argument, bind};
 use crate::jinja::errors::{fail, raise};
-use crate::jinja::python::objects::{pairs, to_data, to_value};
+use crate::jinja::python::convert::{Sort, to_sorted_data, to_value};
+use crate::jinja::python::objects::pairs;
 use crate::jinja::python::{print, strings};
 
 pub(super) const FILTERS: Filters = &[
@@ -34,11 +35,7 @@ pub(super) const FILTERS: Filters = &[
 ];
 
 fn data(value: &Argument, sorted: bool) -> Outcome<Data> {
-    let mut data = to_data(value.required()?)?;
-    if sorted {
-        sort_keys(&mut data);
-    }
-    Ok(data)
+    to_sorted_data(value.required()?, if sorted { Sort::All } else { Sort::None })
 }
 
 fn as_json(value: &Argument, sorted: bool, indent: &Argument, ascii_only: bool) -> Outcome<String> {
@@ -75,14 +72,15 @@ fn flow(style: &Argument, default: Flow) -> Flow {
 
 fn yaml_filter(arguments: &[Value]) -> Outcome {
     let [value, style] = bind(arguments, ["value", "flow_style"])?;
-    Ok(Value::from_safe_string(dump::yaml(&data(&value, true)?, Layout::new(flow(&style, Flow::Always)))))
+    let data = to_sorted_data(value.required()?, Sort::Unordered)?;
+    Ok(Value::from_safe_string(dump::yaml(&data, Layout::new(flow(&style, Flow::Always)))))
 }
 
 fn state_arguments(arguments: &[Value]) -> Outcome {
     let [dict, style] = bind(arguments, ["value", "flow_style"])?;
-    let argument = |(name, value): &(Value, Value)| Ok(Data::from_iter([(to_data(name)?, to_data(value)?)]));
-    let mut list = Data::List(pairs(dict.required()?)?.iter().map(argument).collect::<Outcome<_>>()?);
-    sort_keys(&mut list);
+    let data = |value: &Value| to_sorted_data(value, Sort::Unordered);
+    let argument = |(name, value): &(Value, Value)| Ok(Data::from_iter([(data(name)?, data(value)?)]));
+    let list = Data::List(pairs(dict.required()?)?.iter().map(argument).collect::<Outcome<_>>()?);
     Ok(dump::yaml(&list, Layout::new(flow(&style, Flow::Never))).into())
 }
 
@@ -160,17 +158,6 @@ pub(crate) fn load(source: &Arc<Source>, format: &str) -> Outcome {
         _ => yaml::parse(source).and_then(|node| Data::from_node(&node)),
     };
     Ok(to_value(&data.map_err(raise)?))
-}
-
-fn sort_keys(data: &mut Data) {
-    match data {
-        Data::List(items) => items.iter_mut().for_each(sort_keys),
-        Data::Map(map) => {
-            map.sort_by_cached_key(|key, _| to_value(key));
-            map.values_mut().for_each(sort_keys);
-        }
-        _ => {}
-    }
 }
 
 /// Python's `json.dumps`.

@@ -11,7 +11,7 @@ use crate::jinja::arguments::{Argument, bind, split};
 use crate::jinja::errors::{defined, fail};
 use crate::jinja::python::objects::{Dict, List, as_dict, kind_of, pairs, tuple};
 use crate::jinja::python::operators::{self, is_nothing, number};
-use crate::jinja::python::{print, strings};
+use crate::jinja::python::{formatting, print, strings};
 
 pub(super) const FILTERS: Filters = &[
     ("avg", average),
@@ -47,7 +47,7 @@ fn all(arguments: &[Value]) -> Outcome<Vec<Value>> {
 fn default(arguments: &[Value]) -> Outcome {
     let [value, default, boolean] = bind(arguments, ["value", "default_value", "boolean"])?;
     let value = value.or(());
-    Ok(if predicates::is_undefined(&value) || (boolean.flag(false) && !value.is_true()) {
+    Ok(if predicates::is_undefined(&value)? || (boolean.flag(false) && !value.is_true()) {
         default.or("")
     } else {
         value
@@ -211,7 +211,7 @@ fn round(arguments: &[Value]) -> Outcome {
 fn format(arguments: &[Value]) -> Outcome {
     let ([format, values @ ..], named) = split(arguments)? else { return Err(fail("there is nothing to format")) };
     let values = if named.is_empty() { values.into() } else { vec![Dict::value(named)] };
-    operators::printf(&print::text(format)?, &values).map(Value::from)
+    formatting::printf(&print::text(format)?, &values).map(Value::from)
 }
 
 fn to_bool(arguments: &[Value]) -> Outcome {

@@ -8,11 +8,12 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::Functions;
-use super::merging::{self, deep_copy, merge_into};
+use super::merging::{self, merge_into};
 use super::tree::only_base;
 use crate::jinja::Outcome;
 use crate::jinja::arguments::{Argument, bind, bind_after_values};
 use crate::jinja::errors::fail;
+use crate::jinja::python::convert::deep_copy;
 use crate::jinja::python::objects::{Dict, List, as_dict, items, update};
 use crate::jinja::python::print;
 use crate::jinja::scope::Session;
@@ -112,7 +113,7 @@ fn pillar_raw(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
 
 fn grains_get(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
     let [key, default, delimiter, _] = bind(arguments, ["key", "default", "delimiter", "ordered"])?;
-    Ok(traverse(&session.grains, key.required()?, delimiter.text_or(":")?).unwrap_or_else(|| default.or("")))
+    traverse(&session.grains, key.required()?, delimiter.text_or(":")?).as_ref().map_or(Ok(default.or("")), deep_copy)
 }
 
 fn grains_equal(session: &Arc<Session>, arguments: &[Value]) -> Outcome {

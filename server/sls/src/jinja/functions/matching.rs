@@ -6,12 +6,13 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::Functions;
-use super::merging::{deep_copy, merge_into};
+use super::merging::merge_into;
 use crate::Data;
 use crate::jinja::Outcome;
 use crate::jinja::arguments::{Argument, bind, bind_after_values};
 use crate::jinja::errors::fail;
-use crate::jinja::python::objects::{Dict, List, as_dict, items, pairs, to_data};
+use crate::jinja::python::convert::{deep_copy, to_data};
+use crate::jinja::python::objects::{Dict, List, as_dict, items, pairs};
 use crate::jinja::python::print;
 use crate::jinja::scope::Session;
 use crate::target::{Candidate, Target};

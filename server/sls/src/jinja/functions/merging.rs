@@ -7,7 +7,8 @@ use super::Functions;
 use crate::jinja::Outcome;
 use crate::jinja::arguments::{Argument, bind};
 use crate::jinja::errors::{defined, fail};
-use crate::jinja::python::objects::{Dict, List, as_dict, items, kind_of, pairs, to_data, to_value, update};
+use crate::jinja::python::convert::{Member, deep_copy};
+use crate::jinja::python::objects::{Dict, List, as_dict, items, kind_of, pairs, update};
 
 pub(super) const FUNCTIONS: Functions = &[
     ("defaults.deepcopy", |_, arguments| {
@@ -20,15 +21,11 @@ pub(super) const FUNCTIONS: Functions = &[
     ("slsutil.update", |_, arguments| slsutil_update(arguments)),
 ];
 
-pub(super) fn deep_copy(value: &Value) -> Outcome {
-    to_data(value).map(|data| to_value(&data))
-}
-
 /// The first list, then what the second has and the first lacks.
 pub(super) fn join_lists(first: &Value, second: &Value) -> Outcome {
     let first = items(&deep_copy(first)?)?;
-    let known: indexmap::IndexSet<&Value> = first.iter().collect();
-    let more: Vec<Value> = items(second)?.into_iter().filter(|item| !known.contains(item)).collect();
+    let known: indexmap::IndexSet<Member<'_>> = first.iter().map(Member).collect();
+    let more: Vec<Value> = items(second)?.into_iter().filter(|item| !known.contains(&Member(item))).collect();
     Ok(List::value(first.into_iter().chain(more)))
 }
 

@@ -19,7 +19,7 @@ use minijinja::{State, Value};
 
 pub(super) use self::utilities::date;
 use super::errors::{ask, fail, raise};
-use super::python::objects::{to_data, to_value};
+use super::python::convert::{to_data, to_value};
 use super::scope::Session;
 use super::{Outcome, Powers, Templates, arguments};
 
@@ -54,8 +54,13 @@ pub(super) fn root(session: &Arc<Session>) -> Value {
 }
 
 /// Whether this is `salt['x.y']` for a function that does not exist.
-pub(super) fn is_missing(value: &Value) -> bool {
-    value.downcast_object_ref::<Name>().is_some_and(|name| !name.exists())
+pub(super) fn is_missing(value: &Value) -> Outcome<bool> {
+    value.downcast_object_ref::<Name>().map_or(Ok(false), |name| name.exists().map(|exists| !exists))
+}
+
+/// `name in salt`.
+pub(super) fn is_in(name: &Value, container: &Value) -> Outcome<bool> {
+    container.get_item(name).and_then(|found| Ok(!found.is_undefined() && !is_missing(&found)?))
 }
 
 /// `salt` itself, a module in it, or a function.
@@ -76,7 +81,17 @@ impl Name {
         Self { session: self.session.clone(), name }
     }
 
-    fn exists(&self) -> bool {
+    /// Trees look for some modules only to learn whether a program is installed, so the machine is asked that.
+    fn exists(&self) -> Outcome<bool> {
+        const PROGRAMS: &[(&str, &str)] =
+            &[("git", "git"), ("mysql", "mysql"), ("nginx", "nginx"), ("postgres", "psql")];
+        match PROGRAMS.iter().find(|(module, _)| self.name.split('.').next() == Some(module)) {
+            Some((_, program)) => Ok(call(&self.session, "cmd.has_exec", &[(*program).into()])?.is_true()),
+            None => Ok(self.is_ours()),
+        }
+    }
+
+    fn is_ours(&self) -> bool {
         self.name.is_empty() || names().any(|name| name == self.name || name.split('.').next() == Some(&self.name))
     }
 }
@@ -92,7 +107,7 @@ impl Object for Name {
     }
 
     fn is_true(self: &Arc<Self>) -> bool {
-        self.exists()
+        self.is_ours()
     }
 
     fn call(self: &Arc<Self>, _: &mut State<'_, '_>, arguments: &[Value]) -> Outcome {
@@ -104,7 +119,8 @@ impl Object for Name {
             return call(&self.session, &self.below(method).name, arguments);
         }
         let [name, default] = arguments::bind(arguments, ["key", "default"])?;
-        Ok(Some(self.below(name.text()?)).filter(Self::exists).map_or_else(|| default.or(()), Value::from_object))
+        let function = self.below(name.text()?);
+        Ok(if function.exists()? { Value::from_object(function) } else { default.or(()) })
     }
 }
 

@@ -14,7 +14,8 @@ use crate::jinja::arguments::{Argument, bind, split};
 use crate::jinja::errors::{fail, pass_on, raise};
 use crate::jinja::filters::serialize;
 use crate::jinja::pipeline::Pipeline;
-use crate::jinja::python::objects::{Dict, List, to_data, to_value};
+use crate::jinja::python::convert::{to_data, to_ordered_value};
+use crate::jinja::python::objects::{Dict, List};
 use crate::jinja::scope::{Scope, Session};
 use crate::jinja::{Outcome, Renderer};
 use crate::sls::{other_environment, tree_path};
@@ -124,5 +125,5 @@ fn render(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
     }
     let Some(format) = pipeline.format else { return Ok(source.text.as_str().into()) };
     let data = format.parse(&source).and_then(|node| Data::from_node(&node)).map_err(raise)?;
-    Ok(if data == Data::Null { Dict::value([]) } else { to_value(&data) })
+    Ok(if data == Data::Null { Dict::value([]) } else { to_ordered_value(&data) })
 }

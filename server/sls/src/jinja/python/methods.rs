@@ -53,7 +53,7 @@ pub(super) fn item(value: &Value, key: &Value) -> Outcome {
 }
 
 pub(crate) fn call(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Outcome {
-    if let Some(text) = value.as_str() {
+    if let Some(text) = value.as_str().filter(|_| value.kind() == ValueKind::String) {
         let result = strings::call(text, method, arguments)?;
         state.consume_fuel(result.len().unwrap_or(0) as u64)?;
         return Ok(result);
@@ -85,7 +85,7 @@ fn on_dict(value: &Value, dict: &Dict, method: &str, arguments: &[Value]) -> Out
         "keys" => List::value(items(value)?),
         "values" => List::value(pairs(value)?.into_iter().map(|(_, value)| value)),
         "items" => List::value(pairs(value)?.into_iter().map(|(key, value)| tuple(vec![key, value]))),
-        "copy" => Dict::value(pairs(value)?),
+        "copy" => Dict::of_kind(Dict::keeps_order(value), pairs(value)?),
         "update" => arguments.iter().try_for_each(|source| objects::update(value, source))?.into(),
         "setdefault" => {
             let [key, default] = bind(arguments, ["key", "default"])?;

@@ -1,5 +1,7 @@
 //! Python's values: what they can do, how they compare, and how they print.
 
+pub(super) mod convert;
+pub(super) mod formatting;
 pub(super) mod macros;
 pub(super) mod methods;
 pub(super) mod objects;
@@ -18,6 +20,7 @@ pub(super) fn register(environment: &mut Environment<'static>) {
     environment.add_function("__order", operators::order_as_number);
     environment.add_function("__each", operators::each);
     environment.add_function("__item", methods::item);
+    environment.add_function("__is_in_salt", super::functions::is_in);
     environment.add_function("__variadic", macros::variadic);
     environment.add_global("__nothing", operators::nothing());
 }

@@ -13,8 +13,7 @@ use indexmap::IndexMap;
 use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind};
 use minijinja::{State, Value};
 
-use super::{operators, print};
-use crate::Data;
+use super::print;
 use crate::jinja::Outcome;
 use crate::jinja::errors::{self, defined, fail};
 
@@ -34,6 +33,8 @@ pub(crate) struct Dict {
     entries: Mutex<Entries>,
     level: AtomicUsize,
     claims: Option<Arc<Claims>>,
+    /// Python's `OrderedDict`, whose keys the `yaml` filter does not sort.
+    keeps_order: bool,
 }
 
 /// Notices when a template learns anything from grains that the machine merely claims.
@@ -60,11 +61,19 @@ impl List {
 
 impl Dict {
     pub fn value(entries: impl IntoIterator<Item = (Value, Value)>) -> Value {
-        Value::from_object(Self { entries: Mutex::new(entries.into_iter().collect()), ..Self::default() })
+        Self::of_kind(false, entries)
+    }
+
+    pub fn of_kind(keeps_order: bool, entries: impl IntoIterator<Item = (Value, Value)>) -> Value {
+        Value::from_object(Self { entries: Mutex::new(entries.into_iter().collect()), keeps_order, ..Self::default() })
+    }
+
+    pub fn keeps_order(value: &Value) -> bool {
+        value.downcast_object_ref::<Self>().is_some_and(|dict| dict.keeps_order)
     }
 
     pub fn watched(entries: Entries, claims: Arc<Claims>) -> Value {
-        Value::from_object(Self { entries: Mutex::new(entries), level: AtomicUsize::new(0), claims: Some(claims) })
+        Value::from_object(Self { entries: Mutex::new(entries), claims: Some(claims), ..Self::default() })
     }
 
     pub fn entries(&self) -> MutexGuard<'_, Entries> {
@@ -254,7 +263,7 @@ impl Walk<'_> {
                 }
             };
             let entries = Mutex::new(pairs(value)?.into_iter().map(entry).collect::<Outcome<_>>()?);
-            return Ok(Value::from_object(Dict { entries, level: level_of(), claims: None }));
+            return Ok(Value::from_object(Dict { entries, level: level_of(), ..Dict::default() }));
         }
         // Namespaces, macros, modules and the groups of `groupby` have attributes that a copy would lose.
         let is_sequence = matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable);
@@ -275,41 +284,4 @@ impl Walk<'_> {
 
 pub(crate) fn tuple(items: Vec<Value>) -> Value {
     minijinja::value::Tuple::from(items).into()
-}
-
-pub(crate) fn to_value(data: &Data) -> Value {
-    match data {
-        Data::Null => ().into(),
-        Data::Bool(flag) => (*flag).into(),
-        Data::Int(number) => (*number).into(),
-        Data::Float(number) => (*number).into(),
-        Data::Text(text) => text.into(),
-        Data::List(items) => List::value(items.iter().map(to_value)),
-        Data::Map(map) => Dict::value(map.iter().map(|(key, value)| (to_value(key), to_value(value)))),
-    }
-}
-
-pub(crate) fn to_data(value: &Value) -> Outcome<Data> {
-    fn convert(value: &Value, depth: usize, values: &mut usize) -> Outcome<Data> {
-        *values += 1;
-        if depth > 2 * limits::DEPTH || *values > limits::VALUES {
-            return Err(too_large());
-        }
-        let mut below = |value: &Value| convert(value, depth + 1, values);
-        Ok(match defined(value)?.kind() {
-            _ if operators::is_nothing(value) => Data::Null,
-            ValueKind::None => Data::Null,
-            ValueKind::Bool => Data::Bool(value.is_true()),
-            ValueKind::Number if value.is_integer() => Data::Int(value.clone().try_into()?),
-            ValueKind::Number => Data::Float(value.clone().try_into()?),
-            ValueKind::Seq | ValueKind::Iterable => {
-                Data::List(items(value)?.iter().map(below).collect::<Outcome<_>>()?)
-            }
-            ValueKind::Map => {
-                pairs(value)?.iter().map(|(key, value)| Ok((below(key)?, below(value)?))).collect::<Outcome<_>>()?
-            }
-            _ => Data::Text(value.to_string()),
-        })
-    }
-    convert(value, 0, &mut 0)
 }

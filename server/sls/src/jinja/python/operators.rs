@@ -4,10 +4,10 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::sync::Arc;
 
-use minijinja::formatting::{self, FormatStyle};
 use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind};
 use minijinja::{State, Value};
 
+use super::formatting::printf;
 use super::objects::{items, kind_of};
 use crate::jinja::Outcome;
 use crate::jinja::errors::{defined, fail};
@@ -94,6 +94,8 @@ pub(super) fn each(value: Value) -> Outcome {
         ValueKind::None | ValueKind::Bool | ValueKind::Number => {
             Err(fail(format!("a loop cannot run over {}; give a default, as in `(x or [])`", kind_of(&value))))
         }
+        // minijinja does not know the length of a loop over a string.
+        ValueKind::String => items(&value).map(Value::from),
         _ => Ok(value),
     }
 }
@@ -116,9 +118,4 @@ pub(crate) fn percent(state: &State, left: &Value, right: &Value) -> Outcome {
         (Some(left), Some(right)) => Ok((left - right * (left / right).floor()).into()),
         _ => Err(fail(format!("`%` cannot be used on {} and {}", kind_of(left), kind_of(right)))),
     }
-}
-
-pub(crate) fn printf(format: &str, arguments: &[Value]) -> Outcome<String> {
-    arguments.iter().try_for_each(|argument| defined(argument).map(drop))?;
-    formatting::format(FormatStyle::Printf, format, arguments)
 }

@@ -12,9 +12,14 @@ use crate::jinja::Outcome;
 use crate::jinja::errors::defined;
 use crate::jinja::filters::dump::double_quoted;
 
+/// minijinja takes bytes for a string if they are UTF-8.
+fn as_string(value: &Value) -> Option<&str> {
+    value.as_str().filter(|_| value.kind() == ValueKind::String)
+}
+
 /// Python's `str`.
 pub(crate) fn text(value: &Value) -> Outcome<String> {
-    value.as_str().map_or_else(|| repr(value), |text| Ok(text.into()))
+    as_string(value).map_or_else(|| repr(value), |text| Ok(text.into()))
 }
 
 pub(crate) fn repr(value: &Value) -> Outcome<String> {
@@ -24,7 +29,7 @@ pub(crate) fn repr(value: &Value) -> Outcome<String> {
 
 /// What `{{ value }}` prints.
 pub(super) fn emit(output: &mut Output<'_>, _: &mut State<'_, '_>, value: &Value) -> Outcome<()> {
-    if let Some(text) = value.as_str() {
+    if let Some(text) = as_string(value) {
         return Ok(output.write_str(text)?);
     }
     let mut out = String::new();

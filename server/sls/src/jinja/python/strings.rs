@@ -2,13 +2,12 @@
 
 use fleetd_shared::limits;
 use minijinja::Value;
-use minijinja::formatting::{self, FormatStyle};
 
 use super::methods::unknown;
 use super::objects::{List, items, kind_of, tuple};
 use crate::jinja::Outcome;
 use crate::jinja::arguments::bind;
-use crate::jinja::errors::{defined, fail};
+use crate::jinja::errors::fail;
 
 pub(crate) fn call(text: &str, method: &str, arguments: &[Value]) -> Outcome {
     let all = |test: fn(char) -> bool| Value::from(!text.is_empty() && text.chars().all(test));
@@ -85,10 +84,7 @@ pub(crate) fn call(text: &str, method: &str, arguments: &[Value]) -> Outcome {
             within_limit(parts.iter().map(|part| part.len() + text.len()).sum())?;
             parts.join(text).into()
         }
-        "format" => {
-            arguments.iter().try_for_each(|argument| defined(argument).map(drop))?;
-            formatting::format(FormatStyle::StrFormat, text, arguments)?.into()
-        }
+        "format" => super::formatting::braces(text, arguments)?.into(),
         "swapcase" => {
             let swap =
                 |c: char| if c.is_uppercase() { c.to_lowercase().to_string() } else { c.to_uppercase().to_string() };
