@@ -10,6 +10,7 @@ mod lab;
 mod manual;
 mod proxmox;
 mod revisions;
+mod salt;
 mod scale;
 mod states;
 mod wire;

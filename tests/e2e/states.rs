@@ -86,9 +86,9 @@ fn templates_ask_the_machine_and_see_what_earlier_states_did() {
     let fleet = TestFleet::start();
     let agent = fleet.join("a");
     write(&agent.path("/name"), "asked");
-    let count = "{{ salt['cmd.run']('echo >>count; wc -l <count') }}";
+    let count = "{{ salt['cmd.shell']('echo >>count; wc -l <count') }}";
     fleet.write("states/late", format!("{{{{ salt['file.file_exists']('/asked') }}}} {count} {count}"));
-    fleet.write_states("/{{ salt['cmd.run']('cat name') }}: file.managed\n/late: {file.managed: [source: salt://late, template: jinja]}");
+    fleet.write_states("/{{ salt['cmd.shell']('cat name') }}: file.managed\n/late: {file.managed: [source: salt://late, template: jinja]}");
     fleet.ok(&["call", "a", "state.apply"]);
     assert_eq!(agent.read("/late"), "True 1 2");
 }

@@ -1,14 +1,24 @@
-//! `pkg.*`, `service.*`, `environ.*` and `test.*`.
+//! `pkg.*`, `service.*`, `alternatives.*`, `environ.*` and `test.*`.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::Functions;
+use crate::host::alternatives;
 use crate::host::packages::Manager;
 use crate::host::systemd::{self, Unit};
 use crate::states::Arguments;
 
 pub(super) const FUNCTIONS: Functions = &[
+    ("alternatives.check_exists", |_, arguments| {
+        Ok(alternatives::choices(&arguments.required("name")?)?.contains_key(&arguments.required("path")?).into())
+    }),
+    ("alternatives.check_installed", |_, arguments| {
+        Ok((alternatives::current(&arguments.required("name")?) == arguments.text("path")).into())
+    }),
+    ("alternatives.show_current", |_, arguments| {
+        Ok(alternatives::current(&arguments.required("name")?).map_or(false.into(), Value::from))
+    }),
     ("environ.get", |_, arguments| Ok(environment(arguments))),
     ("pkg.latest_version", |_, arguments| newer_versions(arguments)),
     ("pkg.list_pkgs", |_, _| Ok(json!(Manager::detect()?.installed()?))),

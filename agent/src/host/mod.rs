@@ -1,6 +1,7 @@
 //! The operating system, as states and functions reach it.
 
 pub(crate) mod accounts;
+pub(crate) mod alternatives;
 pub(crate) mod command;
 pub(crate) mod download;
 pub(crate) mod files;

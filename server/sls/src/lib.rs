@@ -62,13 +62,15 @@ pub struct Subject {
 pub struct Occasion {
     /// A dry run.
     pub test: bool,
+    /// Whom the states run as.
+    pub user: String,
     now: jiff::Timestamp,
     seed: Digest,
 }
 
 impl Occasion {
     pub fn now() -> Self {
-        Self { test: false, now: jiff::Timestamp::now(), seed: Digest::of(random::<32>()) }
+        Self { test: false, user: "root".into(), now: jiff::Timestamp::now(), seed: Digest::of(random::<32>()) }
     }
 }
 

@@ -98,6 +98,9 @@ pub(crate) fn load(renderer: &Renderer, names: &[SlsName]) -> Result<High, Stop>
 pub(crate) fn load_alone(renderer: &Renderer, name: &SlsName) -> Result<(High, Vec<Diagnostic>), Stop> {
     let mut loader = Loader { follows_includes: false, ..Loader::new(renderer) };
     loader.load(name, &[])?;
+    if loader.high.states.is_empty() {
+        return loader.finish().map(|high| (high, Vec::new()));
+    }
     Ok((loader.high, loader.mistakes))
 }
 

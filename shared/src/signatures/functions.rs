@@ -38,6 +38,9 @@ const ADDRESSES: &[&str] = &["interface", "include_loopback", "cidr", "type"];
 
 /// Functions that the agent runs.
 pub const HOST_FUNCTIONS: &[FunctionSignature] = &[
+    function("alternatives.check_exists", &["name", "path"], 2),
+    function("alternatives.check_installed", &["name", "path"], 2),
+    function("alternatives.show_current", NAME, 1),
     function("cmd.has_exec", &["cmd"], 1),
     function("cmd.retcode", COMMAND, 1),
     function("cmd.run", COMMAND, 1),

@@ -94,7 +94,8 @@ pub(super) fn parse(function: &str, arguments: &[String]) -> Result<Call> {
     for argument in arguments {
         let is_name = |key: &str| {
             let is_word = !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-            signature.parameters.contains(&key) || (is_word && call.args.len() >= signature.required)
+            signature.parameters.contains(&key)
+                || (is_word && (call.args.len() >= signature.required || signature.parameters.contains(&"**")))
         };
         match argument.split_once('=').filter(|(key, _)| is_name(key)) {
             Some((key, value)) => {

@@ -127,6 +127,9 @@ fn perform(
     is_fleets_tree: bool,
 ) -> Result<Outcome> {
     let compiler = &revision.compiler;
+    if let Some(user) = nix::unistd::User::from_uid(nix::unistd::geteuid())? {
+        subject.occasion.user = user.name;
+    }
     Ok(match work {
         Work::Host(call) | Work::ReadMine(call) => ask(machine, &call).into(),
         Work::UpdateMine => Outcome::Error("the mine needs a server".into()),

@@ -53,7 +53,7 @@ impl Findings {
 
     /// For what was found by reading. Unless a compile has met it too, it is only a warning.
     fn add_unreached(&mut self, diagnostic: Diagnostic) {
-        self.add(diagnostic.into_warning().note("no machine that was checked reaches this"), None);
+        self.add(diagnostic.into_warning().note("no compile that was tried met this"), None);
     }
 
     /// Compiles one machine's highstate, as far as it does not ask about the host.

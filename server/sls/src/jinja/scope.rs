@@ -48,7 +48,7 @@ impl Session {
         let grains = subject.grains.iter().map(|(name, grain)| (name.into(), to_value(&grain.into())));
         let unchanged = pillar.clone();
         let opts = json!({
-            "id": subject.id, "test": subject.occasion.test, "saltenv": null, "pillarenv": null, "user": "root",
+            "id": subject.id, "test": subject.occasion.test, "saltenv": null, "pillarenv": null, "user": subject.occasion.user,
             "__cli": "salt-minion", "__role": "minion", "renderer": "jinja|yaml", "hash_type": "sha256",
             "config_dir": "/etc/fleetd", "cachedir": "/var/cache/fleetd",
         });

@@ -1,4 +1,7 @@
 use fleetd_shared::tree::MemoryTree;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::STACK_SIZE;
@@ -18,40 +21,15 @@ fn render(text: &str) -> Result<String, String> {
     render_with(&[("t", text)])
 }
 
+/// `tests/salt` has the cases that Salt can vouch for.
 #[test]
-fn templates_behave_as_in_python() {
+fn what_salt_gets_wrong_or_cannot_do_is_plain() {
     for (template, expected) in [
-        ("{% set l = [] %}{% for i in range(3) %}{% do l.append(i) %}{% endfor %}{{ l }}", "[0, 1, 2]"),
-        (
-            "{% set d = {'a': {'b': 1}} %}{% set _ = d.a.update({'c': none}, e=true) %}{{ d }}",
-            "{'a': {'b': 1, 'c': None, 'e': True}}",
-        ),
-        ("{% set l = [1] + [2] %}{% do l.extend(l[:1]) if true %}{{ l }} {{ l.pop(0) }} {{ l[-1] }}", "[1, 2, 1] 1 1"),
-        ("{% do salt['pillar.get']('app:users').append('bob') %}{{ pillar.app.users }}", "['ann', 'bob']"),
-        ("{{ '%s:%03d' % ('a', 7) }} {{ '%s' % [1] }} {{ -7 % 3 }} {{ '{}-{x}'.format(1, x=2) }}", "a:007 [1] 2 1-2"),
-        (
-            "{{ ' a b  c '.split(None, 1) }} {{ 'a.b.c'.rsplit('.', 1) }} {{ 'a=b'.partition('=') }}",
-            "['a', 'b  c '] ['a.b', 'c'] ('a', '=', 'b')",
-        ),
-        ("{% for k, v in {'b': 1, 'a': 2}.items() %}{{ k }}{{ v }}{% else %}no{% endfor %}", "b1a2"),
-        (
-            "{{ {'b': 1, 'a': 'é'} | json }} {{ {'b': [], 'a': 'no'} | yaml }}",
-            r#"{"a": "\u00e9", "b": 1} {a: 'no', b: []}"#,
-        ),
-        (
-            "{{ nope | default(1) }}{{ '' | default(2, boolean=true) }}{{ 'x' if false }}{{ pillar.get('no') }}",
-            "12None",
-        ),
-        (
-            "{{ salt['grains.filter_by']({'Deb*': {'a': 1}, 'z': {'b': 2}}, merge={'c': 3}, base='z') }}",
-            "{'b': 2, 'a': 1, 'c': 3}",
-        ),
-        ("{{ 'pillar.get' in salt }} {{ 'no.such' in salt }} {{ 'no.such' not in salt }}", "True False True"),
-        ("{% load_yaml as x %}a: [1]{% endload %}{% do x.a.append(2) %}{{ x }}", "{'a': [1, 2]}"),
-        ("{% raw %}{{ a }}{% endraw %} { {{- 1 }} {%- if 0 %}a{% elif 1 -%} b{% else %}c{% endif %}", "{{ a }} {1b"),
-        ("{% macro m(a, b=[]) %}{{ a }}{{ b }}{{ caller() }}{% endmacro %}{% call m(1) %}c{% endcall %}", "1[]c"),
-        ("{% set n = namespace(a=0) %}{% for i in [1, 2] %}{% set n.a = n.a + i %}{% endfor %}{{ n.a }}", "3"),
-        ("{% filter upper | indent(2, true) %}a\nb\n{% endfilter %}{% set a, b = 1, 2.0 %}{{ b }}", "  A\n  B\n2.0"),
+        ("{{ ifelse('db*', 1, 'T@web', 2, 3) }} {{ ifelse(false, 1, 3) }}", "2 3"),
+        ("{{ pillar.app | string }} {{ pillar.app.keys() }}", "{'port': 80, 'users': ['ann']} ['port', 'users']"),
+        ("{% set l = [1] | map('string') %}{{ l | join }}{{ l | join }} {{ \"'\" + ('<' | json) }}", "11 '\"<\""),
+        ("{{ '2030-01-31 23:59' | strftime('%s') }}", "1896134340"),
+        ("{{ salt['random.get_str']() == salt['random.get_str']() }}", "False"),
     ] {
         assert_eq!(render(template).as_deref(), Ok(expected), "{template}");
     }
@@ -72,6 +50,16 @@ fn runaway_templates_hit_a_limit() {
         format!("{many}{}{{% endfor %}}{{% endfor %}}", "x".repeat(10_000)),
         "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}".into(),
         "{% include 't' %}".into(),
+        "{{ salt['slsutil.renderer']('salt://t') }}".into(),
+        "{{ range(99) | permutations | list }}".into(),
+        "{{ '::/0' | network_hosts }}".into(),
+        "{{ '%999999999999s' % 'a' }}".into(),
+        "{{ '{:999999999999}'.format('a') }}".into(),
+        "{{ [1] | batch(999999999999, 0) | list }}".into(),
+        "{{ [1] | slice(999999999999) | list }}".into(),
+        "{{ ('a' * 80) | regex_search('(a*)*\\\\1b') }}".into(),
+        "{% set n = namespace(t='a') %}{% for i in range(99) %}{% set n.t = n.t ~ n.t %}{% endfor %}".into(),
+        "{% set l = [1] %}{% for i in range(99) %}{% do l.extend(l) %}{% endfor %}".into(),
         "{{ 'x' * 10 ** 12 }}".into(),
         "{% set l = [] %}{% do l.append([l]) %}".into(),
         "{% set n = namespace(l=[]) %}{% for i in range(9999) %}{% set n.l = [n.l] %}{% endfor %}".into(),
@@ -79,6 +67,101 @@ fn runaway_templates_hit_a_limit() {
         format!("{{{{ 1{} }}}}", " + 1".repeat(100_000)),
     ] {
         let error = render(&template).unwrap_err();
-        assert!(["limit", "itself", "too l"].iter().any(|word| error.contains(word)), "{error}");
+        assert!(["limit", "itself", "too l"].iter().any(|word| error.contains(word)), "{template:.80}: {error}");
+    }
+}
+
+const PIECES: &[&str] = &[
+    "{%",
+    "%}",
+    "{%-",
+    "-%}",
+    "{{",
+    "}}",
+    "{#",
+    "#}",
+    " ",
+    " ",
+    "\n",
+    "do",
+    "import_yaml",
+    "load_json",
+    "endload",
+    "as",
+    "with context",
+    "profile",
+    "for",
+    "in",
+    "endfor",
+    "if",
+    "endif",
+    "macro",
+    "endmacro",
+    "raw",
+    "endraw",
+    "self",
+    "true",
+    "=",
+    ",",
+    ":",
+    "(",
+    ")",
+    "[",
+    "]",
+    "|",
+    "'t'",
+    r"'\/'",
+    "'",
+    "é",
+    "x",
+    "1",
+    "varargs",
+    "#jinja2: {}\n",
+];
+const VALUES: &[&str] = &[
+    "''",
+    "'é a'",
+    "'%é{'",
+    "'::1/0'",
+    "0",
+    "-1",
+    "9223372036854775807",
+    "1e300",
+    "none",
+    "[]",
+    "[1, 'a', [2]]",
+    "{}",
+    "{'a': {1: none} }",
+    "(1,)",
+    "salt",
+    "absent",
+];
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn the_prepass_moves_no_line_and_nothing_after_it_panics(pieces in prop::collection::vec(select(PIECES), 0..14)) {
+        let text = pieces.concat();
+        for text in [format!("{{% {text} %}}"), format!("{{{{ {text} }}}}"), text] {
+            let translated = prepass::translate(&text, Dialect::default().syntax()).unwrap();
+            prop_assert_eq!(translated.matches('\n').count(), text.matches('\n').count());
+            let _ = templates::prepare(&Source::new("t", text), "t", &Dialect::default());
+        }
+    }
+
+    #[test]
+    fn raw_text_comes_through_unchanged(text in r#"[{}%#\\"'é\n a-]{0,20}"#) {
+        prop_assert_eq!(render(&format!("{{% raw %}}{text}{{% endraw %}}")), Ok(text));
+    }
+
+    #[test]
+    fn no_filter_or_function_panics_on_any_arguments(
+        filter in select(vocabulary().filters),
+        function in select(vocabulary().functions),
+        values in prop::collection::vec(select(VALUES), 1..4),
+    ) {
+        let _ = render(&format!("{{{{ {} | {filter}({}) }}}}", values[0], values[1..].join(", ")));
+        let _ = render(&format!("{{{{ salt['{function}']({}) }}}}", values.join(", ")));
     }
 }

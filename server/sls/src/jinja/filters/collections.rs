@@ -7,7 +7,7 @@ use minijinja::value::ValueKind;
 
 use super::{Filters, predicates};
 use crate::jinja::Outcome;
-use crate::jinja::arguments::{bind, bind_after_values};
+use crate::jinja::arguments::{Argument, bind, bind_after_values};
 use crate::jinja::errors::fail;
 use crate::jinja::functions::lookup::traverse;
 use crate::jinja::python::convert::{Member, to_data, to_value};
@@ -15,6 +15,7 @@ use crate::jinja::python::objects::{self, Dict, List, as_dict, items, pairs, too
 
 pub(super) const FILTERS: Filters = &[
     ("append_dict_key_value", |arguments| grow(arguments, |value| Ok(vec![value.clone()]))),
+    ("batch", batch),
     ("combinations", |arguments| arrange(arguments, |earlier, next| earlier.last().is_none_or(|last| *last < next))),
     ("combinations_with_replacement", |arguments| {
         arrange(arguments, |earlier, next| earlier.last().is_none_or(|last| *last <= next))
@@ -38,6 +39,7 @@ pub(super) const FILTERS: Filters = &[
     ("product", product),
     ("sequence", |arguments| of_one(arguments, as_collection)),
     ("set_dict_key_value", |arguments| at_key(arguments, |_, value| Ok(value.clone()))),
+    ("slice", columns),
     ("symmetric_difference", |arguments| combine(arguments, |in_first, in_second| in_first != in_second)),
     ("to_entries", to_entries),
     ("traverse", look_up),
@@ -203,6 +205,29 @@ fn grow(arguments: &[Value], additions: fn(&Value) -> Outcome<Vec<Value>>) -> Ou
         list.items().extend(admitted);
         Ok(value)
     })
+}
+
+fn count(argument: &Argument) -> Outcome<usize> {
+    let count = usize::try_from(argument.int_or(1)?).ok().filter(|count| (1..=limits::VALUES).contains(count));
+    count.ok_or_else(|| fail(format!("the count must be from 1 to the limit of {}", limits::VALUES)))
+}
+
+fn filled(items: &[Value], length: usize, filler: &Argument) -> Value {
+    List::value(items.iter().chain(filler.some().into_iter().cycle()).take(length).cloned())
+}
+
+fn batch(arguments: &[Value]) -> Outcome {
+    let [values, length, filler] = bind(arguments, ["value", "linecount", "fill_with"])?;
+    let length = count(&length)?;
+    Ok(List::value(values.items()?.chunks(length).map(|row| filled(row, length, &filler))))
+}
+
+fn columns(arguments: &[Value]) -> Outcome {
+    let [values, columns, filler] = bind(arguments, ["value", "slices", "fill_with"])?;
+    let (values, columns) = (values.items()?, count(&columns)?);
+    let (short, longer) = (values.len() / columns, values.len() % columns);
+    let start = |column: usize| column * short + column.min(longer);
+    Ok(List::value((0..columns).map(|column| filled(&values[start(column)..start(column + 1)], short + 1, &filler))))
 }
 
 fn zip(arguments: &[Value], length: fn(&[usize]) -> Option<&usize>) -> Outcome {

@@ -73,7 +73,7 @@ macro_rules! from_minijinja {
 }
 
 // These behave as Jinja's do.
-from_minijinja!(abs attr batch groupby map reject rejectattr reverse select selectattr slice);
+from_minijinja!(abs attr groupby map reject rejectattr reverse select selectattr);
 
 pub(super) fn names() -> Vec<&'static str> {
     let own = TABLES.iter().copied().flatten().map(|(name, _)| *name).chain(WITH_SESSION.iter().map(|(name, _)| *name));

@@ -5,8 +5,29 @@ use minijinja::formatting::{self, FormatStyle};
 
 use super::operators::number;
 use super::print;
+use super::strings::within_limit;
 use crate::jinja::errors::defined;
 use crate::jinja::{Outcome, arguments};
+
+/// minijinja would try to make room for any width.
+fn apply(style: FormatStyle, format: &str, values: &[Value]) -> Outcome<String> {
+    let is_printf = matches!(style, FormatStyle::Printf);
+    let specifications = format.split(if is_printf { '%' } else { '{' }).skip(1).map(|rest| match is_printf {
+        true => rest
+            .split_once(')')
+            .filter(|_| rest.starts_with('('))
+            .map_or(rest, |(_, rest)| rest)
+            .split(char::is_alphabetic)
+            .next(),
+        false => rest.split_once('}').map(|(field, _)| field),
+    });
+    let numbers = specifications
+        .flatten()
+        .flat_map(|text| text.split(|c: char| !c.is_ascii_digit()))
+        .filter(|digits| !digits.is_empty());
+    within_limit(numbers.map(|digits| digits.parse().unwrap_or(usize::MAX)).fold(0, usize::saturating_add))?;
+    formatting::format(style, format, values)
+}
 
 pub(crate) fn printf(format: &str, arguments: &[Value]) -> Outcome<String> {
     let mut values: Vec<Value> = arguments.iter().map(|value| defined(value).cloned()).collect::<Outcome<_>>()?;
@@ -25,13 +46,13 @@ pub(crate) fn printf(format: &str, arguments: &[Value]) -> Outcome<String> {
         plain.extend([before, "%", flags]);
         plain.extend(letter);
     }
-    formatting::format(FormatStyle::Printf, &(plain + rest), &values)
+    apply(FormatStyle::Printf, &(plain + rest), &values)
 }
 
 pub(super) fn braces(format: &str, arguments: &[Value]) -> Outcome<String> {
     arguments.iter().try_for_each(|argument| defined(argument).map(drop))?;
     if !format.contains("!r") && !format.contains("!s") {
-        return formatting::format(FormatStyle::StrFormat, format, arguments);
+        return apply(FormatStyle::StrFormat, format, arguments);
     }
     let (positional, named) = arguments::split(arguments)?;
     let (mut out, mut rest, mut numbers) = (String::new(), format, 0..);
@@ -53,10 +74,10 @@ pub(super) fn braces(format: &str, arguments: &[Value]) -> Outcome<String> {
             _ => None,
         };
         out.push_str(&match converted {
-            Some(text) => formatting::format(FormatStyle::StrFormat, &format!("{{:{layout}}}"), &[text.into()]),
-            None => formatting::format(FormatStyle::StrFormat, &format!("{{{name}:{layout}}}"), arguments),
+            Some(text) => apply(FormatStyle::StrFormat, &format!("{{:{layout}}}"), &[text.into()]),
+            None => apply(FormatStyle::StrFormat, &format!("{{{name}:{layout}}}"), arguments),
         }?);
-        super::strings::within_limit(out.len())?;
+        within_limit(out.len())?;
         rest = after;
     }
     Ok(out + &rest.replace("}}", "}"))
