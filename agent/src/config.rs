@@ -2,16 +2,19 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::secret::Secret;
+use fleetd_shared::units::parse_duration;
 use fleetd_shared::{limits, yaml};
 
 pub const DEFAULT_CONFIG_DIR: &str = "/etc/fleetd";
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/fleetd-agent";
+const USUAL_OFFLINE_AFTER: Duration = Duration::from_secs(120);
 
 #[derive(Debug, clap::Args)]
 pub struct Flags {
@@ -36,6 +39,9 @@ pub struct Flags {
     /// Serve basic host metrics to Prometheus; without this the agent listens on nothing
     #[arg(long, value_name = "IP:PORT")]
     metrics_listen: Option<SocketAddr>,
+    /// Apply the kept highstate if no server answers for this long after a boot [default: 2m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    offline_after: Option<Duration>,
 }
 
 pub(crate) struct Config {
@@ -46,13 +52,22 @@ pub(crate) struct Config {
     pub config_dir: PathBuf,
     pub data_dir: PathBuf,
     pub metrics_listen: Option<SocketAddr>,
+    pub offline_after: Duration,
 }
 
 impl Config {
     pub fn load(flags: Flags) -> Result<Self, Diagnostic> {
         let path = flags.config_dir.join("agent.yaml");
         let document = yaml::parse(&Source::read(&path, limits::TEXT)?.unwrap_or_else(|| Source::new("", "")))?;
-        let file = document.settings(&["server", "server-key", "id", "token", "data-dir", "metrics-listen"])?;
+        let file = document.settings(&[
+            "server",
+            "server-key",
+            "id",
+            "token",
+            "data-dir",
+            "metrics-listen",
+            "offline-after",
+        ])?;
         let missing = |what: &str, key: &str, value: &str| {
             Diagnostic::error(format!("the agent has no {what}"))
                 .hint(format!("pass --{key}, or set `{key}:` in {}, to {value}", path.display()))
@@ -76,6 +91,10 @@ impl Config {
             config_dir: flags.config_dir,
             data_dir: data_dir.unwrap_or_else(|| DEFAULT_DATA_DIR.into()),
             metrics_listen: flags.metrics_listen.or(metrics_listen),
+            offline_after: flags
+                .offline_after
+                .or(file.optional("offline-after", |node| node.read(parse_duration))?)
+                .unwrap_or(USUAL_OFFLINE_AFTER),
         })
     }
 }

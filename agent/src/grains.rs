@@ -3,12 +3,17 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::Path;
+use std::sync::Mutex;
 
-use fleetd_shared::JsonMap;
+use anyhow::{Result, anyhow, ensure};
+use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::names::NodeId;
+use fleetd_shared::{JsonMap, fs, limits, yaml};
 use nix::unistd::{Group, User, getegid, geteuid};
 use serde_json::{Value, json};
 use sysinfo::System;
+
+use crate::host::Host;
 
 pub(crate) fn detect(id: &NodeId) -> JsonMap {
     let os_release = std::fs::read_to_string("/etc/os-release").unwrap_or_else(|_| read("/usr/lib/os-release"));
@@ -25,6 +30,32 @@ pub(crate) fn detect(id: &NodeId) -> JsonMap {
         parts.iter().filter_map(Value::as_object).flatten().map(|(k, v)| (k.clone(), v.clone())).collect();
     grains.sort_keys();
     grains
+}
+
+/// The machine's own grains, from the YAML file `grains` in the agent's config folder.
+pub(crate) fn own(host: &Host) -> Result<JsonMap> {
+    let read = || -> Result<JsonMap, Diagnostic> {
+        let Some(source) = Source::read(&host.config_dir.join("grains"), limits::GRAINS / 2)? else {
+            return Ok(JsonMap::new());
+        };
+        yaml::parse(&source)?.entries()?.iter().map(|(name, grain)| Ok((name.string()?, grain.to_json()))).collect()
+    };
+    read().map_err(|mistake| anyhow!(mistake.one_line()))
+}
+
+pub(crate) fn edit_own(host: &Host, change: impl FnOnce(&mut JsonMap) -> Result<Value>) -> Result<Value> {
+    static EDITING: Mutex<()> = Mutex::new(());
+    let (_turn, mut grains) = (fleetd_shared::sync::lock(&EDITING), own(host)?);
+    let answer = change(&mut grains)?;
+    let text = yaml::emit(&yaml::Node::from_json(&grains.into()));
+    ensure!(text.len() <= limits::GRAINS / 2, "the file of grains would be over {}", limits::bytes(limits::GRAINS / 2));
+    std::fs::create_dir_all(&host.config_dir)?;
+    fs::write_atomic(&host.config_dir.join("grains"), text.as_bytes(), 0o644)?;
+    Ok(answer)
+}
+
+pub(crate) fn codename() -> String {
+    operating_system(&read("/etc/os-release"), "")["oscodename"].as_str().unwrap_or_default().into()
 }
 
 fn read(path: &str) -> String {

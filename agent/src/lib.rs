@@ -1,10 +1,12 @@
 //! The agent: it dials the server, runs what the server compiled, and reports grains and services.
 
 mod config;
+mod control;
 pub mod engine;
 mod functions;
 mod grains;
 pub mod host;
+mod kept;
 pub mod link;
 mod machine;
 mod metrics;
@@ -22,7 +24,7 @@ use fleetd_shared::{fs, logging, process, quic};
 use self::config::Config;
 pub use self::config::{DEFAULT_CONFIG_DIR, DEFAULT_DATA_DIR, Flags, default_id};
 use self::host::Host;
-use self::link::Link;
+use self::link::{Journal, Link};
 pub use self::machine::{LocalMachine, Machine, Turn};
 
 /// Runs an agent until it is told to stop. With `scratch_root`, that folder stands for the machine's `/`.
@@ -51,16 +53,19 @@ async fn run(config: Config, scratch_root: Option<PathBuf>) -> Result<()> {
     let identity = Identity::load_or_create(&config.data_dir.join("agent.key"))?;
     log::info!("agent {} has the key {}", config.id, identity.fingerprint());
 
+    let journal = Arc::new(Journal::open(config.data_dir.join("jobs")));
     let host = Host { scratch_root, config_dir: config.config_dir, data_dir: config.data_dir };
     let mut machine = LocalMachine::new(config.id.clone(), host);
+    machine.waits_for_cloud_init = true.into();
     if let Some(address) = config.metrics_listen {
         machine.metrics_port = Some(metrics::start(address).await?);
     }
     let machine = Arc::new(machine);
     tokio::spawn(machine.clone().watch_services());
+    tokio::spawn(machine.clone().fall_back_after(config.offline_after));
 
     let tls = quic::client(&identity, config.server_key)?;
-    Link { id: config.id, servers: config.servers, token: config.token, tls, shared_endpoint: None, machine }
+    Link { id: config.id, servers: config.servers, token: config.token, tls, shared_endpoint: None, machine, journal }
         .run(stop)
         .await;
     Ok(())

@@ -2,7 +2,8 @@
 
 use std::fs::{File, TryLockError};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use fleetd_shared::digest::{hex, random};
@@ -12,10 +13,11 @@ use fleetd_shared::state::{Call, Returned, StateRun};
 use fleetd_shared::{JsonMap, fs, limits};
 use tokio::sync::watch;
 
-use crate::engine::{self, Session};
+use crate::engine::{self, Session, Tally};
 use crate::host::Host;
+use crate::kept::Kept;
 use crate::services::{self, Catalog};
-use crate::{functions, grains};
+use crate::{control, functions, grains};
 
 /// What the link needs from a machine. Benchmarks put thousands of idle ones behind the real link.
 /// `grains`, `call`, `wait_for_turn` and `run` may block.
@@ -32,6 +34,9 @@ pub trait Machine: Send + Sync + 'static {
     fn wait_for_turn(&self) -> Result<Turn>;
 
     fn run(&self, turn: &Turn, run: &StateRun, session: &mut dyn Session);
+
+    /// The server has said whether it accepts this machine's key.
+    fn judged(&self, _is_accepted: bool) {}
 }
 
 /// The right to run states. A file lock backs it, so `fleetd call --local` and the agent take turns too.
@@ -46,6 +51,11 @@ pub struct LocalMachine {
     host: Host,
     boot: String,
     catalog: Catalog,
+    kept: Kept,
+    has_heard_server: AtomicBool,
+    is_refused: AtomicBool,
+    /// Not for `fleetd call --local`, which cloud-init itself may be running.
+    pub(crate) waits_for_cloud_init: AtomicBool,
     pub(crate) metrics_port: Option<u16>,
 }
 
@@ -54,11 +64,53 @@ impl LocalMachine {
         // A scratch machine boots when its process starts.
         let kernel_boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
         let boot = kernel_boot.filter(|_| host.scratch_root.is_none()).unwrap_or_else(|| hex(&random::<16>()));
-        Self { id, boot: boot.trim().into(), catalog: Catalog::new(&host), host, metrics_port: None }
+        Self {
+            id,
+            boot: boot.trim().into(),
+            catalog: Catalog::new(&host),
+            kept: Kept::new(&host.data_dir),
+            host,
+            has_heard_server: false.into(),
+            is_refused: false.into(),
+            waits_for_cloud_init: false.into(),
+            metrics_port: None,
+        }
     }
 
     pub(crate) async fn watch_services(self: Arc<Self>) {
         services::watch(&self.catalog).await;
+    }
+
+    /// Applies the kept highstate if no server has answered by then.
+    pub(crate) async fn fall_back_after(self: Arc<Self>, patience: Duration) {
+        tokio::time::sleep(patience).await;
+        let apply = move || {
+            let turn = (!self.has_heard_server.load(SeqCst)).then(|| self.wait_for_turn());
+            let apply =
+                |_turn| self.kept.apply_once(&self.boot, |run, session| _ = engine::run(&self.host, run, session));
+            let applied = turn.filter(|_| !self.has_heard_server.load(SeqCst)).map(|turn| turn.and_then(apply));
+            let remark = applied.and_then(|applied| {
+                applied.unwrap_or_else(|error| Some(format!("the kept highstate was not applied: {error:#}")))
+            });
+            self.catalog.remark("boot", remark);
+        };
+        tokio::task::spawn_blocking(apply);
+    }
+
+    /// First boot may still be adding the users, keys and repositories that states count on.
+    fn wait_for_cloud_init(&self) -> Result<()> {
+        let is_done = || {
+            !self.host.path("/run/cloud-init/status.json").exists()
+                || self.host.path("/run/cloud-init/result.json").exists()
+        };
+        if self.waits_for_cloud_init.load(SeqCst) && !is_done() {
+            control::notice("waiting for cloud-init to finish");
+            if !control::wait_until(limits::LOCK_TIME, || Ok(is_done()))? {
+                control::notice("cloud-init has not finished; going on without it");
+                self.waits_for_cloud_init.store(false, SeqCst);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -69,6 +121,9 @@ impl Machine for LocalMachine {
 
     fn grains(&self) -> JsonMap {
         let mut grains = grains::detect(&self.id);
+        let own = grains::own(&self.host);
+        self.catalog.remark("grains", own.as_ref().err().map(|error| format!("{error:#}")));
+        grains.extend(own.unwrap_or_default());
         grains.extend(self.metrics_port.map(|port| ("metrics_port".into(), port.into())));
         grains
     }
@@ -82,22 +137,39 @@ impl Machine for LocalMachine {
     }
 
     fn wait_for_turn(&self) -> Result<Turn> {
+        self.wait_for_cloud_init()?;
         fs::create_private_dir(&self.host.data_dir)?;
         let path = self.host.data_dir.join("run.lock");
         let lock = File::create(&path).map_err(|error| fs::at(&path, "open", error))?;
-        let deadline = Instant::now() + limits::RUN_TIME;
-        loop {
-            match lock.try_lock() {
-                Ok(()) => return Ok(Turn { _lock: Some(lock) }),
-                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(50)),
-                Err(TryLockError::Error(error)) => return Err(fs::at(&path, "lock", error).into()),
-            }
-            ensure!(Instant::now() < deadline, "another state run still holds {}", path.display());
-        }
+        let is_ours = control::wait_until(limits::RUN_TIME, || match lock.try_lock() {
+            Err(TryLockError::Error(error)) => Err(fs::at(&path, "lock", error).into()),
+            taken => Ok(taken.is_ok()),
+        })?;
+        ensure!(is_ours, "another state run still holds {}", path.display());
+        Ok(Turn { _lock: Some(lock) })
     }
 
     fn run(&self, _turn: &Turn, run: &StateRun, session: &mut dyn Session) {
-        engine::run(&self.host, run, session);
+        let Tally { changed, failed } = engine::run(&self.host, run, session);
         self.catalog.rescan();
+        let is_outdated = match run.keep && failed == 0 {
+            true => self
+                .kept
+                .store(run, &self.boot, session)
+                .inspect_err(|error| log::warn!("cannot keep the highstate: {error:#}"))
+                .is_err(),
+            false => !run.test && changed > 0,
+        };
+        if is_outdated || self.is_refused.load(SeqCst) {
+            self.kept.discard();
+        }
+    }
+
+    fn judged(&self, is_accepted: bool) {
+        self.has_heard_server.store(true, SeqCst);
+        self.is_refused.store(!is_accepted, SeqCst);
+        if !is_accepted {
+            self.kept.discard();
+        }
     }
 }

@@ -2,35 +2,78 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::Path;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use tempfile::TempPath;
 
-/// A file that nobody sees until it is whole and on disk.
-pub struct StagedFile(NamedTempFile);
+const STAGED_PREFIX: &str = ".fleetd-";
+
+/// A file that nobody sees until it is whole and on disk. Where the file system allows, it has no name until then, so
+/// a crash leaves nothing behind.
+pub struct StagedFile {
+    file: File,
+    directory: PathBuf,
+    name: Option<TempPath>,
+}
 
 impl StagedFile {
     pub fn new(directory: &Path) -> io::Result<Self> {
-        tempfile::Builder::new().prefix(".fleetd-").tempfile_in(directory).map(Self)
+        let nameless =
+            File::options().read(true).write(true).mode(0o600).custom_flags(OFlag::O_TMPFILE.bits()).open(directory);
+        let (file, name) = match nameless {
+            Ok(file) if by_descriptor(&file).exists() => (file, None),
+            _ => {
+                let (file, name) = tempfile::Builder::new().prefix(STAGED_PREFIX).tempfile_in(directory)?.into_parts();
+                (file, Some(name))
+            }
+        };
+        Ok(Self { file, directory: directory.into(), name })
     }
 
     pub fn file(&mut self) -> &mut File {
-        self.0.as_file_mut()
+        &mut self.file
     }
 
-    pub fn commit(self, path: &Path, mode: u32) -> io::Result<()> {
-        self.0.as_file().set_permissions(Permissions::from_mode(mode))?;
-        self.0.as_file().sync_all()?;
-        self.0.persist(path)?;
+    /// Gives it a passing name with this ending, for another program to read it by.
+    pub fn name(&mut self, ending: &str) -> io::Result<&Path> {
+        let name = self.take_name(ending)?;
+        Ok(self.name.insert(name))
+    }
+
+    fn take_name(&mut self, ending: &str) -> io::Result<TempPath> {
+        if let Some(name) = self.name.take_if(|name| name.to_string_lossy().ends_with(ending)) {
+            return Ok(name);
+        }
+        let link = |path: &Path| {
+            Ok(nix::unistd::linkat(AT_FDCWD, &by_descriptor(&self.file), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)?)
+        };
+        Ok(tempfile::Builder::new()
+            .prefix(STAGED_PREFIX)
+            .suffix(ending)
+            .make_in(&self.directory, link)?
+            .into_temp_path())
+    }
+
+    pub fn commit(mut self, path: &Path, mode: u32) -> io::Result<()> {
+        self.file.set_permissions(Permissions::from_mode(mode))?;
+        self.file.sync_all()?;
+        self.take_name("")?.persist(path)?;
         sync_directory(parent(path))
     }
 
     /// For one of many files, after which the caller syncs the file system once.
-    pub fn commit_unsynced(self, path: &Path, mode: u32) -> io::Result<()> {
-        self.0.as_file().set_permissions(Permissions::from_mode(mode))?;
-        Ok(self.0.persist(path).map(drop)?)
+    pub fn commit_unsynced(mut self, path: &Path, mode: u32) -> io::Result<()> {
+        self.file.set_permissions(Permissions::from_mode(mode))?;
+        Ok(self.take_name("")?.persist(path)?)
     }
+}
+
+/// A path that leads to an open file, whatever has become of its name.
+pub fn by_descriptor(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {

@@ -6,6 +6,7 @@ pub mod digest;
 pub mod fs;
 pub mod hashing;
 pub mod identity;
+pub mod job;
 pub mod limits;
 pub mod logging;
 pub mod names;

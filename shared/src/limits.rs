@@ -82,6 +82,16 @@ limits! {
     COMMAND_OUTPUT: usize = 512 * KIB => bytes;
     /// Time for a command that sets no `timeout`
     COMMAND_TIME: Duration = Duration::from_secs(3600) => time;
+    /// Time that a run waits for apt's lock, or for cloud-init to finish
+    LOCK_TIME: Duration = Duration::from_secs(900) => time;
+    /// The files that an agent keeps for a boot without the server
+    KEPT_FILES: usize = 64 * MIB => bytes;
+    /// Jobs that the server remembers, and that may be unfinished at once
+    JOBS: usize = 200 => count;
+    /// Results that an agent holds until the server has them
+    HELD_RESULTS: usize = 32 => count;
+    /// Time that the server waits for a result after its link was lost
+    LATE_RESULT_TIME: Duration = Duration::from_secs(24 * 3600) => time;
     /// A file whose changes are shown as a diff
     DIFF: usize = 256 * KIB => bytes;
     /// What one archive expands to

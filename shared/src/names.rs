@@ -66,6 +66,11 @@ impl Borrow<str> for NodeId {
 
 crate::serde_as_text!(NodeId);
 
+/// The host of a container image's name. Without one, the image is on Docker Hub.
+pub fn registry_of(image: &str) -> Option<&str> {
+    image.split_once('/').map(|(host, _)| host).filter(|host| host.contains(['.', ':']) || *host == "localhost")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

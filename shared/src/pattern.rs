@@ -69,6 +69,14 @@ pub fn span(found: &Captures<'_>) -> std::ops::Range<usize> {
     found.get(0).map_or(0..0, |whole| whole.range())
 }
 
+/// Salt's `include_pat` and `exclude_pat`: a glob, or a regular expression after `E@`.
+pub fn path_matches(pattern: &str, path: &str) -> Result<bool, String> {
+    match pattern.strip_prefix("E@") {
+        Some(regex) => Ok(Pattern::new(regex, Flags::default())?.search(path)?.is_some()),
+        None => Ok(crate::text::glob_matches(pattern, path)),
+    }
+}
+
 /// Python's `re.escape`.
 pub fn escape(text: &str) -> String {
     let is_special = |c: char| "()[]{}?*+-|^$\\.&~# \t\n\r\x0b\x0c".contains(c);

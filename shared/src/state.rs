@@ -1,5 +1,7 @@
 //! Compiled states and function calls, and what they return.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -14,6 +16,9 @@ pub struct StateRun {
     pub test: bool,
     /// Whether these are all of the machine's states, so that a service missing from them leaves the catalog.
     pub full: bool,
+    /// Whether the agent should keep this run, if it succeeds, for a boot without the server.
+    #[serde(default)]
+    pub keep: bool,
 }
 
 /// One call of a state function.
@@ -30,6 +35,9 @@ pub struct State {
     /// The file that a `salt://` source stands for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<Supply>,
+    /// Further files: a folder's by their paths in it, and any other by its `salt://` URL.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, Supply>,
     /// A fault found while compiling. It fails this state alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
@@ -41,14 +49,14 @@ pub struct State {
 #[serde(rename_all = "snake_case")]
 pub enum Supply {
     Ready(Content),
-    /// A template that asks about the host, and so must see what earlier states did.
-    Deferred,
+    /// A template that asks about the host, and so must see what earlier states did. The number names it.
+    Deferred(usize),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Requisite {
     pub kind: RequisiteKind,
-    /// The index of an earlier state.
+    /// The index of an earlier state, or for `prereq` and `listen` of any.
     pub state: usize,
 }
 
@@ -56,20 +64,33 @@ pub struct Requisite {
 #[serde(rename_all = "snake_case")]
 pub enum RequisiteKind {
     Require,
+    RequireAny,
     Watch,
+    WatchAny,
     Onchanges,
     Onfail,
+    OnfailAll,
+    Prereq,
+    Listen,
 }
 
 impl RequisiteKind {
+    pub const NAMES: [(&str, Self); 11] = [
+        ("require", Self::Require),
+        ("require_any", Self::RequireAny),
+        ("watch", Self::Watch),
+        ("watch_any", Self::WatchAny),
+        ("onchanges", Self::Onchanges),
+        ("onchanges_any", Self::Onchanges),
+        ("onfail", Self::Onfail),
+        ("onfail_any", Self::Onfail),
+        ("onfail_all", Self::OnfailAll),
+        ("prereq", Self::Prereq),
+        ("listen", Self::Listen),
+    ];
+
     pub fn parse(argument: &str) -> Option<Self> {
-        let kinds = [
-            ("require", Self::Require),
-            ("watch", Self::Watch),
-            ("onchanges", Self::Onchanges),
-            ("onfail", Self::Onfail),
-        ];
-        kinds.into_iter().find(|(name, _)| *name == argument).map(|(_, kind)| kind)
+        Self::NAMES.into_iter().find(|(name, _)| *name == argument).map(|(_, kind)| kind)
     }
 }
 
@@ -127,6 +148,19 @@ impl Call {
     pub fn new(function: &str) -> Self {
         Self { function: function.into(), args: Vec::new(), kwargs: JsonMap::new() }
     }
+
+    /// Reads named arguments, or a list of positional ones and `name: value` items.
+    pub fn from_items(function: &str, items: &Value) -> Self {
+        let mut call = Self::new(function);
+        for item in items.as_array().map_or(std::slice::from_ref(items), Vec::as_slice) {
+            match item {
+                Value::Object(named) => call.kwargs.extend(named.clone()),
+                Value::Null => {}
+                positional => call.args.push(positional.clone()),
+            }
+        }
+        call
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -151,4 +185,31 @@ pub fn scalar_text(value: &Value) -> Option<String> {
 /// The Salt whose language fleetd has. Formulas choose their syntax by these grains.
 pub fn salt_version_grains() -> Value {
     serde_json::json!({"saltversion": "3008.0", "saltversioninfo": [3008, 0]})
+}
+
+/// Besides booleans, trees write 0 and 1, and put `True` in quotes.
+pub fn as_flag(value: &Value) -> Option<bool> {
+    match scalar_text(value)?.to_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Some(true),
+        "false" | "no" | "off" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+/// The calls of a `module.run` state: each argument that is a function's name, or else the state's own name.
+pub fn module_calls(name: &str, arguments: &JsonMap) -> Vec<Call> {
+    let calls: Vec<Call> = arguments
+        .iter()
+        .filter(|(key, _)| key.contains('.'))
+        .map(|(key, items)| Call::from_items(key, items))
+        .collect();
+    if !calls.is_empty() {
+        return calls;
+    }
+    let is_own = |key: &str| crate::signatures::GLOBAL.arguments().any(|(global, _)| global == key);
+    let given = arguments.iter().filter(|(key, _)| !is_own(key) && *key != "kwargs");
+    let mut kwargs: JsonMap =
+        given.map(|(key, value)| (key.strip_prefix("m_").unwrap_or(key).into(), value.clone())).collect();
+    kwargs.extend(arguments.get("kwargs").and_then(Value::as_object).cloned().unwrap_or_default());
+    vec![Call { kwargs, ..Call::new(name) }]
 }

@@ -45,7 +45,7 @@ fn the_limits_are_listed() {
 #[test]
 fn the_state_functions_are_listed() {
     let rows = STATES.iter().chain([&GLOBAL]).map(|state| {
-        let arguments: Vec<&str> = state.arguments.iter().map(|(name, _)| *name).collect();
+        let arguments: Vec<&str> = state.arguments().map(|(name, _)| name).filter(|name| *name != "**").collect();
         let lacking: Vec<&str> = state.lacking.split_whitespace().collect();
         format!("| `{}` | {} | {} |", state.name, arguments.join(", "), lacking.join(", "))
     });

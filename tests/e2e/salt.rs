@@ -104,7 +104,6 @@ fn the_mine_shares_only_what_is_switched_on_and_allowed() {
 
     fleet.keys(&["revoke", "a", "-y"]).exits(0);
     fleet.crash_server();
-    fleet.start_server();
     let read = || fleet.run(&["call", "b", "mine.get", "*", "name", "--out=json"]).json();
     wait_for("the mine without the revoked machine", read, |found| *found == json!({"b": {"b": "b"}}));
 }

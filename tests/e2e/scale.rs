@@ -75,6 +75,7 @@ async fn links(fleet: &TestFleet, count: usize) -> Vec<Link> {
         tls: quic::client(&Identity::generate(), server_key).unwrap(),
         shared_endpoint: Some(sockets[index % sockets.len()].clone()),
         machine: machine.clone(),
+        journal: Arc::default(),
     };
     invitations.into_iter().enumerate().map(link).collect()
 }

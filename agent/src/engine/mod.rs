@@ -1,88 +1,189 @@
 //! Runs compiled states in order. A dry run is the same code without the step that makes each change.
 
+pub(crate) mod foresight;
+mod guards;
 mod requisites;
 
 use std::io::Write;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use fleetd_shared::JsonMap;
-use fleetd_shared::digest::{Content, Digest};
+use fleetd_shared::digest::{Content, Digest, random_fraction};
 use fleetd_shared::signatures::{Standing, StateSignature};
-use fleetd_shared::state::{State, StateResult, StateRun, scalar_text};
-use serde_json::Value;
+use fleetd_shared::state::{RequisiteKind, State, StateResult, StateRun, as_flag};
 
-use self::requisites::{Ending, Gate};
+use self::requisites::{Ending, Gate, of_kind};
+use crate::control;
 use crate::host::Host;
-use crate::host::command::Command;
-use crate::states::{self, Arguments, Context, Finding, Outcome, Task};
+use crate::host::command::ToolFailed;
+use crate::states::{self, Arguments, Context, Finding, NotYet, Outcome, Task};
 
-/// The other party to a run: the server, or the compiler in this same process.
+/// The other party to a run: the server, the agent's cache, or the compiler in this same process.
 pub trait Session {
     fn fetch(&mut self, digest: Digest, out: &mut dyn Write) -> Result<()>;
 
-    /// Renders the template of the state with this index, which was left until now.
-    fn render(&mut self, state: usize) -> Result<Content>;
+    /// Renders a template that was left until now.
+    fn render(&mut self, ticket: usize) -> Result<Content>;
 
     fn report(&mut self, result: StateResult);
 }
 
-pub(crate) fn run(host: &Host, run: &StateRun, session: &mut dyn Session) {
-    let mut context = Context::new(host, session, run.test);
-    let mut endings = Vec::with_capacity(run.states.len());
-    for (index, state) in run.states.iter().enumerate() {
-        let gate = requisites::decide(state, run, &endings);
-        let result = timed(state, index, || match gate {
+/// How a whole run ended.
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub changed: usize,
+    pub failed: usize,
+}
+
+struct Engine<'a> {
+    context: Context<'a>,
+    run: &'a StateRun,
+    endings: Vec<Ending>,
+}
+
+pub(crate) fn run(host: &Host, run: &StateRun, session: &mut dyn Session) -> Tally {
+    let mut engine = Engine { context: Context::new(host, session, run.test), run, endings: Vec::new() };
+    let is_complete = run.states.iter().all(|state| engine.take_turn(state));
+    if is_complete {
+        engine.wake_listeners();
+    }
+    if is_complete && run.full {
+        engine.prune_services();
+    }
+    let count = |test: fn(&&Ending) -> bool| engine.endings.iter().filter(test).count();
+    Tally { changed: count(|ending| ending.changed), failed: count(|ending| ending.failed) }
+}
+
+impl Engine<'_> {
+    /// Returns whether the run goes on.
+    fn take_turn(&mut self, state: &State) -> bool {
+        let interruption = control::interruption();
+        let result = self.timed(state, |engine| match requisites::decide(state, engine.run, &engine.endings) {
+            _ if interruption.is_some() => {
+                bail!("This state and those after it were not run: {}", interruption.unwrap_or_default())
+            }
             Gate::Fail(comment) => bail!(comment),
             Gate::Skip(comment) => Ok(Outcome::unchanged(comment)),
-            Gate::Run { triggered } => {
-                perform(&mut context, &Task { state, index, arguments: Arguments(&state.arguments), triggered })
-            }
+            Gate::Run { .. } if !engine.is_prereq_met(state)? => Ok(Outcome::unchanged("No changes detected")),
+            Gate::Run { triggered } => engine.with_retries(state, triggered),
         });
-        endings.push(Ending { failed: result.failed(), changed: result.changed() });
-        context.session.report(result);
+        let is_fatal = result.failed() && Arguments(&state.arguments).flag("failhard", false) && !self.run.test;
+        self.report(result);
+        !is_fatal && interruption.is_none()
     }
-    if run.full {
+
+    /// Whether a dry run of any state that this one's `prereq` names would change something.
+    fn is_prereq_met(&mut self, state: &State) -> Result<bool> {
+        let asked: Vec<&State> =
+            of_kind(state, RequisiteKind::Prereq).filter_map(|index| self.run.states.get(index)).collect();
+        let (test, foresight) = (std::mem::replace(&mut self.context.test, true), self.context.foresight.clone());
+        let trials = asked.iter().map(|asked| match requisites::decide(asked, self.run, &self.endings) {
+            Gate::Run { triggered } => {
+                perform(&mut self.context, self.run, asked, triggered).map(|outcome| outcome.result.is_none())
+            }
+            Gate::Skip(_) => Ok(false),
+            Gate::Fail(comment) => bail!(comment),
+        });
+        let would_change: Result<Vec<bool>> = trials.collect();
+        (self.context.test, self.context.foresight) = (test, foresight);
+        Ok(asked.is_empty()
+            || would_change.map_err(|error| error.context("One or more requisite failed"))?.contains(&true))
+    }
+
+    fn with_retries(&mut self, state: &State, triggered: bool) -> Result<Outcome> {
+        let retry = state.arguments.get("retry").filter(|retry| !retry.is_null() && as_flag(retry) != Some(false));
+        let Some(retry) = retry.filter(|_| !self.run.test) else {
+            return perform(&mut self.context, self.run, state, triggered);
+        };
+        let settings = fleetd_shared::state::Call::from_items("retry", retry).kwargs;
+        let number = |name: &str, default: f64| {
+            settings.get(name).and_then(|given| given.as_f64()).unwrap_or(default).clamp(0.0, 86_400.0)
+        };
+        let (until, mut history) = (Arguments(&settings).flag("until", true), String::new());
+        for attempt in 1.. {
+            let outcome = perform(&mut self.context, self.run, state, triggered).unwrap_or_else(Outcome::failed);
+            if outcome.result == Some(until) || f64::from(attempt) >= number("attempts", 2.0) {
+                return Ok(Outcome { comment: history + &outcome.comment, ..outcome });
+            }
+            history = format!("Attempt {attempt} was the last to end otherwise: {}\n", outcome.comment);
+            control::pause(Duration::from_secs_f64(
+                number("interval", 30.0) + number("splay", 0.0) * random_fraction(),
+            ))?;
+        }
+        bail!("there are no attempts left")
+    }
+
+    fn wake_listeners(&mut self) {
+        for state in &self.run.states {
+            let heard: Vec<Ending> =
+                of_kind(state, RequisiteKind::Listen).filter_map(|index| self.endings.get(index).copied()).collect();
+            if heard.iter().any(|ending| ending.triggers()) {
+                let listener = State { id: format!("listener_{}", state.id), ..state.clone() };
+                let result = self.timed(&listener, |engine| engine.with_retries(&listener, true));
+                self.report(result);
+            }
+        }
+    }
+
+    fn prune_services(&mut self) {
         let pruning = State {
             id: "services".into(),
             function: "catalog.pruned".into(),
             name: "services".into(),
             ..State::default()
         };
-        let result = timed(&pruning, endings.len(), || {
-            let finding = states::prune_services(&context, &run.states)?;
-            carry_out(&mut context, finding)
+        let result = self.timed(&pruning, |engine| {
+            let finding = states::prune_services(&engine.context, &engine.run.states)?;
+            carry_out(&mut engine.context, finding)
         });
         if result.changed() || result.failed() {
-            context.session.report(result);
+            self.report(result);
+        }
+    }
+
+    fn report(&mut self, result: StateResult) {
+        self.endings.push(Ending { failed: result.failed(), changed: result.changed() });
+        self.context.session.report(result);
+    }
+
+    fn timed(&mut self, state: &State, perform: impl FnOnce(&mut Self) -> Result<Outcome>) -> StateResult {
+        let (start_time, started) = (jiff::Timestamp::now().strftime("%H:%M:%S%.6f").to_string(), Instant::now());
+        let Outcome { result, comment, changes } = perform(self).unwrap_or_else(Outcome::failed);
+        StateResult {
+            name: state.name.clone(),
+            result,
+            comment,
+            changes,
+            warnings: state.warnings.clone(),
+            id: state.id.clone(),
+            sls: state.sls.clone(),
+            function: state.function.clone(),
+            number: self.endings.len(),
+            start_time,
+            duration: started.elapsed().as_micros() as f64 / 1000.0,
         }
     }
 }
 
-fn timed(state: &State, number: usize, perform: impl FnOnce() -> Result<Outcome>) -> StateResult {
-    let (start_time, started) = (jiff::Timestamp::now().strftime("%H:%M:%S%.6f").to_string(), Instant::now());
-    let Outcome { result, comment, changes } = perform().unwrap_or_else(|error| Outcome {
-        result: Some(false),
-        comment: format!("{error:#}"),
-        changes: JsonMap::new(),
-    });
-    StateResult {
-        name: state.name.clone(),
-        result,
-        comment,
-        changes,
-        warnings: state.warnings.clone(),
-        id: state.id.clone(),
-        sls: state.sls.clone(),
-        function: state.function.clone(),
-        number,
-        start_time,
-        duration: started.elapsed().as_micros() as f64 / 1000.0,
+/// Carries out one state that stands alone, for an execution function.
+pub(crate) fn run_alone(host: &Host, state: State) -> Result<Outcome> {
+    struct NoServer;
+    impl Session for NoServer {
+        fn fetch(&mut self, _: Digest, _: &mut dyn Write) -> Result<()> {
+            bail!("a function cannot use files of the state tree; use a state")
+        }
+
+        fn render(&mut self, _: usize) -> Result<Content> {
+            bail!("a function cannot use templates; use a state")
+        }
+
+        fn report(&mut self, _: StateResult) {}
     }
+    let run = StateRun { states: vec![state], test: false, full: false, keep: false };
+    perform(&mut Context::new(host, &mut NoServer, false), &run, &run.states[0], false)
 }
 
-fn perform(context: &mut Context<'_>, task: &Task<'_>) -> Result<Outcome> {
-    let state = task.state;
+fn perform(context: &mut Context<'_>, run: &StateRun, state: &State, triggered: bool) -> Result<Outcome> {
     if let Some(fault) = &state.fault {
         bail!("{fault}");
     }
@@ -94,46 +195,38 @@ fn perform(context: &mut Context<'_>, task: &Task<'_>) -> Result<Outcome> {
     if let Some(name) = state.arguments.keys().find(|name| !matches!(signature.standing(name), Standing::Known(_))) {
         bail!("this agent's {} has no argument `{name}`; upgrade it", state.function);
     }
-    if let Some(reason) = reason_to_skip(context, task)? {
+    let task =
+        Task { state, name: &state.name, arguments: Arguments(&state.arguments), triggered, others: &run.states };
+    if let Some(reason) = guards::reason_to_skip(context, &task)? {
         return Ok(Outcome::unchanged(reason));
     }
-    let finding = inspect(context, task)?;
-    carry_out(context, finding)
+    let outcome = match inspect(context, &task) {
+        Ok(finding) => carry_out(context, finding)?,
+        Err(error) if error.is::<NotYet>() || (error.is::<ToolFailed>() && context.foresight.has_changes()) => {
+            let comment = format!("This depends on what earlier states would do. As it is, {error:#}");
+            Outcome { result: None, ..Outcome::unchanged(comment) }
+        }
+        Err(error) => return Err(error),
+    };
+    if outcome.result.is_none() {
+        context.foresight.add(state);
+    }
+    // The states that write a whole file run `check_cmd` on it before it takes its place.
+    let checks_itself = ["file.managed", "file.serialize"].contains(&state.function.as_str());
+    if !context.test && !checks_itself && !task.arguments.items("check_cmd").is_empty() {
+        let passed = guards::all_hold(context, &task, "check_cmd")?;
+        let comment = format!("check_cmd determined the state {}", if passed { "succeeded" } else { "failed" });
+        return Ok(Outcome { result: Some(passed), comment, ..outcome });
+    }
+    Ok(outcome)
 }
 
 fn carry_out(context: &mut Context<'_>, finding: Finding<'_>) -> Result<Outcome> {
     match finding {
         Finding::Correct(comment) => Ok(Outcome::unchanged(comment)),
         Finding::Differs { forecast, changes, .. } if context.test => {
-            context.changes_pending = true;
             Ok(Outcome { result: None, comment: forecast, changes })
         }
         Finding::Differs { changes, make, .. } => make(context, changes),
     }
-}
-
-fn reason_to_skip(context: &Context<'_>, task: &Task<'_>) -> Result<Option<String>> {
-    let holds = |condition: &Value| match (condition, scalar_text(condition)) {
-        // A template has worked it out already.
-        (Value::Bool(verdict), _) => Ok(*verdict),
-        (_, script) => match states::shell_command(context.host, &script.unwrap_or_default(), &task.arguments)
-            .and_then(Command::run)
-        {
-            // Its user or directory may be one that an earlier state would make.
-            Err(_) if context.changes_pending => Ok(false),
-            ran => ran.map(|output| output.code == 0),
-        },
-    };
-    let all_hold =
-        |name| task.arguments.items(name).iter().map(holds).find(|held| !matches!(held, Ok(true))).unwrap_or(Ok(true));
-    let creates = task.arguments.texts("creates");
-    Ok(if !all_hold("onlyif")? {
-        Some("onlyif condition is false".into())
-    } else if !task.arguments.items("unless").is_empty() && all_hold("unless")? {
-        Some("unless condition is true".into())
-    } else if !creates.is_empty() && creates.iter().all(|path| context.host.path(path).exists()) {
-        Some(format!("{} exists", creates.join(", ")))
-    } else {
-        None
-    })
 }

@@ -9,6 +9,12 @@ pub(super) struct Ending {
     pub changed: bool,
 }
 
+impl Ending {
+    pub fn triggers(self) -> bool {
+        self.changed && !self.failed
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub(super) enum Gate {
     Run { triggered: bool },
@@ -16,26 +22,29 @@ pub(super) enum Gate {
     Fail(String),
 }
 
-pub(super) fn decide(state: &State, run: &StateRun, endings: &[Ending]) -> Gate {
-    use RequisiteKind::{Onchanges, Onfail, Require, Watch};
-    if state.requisites.iter().any(|requisite| requisite.state >= endings.len()) {
-        return Gate::Fail("A requisite has not run yet".into());
-    }
-    let of =
-        |kind| state.requisites.iter().filter(move |requisite| requisite.kind == kind).map(|requisite| requisite.state);
-    let changed = |index: usize| endings[index].changed && !endings[index].failed;
+pub(super) fn of_kind(state: &State, kind: RequisiteKind) -> impl Iterator<Item = usize> {
+    state.requisites.iter().filter(move |requisite| requisite.kind == kind).map(|requisite| requisite.state)
+}
 
-    let mut failed: Vec<String> = (of(Require).chain(of(Watch)).filter(|index| endings[*index].failed))
-        .map(|index| format!("{}.{}", run.states[index].sls, run.states[index].id))
-        .collect();
-    failed.dedup();
-    if !failed.is_empty() {
-        Gate::Fail(format!("One or more requisite failed: {}", failed.join(", ")))
-    } else if of(Onfail).next().is_some() && !of(Onfail).any(|index| endings[index].failed) {
+/// A state that has not run yet, as when a `prereq` looks ahead, counts for nothing.
+pub(super) fn decide(state: &State, run: &StateRun, endings: &[Ending]) -> Gate {
+    use RequisiteKind::{Onchanges, Onfail, OnfailAll, Require, RequireAny, Watch, WatchAny};
+    let of = |kind| of_kind(state, kind).filter(|index| *index < endings.len());
+    let has = |kind| of_kind(state, kind).next().is_some();
+    let (failed, changed) = (|index: usize| endings[index].failed, |index: usize| endings[index].triggers());
+
+    let all_failed = [RequireAny, WatchAny].into_iter().filter(|kind| of(*kind).all(failed)).flat_map(of);
+    let culprits = of(Require).chain(of(Watch)).filter(|index| failed(*index)).chain(all_failed);
+    let mut culprits: Vec<String> =
+        culprits.map(|index| format!("{}.{}", run.states[index].sls, run.states[index].id)).collect();
+    culprits.dedup();
+    if !culprits.is_empty() {
+        Gate::Fail(format!("One or more requisite failed: {}", culprits.join(", ")))
+    } else if (has(Onfail) && !of(Onfail).any(failed)) || !of(OnfailAll).all(failed) {
         Gate::Skip("State was not run because onfail req did not change")
-    } else if of(Onchanges).next().is_some() && !of(Onchanges).any(changed) {
+    } else if has(Onchanges) && !of(Onchanges).any(changed) {
         Gate::Skip("State was not run because none of the onchanges reqs changed")
     } else {
-        Gate::Run { triggered: of(Watch).any(changed) }
+        Gate::Run { triggered: of(Watch).chain(of(WatchAny)).any(changed) }
     }
 }

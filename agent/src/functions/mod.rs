@@ -1,9 +1,12 @@
 //! Execution functions: what `fleetd call`, templates and `module.run` can ask of this machine.
 
 mod accounts;
+mod changing;
 mod cmd;
 mod file;
+mod grains;
 mod network;
+mod status;
 mod system;
 
 use anyhow::{Context, Result};
@@ -11,13 +14,22 @@ use fleetd_shared::signatures::FunctionSignature;
 use fleetd_shared::state::{Call, Returned};
 use serde_json::Value;
 
+pub(crate) use self::file::expand;
 use crate::host::Host;
 use crate::states::Arguments;
 
 type Functions = &'static [(&'static str, fn(&Host, &Arguments<'_>) -> Result<Value>)];
 
-const TABLES: &[Functions] =
-    &[accounts::FUNCTIONS, cmd::FUNCTIONS, file::FUNCTIONS, network::FUNCTIONS, system::FUNCTIONS];
+const TABLES: &[Functions] = &[
+    accounts::FUNCTIONS,
+    changing::FUNCTIONS,
+    cmd::FUNCTIONS,
+    file::FUNCTIONS,
+    grains::FUNCTIONS,
+    network::FUNCTIONS,
+    status::FUNCTIONS,
+    system::FUNCTIONS,
+];
 
 /// The error of a function that ran and has a value all the same.
 #[derive(Debug)]

@@ -1,5 +1,7 @@
 //! `pkg.*`, `service.*`, `alternatives.*`, `environ.*` and `test.*`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde_json::{Value, json};
 
@@ -21,16 +23,22 @@ pub(super) const FUNCTIONS: Functions = &[
     }),
     ("environ.get", |_, arguments| Ok(environment(arguments))),
     ("pkg.latest_version", |_, arguments| newer_versions(arguments)),
-    ("pkg.list_pkgs", |_, _| Ok(json!(Manager::detect()?.installed()?))),
+    ("pkg.list_pkgs", |_, _| Ok(json!(Manager::detect()?.database()?.installed))),
+    ("pkg.list_upgrades", |_, arguments| upgrades(arguments)),
     ("pkg.version", |_, arguments| versions(arguments)),
     ("service.available", |_, arguments| of_unit(arguments, |unit| unit.exists)),
     ("service.disabled", |_, arguments| of_unit(arguments, |unit| !unit.starts_at_boot())),
     ("service.enabled", |_, arguments| of_unit(arguments, Unit::starts_at_boot)),
+    ("service.masked", |_, arguments| of_unit(arguments, |unit| unit.masked)),
     ("service.missing", |_, arguments| of_unit(arguments, |unit| !unit.exists)),
     ("service.status", |_, arguments| of_unit(arguments, |unit| unit.active)),
     ("test.echo", |_, arguments| Ok(arguments.get("text").cloned().into())),
     ("test.false", |_, _| Ok(false.into())),
     ("test.ping", |_, _| Ok(true.into())),
+    ("test.sleep", |_, arguments| {
+        crate::control::pause(Duration::from_secs(arguments.number("length")?.unwrap_or(0).into()))
+            .map(|()| true.into())
+    }),
     ("test.true", |_, _| Ok(true.into())),
     ("test.version", |_, _| Ok(fleetd_shared::VERSION.into())),
 ];
@@ -53,8 +61,16 @@ fn for_each_name(arguments: &Arguments<'_>, answer: impl Fn(&String) -> Option<S
 }
 
 fn versions(arguments: &Arguments<'_>) -> Result<Value> {
-    let installed = Manager::detect()?.installed()?;
+    let installed = Manager::detect()?.database()?.installed;
     Ok(for_each_name(arguments, |name| installed.get(name).cloned()))
+}
+
+fn upgrades(arguments: &Arguments<'_>) -> Result<Value> {
+    let manager = Manager::detect()?;
+    if arguments.flag("refresh", true) {
+        manager.refresh()?;
+    }
+    Ok(json!(manager.upgrades("dist-upgrade")?))
 }
 
 /// Empty for a package that is up to date.
@@ -63,7 +79,7 @@ fn newer_versions(arguments: &Arguments<'_>) -> Result<Value> {
     if arguments.flag("refresh", false) {
         manager.refresh()?;
     }
-    let (installed, offered) = (manager.installed()?, manager.candidates(&arguments.texts("names"))?);
+    let (installed, offered) = (manager.database()?.installed, manager.candidates(&arguments.texts("names"), &[])?);
     let is_newer =
         |name: &String, offer: &str| installed.get(name).is_none_or(|own| manager.scheme().compare(offer, own).is_gt());
     Ok(for_each_name(arguments, |name| offered.get(name).filter(|offer| is_newer(name, offer)).cloned()))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::CString;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
 
 pub(crate) fn user(name: &str) -> Result<Option<User>> {
@@ -11,6 +11,10 @@ pub(crate) fn user(name: &str) -> Result<Option<User>> {
         Ok(uid) => User::from_uid(Uid::from_raw(uid))?,
         Err(_) => User::from_name(name)?,
     })
+}
+
+pub(crate) fn required_user(name: &str) -> Result<User> {
+    user(name)?.with_context(|| format!("the user {name} does not exist"))
 }
 
 /// A number stands for itself, whether or not an account has it.

@@ -10,13 +10,30 @@ use std::path::Path;
 use std::process::{Child, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail};
+use fleetd_shared::job::Stream;
 use fleetd_shared::units::show_duration;
 use fleetd_shared::{JsonMap, limits};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{self, Pid, User};
 use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::accounts;
+use crate::control;
+
+/// How long an interrupted command has between SIGTERM and SIGKILL.
+const GRACE_TIME: Duration = Duration::from_secs(2);
+
+/// A program is missing, or ended badly.
+#[derive(Debug)]
+pub(crate) struct ToolFailed(String);
+
+impl std::fmt::Display for ToolFailed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
 
 pub(crate) fn which(program: &str) -> Option<String> {
     let search = format!("{}:/sbin:/bin:/usr/sbin:/usr/bin:/usr/local/bin", std::env::var("PATH").unwrap_or_default());
@@ -31,6 +48,9 @@ pub(crate) struct Command {
     time_limit: Duration,
     output_limit: usize,
     merge_streams: bool,
+    is_interruptible: bool,
+    /// Whether its output is for the user, and so goes to a job that is watched live.
+    is_users: bool,
 }
 
 pub(crate) struct Output {
@@ -56,12 +76,19 @@ impl Command {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         let mut inner = std::process::Command::new(program);
         inner.stdin(Stdio::null()).process_group(0).env_remove("JOURNAL_STREAM");
-        Self { inner, time_limit: limits::COMMAND_TIME, output_limit: limits::COMMAND_OUTPUT, merge_streams: false }
+        Self {
+            inner,
+            time_limit: limits::COMMAND_TIME,
+            output_limit: limits::COMMAND_OUTPUT,
+            merge_streams: false,
+            is_interruptible: true,
+            is_users: true,
+        }
     }
 
     /// A system tool whose output we read.
     pub fn tool<S: AsRef<OsStr>>(program: &str, arguments: impl IntoIterator<Item = S>) -> Self {
-        Self { output_limit: limits::TEXT, ..Self::new(program) }.args(arguments).env("LC_ALL", "C")
+        Self { output_limit: limits::TEXT, is_users: false, ..Self::new(program) }.args(arguments).env("LC_ALL", "C")
     }
 
     pub fn args<S: AsRef<OsStr>>(mut self, arguments: impl IntoIterator<Item = S>) -> Self {
@@ -85,6 +112,20 @@ impl Command {
 
     pub fn merge_streams(self) -> Self {
         Self { merge_streams: true, ..self }
+    }
+
+    /// For a program that would leave the machine broken if a job's end cut it short.
+    pub fn uninterrupted(self) -> Self {
+        Self { is_interruptible: false, ..self }
+    }
+
+    pub fn runas(self, name: Option<String>) -> Result<Self> {
+        match name {
+            Some(name) => self.user(
+                &accounts::required_user(&name).map_err(|error| anyhow::Error::msg(ToolFailed(error.to_string())))?,
+            ),
+            None => Ok(self),
+        }
     }
 
     /// The text goes through a file in memory, so a command that never reads it cannot hold us up.
@@ -124,9 +165,10 @@ impl Command {
         Ok(self.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name))
     }
 
-    /// Fails only if the program cannot start. One that runs out of time is killed with its whole process group.
+    /// Fails only if the program cannot start. One that runs out of time, or whose job ends, is killed with its whole
+    /// process group.
     pub fn run(self) -> Result<Output> {
-        let Self { mut inner, time_limit, output_limit, merge_streams } = self;
+        let Self { mut inner, time_limit, output_limit, merge_streams, is_interruptible, is_users } = self;
         let ((stdout, stdout_writer), (stderr, stderr_writer)) = (io::pipe()?, io::pipe()?);
         let unused_writer = if merge_streams {
             inner.stderr(stdout_writer.try_clone()?);
@@ -136,25 +178,37 @@ impl Command {
             None
         };
         let spawned = inner.stdout(stdout_writer).spawn();
-        let mut child = spawned.with_context(|| format!("cannot start {}", inner.get_program().display()))?;
+        let mut child = spawned.map_err(|error| {
+            anyhow::Error::msg(ToolFailed(format!("cannot start {}: {error}", inner.get_program().display())))
+        })?;
         // The pipes close only once our own ends are gone.
         drop((inner, unused_writer));
 
-        let mut streams =
-            [stdout, stderr].map(|pipe| Capture { pipe: Some(pipe), bytes: Vec::new(), dropped: 0, output_limit });
-        let finished = wait(&mut child, &mut streams, Instant::now() + time_limit)?;
+        let is_live = is_users && control::is_live();
+        let capture = |pipe, stream| Capture {
+            pipe: Some(pipe),
+            bytes: Vec::new(),
+            dropped: 0,
+            output_limit,
+            live: is_live.then_some((stream, 0)),
+        };
+        let (mut streams, started) =
+            ([capture(stdout, Stream::Stdout), capture(stderr, Stream::Stderr)], Instant::now());
+        let reason_to_stop = || match control::interruption().filter(|_| is_interruptible) {
+            Some(reason) => Some(format!("killed, because {reason}")),
+            None => (started.elapsed() >= time_limit)
+                .then(|| format!("killed at its time limit of {}", show_duration(time_limit))),
+        };
+        let (status, reason) = match wait(&mut child, &mut streams, || reason_to_stop().is_some())? {
+            Some(status) => (status, None),
+            None => (end_group(&mut child, &mut streams)?, reason_to_stop()),
+        };
         let [stdout, stderr] = streams.map(Capture::into_text);
         let mut output = Output { pid: child.id(), code: 0, stdout, stderr };
-        let status = match finished {
-            Some(status) => status,
-            None => {
-                killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGKILL)?;
-                let text = if merge_streams { &mut output.stdout } else { &mut output.stderr };
-                *text =
-                    format!("{text}\n[killed at its time limit of {}]", show_duration(time_limit)).trim_start().into();
-                child.wait()?
-            }
-        };
+        if let Some(reason) = reason {
+            let text = if merge_streams { &mut output.stdout } else { &mut output.stderr };
+            *text = format!("{text}\n[{reason}]").trim_start().into();
+        }
         output.code = status.code().unwrap_or_else(|| -status.signal().unwrap_or(1));
         Ok(output)
     }
@@ -164,17 +218,33 @@ impl Command {
         let program = self.inner.get_program().display().to_string();
         let Output { code, stdout, stderr, .. } = self.run()?;
         let said: Vec<&str> = if stderr.is_empty() { &stdout } else { &stderr }.lines().collect();
-        ensure!(code == 0, "{program} failed with code {code}: {}", said[said.len().saturating_sub(12)..].join("\n"));
+        if code != 0 {
+            bail!(ToolFailed(format!(
+                "{program} failed with code {code}: {}",
+                said[said.len().saturating_sub(12)..].join("\n")
+            )));
+        }
         Ok(stdout)
     }
 }
 
+/// The status is that of a killed command, even if it caught the signal and ended well.
+fn end_group(child: &mut Child, streams: &mut [Capture; 2]) -> Result<ExitStatus> {
+    let (group, asked) = (Pid::from_raw(child.id().cast_signed()), Instant::now());
+    killpg(group, Signal::SIGTERM)?;
+    let obeyed = wait(child, streams, || asked.elapsed() >= GRACE_TIME)?.is_some();
+    // The group may be empty by now.
+    let _ = killpg(group, Signal::SIGKILL);
+    child.wait()?;
+    Ok(ExitStatus::from_raw(if obeyed { Signal::SIGTERM } else { Signal::SIGKILL } as i32))
+}
+
 /// Reads until the child exits, not until the pipes close: a daemon that it started may keep them open for ever.
-fn wait(child: &mut Child, streams: &mut [Capture; 2], deadline: Instant) -> Result<Option<ExitStatus>> {
+fn wait(child: &mut Child, streams: &mut [Capture; 2], must_stop: impl Fn() -> bool) -> Result<Option<ExitStatus>> {
     const TICK_MS: u16 = 50;
     const LAST_READS: usize = 64;
     let mut pause = Duration::from_micros(50);
-    while Instant::now() < deadline {
+    while !must_stop() {
         if let Some(status) = child.try_wait()? {
             for _ in 0..LAST_READS {
                 if !read_ready(streams, 0)? {
@@ -215,6 +285,8 @@ struct Capture {
     bytes: Vec<u8>,
     dropped: usize,
     output_limit: usize,
+    /// Where whole lines go as they come, and how many bytes have gone.
+    live: Option<(Stream, usize)>,
 }
 
 impl Capture {
@@ -224,6 +296,13 @@ impl Capture {
         let kept = read.min(self.output_limit - self.bytes.len());
         self.bytes.extend_from_slice(&buffer[..kept]);
         self.dropped += read - kept;
+        if let (Some((stream, sent)), Some(last)) =
+            (&mut self.live, buffer[..kept].iter().rposition(|byte| *byte == b'\n'))
+        {
+            let end = self.bytes.len() - kept + last + 1;
+            control::emit(*stream, String::from_utf8_lossy(&self.bytes[*sent..end]).into());
+            *sent = end;
+        }
         if read == 0 {
             self.pipe = None;
         }
@@ -254,7 +333,7 @@ mod tests {
     #[test]
     fn a_command_past_its_time_is_killed() {
         let output = shell("sleep 600 & wait").time_limit(Duration::from_millis(100)).run().unwrap();
-        assert_eq!((output.code, output.stderr.as_str()), (-9, "[killed at its time limit of 100ms]"));
+        assert_eq!((output.code, output.stderr.as_str()), (-15, "[killed at its time limit of 100ms]"));
     }
 
     #[test]

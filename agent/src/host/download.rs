@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use fleetd_shared::digest::{Digest, hex};
 use fleetd_shared::hashing::{Algorithm, Hashing};
 use fleetd_shared::{limits, tls};
@@ -26,6 +26,9 @@ pub(crate) fn get(url: &str, out: &mut dyn Write, limit: usize) -> Result<()> {
             client(url)?.get(url).send().await.and_then(reqwest::Response::error_for_status).map_err(plain)?;
         let mut size = 0;
         while let Some(piece) = response.chunk().await.map_err(plain)? {
+            if let Some(reason) = crate::control::interruption() {
+                bail!(reason);
+            }
             size += piece.len();
             ensure!(size <= limit, "it is over the limit of {}", limits::bytes(limit));
             out.write_all(&piece)?;
@@ -66,24 +69,15 @@ impl From<Digest> for Checksum {
 }
 
 impl Checksum {
-    /// Reads `source_hash`: a digest, with or without `sha256=`, or the URL of a list that names the file.
-    pub fn resolve(source_hash: &str, source: &str) -> Result<Self> {
-        let source_hash = source_hash.trim();
-        if !is_url(source_hash) {
-            return Self::parse(source_hash.rsplit(['=', ':']).next().unwrap_or_default());
-        }
-        let mut list = Vec::new();
-        get(source_hash, &mut list, limits::TEXT)?;
-        let file = shown(source).rsplit('/').next().unwrap_or_default().to_owned();
-        let list = String::from_utf8_lossy(&list);
+    /// Reads what `sha256sum` and its kin print. A list of one line need not name the file.
+    pub fn in_list(list: &str, file: &str) -> Option<Self> {
         let lines: Vec<Vec<&str>> =
-            list.trim().lines().map(|line| line.split([' ', '\t', '*', '(', ')', '/']).collect()).collect();
-        let line = lines.iter().find(|words| words.contains(&file.as_str()) || lines.len() == 1);
-        line.and_then(|words| words.iter().find_map(|word| Self::parse(word).ok()))
-            .with_context(|| format!("{} has no checksum for {file}", shown(source_hash)))
+            list.trim().lines().map(|line| line.split([' ', '\t', '*', '(', ')', '/', '=']).collect()).collect();
+        let line = lines.iter().find(|words| words.contains(&file) || lines.len() == 1)?;
+        line.iter().find_map(|word| Self::parse(word).ok())
     }
 
-    fn parse(hex: &str) -> Result<Self> {
+    pub fn parse(hex: &str) -> Result<Self> {
         ensure!(hex.chars().all(|c| c.is_ascii_hexdigit()), "`source_hash` must be like sha256=HEX, or a URL");
         let algorithm = Algorithm::with_hex_digits(hex.len()).with_context(|| {
             format!("`source_hash` has {} digits, which fits no hash function; use SHA-256", hex.len())

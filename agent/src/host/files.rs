@@ -6,12 +6,14 @@ use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
 use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
+use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
-use fleetd_shared::fs::{StagedFile, if_exists};
+use fleetd_shared::digest::{hex, random};
+use fleetd_shared::fs::{StagedFile, by_descriptor, if_exists};
+use fleetd_shared::limits;
 use nix::fcntl::{OFlag, readlinkat};
 use nix::unistd::geteuid;
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
@@ -19,7 +21,7 @@ use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 const LINKS_FOLLOWED: usize = 40;
 
 /// Owner and mode. What is `None` is left as it is.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(crate) struct Attributes {
     pub uid: Option<u32>,
     pub gid: Option<u32>,
@@ -53,8 +55,9 @@ impl Attributes {
 }
 
 /// A name in an open directory. It need not exist.
+#[derive(Clone)]
 pub(crate) struct Spot {
-    directory: File,
+    directory: Rc<File>,
     name: OsString,
     /// What is there now.
     pub found: Option<Metadata>,
@@ -107,7 +110,12 @@ pub(crate) fn find(root: &Path, path: &Path, walk: Walk) -> Result<Option<Spot>>
                 through_link |= is_last;
             }
             (_, found) if is_last => {
-                return Ok(directories.pop().map(|directory| Spot { directory, name, found, through_link }));
+                return Ok(directories.pop().map(|directory| Spot {
+                    directory: directory.into(),
+                    name,
+                    found,
+                    through_link,
+                }));
             }
             (Some(directory), Some(metadata)) => {
                 ensure!(metadata.is_dir(), "{} is not a directory", shown.display());
@@ -133,9 +141,26 @@ impl Spot {
         open(&self.path(), OFlag::O_NONBLOCK)
     }
 
+    /// Whether the path ended in `/` itself or in `..`, so that there is no name to replace.
+    pub fn is_walks_end(&self) -> bool {
+        self.name == "."
+    }
+
+    /// A free name in the same directory, for something that is then renamed to this one.
+    pub fn staging_spot(&self) -> Self {
+        Self { name: format!(".fleetd-{}", hex(&random::<6>())).into(), found: None, ..self.clone() }
+    }
+
+    /// Opens nothing for reading, so a device or a pipe is not disturbed. A link has an owner and no mode.
     pub fn set(&self, attributes: Attributes) -> io::Result<()> {
-        let file = self.open()?;
-        attributes.over(&file.metadata()?).apply(&file)
+        let handle = open(&self.path(), OFlag::O_PATH)?;
+        let (found, path) = (handle.metadata()?, by_descriptor(&handle));
+        if found.is_symlink() {
+            return lchown(self.path(), attributes.uid, attributes.gid);
+        }
+        let Attributes { uid, gid, mode } = attributes.over(&found);
+        chown(&path, uid, gid)?;
+        mode.map_or(Ok(()), |mode| fs::set_permissions(&path, Permissions::from_mode(mode)))
     }
 
     pub fn create_directory(&self, attributes: Attributes) -> io::Result<()> {
@@ -164,6 +189,94 @@ impl Spot {
     pub fn clear(&self) -> io::Result<()> {
         if_exists(fs::remove_file(self.path())).map(drop)
     }
+
+    /// Removes whatever is there, with all that is in it.
+    pub fn remove(&self) -> io::Result<()> {
+        match if_exists(self.path().symlink_metadata())? {
+            Some(found) if found.is_dir() => fs::remove_dir_all(self.path()),
+            _ => self.clear(),
+        }
+    }
+
+    /// What is in the directory here, by name. Anything else has nothing in it.
+    fn children(&self) -> io::Result<Vec<(Self, Metadata)>> {
+        if !self.found.as_ref().is_some_and(Metadata::is_dir) {
+            return Ok(Vec::new());
+        }
+        let (directory, mut children) = (Rc::new(open(&self.path(), OFlag::O_DIRECTORY)?), Vec::new());
+        for entry in fs::read_dir(by_descriptor(&directory))? {
+            let entry = entry?;
+            let spot = |found: &Metadata| Self {
+                directory: directory.clone(),
+                name: entry.file_name(),
+                found: Some(found.clone()),
+                through_link: false,
+            };
+            children.extend(if_exists(entry.metadata())?.map(|found| (spot(&found), found)));
+        }
+        children.sort_by(|(left, _), (right, _)| left.name.cmp(&right.name));
+        Ok(children)
+    }
+
+    /// Shows all that is below here, with its relative path, and follows no link. The visitor says whether to go into it.
+    pub fn visit_below(&self, visitor: &mut dyn FnMut(&Path, &Self, &Metadata) -> Result<bool>) -> Result<()> {
+        let mut unvisited = vec![(PathBuf::new(), self.children()?.into_iter())];
+        while let Some((folder, children)) = unvisited.last_mut() {
+            let Some((spot, found)) = children.next() else {
+                unvisited.pop();
+                continue;
+            };
+            let path = folder.join(&spot.name);
+            ensure!(
+                unvisited.len() <= limits::DEPTH,
+                "{} is more than {} directories deep",
+                path.display(),
+                limits::DEPTH
+            );
+            if visitor(&path, &spot, &found).with_context(|| format!("at {}", path.display()))? {
+                unvisited.push((path, spot.children()?.into_iter()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces what is here with a whole copy. Without `attributes`, the copy has the original's owners too.
+    pub fn copy_from(&self, original: &Self, attributes: Option<Attributes>) -> Result<()> {
+        let staged = self.staging_spot();
+        let place = || {
+            staged.fill_from(original, attributes, limits::DEPTH)?;
+            if [self, original].iter().any(|spot| spot.found.as_ref().is_some_and(Metadata::is_dir)) {
+                self.remove()?;
+            }
+            Ok(fs::rename(staged.path(), self.path())?)
+        };
+        place().inspect_err(|_| drop(staged.remove()))
+    }
+
+    fn fill_from(&self, original: &Self, given: Option<Attributes>, depth_left: usize) -> Result<()> {
+        let found = original.found.as_ref().context("the original is gone")?;
+        let own = Attributes::of(found);
+        let attributes =
+            given.map_or(own, |given| Attributes { mode: given.mode.or(own.mode.map(|mode| mode & 0o1777)), ..given });
+        if found.is_symlink() {
+            symlink(fs::read_link(original.path())?, self.path())?;
+        } else if found.is_dir() {
+            ensure!(depth_left > 0, "it is more than {} directories deep", limits::DEPTH);
+            // It stays ours until it is full, so that its owner cannot plant anything in it meanwhile.
+            self.create_directory(Attributes { mode: Some(0o700), ..Attributes::default() })?;
+            let directory = Rc::new(open(&self.path(), OFlag::O_DIRECTORY)?);
+            for (child, _) in original.children()? {
+                let copy = Self { directory: directory.clone(), found: None, ..child.clone() };
+                copy.fill_from(&child, given, depth_left - 1)?;
+            }
+        } else {
+            ensure!(found.is_file(), "{} is a device, a pipe or a socket", original.name.display());
+            let mut staged = self.stage(Attributes::default())?;
+            io::copy(&mut original.open()?, staged.file())?;
+            staged.commit(&self.path(), 0o600)?;
+        }
+        Ok(self.set(attributes)?)
+    }
 }
 
 fn names_of(path: &Path) -> VecDeque<OsString> {
@@ -172,7 +285,7 @@ fn names_of(path: &Path) -> VecDeque<OsString> {
 }
 
 fn inside(directory: &File, name: impl AsRef<Path>) -> PathBuf {
-    Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name)
+    by_descriptor(directory).join(name)
 }
 
 fn open(path: &Path, flags: OFlag) -> io::Result<File> {

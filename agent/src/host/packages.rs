@@ -1,21 +1,31 @@
 //! Packages, through apt or dnf.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use fleetd_shared::text::glob_matches;
+use fleetd_shared::limits;
+use fleetd_shared::units::show_duration;
 use fleetd_shared::version::Scheme;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
 
 use super::command::Command;
+use crate::control;
 
-/// Installed versions by name. A package of another architecture is like `libc6:i386`.
+/// Versions by name. A package of another architecture is like `libc6:i386`.
 pub(crate) type Installed = BTreeMap<String, String>;
 
-#[derive(Clone)]
-pub(crate) struct Wanted {
-    pub name: String,
-    pub version: Option<String>,
+#[derive(Default)]
+pub(crate) struct Database {
+    pub installed: Installed,
+    /// Packages that are removed and have left their configuration, or whose installation was cut short.
+    pub remains: Installed,
+    pub held: BTreeSet<String>,
+    /// The virtual packages that installed ones stand for.
+    pub provided: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,8 +34,9 @@ pub(crate) enum Manager {
     Dnf,
 }
 
-/// At first boot, cloud-init or unattended-upgrades often holds the lock.
-const APT_LOCK_WAIT: &str = "DPkg::Lock::Timeout=600";
+const APT_LOCKS: &[&str] =
+    &["/var/lib/dpkg/lock-frontend", "/var/lib/dpkg/lock", "/var/lib/apt/lists/lock", "/var/cache/apt/archives/lock"];
+const VERSION_LOCKS: &str = "/etc/dnf/plugins/versionlock.list";
 
 impl Manager {
     pub fn detect() -> Result<Self> {
@@ -38,64 +49,76 @@ impl Manager {
         }
     }
 
-    pub fn installed(self) -> Result<Installed> {
-        let listing = match self {
-            Self::Apt => {
-                let format = "${db:Status-Status}\t${Package}\t${Architecture}\t${Version}\n";
-                Command::tool("dpkg-query", ["--show", "--showformat", format])
-            }
-            Self::Dnf => {
-                let format = "installed\t%{NAME}\t\t%|EPOCH?{%{EPOCH}:}:{}|%{VERSION}-%{RELEASE}\n";
-                Command::tool("rpm", ["--query", "--all", "--queryformat", format])
-            }
-        };
-        let native =
-            if self == Self::Apt { Command::tool("dpkg", ["--print-architecture"]).check()? } else { String::new() };
-        let qualified = |name: &str, architecture: &str| {
-            if architecture == native || architecture == "all" { name.into() } else { format!("{name}:{architecture}") }
-        };
-        let entry = |line: &str| match line.split('\t').collect::<Vec<_>>()[..] {
-            ["installed", name, architecture, version] => Some((qualified(name, architecture), version.to_owned())),
-            _ => None,
-        };
-        Ok(listing.check()?.lines().filter_map(entry).collect())
-    }
-
-    /// Whether an installed package stands in for `name`, which is then a virtual package.
-    pub fn is_provided(self, name: &str) -> Result<bool> {
-        Ok(match self {
-            Self::Apt => {
-                let listing =
-                    Command::tool("dpkg-query", ["--show", "--showformat", "${db:Status-Status},${Provides}\n"]);
-                let listing = listing.check()?;
-                let provided = listing
-                    .lines()
-                    .filter_map(|line| line.strip_prefix("installed,"))
-                    .flat_map(|line| line.split(", "));
-                let is_provided = provided.into_iter().any(|entry| entry.split(' ').next() == Some(name));
-                is_provided && Command::tool("apt-cache", ["show", "--", name]).run()?.stdout.is_empty()
-            }
-            Self::Dnf => Command::tool("rpm", ["--query", "--whatprovides", "--", name]).run()?.code == 0,
-        })
-    }
-
     pub fn scheme(self) -> Scheme {
         if self == Self::Apt { Scheme::Dpkg } else { Scheme::Rpm }
     }
 
-    /// The version that installing each of these would bring.
-    pub fn candidates(self, names: &[String]) -> Result<Installed> {
-        if self == Self::Dnf {
-            let query = ["-q", "repoquery", "--latest-limit=1", "--queryformat=%{name} %{evr}\n", "--"];
-            let listing = Command::tool("dnf", query).args(names).check()?;
-            return Ok(listing
-                .lines()
-                .filter_map(|line| line.split_once(' '))
-                .map(|(name, version)| (name.into(), version.into()))
-                .collect());
+    pub fn database(self) -> Result<Database> {
+        let (listing, native) = match self {
+            Self::Apt => {
+                let format =
+                    "${db:Status-Want}\t${db:Status-Status}\t${Package}\t${Architecture}\t${Version}\t${Provides}\t.\n";
+                (
+                    Command::tool("dpkg-query", ["--show", "--showformat", format]),
+                    Command::tool("dpkg", ["--print-architecture"]).check()?,
+                )
+            }
+            Self::Dnf => {
+                let format = "install\tinstalled\t%{NAME}\t\t%|EPOCH?{%{EPOCH}:}:{}|%{VERSION}-%{RELEASE}\t[%{PROVIDENAME}, ]\t.\n";
+                (Command::tool("rpm", ["--query", "--all", "--queryformat", format]), String::new())
+            }
+        };
+        let mut database = Database::default();
+        for line in listing.check()?.lines() {
+            let [want, status, name, architecture, version, provides, _] = line.split('\t').collect::<Vec<_>>()[..]
+            else {
+                continue;
+            };
+            let name = if architecture == native || architecture == "all" {
+                name.into()
+            } else {
+                format!("{name}:{architecture}")
+            };
+            database.held.extend((want == "hold").then(|| name.clone()));
+            match status {
+                "installed" => {
+                    database
+                        .provided
+                        .extend(provides.split(", ").filter_map(|entry| entry.split(' ').next()).map(String::from));
+                    database.installed.insert(name, version.into());
+                }
+                "not-installed" => {}
+                _ => drop(database.remains.insert(name, version.into())),
+            }
         }
-        let (mut candidates, mut package) = (Installed::new(), String::new());
-        for line in Command::tool("apt-cache", ["policy", "--"]).args(names).check()?.lines() {
+        // Entries are like `name-0:1.2-3.*`.
+        let locks = std::fs::read_to_string(VERSION_LOCKS).ok().filter(|_| self == Self::Dnf).unwrap_or_default();
+        database.held.extend(
+            locks
+                .lines()
+                .filter(|line| !line.starts_with(['#', '!']))
+                .filter_map(|line| line.rsplitn(3, '-').nth(2))
+                .map(String::from),
+        );
+        Ok(database)
+    }
+
+    /// The version that installing each of these would bring. A virtual package has none.
+    pub fn candidates(self, names: &[String], options: &[String]) -> Result<Installed> {
+        let mut candidates = Installed::new();
+        if self == Self::Dnf {
+            let query = Command::tool("dnf", ["-q", "repoquery", "--latest-limit=1", "--queryformat=%{name} %{evr}\n"]);
+            let listing = query.args(options).args(names).check()?;
+            candidates.extend(
+                listing
+                    .lines()
+                    .filter_map(|line| line.split_once(' '))
+                    .map(|(name, version)| (name.into(), version.into())),
+            );
+            return Ok(candidates);
+        }
+        let mut package = String::new();
+        for line in Command::tool("apt-cache", options).args(["policy", "--"]).args(names).check()?.lines() {
             match (line.strip_suffix(':').filter(|_| !line.starts_with(' ')), line.strip_prefix("  Candidate: ")) {
                 (Some(name), _) => package = name.into(),
                 (_, Some(version)) if version != "(none)" => drop(candidates.insert(package.clone(), version.into())),
@@ -105,58 +128,103 @@ impl Manager {
         Ok(candidates)
     }
 
+    /// What an upgrade would install.
+    pub fn upgrades(self, verb: &str) -> Result<Installed> {
+        let (listing, prefix) = match self {
+            Self::Apt => (Command::tool("apt-get", ["--simulate", "-q", verb]), "Inst "),
+            Self::Dnf => (
+                Command::tool(
+                    "dnf",
+                    ["-q", "repoquery", "--upgrades", "--latest-limit=1", "--queryformat=%{name} (%{evr} \n"],
+                ),
+                "",
+            ),
+        };
+        let entry = |line: &str| {
+            let (name, rest) = line.strip_prefix(prefix)?.split_once(' ')?;
+            Some((name.to_owned(), rest.split_once('(')?.1.split(' ').next()?.to_owned()))
+        };
+        Ok(listing.check()?.lines().filter_map(entry).collect())
+    }
+
+    /// A package file's name and version.
+    pub fn identify(self, file: &Path) -> Result<(String, String)> {
+        let query = match self {
+            Self::Apt => Command::tool("dpkg-deb", ["--show", "--showformat=${Package} ${Version}"]),
+            Self::Dnf => Command::tool(
+                "rpm",
+                ["--query", "--package", "--queryformat=%{NAME} %|EPOCH?{%{EPOCH}:}:{}|%{VERSION}-%{RELEASE}"],
+            ),
+        };
+        let shown = query.args([file]).check()?;
+        Ok(shown.split_once(' ').map(|(name, version)| (name.into(), version.into())).unwrap_or_default())
+    }
+
+    pub fn lists_age(self) -> Option<Duration> {
+        let folder = if self == Self::Apt { "/var/lib/apt/lists/partial" } else { "/var/cache/dnf" };
+        std::fs::metadata(folder).ok()?.modified().ok()?.elapsed().ok()
+    }
+
     pub fn refresh(self) -> Result<()> {
+        self.wait_for_lock()?;
         match self {
-            Self::Apt => Command::tool("apt-get", ["-q", "-o", APT_LOCK_WAIT, "update"]),
+            Self::Apt => Command::tool("apt-get", ["-q", "update"]),
             Self::Dnf => Command::tool("dnf", ["-q", "clean", "expire-cache"]),
         }
         .check()
         .map(drop)
     }
 
-    pub fn install(self, packages: &[Wanted], recommends: bool) -> Result<()> {
-        let separator = if self == Self::Apt { '=' } else { '-' };
-        let names = packages.iter().map(|Wanted { name, version }| {
-            version.as_ref().map_or_else(|| name.clone(), |version| format!("{name}{separator}{version}"))
-        });
-        match self {
-            Self::Apt => Command::tool("apt-get", ["-q", "-y", "-o", APT_LOCK_WAIT])
-                .args(["-o", "DPkg::Options::=--force-confold", "-o", "DPkg::Options::=--force-confdef"])
-                .args((!recommends).then_some("--no-install-recommends"))
-                .args(packages.iter().any(|package| package.version.is_some()).then_some("--allow-downgrades"))
-                .env("DEBIAN_FRONTEND", "noninteractive")
-                .env("APT_LISTCHANGES_FRONTEND", "none"),
-            Self::Dnf => {
-                Command::tool("dnf", ["-q", "-y"]).args((!recommends).then_some("--setopt=install_weak_deps=False"))
-            }
+    /// At first boot, cloud-init or unattended-upgrades often holds apt's lock. dnf waits for its own by itself.
+    /// Returns how long the wait was, if there was one.
+    pub fn wait_for_lock(self) -> Result<Option<Duration>> {
+        let holder = || APT_LOCKS.iter().filter(|_| self == Self::Apt).find_map(|path| lock_holder(path));
+        let (Some(process), started) = (holder(), Instant::now()) else { return Ok(None) };
+        control::notice(&format!("waiting for apt's lock, which process {process} holds"));
+        let is_free = control::wait_until(limits::LOCK_TIME, || Ok(holder().is_none()))?;
+        ensure!(is_free, "process {process} has held apt's lock for {}", show_duration(limits::LOCK_TIME));
+        Ok(Some(started.elapsed()))
+    }
+
+    /// Runs `install`, `remove` or the like. Cancelling the job does not cut it short.
+    pub fn change(self, verb: &str, options: &[String], packages: &[String]) -> Result<()> {
+        let quiet = |command: Command| {
+            command.uninterrupted().env("DEBIAN_FRONTEND", "noninteractive").env("APT_LISTCHANGES_FRONTEND", "none")
+        };
+        if self == Self::Dnf {
+            return quiet(Command::tool("dnf", ["-q", "-y"]))
+                .args(options)
+                .args([verb])
+                .args(packages)
+                .check()
+                .map(drop);
         }
-        .args(["install"])
+        // A reboot or a crash in the middle of an install leaves this behind, and apt then refuses to work.
+        if std::fs::read_dir("/var/lib/dpkg/updates").is_ok_and(|mut unfinished| unfinished.next().is_some()) {
+            quiet(Command::tool("dpkg", ["--configure", "--pending", "--force-confold", "--force-confdef"])).run()?;
+        }
+        let keeps_configuration = options.iter().all(|option| !option.contains("confnew"));
+        let settings = ["DPkg::Options::=--force-confold", "DPkg::Options::=--force-confdef"]
+            .into_iter()
+            .filter(|_| keeps_configuration);
+        let apt = Command::tool("apt-get", ["-q", "-y", "-oDPkg::Lock::Timeout=600"])
+            .args(settings.map(|setting| format!("-o{setting}")));
+        quiet(apt).args(options).args([verb]).args(packages).check().map(drop)
+    }
+
+    pub fn hold(self, names: &[String], is_held: bool) -> Result<()> {
+        match self {
+            Self::Apt => Command::tool("apt-mark", [if is_held { "hold" } else { "unhold" }]),
+            Self::Dnf => Command::tool("dnf", ["-q", "versionlock", if is_held { "add" } else { "delete" }]),
+        }
         .args(names)
         .check()
         .map(drop)
     }
 }
 
-impl Wanted {
-    pub fn new(name: String, version: Option<String>) -> Result<Self> {
-        // apt reads a trailing `-` as "remove".
-        let is_name =
-            name.starts_with(|c: char| c.is_ascii_alphanumeric()) && !name.ends_with('-') && !name.contains(' ');
-        ensure!(is_name, "`{name}` is not a package name");
-        if let Some(version) = &version {
-            let is_exact = version.starts_with(|c: char| c.is_ascii_digit());
-            ensure!(is_exact, "`version: {version}` is not supported; give an exact version, or one that ends in `*`");
-        }
-        Ok(Self { name, version })
-    }
-
-    /// A version matches with or without its epoch and its release.
-    pub fn is_among(&self, installed: &Installed) -> bool {
-        let Some(present) = installed.get(&self.name) else { return false };
-        let without_epoch = present.split_once(':').map_or(present.as_str(), |(_, rest)| rest);
-        let upstream = without_epoch.rsplit_once('-').map_or(without_epoch, |(upstream, _)| upstream);
-        let matches =
-            |wanted: &String| [present, without_epoch, upstream].iter().any(|have| glob_matches(wanted, have));
-        self.version.as_ref().is_none_or(matches)
-    }
+fn lock_holder(path: &str) -> Option<i32> {
+    let mut lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    fcntl(File::open(path).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
+    (i32::from(lock.l_type) != libc::F_UNLCK).then_some(lock.l_pid)
 }

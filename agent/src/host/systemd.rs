@@ -14,6 +14,8 @@ pub(crate) struct Unit {
     pub exists: bool,
     pub masked: bool,
     pub active: bool,
+    /// On its way up, as a unit that keeps crashing is.
+    pub starting: bool,
     /// `None` for a unit that cannot be switched on or off, such as a static one.
     pub enabled: Option<bool>,
     /// Whether its file changed since systemd read it.
@@ -37,6 +39,7 @@ pub(crate) fn inspect(name: &str) -> Result<Unit> {
         exists: property("LoadState") != "not-found",
         masked: property("LoadState") == "masked",
         active: matches!(property("ActiveState"), "active" | "reloading"),
+        starting: property("ActiveState") == "activating",
         enabled: match property("UnitFileState") {
             "enabled" => Some(true),
             "disabled" | "enabled-runtime" | "linked" => Some(false),
@@ -52,8 +55,10 @@ pub(crate) fn reload_units() -> Result<()> {
     Command::tool("systemctl", ["daemon-reload"]).check().map(drop)
 }
 
+/// `verb` may have flags after it.
 pub(crate) fn act(verb: &str, name: &str) -> Result<()> {
-    Command::tool("systemctl", [verb, "--", name])
+    Command::tool("systemctl", verb.split(' '))
+        .args(["--", name])
         .check()
         .map(drop)
         .map_err(|error| with_journal(name, &error.to_string()))

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::jobs;
+use super::{Journal, jobs};
 use crate::Machine;
 
 /// What the server last said.
@@ -25,12 +25,13 @@ struct Standing {
 pub(super) struct Control<'a> {
     connection: &'a Connection,
     machine: &'a Arc<dyn Machine>,
+    journal: &'a Arc<Journal>,
     standing: watch::Sender<Option<Standing>>,
 }
 
 impl<'a> Control<'a> {
-    pub fn new(connection: &'a Connection, machine: &'a Arc<dyn Machine>) -> Self {
-        Self { connection, machine, standing: watch::Sender::new(None) }
+    pub fn new(connection: &'a Connection, machine: &'a Arc<dyn Machine>, journal: &'a Arc<Journal>) -> Self {
+        Self { connection, machine, journal, standing: watch::Sender::new(None) }
     }
 
     /// The pace that the server set, if it answered the greeting.
@@ -59,11 +60,13 @@ impl<'a> Control<'a> {
         loop {
             let heartbeat_ms = match wire::receive(&mut stream, limits::STRANGER_FRAME).await? {
                 Notice::Pending { heartbeat_ms } => {
+                    self.machine.judged(false);
                     log::info!("waiting for `fleetd-key accept {}` on the server", hello.id);
                     heartbeat_ms
                 }
                 Notice::Admitted { heartbeat_ms } => {
                     log::info!("linked to {}", self.connection.remote_address());
+                    self.machine.judged(true);
                     admitted = true;
                     heartbeat_ms
                 }
@@ -118,7 +121,7 @@ impl<'a> Control<'a> {
     async fn accept_jobs(&self) -> Result<Infallible> {
         loop {
             let (send, receive) = self.connection.accept_bi().await?;
-            tokio::spawn(jobs::serve(self.machine.clone(), send, receive));
+            tokio::spawn(jobs::serve(self.machine.clone(), self.journal.clone(), send, receive));
         }
     }
 }

@@ -2,50 +2,116 @@
 
 use std::io::Write;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, ensure};
 use fleetd_shared::digest::{Content, Digest};
+use fleetd_shared::job::{JobId, JobStart};
 use fleetd_shared::limits;
 use fleetd_shared::state::StateResult;
 use fleetd_shared::wire::{self, Json, Reply, Request, WireError};
 use quinn::{RecvStream, SendStream};
 use tokio::runtime::Handle;
+use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::journal::{Entry, Journal};
 use crate::Machine;
+use crate::control::Control;
 use crate::engine::Session;
 
-/// How long one piece of a file may take.
+/// How long one message, or one piece of a file, may take.
 const STALL_TIME: Duration = Duration::from_secs(120);
 
-pub(super) async fn serve(machine: Arc<dyn Machine>, send: SendStream, receive: RecvStream) {
-    let mut stream = JobStream { send, receive, runtime: Handle::current() };
-    let served = match stream.next().await {
-        Ok(Request::Call(call)) => {
-            let answer = async {
-                let call = call.open()?;
-                let returned = spawn_blocking(move || machine.call(&call)).await?;
-                stream.say(&Reply::Returned(Json::new(&returned))).await
-            };
-            answer.await
+pub(super) async fn serve(machine: Arc<dyn Machine>, journal: Arc<Journal>, send: SendStream, receive: RecvStream) {
+    let abandoned = send.stopped();
+    let voice = Voice { send: Arc::new(Mutex::new(Some(send))), runtime: Handle::current() };
+    let mut stream = JobStream { voice, receive, entry: None };
+    let served = async {
+        match stream.next().await? {
+            Request::Job(start) => {
+                let request = stream.next().await?;
+                let (entry, is_new) = enter(&journal, start.id.clone()).await?;
+                if !is_new {
+                    return stream.replay(&entry).await;
+                }
+                stream.entry = Some(entry.clone());
+                let performed = stream.perform(machine, request, Some(start), entry.cancelled.clone()).await;
+                let cause = performed.as_ref().err().map_or(String::new(), |error| format!(": {error:#}"));
+                entry.add(Reply::Failed(format!("the job was broken off{cause}")));
+                performed
+            }
+            Request::Collect(id) => {
+                stream.replay(&*close(&journal, id, "it never reached this machine, and was not run").await?).await
+            }
+            Request::Cancel(id) => close(&journal, id, "it was cancelled before it began")
+                .await
+                .map(|entry| entry.cancelled.store(true, SeqCst)),
+            Request::Forget(id) => {
+                journal.forget(&id);
+                Ok(())
+            }
+            // A template's question is of no use once nobody waits for the answer.
+            request @ Request::Call(_) => {
+                let cancelled = Arc::new(AtomicBool::new(false));
+                tokio::select! {
+                    biased;
+                    performed = stream.perform(machine, request, None, cancelled.clone()) => performed,
+                    _ = abandoned => {
+                        cancelled.store(true, SeqCst);
+                        Ok(())
+                    }
+                }
+            }
+            request => stream.perform(machine, request, None, Arc::default()).await,
         }
-        Ok(Request::BeginRun) => {
-            spawn_blocking(move || stream.run_states(&*machine)).await.unwrap_or_else(|panic| Err(panic.into()))
-        }
-        Ok(_) => Err(WireError::Unexpected.into()),
-        Err(error) => Err(error),
     };
-    if let Err(error) = served {
+    if let Err(error) = served.await {
         log::debug!("a job ended early: {error:#}");
     }
 }
 
-struct JobStream {
-    send: SendStream,
-    receive: RecvStream,
+async fn enter(journal: &Arc<Journal>, id: JobId) -> Result<(Arc<Entry>, bool)> {
+    let journal = journal.clone();
+    Ok(spawn_blocking(move || journal.enter(&id)).await?)
+}
+
+/// A job's entry. If the job has not begun, it ends for this reason, and can no longer begin.
+async fn close(journal: &Arc<Journal>, id: JobId, reason: &str) -> Result<Arc<Entry>> {
+    let (entry, is_new) = enter(journal, id).await?;
+    if is_new {
+        entry.add(Reply::Failed(reason.into()));
+    }
+    Ok(entry)
+}
+
+/// The sending half of the stream. After one failure it stays silent, because half a message may have gone.
+#[derive(Clone)]
+struct Voice {
+    send: Arc<Mutex<Option<SendStream>>>,
     runtime: Handle,
+}
+
+impl Voice {
+    async fn say(&self, reply: &Reply) -> Result<()> {
+        let mut slot = self.send.lock().await;
+        let mut send = slot.take().ok_or(WireError::Lost)?;
+        timeout(STALL_TIME, wire::send(&mut send, reply)).await??;
+        *slot = Some(send);
+        Ok(())
+    }
+
+    fn tell(&self, reply: &Reply) -> Result<()> {
+        self.runtime.block_on(self.say(reply))
+    }
+}
+
+struct JobStream {
+    voice: Voice,
+    receive: RecvStream,
+    entry: Option<Arc<Entry>>,
 }
 
 impl JobStream {
@@ -53,34 +119,65 @@ impl JobStream {
         Ok(timeout(limits::RUN_TIME, wire::receive(&mut self.receive, limits::SERVER_FRAME)).await??)
     }
 
-    async fn say(&mut self, reply: &Reply) -> Result<()> {
-        Ok(timeout(STALL_TIME, wire::send(&mut self.send, reply)).await??)
+    async fn replay(&self, entry: &Entry) -> Result<()> {
+        for reply in timeout(limits::RUN_TIME, entry.result()).await? {
+            self.voice.say(&reply).await?;
+        }
+        Ok(())
     }
 
-    fn tell(&mut self, reply: &Reply) -> Result<()> {
-        self.runtime.clone().block_on(self.say(reply))
+    async fn perform(
+        mut self,
+        machine: Arc<dyn Machine>,
+        request: Request,
+        start: Option<JobStart>,
+        cancelled: Arc<AtomicBool>,
+    ) -> Result<()> {
+        let time = start
+            .as_ref()
+            .map_or(limits::RUN_TIME, |start| Duration::from_millis(start.timeout_ms).min(limits::RUN_TIME));
+        let voice = self.voice.clone();
+        let control = Control {
+            cancelled,
+            deadline: Instant::now() + time,
+            is_live: start.is_some_and(|start| start.live),
+            listener: Box::new(move |stream, text| drop(voice.tell(&Reply::Output(stream, text)))),
+        };
+        let work = move || match request {
+            Request::Call(call) => self.conclude(Reply::Returned(Json::new(&machine.call(&call.open()?)))),
+            Request::BeginRun => self.run_states(&*machine),
+            Request::Grains => self.voice.tell(&Reply::Ready { grains: Json::new(&machine.grains()) }),
+            _ => Err(WireError::Unexpected.into()),
+        };
+        spawn_blocking(|| control.govern(work)).await?
+    }
+
+    /// Sends a part of the result, and holds it in case it does not arrive.
+    fn conclude(&self, reply: Reply) -> Result<()> {
+        self.entry.iter().for_each(|entry| entry.add(reply.clone()));
+        self.voice.tell(&reply)
     }
 
     fn ask(&mut self, reply: &Reply) -> Result<Request> {
-        self.tell(reply)?;
-        self.runtime.clone().block_on(self.next())
+        self.voice.tell(reply)?;
+        self.voice.runtime.clone().block_on(self.next())
     }
 
-    fn run_states(mut self, machine: &dyn Machine) -> Result<()> {
+    fn run_states(&mut self, machine: &dyn Machine) -> Result<()> {
         let turn = match machine.wait_for_turn() {
             Ok(turn) => turn,
-            Err(error) => return self.tell(&Reply::Failed(format!("{error:#}"))),
+            Err(error) => return self.conclude(Reply::Failed(format!("{error:#}"))),
         };
         let Request::Run(run) = self.ask(&Reply::Ready { grains: Json::new(&machine.grains()) })? else {
             return Err(WireError::Unexpected.into());
         };
-        machine.run(&turn, &run.open()?, &mut self);
+        machine.run(&turn, &run.open()?, self);
         let services = Json::new(&*machine.services().borrow());
-        self.tell(&Reply::Finished(services))
+        self.conclude(Reply::Finished(services))
     }
 
     fn read_some(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        let read = self.runtime.block_on(async { timeout(STALL_TIME, self.receive.read(buffer)).await })?;
+        let read = self.voice.runtime.block_on(async { timeout(STALL_TIME, self.receive.read(buffer)).await })?;
         Ok(read.ok().flatten().ok_or(WireError::Lost)?)
     }
 }
@@ -102,8 +199,8 @@ impl Session for JobStream {
         Ok(written?)
     }
 
-    fn render(&mut self, state: usize) -> Result<Content> {
-        match self.ask(&Reply::Render(state.try_into()?))? {
+    fn render(&mut self, ticket: usize) -> Result<Content> {
+        match self.ask(&Reply::Render(ticket.try_into()?))? {
             Request::Rendered(content) => content.map_err(Error::msg),
             _ => Err(WireError::Unexpected.into()),
         }
@@ -111,6 +208,6 @@ impl Session for JobStream {
 
     fn report(&mut self, result: StateResult) {
         // With the link gone, finishing the run leaves the machine in better shape than stopping halfway.
-        let _ = self.tell(&Reply::Result(Json::new(&result)));
+        let _ = self.conclude(Reply::Result(Json::new(&result)));
     }
 }

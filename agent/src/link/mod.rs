@@ -3,6 +3,7 @@
 mod backoff;
 mod control;
 mod jobs;
+mod journal;
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -20,6 +21,7 @@ use tokio::time::{sleep, timeout};
 
 use self::backoff::Backoff;
 use self::control::Control;
+pub use self::journal::Journal;
 use crate::Machine;
 
 const DIAL_TIME: Duration = Duration::from_secs(10);
@@ -34,6 +36,7 @@ pub struct Link {
     /// Lets many links share one socket. Without it, each attempt gets a new one.
     pub shared_endpoint: Option<Endpoint>,
     pub machine: Arc<dyn Machine>,
+    pub journal: Arc<Journal>,
 }
 
 struct Dialled {
@@ -54,7 +57,7 @@ impl Link {
             };
             let complaint = match dialled {
                 Ok(Dialled { endpoint, connection, hello }) => {
-                    let control = Control::new(&connection, &self.machine);
+                    let control = Control::new(&connection, &self.machine, &self.journal);
                     let error = tokio::select! {
                         error = control.serve(hello) => error,
                         () = &mut stop => {
@@ -64,6 +67,12 @@ impl Link {
                         }
                     };
                     let farewell = Farewell::of(&connection);
+                    if matches!(
+                        farewell,
+                        Some(Farewell::Revoked | Farewell::Rejected | Farewell::Denied | Farewell::Deleted)
+                    ) {
+                        self.machine.judged(false);
+                    }
                     Farewell::Broken.close(&connection);
                     match (farewell, control.heartbeat()) {
                         (Some(farewell), _) if farewell.is_refusal() => backoff.refused(),

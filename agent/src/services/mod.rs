@@ -5,10 +5,12 @@ mod watch;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::service::{Service, ServiceReport};
+use fleetd_shared::sync::lock;
 use fleetd_shared::{fs, limits};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch::{Receiver, Sender};
@@ -42,18 +44,31 @@ pub(crate) struct Catalog {
     folder: PathBuf,
     data_dir: PathBuf,
     report: Sender<ServiceReport>,
+    remarks: Mutex<BTreeMap<&'static str, String>>,
 }
 
 impl Catalog {
     pub fn new(host: &Host) -> Self {
         let folder = host.config_dir.join("services.d");
-        let catalog = Self { folder, data_dir: host.data_dir.clone(), report: Sender::default() };
+        let catalog =
+            Self { folder, data_dir: host.data_dir.clone(), report: Sender::default(), remarks: Mutex::default() };
         catalog.rescan();
         catalog
     }
 
     pub fn subscribe(&self) -> Receiver<ServiceReport> {
         self.report.subscribe()
+    }
+
+    /// Sets or clears a note on some other topic. It travels with the services' problems, and `status` shows it.
+    pub fn remark(&self, topic: &'static str, text: Option<String>) {
+        let before = match &text {
+            Some(text) => lock(&self.remarks).insert(topic, text.clone()),
+            None => lock(&self.remarks).remove(topic),
+        };
+        if before != text {
+            self.rescan();
+        }
     }
 
     pub fn rescan(&self) {
@@ -75,7 +90,7 @@ impl Catalog {
 
     /// A bad file is reported, and costs no other file its services.
     fn scan(&self) -> ServiceReport {
-        let mut problems = Vec::new();
+        let mut problems: Vec<String> = lock(&self.remarks).values().cloned().collect();
         let registered = Registered::load(&self.data_dir).inspect_err(|error| problems.push(format!("{error:#}")));
         let mut services = registered.unwrap_or_default().services;
         for path in self.files() {

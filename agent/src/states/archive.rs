@@ -8,11 +8,9 @@ use fleetd_shared::digest::Digest;
 use fleetd_shared::fs;
 use serde::{Deserialize, Serialize};
 
-use super::source::{NotYet, Source};
+use super::source::Source;
 use super::unpack::Archive;
-use super::{Context, Finding, Outcome, Task, changes};
-
-const FILES_LISTED: usize = 100;
+use super::{Context, Finding, Outcome, Task, changes, listed};
 
 /// An archive that is extracted in a destination. With it, a new version is noticed even if its file names are the same,
 /// and a converged run needs no download.
@@ -23,7 +21,7 @@ struct Receipt {
 }
 
 pub(super) fn extracted<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
-    let (name, arguments) = (&task.state.name, &task.arguments);
+    let (name, arguments) = (task.name, &task.arguments);
     ensure!(Path::new(name).is_absolute(), "{name} is not an absolute path");
     if let Some(path) = arguments.text("if_missing").filter(|path| context.host.path(path).exists()) {
         return Ok(Finding::Correct(format!("Path {path} exists")));
@@ -32,10 +30,7 @@ pub(super) fn extracted<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Re
     ensure!(format == "tar" || format == "zip", "`archive_format: {format}` is not supported; use tar or zip");
     let strip = components_to_strip(&arguments.text("options").unwrap_or_default())?;
     let owner = context.owner(arguments)?;
-    let source = match Source::of(context, task) {
-        Ok(source) => source.context("`source` must be given")?,
-        Err(error) => return NotYet::forecast(context, error),
-    };
+    let source = Source::of(context, task)?.context("`source` must be given")?;
 
     let version = source.checksum().map_or_else(|| arguments.texts("source").join(" "), |checksum| checksum.hex);
     let inputs = Digest::of(format!("{version} {strip} {:?} {:?}", owner.uid, owner.gid));
@@ -46,21 +41,23 @@ pub(super) fn extracted<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Re
     let destination = context.host.path(name);
     let is_present = |path: &String| destination.join(path).symlink_metadata().is_ok();
     context.archives_seen.push(inputs);
-    if receipts.iter().any(|receipt| receipt.inputs == inputs && receipt.paths.iter().all(is_present)) {
+    if !arguments.flag("overwrite", false)
+        && receipts.iter().any(|receipt| receipt.inputs == inputs && receipt.paths.iter().all(is_present))
+    {
         return Ok(Finding::Correct("All files in archive are already present".into()));
     }
 
-    let predicted = changes([("extracted_to", name.as_str().into())]);
+    let predicted = changes([("extracted_to", name.into())]);
     Finding::differs(format!("The archive would be extracted to {name}"), predicted, move |context, _| {
         fs::create_private_dir(&folder)?;
         let mut file = tempfile::tempfile_in(&folder)?;
         source.write_to(context, &mut file)?;
         let mut archive = Archive { file, strip };
-        let listed = archive.check()?;
-        if arguments.flag("enforce_toplevel", true) && strip == 0 && !has_one_top_directory(&listed) {
+        let entries = archive.check()?;
+        if arguments.flag("enforce_toplevel", true) && strip == 0 && !has_one_top_directory(&entries) {
             bail!("the archive has no single top directory; set `enforce_toplevel: False` to extract it into {name}");
         }
-        let paths: Vec<String> = listed.iter().filter_map(|path| path.to_str().map(String::from)).collect();
+        let paths: Vec<String> = entries.iter().filter_map(|path| path.to_str().map(String::from)).collect();
         // An archive whose files are about to be overwritten is no longer extracted, unless this run wants it beneath.
         let overwritten: HashSet<&String> = paths.iter().filter(|path| !destination.join(path).is_dir()).collect();
         receipts.retain(|receipt| {
@@ -71,11 +68,10 @@ pub(super) fn extracted<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Re
         save(&receipts)?;
         archive.extract(context.host.root(), Path::new(name), owner)?;
 
-        let mut shown: Vec<String> = paths.iter().take(FILES_LISTED).cloned().collect();
-        shown.extend((paths.len() > FILES_LISTED).then(|| format!("and {} more", paths.len() - FILES_LISTED)));
+        let shown = listed(paths.clone());
         receipts.push(Receipt { inputs, paths });
         save(&receipts)?;
-        Outcome::changed(format!("The archive was extracted to {name}"), changes([("extracted_files", shown.into())]))
+        Outcome::changed(format!("The archive was extracted to {name}"), changes([("extracted_files", shown)]))
     })
 }
 

@@ -1,45 +1,126 @@
-//! `cmd.run`, and the shell commands of guards and execution functions.
+//! `cmd.*` and `module.*`, and the shell commands of guards and execution functions.
 
+use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use fleetd_shared::state::scalar_text;
+use fleetd_shared::JsonMap;
+use fleetd_shared::state::{Returned, as_flag, module_calls};
+use fleetd_shared::text::shell_quote;
 use serde_json::Value;
 
+use super::source::Source;
 use super::{Arguments, Context, Finding, Outcome, Task, changes};
-use crate::host::command::Command;
+use crate::functions;
+use crate::host::command::{Command, Output};
 use crate::host::{Host, accounts};
 
 pub(super) fn run<'a>(_: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
-    let script = &task.state.name;
-    let forecast = format!("Command \"{script}\" would have been executed");
-    Finding::differs(forecast, changes([("cmd", script.as_str().into())]), move |context, _| {
-        let output = shell_command(context.host, script, &task.arguments)?.run()?;
-        // The command may have installed something.
-        context.packages = None;
-        let succeeded = output.code == 0 || task.arguments.texts("success_retcodes").contains(&output.code.to_string());
-        Ok(Outcome {
-            result: Some(succeeded),
-            comment: format!("Command \"{script}\" run"),
-            changes: output.into_json(),
-        })
+    let forecast = format!("Command \"{}\" would have been executed", task.name);
+    Finding::differs(forecast, changes([("cmd", task.name.into())]), move |context, _| {
+        execute(context, task, task.name)
     })
 }
 
-/// A script with its `shell`, `runas`, `cwd`, `env` and `timeout`.
+pub(super) fn wait<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    if task.triggered { run(context, task) } else { Ok(Finding::Correct("Nothing that it watches has changed".into())) }
+}
+
+pub(super) fn script<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let source = Source::of(context, task)?.context("`source` must be given")?;
+    Finding::differs(
+        format!("Script \"{}\" would have been executed", task.name),
+        changes([("cmd", task.name.into())]),
+        move |context, _| {
+            // Beside the agent's own files another user could not reach it, and /tmp may forbid programs.
+            let user = task.arguments.runner().map(|name| accounts::required_user(&name)).transpose()?;
+            fleetd_shared::fs::create_private_dir(&context.host.data_dir)?;
+            let mut file = tempfile::Builder::new().prefix("fleetd-").tempfile_in(if user.is_some() {
+                Path::new("/var/tmp")
+            } else {
+                &context.host.data_dir
+            })?;
+            source.write_to(context, &mut file)?;
+            file.as_file().set_permissions(std::fs::Permissions::from_mode(0o700))?;
+            fchown(file.as_file(), user.map(|user| user.uid.as_raw()), None)?;
+            let path = file.into_temp_path();
+            let after_name = task.name.split_once(' ').map(|(_, words)| words.to_owned());
+            let words = task.arguments.text("args").or(after_name).unwrap_or_default();
+            execute(context, task, &format!("{} {words}", shell_quote(&path.to_string_lossy())))
+        },
+    )
+}
+
+fn execute(context: &mut Context<'_>, task: &Task<'_>, script: &str) -> Result<Outcome> {
+    let mut output = shell_command(context.host, script, &task.arguments)?.run()?;
+    // The command may have installed something.
+    context.packages = None;
+    let succeeded = output.code == 0 || task.arguments.texts("success_retcodes").contains(&output.code.to_string());
+    let (mut comment, mut is_change) = (format!("Command \"{}\" run", task.name), true);
+    if task.arguments.flag("stateful", false) && succeeded {
+        let report = own_report(&output)?;
+        is_change = report.get("changed").and_then(as_flag).unwrap_or(false);
+        comment = Arguments(&report).text_or("comment", &comment);
+    }
+    if task.arguments.flag("hide_output", false) {
+        (output.stdout, output.stderr) = Default::default();
+    }
+    Ok(Outcome {
+        result: Some(succeeded),
+        comment,
+        changes: if is_change { output.into_json() } else { JsonMap::new() },
+    })
+}
+
+/// What a `stateful` command says of itself: JSON, or a last line like `changed=yes comment='…'`.
+fn own_report(output: &Output) -> Result<JsonMap> {
+    let word = |word: String| word.split_once('=').map(|(key, value)| (key.to_owned(), Value::from(value)));
+    let last_line = || shlex::split(output.stdout.lines().last().unwrap_or_default())?.into_iter().map(word).collect();
+    serde_json::from_str(&output.stdout)
+        .ok()
+        .or_else(last_line)
+        .context("a stateful command must print JSON, or end with a line like `changed=yes`")
+}
+
+pub(super) fn module_run<'a>(_: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let calls = module_calls(task.name, task.arguments.0);
+    let names = calls.iter().map(|call| call.function.as_str()).collect::<Vec<_>>().join(", ");
+    Finding::differs(
+        format!("Function {names} is set to be executed"),
+        changes([("call", names.as_str().into())]),
+        move |context, _| {
+            context.packages = None;
+            let mut outcome = Outcome::unchanged(format!("Function {names} executed"));
+            for call in calls {
+                let (value, succeeded) = match functions::call(context.host, &call) {
+                    Returned::Value(value) => (value.clone(), value != false),
+                    Returned::Unsuccessful(value) => (value, false),
+                    Returned::Error(error) => bail!("{}: {error}", call.function),
+                };
+                outcome.changes.insert(call.function, value);
+                outcome.result = outcome.result.map(|so_far| so_far && succeeded);
+            }
+            Ok(outcome)
+        },
+    )
+}
+
+pub(super) fn module_wait<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    if task.triggered { module_run(context, task) } else { wait(context, task) }
+}
+
+/// A script with its `shell`, `runas`, `cwd`, `env`, `stdin`, `umask` and `timeout`.
 pub(crate) fn shell_command(host: &Host, script: &str, arguments: &Arguments<'_>) -> Result<Command> {
     let words = if arguments.flag("python_shell", true) {
-        vec![arguments.text("shell").unwrap_or_else(|| "/bin/sh".into()), "-c".into(), script.into()]
+        vec![arguments.text_or("shell", "/bin/sh"), "-c".into(), script.into()]
     } else {
         shlex::split(script).context("the command has an unclosed quote")?
     };
     let (program, words) = words.split_first().context("the command is empty")?;
     let mut command = Command::new(program).args(words);
-    let user = match arguments.text("runas") {
-        Some(name) => {
-            Some(accounts::user(&name)?.with_context(|| format!("the user {name} of `runas` does not exist"))?)
-        }
+    let user = match arguments.runner() {
+        Some(name) => Some(accounts::required_user(&name)?),
         None => accounts::user(&nix::unistd::geteuid().to_string())?,
     };
     let mut home = host.root();
@@ -57,12 +138,10 @@ pub(crate) fn shell_command(host: &Host, script: &str, arguments: &Arguments<'_>
         }
         None => command.directory(home),
     };
-    for group in arguments.items("env") {
-        let Value::Object(variables) = group else { bail!("`env` must be a mapping, or a list of `NAME: value`") };
-        for (name, value) in variables {
-            command = command.env(name, scalar_text(value).unwrap_or_default());
-        }
+    if let Some(folder) = arguments.text("prepend_path") {
+        command = command.env("PATH", format!("{folder}:{}", std::env::var("PATH").unwrap_or_default()));
     }
+    command = arguments.pairs("env")?.into_iter().fold(command, |command, (name, value)| command.env(&name, value));
     if let Some(text) = arguments.text("stdin") {
         command = command.input(&text)?;
     }

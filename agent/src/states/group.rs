@@ -1,4 +1,4 @@
-//! `group.present`.
+//! `group.*`.
 
 use std::collections::BTreeSet;
 
@@ -6,13 +6,15 @@ use anyhow::{Result, ensure};
 use fleetd_shared::JsonMap;
 use nix::unistd::Group;
 
+use super::plan::Plan;
 use super::{Context, Finding, Outcome, Task};
+use crate::engine::foresight::Thing;
 use crate::host::accounts;
 use crate::host::command::Command;
 
 pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("groups")?;
-    let (name, arguments) = (task.state.name.as_str(), &task.arguments);
+    let (name, arguments) = (task.name, &task.arguments);
     accounts::check_name(name)?;
     let existing = Group::from_name(name)?;
     let gid = arguments.number("gid")?.filter(|gid| existing.as_ref().is_none_or(|group| group.gid.as_raw() != *gid));
@@ -40,7 +42,10 @@ pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resu
     for member in members.difference(&present) {
         accounts::check_name(member)?;
         if accounts::user(member)?.is_none() {
-            context.missing(format!("the user {member} does not exist; add a user.present state before this one"))?;
+            context.missing(
+                Thing::Account(member),
+                format!("the user {member} does not exist; add a user.present state before this one"),
+            )?;
         }
     }
     if members != present {
@@ -56,4 +61,14 @@ pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resu
         commands.into_iter().try_for_each(|command| command.check().map(drop))?;
         Outcome::changed(format!("Group {name} updated"), predicted)
     })
+}
+
+pub(super) fn absent<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    context.host.require_whole_machine("groups")?;
+    let (name, mut plan) = (task.name, Plan::default());
+    accounts::check_name(name)?;
+    if Group::from_name(name)?.is_some() {
+        plan.describe(name, "removed").run(Command::tool("groupdel", [name]));
+    }
+    plan.about(format!("The group {name}"))
 }

@@ -1,99 +1,136 @@
 //! State functions. Each inspects the host, and returns either "correct" or a change that it can describe and make.
 
 mod archive;
+mod arguments;
 mod catalog;
 mod cmd;
+mod context;
+mod cron;
+mod docker;
 mod file;
+mod git;
 mod group;
+mod kernel;
 mod pkg;
+mod pkgrepo;
+mod plan;
+mod postgres;
+mod python;
+mod selinux;
 mod service;
 mod source;
+mod ssh;
+mod system;
+mod test;
+mod text;
 mod unpack;
 mod user;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::Result;
 use fleetd_shared::JsonMap;
-use fleetd_shared::digest::Digest;
-use fleetd_shared::state::{State, scalar_text};
-use fleetd_shared::units::Mode;
+use fleetd_shared::state::State;
 use serde_json::Value;
 
+pub(crate) use self::arguments::{Arguments, plain};
 pub(crate) use self::catalog::prune as prune_services;
 pub(crate) use self::cmd::shell_command;
-use crate::engine::Session;
-use crate::host::files::Attributes;
-use crate::host::packages::Installed;
-use crate::host::{Host, accounts};
+pub(crate) use self::context::{Context, NotYet};
+use self::file::{directory, edits, managed, names, recurse};
 
 type Inspect = for<'a> fn(&mut Context<'_>, &'a Task<'a>) -> Result<Finding<'a>>;
 
 pub(crate) fn find(function: &str) -> Option<Inspect> {
     Some(match function {
+        "alternatives.install" | "alternatives.remove" | "alternatives.set" => system::alternative,
         "archive.extracted" => archive::extracted,
         "catalog.registered" => catalog::registered,
         "cmd.run" => cmd::run,
-        "file.directory" => file::directory,
-        "file.managed" => file::managed,
+        "cmd.script" => cmd::script,
+        "cmd.wait" => cmd::wait,
+        "cron.absent" => cron::absent,
+        "cron.env_absent" | "cron.env_present" => cron::variable,
+        "cron.present" => cron::present,
+        "debconf.set" => system::debconf,
+        "docker_compose.up" => docker::compose_up,
+        "docker_container.absent" => docker::container_absent,
+        "docker_container.running" => docker::container_running,
+        "docker_image.present" => docker::image_present,
+        "file.absent" => names::absent,
+        "file.append" => edits::append,
+        "file.blockreplace" => edits::blockreplace,
+        "file.comment" => edits::comment,
+        "file.copy" => names::copy,
+        "file.directory" => directory::directory,
+        "file.exists" => names::exists,
+        "file.keyvalue" => edits::keyvalue,
+        "file.line" => edits::line,
+        "file.managed" => managed::managed,
+        "file.missing" => names::missing,
+        "file.prepend" => edits::prepend,
+        "file.recurse" => recurse::recurse,
+        "file.rename" => names::rename,
+        "file.replace" => edits::replace,
+        "file.serialize" => managed::serialize,
+        "file.symlink" => names::symlink,
+        "file.touch" => names::touch,
+        "file.uncomment" => edits::uncomment,
+        "git.cloned" => git::cloned,
+        "git.config_set" => git::config_set,
+        "git.latest" => git::latest,
+        "group.absent" => group::absent,
         "group.present" => group::present,
+        "host.absent" | "host.present" => system::host,
+        "ini.options_absent" => edits::options_absent,
+        "ini.options_present" => edits::options_present,
+        "kmod.absent" | "kmod.present" => kernel::module,
+        "locale.present" => system::locale_present,
+        "locale.system" => system::locale_system,
+        "module.run" => cmd::module_run,
+        "module.wait" => cmd::module_wait,
+        "mount.mounted" => kernel::mounted,
+        "mount.swap" => kernel::swap,
+        "mount.unmounted" => kernel::unmounted,
+        "pip.installed" => python::installed,
+        "pip.removed" => python::removed,
+        "pkg.held" | "pkg.unheld" => pkg::held,
         "pkg.installed" => pkg::installed,
+        "pkg.latest" => pkg::latest,
+        "pkg.purged" | "pkg.removed" => pkg::removed,
+        "pkg.uptodate" => pkg::uptodate,
+        "pkgrepo.absent" => pkgrepo::absent,
+        "pkgrepo.managed" => pkgrepo::managed,
+        "postgres_database.absent" | "postgres_user.absent" => postgres::absent,
+        "postgres_database.present" => postgres::database_present,
+        "postgres_user.present" => postgres::user_present,
+        "selinux.boolean" => selinux::boolean,
+        "selinux.fcontext_policy_applied" => selinux::policy_applied,
+        "selinux.fcontext_policy_present" => selinux::policy_present,
+        "service.dead" => service::dead,
+        "service.disabled" => service::disabled,
+        "service.enabled" => service::enabled,
+        "service.masked" => service::masked,
         "service.running" => service::running,
+        "service.unmasked" => service::unmasked,
+        "ssh_auth.absent" | "ssh_auth.present" => ssh::authorized,
+        "ssh_known_hosts.absent" | "ssh_known_hosts.present" => ssh::known_host,
+        "sysctl.present" => kernel::sysctl,
+        "timezone.system" => system::timezone,
+        "user.absent" => user::absent,
         "user.present" => user::present,
+        "virtualenv.managed" => python::virtualenv,
+        _ if function.starts_with("test.") => test::as_named,
         _ => return None,
     })
 }
 
-/// What the states of one run share.
-pub(crate) struct Context<'a> {
-    pub host: &'a Host,
-    pub session: &'a mut dyn Session,
-    pub test: bool,
-    /// In a dry run: an earlier state would have changed something, so what is missing now may be there by then.
-    pub changes_pending: bool,
-    packages: Option<Installed>,
-    package_lists_are_fresh: bool,
-    archives_seen: Vec<Digest>,
-}
-
-impl<'a> Context<'a> {
-    pub fn new(host: &'a Host, session: &'a mut dyn Session, test: bool) -> Self {
-        Self {
-            host,
-            session,
-            test,
-            changes_pending: false,
-            packages: None,
-            package_lists_are_fresh: false,
-            archives_seen: Vec::new(),
-        }
-    }
-
-    /// Fails for something that is missing, unless this is a dry run in which it may yet appear.
-    fn missing(&self, message: String) -> Result<()> {
-        if self.changes_pending { Ok(()) } else { bail!(message) }
-    }
-
-    /// The `user` and `group` arguments as ids. One that a dry run cannot know yet is an id that no file has.
-    fn owner(&self, arguments: &Arguments<'_>) -> Result<Attributes> {
-        let resolve = |argument: &str, lookup: fn(&str) -> Result<Option<u32>>| -> Result<Option<u32>> {
-            let Some(name) = arguments.text(argument) else { return Ok(None) };
-            let id = lookup(&name)?;
-            if id.is_none() {
-                self.missing(format!(
-                    "the {argument} {name} does not exist; add a {argument}.present state before this one"
-                ))?;
-            }
-            Ok(id.or(Some(u32::MAX)))
-        };
-        Ok(Attributes { uid: resolve("user", accounts::uid)?, gid: resolve("group", accounts::gid)?, mode: None })
-    }
-}
-
 pub(crate) struct Task<'a> {
     pub state: &'a State,
-    pub index: usize,
+    pub name: &'a str,
     pub arguments: Arguments<'a>,
     /// Whether a state that this one watches has changed.
     pub triggered: bool,
+    /// All states of the run.
+    pub others: &'a [State],
 }
 
 type Make<'a> = Box<dyn FnOnce(&mut Context<'_>, JsonMap) -> Result<Outcome> + 'a>;
@@ -129,6 +166,10 @@ impl Outcome {
         Self { result: Some(true), comment: comment.into(), changes: JsonMap::new() }
     }
 
+    pub fn failed(error: anyhow::Error) -> Self {
+        Self { result: Some(false), ..Self::unchanged(format!("{error:#}")) }
+    }
+
     fn changed(comment: String, changes: JsonMap) -> Result<Self> {
         Ok(Self { result: Some(true), comment, changes })
     }
@@ -138,42 +179,13 @@ pub(crate) fn changes<const N: usize>(entries: [(&str, Value); N]) -> JsonMap {
     entries.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
 }
 
-/// Named arguments, whose kinds the compiler has checked. `None` counts as not given.
-pub(crate) struct Arguments<'a>(pub &'a JsonMap);
-
-impl Arguments<'_> {
-    pub fn get(&self, name: &str) -> Option<&Value> {
-        self.0.get(name).filter(|value| !value.is_null())
-    }
-
-    pub fn text(&self, name: &str) -> Option<String> {
-        self.get(name).and_then(scalar_text)
-    }
-
-    pub fn required(&self, name: &str) -> Result<String> {
-        self.text(name).with_context(|| format!("`{name}` must be given, as text"))
-    }
-
-    /// A list's items. A single value counts as a list of one.
-    pub fn items(&self, name: &str) -> &[Value] {
-        self.get(name).map_or(&[], |value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
-    }
-
-    pub fn texts(&self, name: &str) -> Vec<String> {
-        self.items(name).iter().filter_map(scalar_text).collect()
-    }
-
-    pub fn flag(&self, name: &str, default: bool) -> bool {
-        self.get(name).and_then(Value::as_bool).unwrap_or(default)
-    }
-
-    pub fn number(&self, name: &str) -> Result<Option<u32>> {
-        self.text(name).map(|text| text.parse()).transpose().with_context(|| format!("`{name}` must be a whole number"))
-    }
-
-    pub fn mode(&self, name: &str) -> Result<Option<u32>> {
-        self.text(name).map(|text| Mode::parse(&text).map(|mode| mode.0)).transpose().map_err(anyhow::Error::msg)
-    }
+/// The first of many paths, and the number of the rest.
+fn listed(mut paths: Vec<String>) -> Value {
+    const SHOWN: usize = 100;
+    let rest = paths.len().saturating_sub(SHOWN);
+    paths.truncate(SHOWN);
+    paths.extend((rest > 0).then(|| format!("and {rest} more")));
+    paths.into()
 }
 
 #[cfg(test)]

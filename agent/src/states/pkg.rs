@@ -1,60 +1,68 @@
-//! `pkg.installed`.
+//! `pkg.*`.
+
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use fleetd_shared::JsonMap;
 use fleetd_shared::state::scalar_text;
+use fleetd_shared::text::glob_matches;
+use fleetd_shared::version::without_epoch;
 use serde_json::{Value, json};
 
-use super::{Context, Finding, Outcome, Task};
-use crate::host::packages::{Installed, Manager, Wanted};
+use super::source::Source;
+use super::{Arguments, Context, Finding, Outcome, Task};
+use crate::host::packages::{Database, Installed, Manager};
 
-pub(super) fn installed<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
-    context.host.require_whole_machine("packages")?;
-    let manager = Manager::detect()?;
-    let before = context.packages.take().map_or_else(|| manager.installed(), Ok)?;
-    let missing = missing_of(manager, wanted(task)?, context.packages.insert(before))?;
-    if missing.is_empty() {
-        return Ok(Finding::Correct("All specified packages are already installed".into()));
+#[derive(Clone)]
+struct Wanted {
+    name: String,
+    /// Exact, a glob, `latest`, or a bound like `>=1.2`.
+    version: Option<String>,
+}
+
+impl Wanted {
+    fn new(name: String, version: Option<String>) -> Result<Self> {
+        // apt reads a trailing `-` as "remove".
+        let is_name =
+            name.starts_with(|c: char| c.is_ascii_alphanumeric()) && !name.ends_with('-') && !name.contains(' ');
+        ensure!(is_name, "`{name}` is not a package name");
+        Ok(Self { name, version: version.filter(|version| !version.is_empty()) })
     }
 
-    let names = names_of(&missing);
-    let predicted = missing.iter().map(|package| {
-        (package.name.clone(), json!({"old": "", "new": package.version.as_deref().unwrap_or("installed")}))
-    });
-    let forecast = format!("The following packages would be installed/updated: {names}");
-    Finding::differs(forecast, predicted.collect(), move |context, _| {
-        let mut refreshed = Ok(());
-        if task.arguments.flag("refresh", !context.package_lists_are_fresh) {
-            refreshed = manager.refresh();
-            context.package_lists_are_fresh = refreshed.is_ok();
-        }
-        let before = context.packages.take().unwrap_or_default();
-        // One unreachable repository should not stop an install from the others, but it may explain a failure.
-        let installed = manager.install(&missing, task.arguments.flag("install_recommends", true));
-        if let (Err(error), Err(cause)) = (&installed, refreshed) {
-            bail!("{error}\nBefore that, {cause}");
-        }
-        installed?;
-        let after = context.packages.insert(manager.installed()?);
-        let still_missing = missing_of(manager, missing, after)?;
-        ensure!(
-            still_missing.is_empty(),
-            "the package manager succeeded, but did not install {}",
-            names_of(&still_missing)
-        );
-        Outcome::changed(format!("The following packages were installed/updated: {names}"), differences(&before, after))
-    })
+    /// A version matches with or without its epoch and its release.
+    fn accepts(&self, manager: Manager, present: &str, allows_newer: bool) -> bool {
+        let fits = |wanted: &str| {
+            let bound = wanted.trim_start_matches(['<', '>', '=', '!', ' ']);
+            let present = if bound.contains(':') { present } else { without_epoch(present) };
+            let upstream = present.rsplit_once('-').map_or(present, |(upstream, _)| upstream);
+            let is_equal = glob_matches(bound, present) || glob_matches(bound, upstream);
+            let order = manager.scheme().compare(present, bound);
+            match wanted[..wanted.len() - bound.len()].trim() {
+                ">" => order.is_gt() && !is_equal,
+                "<" => order.is_lt(),
+                ">=" => order.is_ge(),
+                "<=" => order.is_le() || is_equal,
+                "!=" => !is_equal,
+                _ => is_equal || (allows_newer && order.is_gt()),
+            }
+        };
+        self.version.iter().flat_map(|version| version.split(',')).all(|wanted| fits(wanted.trim()))
+    }
+
+    /// What the package manager is asked for.
+    fn request(&self, manager: Manager) -> String {
+        let exact = self.version.as_ref().filter(|version| version.starts_with(|c: char| c.is_ascii_digit()));
+        exact.map_or(self.name.clone(), |version| {
+            format!("{}{}{version}", self.name, if manager == Manager::Apt { '=' } else { '-' })
+        })
+    }
 }
 
 fn wanted(task: &Task<'_>) -> Result<Vec<Wanted>> {
-    let Some(pkgs) = task.arguments.get("pkgs") else {
-        return Ok(vec![Wanted::new(task.state.name.clone(), task.arguments.text("version"))?]);
-    };
-    ensure!(
-        task.arguments.get("version").is_none(),
-        "`version` cannot go with `pkgs`; write `name: version` in the list"
-    );
     const SHAPE: &str = "`pkgs` must be a list of names, or of `name: version`";
+    let Some(pkgs) = task.arguments.get("pkgs") else {
+        return Ok(vec![Wanted::new(task.name.into(), task.arguments.text("version"))?]);
+    };
     let mut wanted = Vec::new();
     for item in pkgs.as_array().context(SHAPE)? {
         match item {
@@ -69,22 +77,254 @@ fn wanted(task: &Task<'_>) -> Result<Vec<Wanted>> {
     Ok(wanted)
 }
 
-fn missing_of(manager: Manager, wanted: Vec<Wanted>, installed: &Installed) -> Result<Vec<Wanted>> {
-    let mut missing = Vec::new();
-    for package in wanted.into_iter().filter(|package| !package.is_among(installed)) {
-        if package.version.is_some() || !manager.is_provided(&package.name)? {
-            missing.push(package);
+impl Context<'_> {
+    fn manager(&self) -> Result<Manager> {
+        self.host.require_whole_machine("packages").and_then(|()| Manager::detect())
+    }
+
+    /// Read once, and again only after something that may have changed it.
+    fn database(&mut self) -> Result<&Database> {
+        let database = self.packages.take().map_or_else(|| self.manager()?.database(), Ok)?;
+        Ok(self.packages.insert(database))
+    }
+
+    /// A dry run writes nothing, so it goes by the lists that are there.
+    fn refresh(&mut self, arguments: Arguments<'_>, by_default: bool) -> Result<()> {
+        let (manager, valid_time) = (self.manager()?, arguments.number("cache_valid_time")?);
+        let is_recent =
+            manager.lists_age().zip(valid_time).is_some_and(|(age, most)| age < Duration::from_secs(most.into()));
+        if !self.test && !self.package_lists_are_fresh && !is_recent && arguments.flag("refresh", by_default) {
+            manager.refresh()?;
+            self.package_lists_are_fresh = true;
         }
+        Ok(())
+    }
+}
+
+/// The options that choose repositories.
+fn repositories(manager: Manager, arguments: Arguments<'_>) -> Vec<String> {
+    match manager {
+        Manager::Apt => arguments.options("fromrepo", "--target-release"),
+        Manager::Dnf => [("fromrepo", "--repo"), ("enablerepo", "--enablerepo"), ("disablerepo", "--disablerepo")]
+            .iter()
+            .flat_map(|(argument, flag)| arguments.options(argument, flag))
+            .collect(),
+    }
+}
+
+fn install_options(manager: Manager, arguments: Arguments<'_>) -> Vec<String> {
+    let choices = [
+        (true, "--allow-downgrades", ""),
+        (!arguments.flag("install_recommends", true), "--no-install-recommends", "--setopt=install_weak_deps=False"),
+        (arguments.flag("skip_verify", false), "--allow-unauthenticated", "--nogpgcheck"),
+        (arguments.flag("force_conf_new", false), "-oDPkg::Options::=--force-confnew", ""),
+    ];
+    let chosen = choices
+        .into_iter()
+        .filter(|(is_on, ..)| *is_on)
+        .map(|(_, apt, dnf)| if manager == Manager::Apt { apt } else { dnf });
+    chosen.filter(|option| !option.is_empty()).map(String::from).chain(repositories(manager, arguments)).collect()
+}
+
+/// The shared end of every change: wait for the lock, act, and report what the database then says.
+fn transaction<'a>(
+    done: &str,
+    predicted: JsonMap,
+    act: impl FnOnce(&mut Context<'_>, Manager) -> Result<()> + 'a,
+) -> Result<Finding<'a>> {
+    if predicted.is_empty() {
+        return Ok(Finding::Correct(format!("All specified packages are already {done}")));
+    }
+    let (done, names) = (done.to_owned(), predicted.keys().cloned().collect::<Vec<_>>().join(", "));
+    Finding::differs(
+        format!("The following packages would be {done}: {names}"),
+        predicted,
+        move |context, predicted| {
+            let (manager, before) = (context.manager()?, context.database()?.installed.clone());
+            let waited =
+                manager.wait_for_lock()?.map(|time| format!(", after waiting {} s for apt's lock", time.as_secs()));
+            let acted = act(context, manager);
+            context.packages = None;
+            acted?;
+            let after = &context.database()?.installed;
+            let version = |packages: &Installed, name: &String| packages.get(name).cloned().unwrap_or_default();
+            let changed = after.keys().chain(before.keys()).filter(|name| before.get(*name) != after.get(*name));
+            let changes: JsonMap = changed
+                .map(|name| (name.clone(), json!({"old": version(&before, name), "new": version(after, name)})))
+                .collect();
+            let comment = format!("The following packages were {done}{}: {names}", waited.unwrap_or_default());
+            Outcome::changed(comment, if changes.is_empty() { predicted } else { changes })
+        },
+    )
+}
+
+fn prediction(database: &Database, name: &str, new: &str) -> (String, Value) {
+    (name.into(), json!({"old": database.installed.get(name).map_or("", String::as_str), "new": new}))
+}
+
+pub(super) fn installed<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    match task.arguments.get("sources") {
+        Some(_) => from_files(context, task),
+        None => from_repositories(context, task, wanted(task)?),
+    }
+}
+
+pub(super) fn latest<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let mut wanted: Vec<Wanted> =
+        wanted(task)?.into_iter().map(|package| Wanted { version: Some("latest".into()), ..package }).collect();
+    let installed = &context.database()?.installed;
+    wanted.retain(|package| installed.contains_key(&package.name) || !task.arguments.flag("only_upgrade", false));
+    from_repositories(context, task, wanted)
+}
+
+fn missing_of(context: &mut Context<'_>, arguments: Arguments<'_>, wanted: &[Wanted]) -> Result<Vec<Wanted>> {
+    let (manager, database) = (context.manager()?, context.database()?);
+    let mut missing = Vec::new();
+    for package in wanted {
+        let is_present = match database.installed.get(&package.name) {
+            Some(version) => {
+                package.accepts(manager, version, arguments.flag("allow_updates", false) || package.version.is_none())
+            }
+            None => {
+                package.version.is_none()
+                    && database.provided.contains(&package.name)
+                    && manager.candidates(std::slice::from_ref(&package.name), &[])?.is_empty()
+            }
+        };
+        missing.extend((!is_present).then(|| package.clone()));
     }
     Ok(missing)
 }
 
-fn names_of(packages: &[Wanted]) -> String {
-    packages.iter().map(|package| package.name.as_str()).collect::<Vec<_>>().join(", ")
+fn from_repositories<'a>(
+    context: &mut Context<'_>,
+    task: &'a Task<'a>,
+    mut wanted: Vec<Wanted>,
+) -> Result<Finding<'a>> {
+    let (manager, arguments) = (context.manager()?, task.arguments);
+    let is_latest = |package: &Wanted| package.version.as_deref() == Some("latest");
+    let newest: Vec<String> =
+        wanted.iter().filter(|package| is_latest(package)).map(|package| package.name.clone()).collect();
+    if !newest.is_empty() {
+        context.refresh(arguments, true)?;
+        let offered = manager.candidates(&newest, &repositories(manager, arguments))?;
+        for package in wanted.iter_mut().filter(|package| is_latest(package)) {
+            package.version = offered.get(&package.name).map(|version| format!(">={version}"));
+        }
+    }
+    let (missing, database) = (missing_of(context, arguments, &wanted)?, context.database()?);
+    let hold = arguments.optional_flag("hold");
+    let in_the_way: Vec<String> =
+        missing.iter().map(|package| package.name.clone()).filter(|name| database.held.contains(name)).collect();
+    if let Some(name) = in_the_way.first().filter(|_| hold.is_none() && !arguments.flag("update_holds", false)) {
+        bail!("{name} is held; set `update_holds: True` to change it all the same");
+    }
+    let names = wanted.iter().map(|package| package.name.clone());
+    let to_mark: Vec<String> = names
+        .filter(|name| in_the_way.contains(name) || hold.is_some_and(|hold| hold != database.held.contains(name)))
+        .collect();
+    let new_version = |package: &Wanted| {
+        package.version.as_deref().map_or("installed", |version| version.trim_start_matches(">=")).to_owned()
+    };
+    let marks = to_mark.iter().map(|name| (name.clone(), json!({"held": hold.unwrap_or(true)})));
+    let predicted =
+        marks.chain(missing.iter().map(|package| prediction(database, &package.name, &new_version(package)))).collect();
+    transaction("installed", predicted, move |context, manager| {
+        if !in_the_way.is_empty() {
+            manager.hold(&in_the_way, false)?;
+        }
+        let installed = if missing.is_empty() { Ok(()) } else { install(context, arguments, &missing) };
+        let marked = if to_mark.is_empty() { Ok(()) } else { manager.hold(&to_mark, hold.unwrap_or(true)) };
+        installed.and(marked)
+    })
 }
 
-fn differences(before: &Installed, after: &Installed) -> JsonMap {
-    let changed = after.keys().chain(before.keys()).filter(|name| before.get(*name) != after.get(*name));
-    let version = |packages: &Installed, name: &String| packages.get(name).cloned().unwrap_or_default();
-    changed.map(|name| (name.clone(), json!({"old": version(before, name), "new": version(after, name)}))).collect()
+fn install(context: &mut Context<'_>, arguments: Arguments<'_>, missing: &[Wanted]) -> Result<()> {
+    // One unreachable repository should not stop an install from the others, but it may explain a failure.
+    let (manager, refreshed) = (context.manager()?, context.refresh(arguments, true));
+    let installed = &context.database()?.installed;
+    // dnf's `install` leaves a package alone if any version of it is there.
+    let is_upgrade = |package: &&Wanted| {
+        manager == Manager::Dnf && installed.contains_key(&package.name) && package.request(manager) == package.name
+    };
+    let (upgrades, installs): (Vec<&Wanted>, Vec<&Wanted>) = missing.iter().partition(is_upgrade);
+    for (verb, packages) in
+        [("install", installs), ("upgrade", upgrades)].into_iter().filter(|(_, packages)| !packages.is_empty())
+    {
+        let requests: Vec<String> = packages.iter().map(|package| package.request(manager)).collect();
+        match (manager.change(verb, &install_options(manager, arguments), &requests), &refreshed) {
+            (Err(error), Err(cause)) => bail!("{error}\nBefore that, {cause}"),
+            (changed, _) => changed?,
+        }
+    }
+    context.packages = None;
+    let left: Vec<String> = missing_of(context, arguments, missing)?.into_iter().map(|package| package.name).collect();
+    ensure!(
+        left.is_empty(),
+        "the package manager succeeded, but did not install {} as it was asked to",
+        left.join(", ")
+    );
+    Ok(())
+}
+
+/// As in Salt, a package that is installed in any version is left alone.
+fn from_files<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let (mut files, database) = (task.arguments.pairs("sources")?, context.database()?);
+    files.retain(|(name, _)| !database.installed.contains_key(name));
+    let predicted = files.iter().map(|(name, _)| prediction(database, name, "installed")).collect();
+    transaction("installed", predicted, move |context, manager| {
+        let (folder, mut paths) = (tempfile::tempdir_in("/var/tmp")?, Vec::new());
+        for (number, (name, url)) in files.iter().enumerate() {
+            let path = folder.path().join(format!("{number}.{}", if manager == Manager::Apt { "deb" } else { "rpm" }));
+            Source::named(context, task, url)?.write_to(context, &mut std::fs::File::create(&path)?)?;
+            let (inside, _) = manager.identify(&path)?;
+            ensure!(inside == *name, "the file for {name} holds the package {inside}");
+            paths.push(path.display().to_string());
+        }
+        manager.change("install", &install_options(manager, task.arguments), &paths)
+    })
+}
+
+pub(super) fn removed<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let (manager, purges) = (context.manager()?, task.state.function == "pkg.purged");
+    let (wanted, database) = (wanted(task)?, context.database()?);
+    let present = database.installed.iter().chain(database.remains.iter().filter(|_| purges));
+    let is_unwanted = |(name, version): &(&String, &String)| {
+        wanted.iter().any(|package| glob_matches(&package.name, name) && package.accepts(manager, version, false))
+    };
+    let names: Vec<String> = present.filter(is_unwanted).map(|(name, _)| name.clone()).collect();
+    let predicted = names.iter().map(|name| prediction(database, name, "")).collect();
+    transaction("absent", predicted, move |_, manager| {
+        manager.change(if purges && manager == Manager::Apt { "purge" } else { "remove" }, &[], &names)
+    })
+}
+
+pub(super) fn held<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let (holds, wanted, database) = (task.state.function == "pkg.held", wanted(task)?, context.database()?);
+    ensure!(
+        wanted.iter().all(|package| package.version.is_none()),
+        "to hold a version, use pkg.installed with `hold: True`"
+    );
+    let names: Vec<String> =
+        wanted.into_iter().map(|package| package.name).filter(|name| database.held.contains(name) != holds).collect();
+    let predicted = names.iter().map(|name| (name.clone(), json!({"held": holds}))).collect();
+    transaction(if holds { "held" } else { "unheld" }, predicted, move |_, manager| manager.hold(&names, holds))
+}
+
+pub(super) fn uptodate<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    context.refresh(task.arguments, false)?;
+    let manager = context.manager()?;
+    let verb =
+        if manager == Manager::Apt && task.arguments.flag("dist_upgrade", false) { "dist-upgrade" } else { "upgrade" };
+    let (only, mut upgrades, database) = (task.arguments.texts("pkgs"), manager.upgrades(verb)?, context.database()?);
+    upgrades.retain(|name, _| (only.is_empty() || only.contains(name)) && !database.held.contains(name));
+    let predicted = upgrades.iter().map(|(name, version)| prediction(database, name, version)).collect();
+    transaction("up to date", predicted, move |_, manager| match only.is_empty() {
+        true => manager.change(verb, &[], &[]),
+        false => manager.change(
+            if manager == Manager::Apt { "install" } else { verb },
+            &[],
+            &Vec::from_iter(upgrades.into_keys()),
+        ),
+    })
 }

@@ -1,48 +1,116 @@
-//! `service.running`.
+//! `service.*`.
+
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
 use super::{Context, Finding, Outcome, Task, changes};
-use crate::host::systemd;
+use crate::control;
+use crate::engine::foresight::Thing;
+use crate::host::systemd::{self, Unit};
+
+/// A verb of `systemctl` with its flags, and its past tense.
+type Step = (&'static str, &'static str);
+
+fn inspect(context: &Context<'_>, task: &Task<'_>) -> Result<Unit> {
+    context.host.require_whole_machine("services")?;
+    systemd::inspect(task.name)
+}
+
+fn require_usable(context: &Context<'_>, task: &Task<'_>, unit: &Unit) -> Result<()> {
+    let name = task.name;
+    let may_be_masked = task.arguments.flag("unmask", false) || context.foresight.has_changes();
+    ensure!(
+        !unit.masked || may_be_masked,
+        "the service {name} is masked; add a service.unmasked state, or `unmask: True`"
+    );
+    if !unit.exists {
+        context.missing(
+            Thing::Unit(name),
+            format!("the service {name} does not exist; install its package or unit file first"),
+        )?;
+    }
+    Ok(())
+}
+
+/// A unit that a dry run only expects counts as disabled.
+fn at_boot(unit: &Unit, wanted: Option<bool>) -> Option<Step> {
+    match (wanted?, unit.enabled) {
+        (true, Some(false)) => Some(("enable", "enabled")),
+        (true, None) if !unit.exists || unit.masked => Some(("enable", "enabled")),
+        (false, Some(true)) => Some(("disable", "disabled")),
+        _ => None,
+    }
+}
 
 pub(super) fn running<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
-    context.host.require_whole_machine("services")?;
-    let name = &task.state.name;
-    let unit = systemd::inspect(name)?;
-    ensure!(!unit.masked, "the service {name} is masked; run `systemctl unmask {name}`");
-    if !unit.exists {
-        context.missing(format!("the service {name} does not exist; install its package or unit file first"))?;
-    }
+    let (unit, arguments) = (inspect(context, task)?, task.arguments);
+    require_usable(context, task, &unit)?;
+    let start = match (unit.active, task.triggered) {
+        (false, _) => Some(("start", "started")),
+        (true, true) if arguments.flag("reload", false) && !arguments.flag("full_restart", false) => {
+            Some(("reload", "reloaded"))
+        }
+        (true, true) => Some(("restart", "restarted")),
+        (true, false) => None,
+    };
+    let unmask = (unit.masked && arguments.flag("unmask", false)).then_some(("unmask", "unmasked"));
+    take(task, &unit, [unmask, at_boot(&unit, arguments.optional_flag("enable")), start], "running")
+}
 
-    let mut steps = Vec::new();
-    match (task.arguments.get("enable").and_then(serde_json::Value::as_bool), unit.enabled) {
-        (Some(true), Some(false)) => steps.push(("enable", "enabled")),
-        (Some(false), Some(true)) => steps.push(("disable", "disabled")),
-        _ => {}
-    }
-    if !unit.active {
-        steps.push(("start", "started"));
-    } else if task.triggered {
-        steps.push(if task.arguments.flag("reload", false) {
-            ("reload", "reloaded")
-        } else {
-            ("restart", "restarted")
-        });
-    }
+pub(super) fn dead<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let unit = inspect(context, task)?;
+    let at_boot = at_boot(&unit, task.arguments.optional_flag("enable")).filter(|_| unit.exists);
+    take(task, &unit, [(unit.active || unit.starting).then_some(("stop", "stopped")), at_boot], "dead")
+}
+
+pub(super) fn enabled<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let unit = inspect(context, task)?;
+    require_usable(context, task, &unit)?;
+    take(task, &unit, [at_boot(&unit, Some(true))], "enabled")
+}
+
+pub(super) fn disabled<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let unit = inspect(context, task)?;
+    take(task, &unit, [at_boot(&unit, Some(false))], "disabled")
+}
+
+pub(super) fn masked<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let (unit, verb) =
+        (inspect(context, task)?, if task.arguments.flag("runtime", false) { "mask --runtime" } else { "mask" });
+    take(task, &unit, [(!unit.masked).then_some((verb, "masked"))], "masked")
+}
+
+pub(super) fn unmasked<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    let (unit, verb) =
+        (inspect(context, task)?, if task.arguments.flag("runtime", false) { "unmask --runtime" } else { "unmask" });
+    take(task, &unit, [unit.masked.then_some((verb, "unmasked"))], "unmasked")
+}
+
+fn take<'a, const N: usize>(
+    task: &'a Task<'a>,
+    unit: &Unit,
+    steps: [Option<Step>; N],
+    goal: &'static str,
+) -> Result<Finding<'a>> {
+    let (name, steps, is_stale) = (task.name, Vec::from_iter(steps.into_iter().flatten()), unit.stale);
     if steps.is_empty() {
-        return Ok(Finding::Correct(format!("The service {name} is already running")));
+        return Ok(Finding::Correct(format!("The service {name} is already {goal}")));
     }
-
     let done = steps.iter().map(|(_, done)| *done).collect::<Vec<_>>().join(" and ");
     Finding::differs(
         format!("Service {name} is set to be {done}"),
         changes([(name, true.into())]),
         move |_, predicted| {
-            if unit.stale {
+            if is_stale {
                 systemd::reload_units()?;
             }
-            steps.iter().try_for_each(|(verb, _)| systemd::act(verb, name))?;
-            if !systemd::inspect(name)?.active {
+            let waits = !task.arguments.flag("no_block", false);
+            steps.iter().try_for_each(|(verb, _)| {
+                systemd::act(&format!("{verb}{}", if waits { "" } else { " --no-block" }), name)
+            })?;
+            control::pause(Duration::from_secs(task.arguments.number("init_delay")?.unwrap_or(0).into()))?;
+            if goal == "running" && waits && !systemd::inspect(name)?.active {
                 return Err(systemd::with_journal(name, &format!("the service {name} stopped as soon as it started")));
             }
             Outcome::changed(format!("Service {name} has been {done}"), predicted)

@@ -4,7 +4,7 @@ use std::fs::Metadata;
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::limits;
 use fleetd_shared::state::Supply;
@@ -26,31 +26,61 @@ impl Source {
         let candidates = task.arguments.texts("source");
         for candidate in &candidates {
             if candidate.starts_with("salt://") {
-                return Ok(Some(Self::Server(match task.state.source.context("the server sent no file")? {
-                    Supply::Ready(content) => content,
-                    Supply::Deferred => context.session.render(task.index)?,
-                })));
+                return Self::supplied(context, task.state.source.context("the server sent no file")?).map(Some);
             }
             if download::is_url(candidate) {
-                let checksum =
-                    task.arguments.text("source_hash").map(|hash| Checksum::resolve(&hash, candidate)).transpose()?;
+                let checksum = declared_checksum(context, task, candidate)?;
                 let is_vouched_for = checksum.is_some() || task.arguments.flag("skip_verify", false);
                 ensure!(is_vouched_for, "a download needs `source_hash`, or `skip_verify: True`");
                 return Ok(Some(Self::Url(candidate.clone(), checksum)));
             }
-            let path = candidate.strip_prefix("file://").unwrap_or(candidate);
-            ensure!(path.starts_with('/'), "a source must be salt://, http://, https:// or an absolute path");
-            let spot = files::find(context.host.root(), Path::new(path), Walk::default())?;
-            if let Some(spot) = spot.filter(|spot| spot.found.as_ref().is_some_and(Metadata::is_file)) {
-                let content = Content::read(spot.open()?)?;
-                if let Some(hash) = task.arguments.text("source_hash") {
-                    let matches = Checksum::resolve(&hash, candidate)?.matches(spot.open()?)?;
-                    ensure!(matches, "{candidate} does not match `source_hash`");
+            if let Some(spot) = local_file(context, candidate)? {
+                if let Some(checksum) = declared_checksum(context, task, candidate)? {
+                    ensure!(checksum.matches(spot.open()?)?, "{candidate} does not match `source_hash`");
                 }
-                return Ok(Some(Self::Local(Box::new(spot), content)));
+                return Self::local(spot).map(Some);
             }
         }
-        if candidates.is_empty() { Ok(None) } else { bail!(NotYet(candidates.join(", "))) }
+        candidates
+            .last()
+            .map_or(Ok(None), |last| Err(context.not_there(local_path(last)).context("the source is missing")))
+    }
+
+    /// A file that another argument than `source` names. A download is taken as it comes.
+    pub fn named(context: &mut Context<'_>, task: &Task<'_>, url: &str) -> Result<Self> {
+        match task.state.files.get(url) {
+            Some(supply) => Self::supplied(context, *supply),
+            None if download::is_url(url) => Ok(Self::Url(url.into(), None)),
+            None => Self::local(local_file(context, url)?.ok_or_else(|| context.not_there(local_path(url)))?),
+        }
+    }
+
+    pub fn supplied(context: &mut Context<'_>, supply: Supply) -> Result<Self> {
+        Ok(Self::Server(match supply {
+            Supply::Ready(content) => content,
+            Supply::Deferred(ticket) => context.session.render(ticket)?,
+        }))
+    }
+
+    fn local(spot: Spot) -> Result<Self> {
+        let content = Content::read(spot.open()?)?;
+        Ok(Self::Local(Box::new(spot), content))
+    }
+
+    /// For a small file.
+    pub fn bytes(&self, context: &mut Context<'_>) -> Result<Vec<u8>> {
+        ensure!(
+            self.size().is_none_or(|size| size <= limits::TEXT as u64),
+            "the source is over the limit of {}",
+            limits::bytes(limits::TEXT)
+        );
+        let mut bytes = Vec::new();
+        self.write_within(context, &mut bytes, limits::TEXT).map(|()| bytes)
+    }
+
+    pub fn text(&self, context: &mut Context<'_>) -> Result<String> {
+        fleetd_shared::text::decode(&self.bytes(context)?)
+            .map_err(|line| anyhow!("line {line} of the source is not text"))
     }
 
     pub fn checksum(&self) -> Option<Checksum> {
@@ -71,11 +101,15 @@ impl Source {
 
     /// Fails, after writing, if the bytes are not the expected ones.
     pub fn write_to(&self, context: &mut Context<'_>, out: &mut dyn Write) -> Result<()> {
+        self.write_within(context, out, limits::FILE)
+    }
+
+    fn write_within(&self, context: &mut Context<'_>, out: &mut dyn Write, limit: usize) -> Result<()> {
         let mut copy = |out: &mut dyn Write| match self {
             Self::Bytes(bytes) => Ok(out.write_all(bytes)?),
             Self::Server(content) => context.session.fetch(content.digest, out),
             Self::Local(spot, _) => Ok(io::copy(&mut spot.open()?, out).map(drop)?),
-            Self::Url(url, _) => download::get(url, out, limits::FILE),
+            Self::Url(url, _) => download::get(url, out, limit),
         };
         let Some(checksum) = self.checksum() else { return copy(out) };
         let mut checking = checksum.checking(out);
@@ -84,23 +118,26 @@ impl Source {
     }
 }
 
-/// A source on this machine that is not there, though an earlier state of a dry run might make it.
-#[derive(Debug)]
-pub(super) struct NotYet(String);
-
-impl std::fmt::Display for NotYet {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "the source {} does not exist", self.0)
-    }
+fn local_path(url: &str) -> &str {
+    url.strip_prefix("file://").unwrap_or(url)
 }
 
-impl NotYet {
-    /// Turns this error, in a dry run with changes pending, into a forecast.
-    pub fn forecast<'a>(context: &Context<'_>, error: anyhow::Error) -> Result<super::Finding<'a>> {
-        if !(context.changes_pending && error.is::<Self>()) {
-            return Err(error);
-        }
-        let forecast = format!("{error} yet; if an earlier state makes it, it would be used");
-        super::Finding::differs(forecast, fleetd_shared::JsonMap::new(), |_, _| Err(error))
+fn local_file(context: &Context<'_>, url: &str) -> Result<Option<Spot>> {
+    ensure!(local_path(url).starts_with('/'), "a source must be salt://, http://, https:// or an absolute path");
+    let spot = files::find(context.host.root(), Path::new(local_path(url)), Walk::default())?;
+    Ok(spot.filter(|spot| spot.found.as_ref().is_some_and(Metadata::is_file)))
+}
+
+/// Reads `source_hash`: a digest, with or without `sha256=`, or a file that lists the source's.
+fn declared_checksum(context: &mut Context<'_>, task: &Task<'_>, source: &str) -> Result<Option<Checksum>> {
+    let Some(given) = task.arguments.text("source_hash") else { return Ok(None) };
+    if !given.contains('/') {
+        return Checksum::parse(given.trim().rsplit(['=', ':']).next().unwrap_or_default()).map(Some);
     }
+    let list = Source::named(context, task, given.trim())?.text(context)?;
+    let path = task.arguments.text_or("source_hash_name", source.split('?').next().unwrap_or_default());
+    let file = path.rsplit('/').next().unwrap_or_default();
+    Checksum::in_list(&list, file)
+        .map(Some)
+        .with_context(|| format!("the list in `source_hash` has no checksum for {file}"))
 }

@@ -1,4 +1,4 @@
-//! `user.present`.
+//! `user.*`.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -7,14 +7,16 @@ use anyhow::{Result, ensure};
 use fleetd_shared::JsonMap;
 use nix::unistd::{Gid, User};
 
-use super::{Context, Finding, Outcome, Task};
+use super::plan::Plan;
+use super::{Arguments, Context, Finding, Outcome, Task};
+use crate::engine::foresight::Thing;
 use crate::host::accounts;
-use crate::host::command::Command;
+use crate::host::command::{Command, which};
 use crate::host::files::{self, Attributes, Walk};
 
 pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("users")?;
-    let (name, arguments) = (task.state.name.as_str(), &task.arguments);
+    let (name, arguments) = (task.name, &task.arguments);
     accounts::check_name(name)?;
     let existing = User::from_name(name)?;
 
@@ -53,14 +55,20 @@ pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resu
         predicted.insert("groups".into(), groups.into());
     }
 
+    flags.extend((predicted.contains_key("uid") && !arguments.flag("unique", true)).then(|| "--non-unique".into()));
+    let password_commands = password_changes(name, *arguments, &mut predicted)?;
+
     let (program, done) = if existing.is_some() { ("usermod", "updated") } else { ("useradd", "created") };
     if existing.is_none() {
         predicted.insert("name".into(), name.into());
         flags.push(if arguments.flag("createhome", true) { "--create-home" } else { "--no-create-home" }.into());
         flags.extend(arguments.flag("system", false).then(|| "--system".into()));
         // useradd refuses to make the user's own group when a group.present state has made it already.
-        if arguments.get("gid").is_none() && accounts::gid(name)?.is_some() {
-            flags.extend(["--gid".into(), name.into()]);
+        match arguments.optional_flag("usergroup") {
+            _ if arguments.get("gid").is_some() => {}
+            Some(false) => flags.push("--no-user-group".into()),
+            _ if accounts::gid(name)?.is_some() => flags.extend(["--gid".into(), name.into()]),
+            wanted => flags.extend(wanted.map(|_| "--user-group".into())),
         }
     }
     let is_missing =
@@ -74,6 +82,7 @@ pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resu
         if !flags.is_empty() {
             Command::tool(program, flags).args([name]).check()?;
         }
+        password_commands.into_iter().try_for_each(|command| command.check().map(drop))?;
         if let Some((home, user)) = missing_home.zip(User::from_name(name)?) {
             let walk = Walk { parents: Some(Attributes::default()), ..Walk::default() };
             let own = Attributes { uid: Some(user.uid.as_raw()), gid: Some(user.gid.as_raw()), mode: Some(0o700) };
@@ -84,11 +93,92 @@ pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resu
     })
 }
 
+/// The commands that put the user's line in `/etc/shadow` right. Passwords go by stdin, where `ps` does not show them.
+fn password_changes(name: &str, arguments: Arguments<'_>, predicted: &mut JsonMap) -> Result<Vec<Command>> {
+    // Each with its flag of `chage`, and its field.
+    const AGES: [(&str, &str, usize); 5] = [
+        ("mindays", "--mindays", 3),
+        ("maxdays", "--maxdays", 4),
+        ("warndays", "--warndays", 5),
+        ("inactdays", "--inactive", 6),
+        ("expire", "--expiredate", 7),
+    ];
+    if AGES
+        .iter()
+        .map(|(age, ..)| *age)
+        .chain(["password", "empty_password"])
+        .all(|argument| arguments.get(argument).is_none())
+    {
+        return Ok(Vec::new());
+    }
+    let line = Command::tool("getent", ["shadow", name]).run()?.stdout;
+    let (field, mut commands) = (|number: usize| line.split(':').nth(number), Vec::new());
+    let stored = field(1).unwrap_or("!");
+    let may_be_set = arguments.flag("enforce_password", true) || stored.trim_matches(['!', '*']).is_empty();
+    if arguments.flag("empty_password", false) {
+        commands.extend((!stored.is_empty()).then(|| Command::tool("passwd", ["--delete", name])));
+    } else if let Some(password) = arguments.text("password").filter(|_| may_be_set) {
+        let is_plain = arguments.flag("hash_password", false);
+        ensure!(
+            !password.contains(['\n', '\0']) && (is_plain || !password.contains(':')),
+            "the password is not one line, or is no hash"
+        );
+        if !if is_plain { hashes_to(&password, stored)? } else { password == stored } {
+            commands.push(
+                Command::tool("chpasswd", (!is_plain).then_some("--encrypted"))
+                    .input(&format!("{name}:{password}\n"))?,
+            );
+        }
+    }
+    predicted.extend((!commands.is_empty()).then(|| ("passwd".into(), "XXX-REDACTED-XXX".into())));
+    for (age, flag, number) in AGES {
+        let Some(days) = arguments.text(age) else { continue };
+        ensure!(days.parse::<i32>().is_ok(), "`{age}` must be a number of days");
+        if field(number).filter(|present| !present.is_empty()).unwrap_or("-1") != days {
+            commands.push(Command::tool("chage", [flag, &days, name]));
+            predicted.insert(age.into(), days.into());
+        }
+    }
+    Ok(commands)
+}
+
+/// Only the system's `crypt` knows every method. Debian always has Perl, and the Red Hat family has Python.
+fn hashes_to(password: &str, stored: &str) -> Result<bool> {
+    const PERL: &str = "chomp(($word, $hash) = <STDIN>); print crypt($word, $hash)";
+    const PYTHON: &str = "import ctypes, sys; crypt = ctypes.CDLL('libcrypt.so.2').crypt; crypt.restype = ctypes.c_char_p; \
+                          print(crypt(*sys.stdin.buffer.read().splitlines()).decode())";
+    if !stored.starts_with('$') {
+        return Ok(false);
+    }
+    let crypt = if which("perl").is_some() {
+        Command::tool("perl", ["-e", PERL])
+    } else {
+        Command::tool("python3", ["-c", PYTHON])
+    };
+    Ok(crypt.input(&format!("{password}\n{stored}\n"))?.check()? == stored)
+}
+
+pub(super) fn absent<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
+    context.host.require_whole_machine("users")?;
+    let (name, mut plan) = (task.name, Plan::default());
+    accounts::check_name(name)?;
+    if User::from_name(name)?.is_some() {
+        let flags = [("purge", "--remove"), ("force", "--force")]
+            .into_iter()
+            .filter(|(argument, _)| task.arguments.flag(argument, false));
+        plan.describe(name, "removed").run(Command::tool("userdel", flags.map(|(_, flag)| flag)).args([name]));
+    }
+    plan.about(format!("The user {name}"))
+}
+
 fn known_gid(context: &Context<'_>, group: &str) -> Result<Option<u32>> {
     accounts::check_name(group)?;
     let gid = accounts::gid(group)?;
     if gid.is_none() {
-        context.missing(format!("the group {group} does not exist; add a group.present state before this one"))?;
+        context.missing(
+            Thing::Account(group),
+            format!("the group {group} does not exist; add a group.present state before this one"),
+        )?;
     }
     Ok(gid)
 }

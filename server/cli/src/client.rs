@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
+use std::ops::ControlFlow;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -63,15 +64,15 @@ impl Client {
         &self,
         path: &str,
         body: &impl Serialize,
-        mut each: impl FnMut(T),
+        mut each: impl FnMut(T) -> ControlFlow<()>,
     ) -> Result<()> {
         let mut response = self.send(self.request(Method::POST, path).json(body)).await?;
         let mut unfinished = Vec::new();
         while let Some(piece) = response.chunk().await.map_err(|error| self.unreachable(&error))? {
             for part in piece.split_inclusive(|byte| *byte == b'\n') {
                 unfinished.extend_from_slice(part);
-                if part.ends_with(b"\n") {
-                    each(serde_json::from_slice(&std::mem::take(&mut unfinished))?);
+                if part.ends_with(b"\n") && each(serde_json::from_slice(&std::mem::take(&mut unfinished))?).is_break() {
+                    return Ok(());
                 }
             }
         }

@@ -17,7 +17,7 @@ use clap::{Parser, Subcommand};
 
 use self::client::Client;
 use self::commands::{
-    apply, call, catalog, check, destroy, dev, info, init, join, keys, local, secret, server, status, token,
+    apply, call, catalog, check, destroy, dev, info, init, jobs, join, keys, local, run, secret, server, status, token,
 };
 use self::directory::FleetDirectory;
 use self::output::Format;
@@ -85,6 +85,11 @@ enum Command {
     Status(status::Args),
     /// Run a function on machines, as `salt` does
     Call(call::Args),
+    /// Run a command on machines, with live output
+    Run(run::Args),
+    /// List, show and cancel what `call` and `run` started
+    #[command(subcommand)]
+    Jobs(jobs::Command),
     /// List the enrolled machines
     Members,
     /// List services, or the machines that have them
@@ -121,6 +126,8 @@ pub fn main() -> ExitCode {
             Command::Check(args) => with_compiler_stack(|| check::run(context, args)),
             Command::Call(args) if args.local.enabled => with_compiler_stack(|| local::run(context, args)),
             Command::Call(args) => block_on(call::run(context, args)),
+            Command::Run(args) => block_on(run::run(context, args)),
+            Command::Jobs(command) => block_on(jobs::run(context, command)),
             Command::Plan(scope) => block_on(apply::plan(context, scope)),
             Command::Apply(args) => block_on(apply::apply(context, args)),
             Command::Publish(scope) => block_on(apply::publish(context, scope)),

@@ -8,6 +8,7 @@ use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::identity::Fingerprint;
+use fleetd_shared::job::{Batch, JobId, Stream};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::service::Service;
@@ -163,12 +164,22 @@ pub struct Rollout {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
+    pub machines: Vec<NodeId>,
     pub vms: Vec<VmPlan>,
     /// The dry run of each machine whose key is accepted.
     pub states: BTreeMap<NodeId, Outcome>,
     pub warnings: Vec<Diagnostic>,
     /// Stands for the VM changes. `apply` refuses to go on if they are no longer these.
     pub digest: Digest,
+}
+
+impl Plan {
+    /// Covers what is to be changed, and not how far an unfinished operation has come.
+    pub fn digest_of<'a>(vms: impl IntoIterator<Item = &'a VmPlan>) -> Digest {
+        let intended: Vec<_> =
+            vms.into_iter().filter(|vm| vm.operation.is_some()).map(|vm| (&vm.id, vm.operation, &vm.spec)).collect();
+        Digest::of(serde_json::to_vec(&intended).unwrap_or_default())
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -209,17 +220,74 @@ pub struct CallRequest {
     pub call: Call,
     /// A working copy to use in place of each machine's revision.
     pub snapshot: Option<Digest>,
+    /// For each machine, from when its turn comes.
     pub timeout_ms: Option<u64>,
     #[serde(default)]
     pub force: bool,
+    /// After a failure in a batch, no further machine starts.
+    pub batch: Option<Batch>,
+    /// Asks for `Output` and `State` events.
+    #[serde(default)]
+    pub live: bool,
 }
 
-/// One line of a call's answer. `Started` comes first, then one `Returned` for each target.
+/// One line of a call's answer. `Started` comes first, and each target ends with one `Returned`.
+///
+/// A reader that falls behind gets no more `Output` or `State` from that machine. Its outcome still has everything.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CallEvent {
-    Started { targets: Vec<NodeId>, working_copy_differs: bool },
-    Returned { id: NodeId, outcome: Outcome },
+    /// A ping, or a question that changes nothing, is no job.
+    Started {
+        job: Option<JobId>,
+        targets: Vec<NodeId>,
+        working_copy_differs: bool,
+    },
+    /// Whole lines.
+    Output {
+        id: NodeId,
+        stream: Stream,
+        text: String,
+    },
+    State {
+        id: NodeId,
+        result: Box<StateResult>,
+    },
+    Returned {
+        id: NodeId,
+        outcome: Outcome,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct JobInfo {
+    pub id: JobId,
+    pub function: String,
+    /// For people to read: shortened, and with secrets masked.
+    pub arguments: String,
+    pub target: String,
+    pub author: String,
+    pub started: Timestamp,
+    pub cancelled: bool,
+    #[serde(flatten)]
+    pub tally: Tally,
+}
+
+/// A job's machines, by how far they are.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    pub awaited: usize,
+    pub succeeded: usize,
+    /// With those that were offline or skipped.
+    pub failed: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JobDetails {
+    #[serde(flatten)]
+    pub job: JobInfo,
+    /// `None` for a machine whose result is still awaited.
+    pub results: BTreeMap<NodeId, Option<Outcome>>,
 }
 
 /// What a job came to on one machine.
@@ -236,6 +304,8 @@ pub enum Outcome {
     Error(String),
     /// With the reason.
     NoAnswer(String),
+    /// The job was stopped before this machine's turn.
+    Skipped(String),
 }
 
 impl Outcome {
@@ -243,7 +313,7 @@ impl Outcome {
         match self {
             Self::Value { success, .. } => *success,
             Self::States(results) => !results.iter().any(StateResult::failed),
-            Self::Mistakes(_) | Self::Error(_) | Self::NoAnswer(_) => false,
+            Self::Mistakes(_) | Self::Error(_) | Self::NoAnswer(_) | Self::Skipped(_) => false,
         }
     }
 }
@@ -267,6 +337,7 @@ pub struct MachineStatus {
     pub agent: Option<Liveness>,
     pub revision: Option<u64>,
     pub last_run: Option<RunSummary>,
+    pub drift: Option<Drift>,
     /// What Prometheus is told to scrape.
     pub targets: Vec<String>,
     pub notes: Vec<String>,
@@ -308,6 +379,18 @@ pub struct RunSummary {
     pub failed: usize,
     /// The first few failures, or why nothing ran.
     pub errors: Vec<String>,
+}
+
+/// What the last check at the interval found.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Drift {
+    pub checked: Timestamp,
+    /// The number of states that were not as declared, or that could not be judged.
+    pub states: usize,
+    /// The first few of them.
+    pub ids: Vec<String>,
+    /// Whether the check also put them right.
+    pub enforced: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

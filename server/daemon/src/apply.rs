@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use fleetd_provision::plan::VmPlan;
 use fleetd_provision::vm::Family;
 use fleetd_shared::diagnostic::Diagnostic;
-use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::did_you_mean;
@@ -30,17 +28,18 @@ pub(crate) async fn plan(server: Arc<Server>, rollout: Rollout) -> Result<Plan> 
     let Checked { revision, machines, warnings } = check(&server, &rollout).await?;
     let vms = vms::plan(&server, &revision, &machines).await?;
     let is_new = |id: &NodeId| vms.iter().any(|vm| vm.id == *id && vm.operation.is_some() && vm.observed.is_none());
-    let enrolled = machines.into_iter().filter(|id| server.is_accepted(id) && !is_new(id)).collect();
-    let job =
-        Job { work: Work::Run(Run::highstate(true)), working_copy: Some(revision), timeout: limits::PREVIEW_TIME };
+    let enrolled = machines.iter().filter(|id| server.is_accepted(id) && !is_new(id)).cloned().collect();
+    let job = Job::new(Work::Run(Run::highstate(true)), Some(revision), limits::PREVIEW_TIME);
     let states = jobs::dispatch(server, enrolled, job).collect().await;
-    Ok(Plan { digest: digest_of(&vms), vms, states, warnings })
+    Ok(Plan { machines, digest: Plan::digest_of(&vms), vms, states, warnings })
 }
 
 pub(crate) async fn publish(server: Arc<Server>, rollout: Rollout, author: String) -> Result<Published> {
     let _turn = server.applying.lock().await;
     let checked = check(&server, &rollout).await?;
     let revision = move_machines(&server, rollout, &checked.machines, &author, false).await?;
+    // Nothing is due, but the intervals may be new.
+    checked.machines.iter().filter_map(|id| server.links.ready(id)).for_each(|link| link.converge.notify_one());
     server.revisions.keep(vms::revisions_in_use(&server)).await?;
     Ok(Published { revision, machines: checked.machines, warnings: checked.warnings })
 }
@@ -55,7 +54,7 @@ pub(crate) async fn apply(
     let Checked { revision, machines, warnings } = check(&server, &rollout).await?;
     let busy = vms::busy(&server);
     let vms = vms::plan(&server, &revision, &machines).await?;
-    if digest_of(&vms) != plan {
+    if Plan::digest_of(&vms) != plan {
         return Err(Error::Conflict("the VMs have changed since this plan was made; run `fleetd apply` again".into()));
     }
     let vms = vms::without_busy(vms, &busy)?;
@@ -73,13 +72,6 @@ async fn move_machines(server: &Server, rollout: Rollout, machines: &[NodeId], a
         only.map_or("the whole fleet".into(), |machines| fleetd_shared::text::counted(machines.len(), "machine"));
     log::info!("{author}: {} revision {revision} to {whom}", if run { "applied" } else { "published" });
     Ok(revision)
-}
-
-/// Covers what is to be changed, and not how far an unfinished operation has come.
-fn digest_of(vms: &[VmPlan]) -> Digest {
-    let intended: Vec<_> =
-        vms.iter().filter(|vm| vm.operation.is_some()).map(|vm| (&vm.id, vm.operation, &vm.spec)).collect();
-    Digest::of(serde_json::to_vec(&intended).unwrap_or_default())
 }
 
 async fn check(server: &Arc<Server>, rollout: &Rollout) -> Result<Checked> {

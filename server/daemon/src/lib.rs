@@ -12,6 +12,7 @@ pub mod jobs;
 mod keys;
 mod links;
 mod machines;
+mod metrics;
 pub mod revision;
 pub mod secrets;
 mod server;

@@ -13,7 +13,7 @@ use fleetd_store::Record;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::api::{Liveness, RunSummary};
+use crate::api::{Drift, Liveness, RunSummary};
 use crate::error::{Error, Result};
 use crate::revision::Revision;
 use crate::server::Server;
@@ -48,6 +48,8 @@ pub(crate) struct LastRun {
     /// The latest `apply` that this run answers.
     pub order: u64,
     pub summary: RunSummary,
+    /// A later run clears it.
+    pub drift: Option<Drift>,
 }
 
 impl Record for LastRun {

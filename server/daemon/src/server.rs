@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use crate::agent_binaries::AgentBinaries;
 use crate::config::Config;
 use crate::http;
-use crate::jobs::Published;
+use crate::jobs::{self, Ledger, Published};
 use crate::keys::Enrolment;
 use crate::links::{self, Links};
 use crate::machines::{Facts, LastRun};
@@ -42,6 +42,7 @@ pub(crate) struct Server {
     pub facts: Table<Facts>,
     pub runs: Table<LastRun>,
     pub mine: Table<Published>,
+    pub jobs: Ledger,
     pub vms: Table<VmRecord>,
     pub tokens: Table<ApiToken>,
     pub revisions: Revisions,
@@ -116,6 +117,7 @@ pub async fn start(mut config: Config) -> Result<Running> {
         facts: Table::load(&store, &changes).await?,
         runs: Table::load(&store, &changes).await?,
         mine: Table::load(&store, &changes).await?,
+        jobs: Ledger::load(&store).await?,
         vms: Table::load(&store, &changes).await?,
         tokens: Table::load(&store, &changes).await?,
         revisions: Revisions::load(&store, &changes, blobs.clone(), secrets_key.clone()).await?,
@@ -139,6 +141,7 @@ pub async fn start(mut config: Config) -> Result<Running> {
     tasks.spawn(http::serve_public(server.clone(), public));
     tasks.spawn(http::serve_admin(server.clone(), admin));
     vms::resume(&server);
+    jobs::resume(&server).await?;
     log::info!(
         "listening on {} and {}, with the key {}",
         server.config.listen,

@@ -73,6 +73,7 @@ fn machine(server: &Server, id: &NodeId) -> MachineStatus {
         agent: member.as_ref().map(|member| member.status),
         revision: assigned.as_ref().map(|assigned| assigned.number),
         last_run: last.as_ref().map(|last| last.summary.clone()),
+        drift: last.as_ref().and_then(|last| last.drift.clone()),
         targets: scraped.filter_map(|(member, service)| catalog::target_of(member, service)).collect(),
         notes,
     }

@@ -37,6 +37,11 @@ pub(crate) struct Argument {
 }
 
 impl Declaration {
+    /// Like `file.managed`.
+    pub fn full_function(&self) -> String {
+        format!("{}.{}", self.module, self.function)
+    }
+
     pub fn argument(&self, name: &str) -> Option<&Node> {
         self.arguments.get(name).map(|argument| &argument.value).filter(|value| !value.is_null())
     }

@@ -1,12 +1,13 @@
 //! What states do to each other before they are ordered: `extend`, the `_in` requisites, `use` and `exclude`.
 
 use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::signatures::is_requisite;
 use fleetd_shared::text::{closest, glob_matches};
 use fleetd_shared::yaml::{Kind, Node};
 use serde_json::json;
 
 use crate::declaration::{Argument, Declaration};
-use crate::order::{Finder, ORDERING};
+use crate::finder::Finder;
 
 /// The states of some SLS files as they are written: each file's own first, then those of its includes.
 #[derive(Default)]
@@ -18,11 +19,6 @@ pub(crate) struct High {
 }
 
 const MOST_REPEATS: usize = 100;
-
-fn is_requisite(argument: &str) -> bool {
-    let name = argument.trim_end_matches("_in");
-    name == "use" || name == "listen" || ORDERING.iter().any(|(known, _)| *known == name)
-}
 
 impl High {
     pub fn resolve(mut self, warnings: &mut Vec<Diagnostic>) -> Result<Vec<Declaration>, Diagnostic> {

@@ -6,12 +6,14 @@
 mod compiled;
 mod data;
 mod declaration;
+mod finder;
 mod high;
 mod jinja;
 mod order;
 mod pillar;
 mod shapes;
 mod sls;
+mod supply;
 mod survey;
 pub mod target;
 mod template;
@@ -31,13 +33,14 @@ use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::Node;
 use serde_json::{Value, json};
 
-pub use self::compiled::{Body, Compiled};
+pub use self::compiled::Compiled;
 pub use self::data::Data;
 use self::high::High;
 pub use self::jinja::{Dialect, Vocabulary, vocabulary};
 use self::jinja::{Powers, Renderer, Templates};
 use self::order::Ordered;
 pub use self::pillar::PillarRules;
+pub use self::supply::Body;
 use self::template::Template;
 
 /// Compiling recurses as deeply as the limits allow, so it needs a thread with this much stack.
@@ -214,8 +217,8 @@ impl Compiler {
         let (renderer, pillar) = self.renderer(subject, answers)?;
         let mut shown = JsonMap::new();
         for Ordered { declaration: state, .. } in as_shown(&renderer, subject, &pillar, selection)? {
-            let is_managed = (&*state.module, &*state.function) == ("file", "managed");
-            let Some(template) = is_managed.then(|| Template::of(&state, &self.states, &pillar).transpose()).flatten()
+            let is_managed = state.full_function() == "file.managed";
+            let Some(template) = is_managed.then(|| Template::of(&state, &renderer, &pillar).transpose()).flatten()
             else {
                 continue;
             };

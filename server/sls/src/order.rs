@@ -8,12 +8,13 @@ use std::collections::{BinaryHeap, HashMap};
 
 use fleetd_shared::diagnostic::{Diagnostic, Location};
 use fleetd_shared::state::{Requisite, RequisiteKind};
-use fleetd_shared::text::{closest, did_you_mean, glob_matches, is_glob};
-use fleetd_shared::yaml::{Kind, Node, Scalar};
+use fleetd_shared::text::did_you_mean;
+use fleetd_shared::yaml::{Node, Scalar};
 use indexmap::IndexMap;
 
 use crate::Stop;
 use crate::declaration::{self, Declaration};
+use crate::finder::Finder;
 use crate::high::add_requisites;
 
 /// The requisites that affect order, each with its weight in borrowing one.
@@ -42,12 +43,14 @@ pub(crate) struct Ordered {
     /// In [`STEPS`].
     pub order: i64,
     pub prereq: Prereq,
+    /// Mistakes that fail this state alone.
+    pub mistakes: Vec<Diagnostic>,
 }
 
 impl Ordered {
     /// For a state that is looked at apart from any other.
     pub fn alone(declaration: Declaration) -> Self {
-        Self { declaration, requisites: Vec::new(), order: 0, prereq: Prereq::default() }
+        Self { declaration, requisites: Vec::new(), order: 0, prereq: Prereq::default(), mistakes: Vec::new() }
     }
 }
 
@@ -83,8 +86,7 @@ pub(crate) struct Prereq {
 
 #[derive(Clone)]
 struct Edge {
-    kind: Option<RequisiteKind>,
-    is_prereq: bool,
+    kind: RequisiteKind,
     weight: u8,
     at: Location,
 }
@@ -133,26 +135,72 @@ pub(crate) fn sort(declarations: Vec<Declaration>) -> Result<Vec<Ordered>, Stop>
     let mut awaited = vec![0; states.len()];
     followers.iter().flat_map(IndexMap::keys).for_each(|follower| awaited[*follower] += 1);
     let mut ready: BinaryHeap<_> = (0..states.len()).filter(|index| awaited[*index] == 0).map(priority).collect();
-    let mut requisites = vec![Vec::new(); states.len()];
-    let (mut ordered, mut run) = (Vec::new(), 0);
+    let mut sequence = Vec::new();
     while let Some(Reverse((.., index))) = ready.pop() {
-        for (follower, edges) in &followers[index] {
-            requisites[*follower]
-                .extend(edges.iter().filter_map(|edge| Some(Requisite { kind: edge.kind?, state: run })));
+        for follower in followers[index].keys() {
             awaited[*follower] -= 1;
             ready.extend((awaited[*follower] == 0).then(|| priority(*follower)));
         }
-        ordered.push(Ordered {
-            declaration: states[index].clone(),
-            requisites: std::mem::take(&mut requisites[index]),
-            order: own(index),
-            prereq: prereqs[index],
-        });
-        run += usize::from(!prereqs[index].is_trial);
+        sequence.push(index);
     }
-    match awaited.iter().position(|count| *count > 0) {
-        Some(stuck) => Err(cycle(&states, &followers, &awaited, stuck).into()),
-        None => Ok(ordered),
+    if let Some(stuck) = awaited.iter().position(|count| *count > 0) {
+        return Err(cycle(&states, &followers, &awaited, stuck).into());
+    }
+    let real: Vec<usize> = sequence.iter().copied().filter(|index| !prereqs[*index].is_trial).collect();
+    let (mut requisites, mut mistakes) = (requisites(&real, &followers), vec![Vec::new(); states.len()]);
+    add_listeners(&states[..real.len()], &real, &mut requisites, &mut mistakes);
+    let ordered = sequence.into_iter().map(|index| Ordered {
+        declaration: states[index].clone(),
+        requisites: std::mem::take(&mut requisites[index]),
+        order: own(index),
+        prereq: prereqs[index],
+        mistakes: std::mem::take(&mut mistakes[index]),
+    });
+    Ok(ordered.collect())
+}
+
+/// Where each state stands in the run. Trials come last among the states, and have no place.
+fn places(run: &[usize]) -> Vec<usize> {
+    let mut places = vec![0; run.len()];
+    run.iter().enumerate().for_each(|(place, index)| places[*index] = place);
+    places
+}
+
+/// A `prereq` names the later state, which in turn requires the one that asks.
+fn requisites(run: &[usize], followers: &Followers) -> Vec<Vec<Requisite>> {
+    let (places, mut requisites) = (places(run), vec![Vec::new(); followers.len()]);
+    for first in run.iter().copied() {
+        for (then, edges) in followers[first].iter().filter(|(then, _)| **then < run.len()) {
+            for Edge { kind, .. } in edges {
+                let is_prereq = *kind == RequisiteKind::Prereq;
+                requisites[first].extend(is_prereq.then_some(Requisite { kind: *kind, state: places[*then] }));
+                let kind = if is_prereq { RequisiteKind::Require } else { *kind };
+                requisites[*then].push(Requisite { kind, state: places[first] });
+            }
+        }
+    }
+    requisites
+}
+
+/// `listen` has no say in the order, and as in Salt a target that does not exist stops no other state.
+fn add_listeners(
+    states: &[Declaration],
+    run: &[usize],
+    requisites: &mut [Vec<Requisite>],
+    mistakes: &mut [Vec<Diagnostic>],
+) {
+    let (finder, places) = (Finder::new(states), places(run));
+    for (index, state) in states.iter().enumerate() {
+        for name in ["listen", "listen_in"] {
+            for item in state.argument(name).map_or(&[][..], Node::items) {
+                for other in
+                    finder.find(item, index).map_err(|mistake| mistakes[index].push(mistake)).unwrap_or_default()
+                {
+                    let (listener, heard) = if name == "listen" { (index, other) } else { (other, index) };
+                    requisites[listener].push(Requisite { kind: RequisiteKind::Listen, state: places[heard] });
+                }
+            }
+        }
     }
 }
 
@@ -178,13 +226,12 @@ fn followers(states: &[Declaration]) -> Result<Followers, Stop> {
                 for other in finder.find(item, index).map_err(|mistake| mistakes.push(mistake)).unwrap_or_default() {
                     let (first, then) = if *name == "prereq" { (index, other) } else { (other, index) };
                     let edge = Edge {
-                        kind: RequisiteKind::parse(name),
-                        is_prereq: *name == "prereq",
+                        kind: RequisiteKind::parse(name).unwrap_or(RequisiteKind::Require),
                         weight: *weight,
                         at: item.at.clone(),
                     };
                     let edges = followers[first].entry(then).or_default();
-                    if edges.last().is_none_or(|last| (last.weight, last.is_prereq) != (edge.weight, edge.is_prereq)) {
+                    if edges.last().is_none_or(|last| (last.weight, last.kind) != (edge.weight, edge.kind)) {
                         edges.push(edge);
                     }
                 }
@@ -200,8 +247,9 @@ fn add_trials(states: &mut Vec<Declaration>, followers: &mut Followers) -> Vec<P
     let mut prereqs = vec![Prereq::default(); states.len()];
     let mut trials: IndexMap<usize, IndexMap<usize, Vec<Edge>>> = IndexMap::new();
     for (asker, after) in followers.iter().enumerate() {
-        for (asked, edge) in
-            after.iter().filter_map(|(asked, edges)| Some((*asked, edges.iter().find(|edge| edge.is_prereq)?)))
+        for (asked, edge) in after
+            .iter()
+            .filter_map(|(asked, edges)| Some((*asked, edges.iter().find(|edge| edge.kind == RequisiteKind::Prereq)?)))
         {
             (prereqs[asker].asks, prereqs[asked].is_asked) = (true, true);
             trials.entry(asked).or_default().insert(asker, vec![Edge { weight: WEIGHT, ..edge.clone() }]);
@@ -210,7 +258,7 @@ fn add_trials(states: &mut Vec<Declaration>, followers: &mut Followers) -> Vec<P
     for after in followers.iter_mut() {
         let copy = |(asked, edges): (&usize, &Vec<Edge>)| {
             let trial = states.len() + trials.get_index_of(asked)?;
-            Some((trial, edges.clone())).filter(|_| edges.iter().all(|edge| !edge.is_prereq))
+            Some((trial, edges.clone())).filter(|_| edges.iter().all(|edge| edge.kind != RequisiteKind::Prereq))
         };
         let copies: Vec<_> = after.iter().filter_map(copy).collect();
         after.extend(copies);
@@ -239,81 +287,5 @@ fn cycle(states: &[Declaration], followers: &Followers, awaited: &[usize], stuck
                 .error(format!("these states need each other: {}", ids.join(" → ")))
                 .hint("remove one of the requisites");
         }
-    }
-}
-
-/// Finds the states that a requisite names.
-pub(crate) struct Finder<'a> {
-    states: &'a [Declaration],
-    by_id_or_name: HashMap<&'a str, Vec<usize>>,
-}
-
-impl<'a> Finder<'a> {
-    pub fn new(states: &'a [Declaration]) -> Self {
-        let mut by_id_or_name: HashMap<&str, Vec<usize>> = HashMap::new();
-        for (index, state) in states.iter().enumerate() {
-            let listed = state.argument("names").map_or(&[][..], Node::items).iter().filter_map(Node::as_text);
-            for key in listed.chain([state.name.as_str()]).filter(|name| *name != state.id).chain([state.id.as_str()]) {
-                by_id_or_name.entry(key).or_default().push(index);
-            }
-        }
-        Self { states, by_id_or_name }
-    }
-
-    /// For the `_in` forms, where an ID beats a name, and `sls:` does not reach into includes.
-    pub fn find_declared(&self, item: &Node, asking: usize) -> Result<Vec<usize>, Diagnostic> {
-        let (module, wanted) = target_of(item)?;
-        let mut found = self.find(item, asking)?;
-        let is_exact = |index: &usize| {
-            *wanted == *if module == "sls" { &self.states[*index].sls } else { &self.states[*index].id }
-        };
-        if found.iter().any(is_exact) || (module == "sls" && !is_glob(wanted)) {
-            found.retain(is_exact);
-        }
-        Ok(found)
-    }
-
-    /// A pattern never matches the state that asks.
-    fn find(&self, item: &Node, asking: usize) -> Result<Vec<usize>, Diagnostic> {
-        let (module, wanted) = target_of(item)?;
-        let in_module = |index: &usize| module == "id" || self.states[*index].module == module;
-        let others = || (0..self.states.len()).filter(|index| *index != asking);
-        let exact = self.by_id_or_name.get(wanted).map_or(&[][..], Vec::as_slice);
-        let in_file =
-            |state: &Declaration| state.included_from.iter().chain([&state.sls]).any(|sls| glob_matches(wanted, sls));
-        let mut found: Vec<usize> = match module {
-            "sls" => others().filter(|index| in_file(&self.states[*index])).collect(),
-            _ => exact.iter().copied().filter(in_module).collect(),
-        };
-        if found.is_empty() && is_glob(wanted) {
-            let matches = |state: &Declaration| glob_matches(wanted, &state.id) || glob_matches(wanted, &state.name);
-            found = others().filter(in_module).filter(|index| matches(&self.states[*index])).collect();
-        }
-        if !found.is_empty() || wanted.is_empty() || (module == "sls" && is_glob(wanted)) {
-            return Ok(found);
-        }
-        let near =
-            closest(wanted, self.states.iter().map(|state| if module == "sls" { &state.sls } else { &state.id }));
-        let hint = match (exact.first(), near) {
-            (Some(other), _) => format!("did you mean `{}: {wanted}`?", self.states[*other].module),
-            (None, Some(near)) => format!("did you mean `{near}`?"),
-            (None, None) => "declare that state, or `include` the file that does".into(),
-        };
-        Err(item.error(format!("no state matches the requisite `{module}: {wanted}`")).hint(hint))
-    }
-}
-
-/// Reads `module: id-or-name`, `sls: name` or a bare ID.
-fn target_of(item: &Node) -> Result<(&str, &str), Diagnostic> {
-    match &item.kind {
-        Kind::Map(entries) if entries.len() == 1 => {
-            let (module, wanted) = &entries[0];
-            Ok((
-                module.text()?.split('.').next().unwrap_or_default(),
-                wanted.text().map(|_| wanted.as_text().unwrap_or_default())?,
-            ))
-        }
-        Kind::Map(_) => Err(item.error("a requisite names one state").hint("start each with `- `")),
-        _ => Ok(("id", item.text()?)),
     }
 }

@@ -17,24 +17,28 @@ pub(crate) struct Sources {
     pub candidates: Vec<String>,
     /// Where the last candidate is in the tree, if it is.
     pub path: Option<String>,
+    /// From an entry like `URL: HASH`.
+    pub hash: Option<String>,
 }
 
 impl Sources {
-    pub fn choose(templates: &Templates, source: &Node, exists: impl Fn(&str) -> bool) -> Result<Self, Diagnostic> {
-        let (mut candidates, mut missing) = (Vec::new(), None);
+    pub fn choose(templates: &Templates, source: &Node) -> Result<Self, Diagnostic> {
+        let (mut candidates, mut missing, mut hash) = (Vec::new(), None, None);
         for item in source.items() {
-            let url = item.text()?;
-            match tree_path(url, |message| item.error(message))? {
-                Some(path) if exists(&path) => {
-                    candidates.push(url.into());
-                    return Ok(Self { candidates, path: Some(path) });
+            let with_hash = item.entries().ok().and_then(<[_]>::first);
+            hash = hash.or(with_hash.map(|(_, hash)| hash.string()).transpose()?);
+            let item = with_hash.map_or(item, |(url, _)| url);
+            match tree_path(item.text()?, |message| item.error(message))? {
+                Some(path) if templates.contains(&path) => {
+                    candidates.push(item.string()?);
+                    return Ok(Self { candidates, path: Some(path), hash });
                 }
                 Some(path) => missing = missing.or(Some((item, path))),
-                None => candidates.push(url.into()),
+                None => candidates.push(item.string()?),
             }
         }
         let Some((first, path)) = missing.filter(|_| candidates.is_empty()) else {
-            return Ok(Self { candidates, path: None });
+            return Ok(Self { candidates, path: None, hash });
         };
         let near = closest(&path, templates.paths()).map(|near| format!("did you mean `salt://{near}`?"));
         let hint = near.unwrap_or_else(|| format!("create {}{path}", templates.root()));
@@ -46,6 +50,7 @@ impl Sources {
 pub(crate) struct Template {
     text: Text,
     variables: Data,
+    renders: u8,
 }
 
 #[derive(Clone)]
@@ -56,18 +61,18 @@ enum Text {
 
 impl Template {
     /// `None` if the state asks for no template, or has nothing to render.
-    pub fn of(state: &Declaration, templates: &Templates, pillar: &Data) -> Result<Option<Self>, Diagnostic> {
-        let Some(engine) = engine(state)? else { return Ok(None) };
-        let Some(source) = state.argument("source") else {
+    pub fn of(state: &Declaration, renderer: &Renderer, pillar: &Data) -> Result<Option<Self>, Diagnostic> {
+        const RENDERING: &[&str] = &["file.managed", "file.append", "file.prepend", "file.blockreplace", "cmd.script"];
+        let wanted = RENDERING.contains(&state.full_function().as_str()).then(|| engine(state)).transpose()?;
+        let Some(engine) = wanted.flatten() else { return Ok(None) };
+        let Some(source) = source(state) else {
             let newline = state.argument("contents_newline").map_or(Ok(true), Node::flag)?;
             let ended = |text: String| if newline && !text.ends_with('\n') { text + "\n" } else { text };
-            let Some(lines) = contents(state, pillar)? else { return Ok(None) };
-            return Ok(Some(Self {
-                text: Text::Inline(ended(lines.join("\n"))),
-                variables: given(state, Map::new())?,
-            }));
+            let Some(lines) = contents(state, renderer, pillar)? else { return Ok(None) };
+            let (text, variables) = (Text::Inline(ended(lines.join("\n"))), given(state, Map::new())?);
+            return Ok(Some(Self { text, variables, renders: 0 }));
         };
-        let Sources { candidates, path } = Sources::choose(templates, source, |path| templates.contains(path))?;
+        let Sources { candidates, path, .. } = Sources::choose(renderer.templates(), &source)?;
         let not_in_tree = || {
             let refusal = engine.error("only a salt:// source can be a template").lacking("templates outside the tree");
             refusal.hint("move the file into the state tree")
@@ -78,7 +83,7 @@ impl Template {
 
     /// The template at `path`, which is to become the file `name`.
     pub fn of_file(state: &Declaration, path: String, name: &str, source: &str) -> Result<Self, Diagnostic> {
-        let signature = StateSignature::find(&format!("{}.{}", state.module, state.function));
+        let signature = StateSignature::find(&state.full_function());
         let is_extra = |name: &str| signature.is_some_and(|signature| signature.standing(name) == Standing::Unknown);
         let mut variables = Map::new();
         for (name, argument) in state.arguments.iter().filter(|(name, _)| is_extra(name)) {
@@ -90,7 +95,13 @@ impl Template {
         let mode = state.argument("mode").and_then(|mode| Mode::parse(mode.as_text()?).ok());
         let mode = mode.map_or(Data::Null, |mode| Data::Text(mode.to_string()));
         variables.extend([("name".into(), name.into()), ("source".into(), source.into()), ("mode".into(), mode)]);
-        Ok(Self { text: Text::File(path), variables: given(state, variables)? })
+        Ok(Self { text: Text::File(path), variables: given(state, variables)?, renders: 0 })
+    }
+
+    /// Counts one render that the machine asked for, and says whether it was the last that it may.
+    pub fn is_spent(&mut self) -> bool {
+        self.renders += 1;
+        self.renders > 1
     }
 
     pub fn render(&self, renderer: &Renderer) -> Result<String, Stop> {
@@ -106,8 +117,20 @@ impl Template {
     }
 }
 
-/// The `template` argument, if it asks for one.
+/// A script's `name` stands for its source.
+pub(crate) fn source(state: &Declaration) -> Option<Node> {
+    let name = || Node::from_json_at(&state.name.as_str().into(), &state.at);
+    state.argument("source").cloned().or_else(|| (state.full_function() == "cmd.script").then(name))
+}
+
+/// Where a template is asked for, if one is. Text that is added to a file from the tree is one unless told otherwise.
 pub(crate) fn engine(state: &Declaration) -> Result<Option<&Node>, Diagnostic> {
+    let adds_text = ["append", "prepend", "blockreplace"].contains(&state.function.as_str());
+    if adds_text && !state.arguments.contains_key("template") {
+        return Ok(state
+            .argument("source")
+            .filter(|source| source.as_text().is_some_and(|url| url.starts_with("salt://"))));
+    }
     let Some(engine) = state.argument("template").filter(|engine| engine.flag() != Ok(false)) else { return Ok(None) };
     match engine.text()? {
         "" => Ok(None),
@@ -130,24 +153,36 @@ fn given(state: &Declaration, mut variables: Map) -> Result<Data, Diagnostic> {
     Ok(Data::Map(Box::new(variables)))
 }
 
-/// The lines of `contents`, or those that `contents_pillar` names.
-pub(crate) fn contents(state: &Declaration, pillar: &Data) -> Result<Option<Vec<String>>, Diagnostic> {
+/// The lines of `contents`, or those that `contents_pillar` or `contents_grains` names.
+pub(crate) fn contents(
+    state: &Declaration,
+    renderer: &Renderer,
+    pillar: &Data,
+) -> Result<Option<Vec<String>>, Diagnostic> {
     let lines = |data: &Data| match data {
         Data::List(items) => items.iter().map(Data::to_string).collect(),
         other => vec![other.to_string()],
     };
-    let Some(keys) = state.argument("contents_pillar") else {
-        let written = state.argument("contents").filter(|contents| !matches!(contents.kind, Kind::Map(_)));
-        return written.map(|contents| Data::from_node(contents).map(|data| lines(&data))).transpose();
+    let (store, data, keys) = match (state.argument("contents_pillar"), state.argument("contents_grains")) {
+        (Some(keys), _) => ("pillar", pillar, keys),
+        (_, Some(keys)) => ("grains", &renderer.grains(), keys),
+        _ => {
+            let written = state.argument("contents").filter(|contents| !matches!(contents.kind, Kind::Map(_)));
+            return written.map(|contents| Data::from_node(contents).map(|data| lines(&data))).transpose();
+        }
     };
     let delimiter = state.argument("contents_delimiter").map_or(Ok(":"), Node::text)?;
     let mut all = Vec::new();
     for key in keys.items() {
-        let found = key.text()?.split(delimiter).try_fold(pillar, Data::get);
-        all.extend(lines(found.filter(|found| !matches!(found, Data::Map(_) | Data::Null)).ok_or_else(|| {
-            let missing = key.error(format!("the pillar has no text under `{}`", key.as_text().unwrap_or_default()));
-            missing.hint("set it in a pillar file that pillar/top.sls gives this machine").undefined()
-        })?));
+        let found = key.text()?.split(delimiter).try_fold(data, Data::get);
+        all.extend(lines(
+            found.filter(|found| !matches!(found, Data::Map(_) | Data::Null)).ok_or_else(|| not_in(store, key))?,
+        ));
     }
     Ok(Some(all))
+}
+
+pub(crate) fn not_in(store: &str, key: &Node) -> Diagnostic {
+    let missing = key.error(format!("there is no such value in the {store}: `{}`", key.as_text().unwrap_or_default()));
+    missing.hint(format!("see what this machine has with `fleetd call ID {store}.items`")).undefined()
 }

@@ -173,9 +173,9 @@ fn a_question_for_the_host_stops_the_compile_or_defers_the_template() {
     };
     let answers = answered(compile_with(&files, &Answers::default()).err().unwrap(), "early");
     let mut compiled = compile_with(&files, &answers).unwrap();
-    assert_eq!((ids(&compiled).as_str(), compiled.states[1].source), ("early /a", Some(Supply::Deferred)));
-    let answers = answered(compiled.render_deferred(1, &Answers::default()).unwrap_err(), "late");
-    let content = compiled.render_deferred(1, &answers).unwrap();
+    assert_eq!((ids(&compiled).as_str(), compiled.states[1].source), ("early /a", Some(Supply::Deferred(0))));
+    let answers = answered(compiled.render_deferred(0, &Answers::default()).unwrap_err(), "late");
+    let content = compiled.render_deferred(0, &answers).unwrap();
     assert_eq!(rendered(&compiled, content), "late");
 }
 

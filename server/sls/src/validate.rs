@@ -3,7 +3,8 @@
 use fleetd_shared::JsonMap;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::service::Service;
-use fleetd_shared::signatures::{REQUISITES, STATES, Standing, StateSignature};
+use fleetd_shared::signatures::{FunctionSignature, STATES, Standing, StateSignature, is_requisite};
+use fleetd_shared::state::module_calls;
 use fleetd_shared::text::closest;
 
 use crate::Data;
@@ -19,7 +20,7 @@ pub(crate) fn arguments(
     is_variable: &dyn Fn(&str) -> bool,
     findings: &mut Vec<Diagnostic>,
 ) -> JsonMap {
-    let function = format!("{}.{}", state.module, state.function);
+    let function = state.full_function();
     let Some(signature) = StateSignature::find(&function) else {
         let unknown = match templates.python_module("_states", &function) {
             Some(file) => no_python(&state.at, &format!("`{function}` is in {file}")),
@@ -36,7 +37,7 @@ pub(crate) fn arguments(
     let mut arguments = JsonMap::new();
     for (name, argument) in &state.arguments {
         match signature.standing(name) {
-            _ if name == "name" || name == "order" || REQUISITES.contains(&name.as_str()) => {}
+            _ if name == "name" || name == "order" || is_requisite(name) => {}
             Standing::Known(kind) => {
                 let value = Data::from_node(&argument.value).map(|data| data.to_json());
                 let checked = value.and_then(|value| match kind.check(&value) {
@@ -67,8 +68,10 @@ pub(crate) fn arguments(
 
 fn by_function(function: &str, state: &Declaration, arguments: &JsonMap) -> Option<Diagnostic> {
     let at = |argument: &str| state.argument(argument).map_or(&state.at, |value| &value.at);
-    let given: Vec<&str> =
-        ["source", "contents", "contents_pillar"].into_iter().filter(|name| state.argument(name).is_some()).collect();
+    let given: Vec<&str> = ["source", "contents", "contents_pillar", "contents_grains"]
+        .into_iter()
+        .filter(|name| state.argument(name).is_some())
+        .collect();
     match function {
         "catalog.registered" => {
             let error = Service::from_state(&state.name, arguments).err()?;
@@ -84,7 +87,18 @@ fn by_function(function: &str, state: &Declaration, arguments: &JsonMap) -> Opti
                 .error("cmd.run with `watch` runs every time, not only after a change");
             Some(warning.hint("use `onchanges`").into_warning())
         }
-        "file.managed" | "file.directory" | "archive.extracted" if !state.name.starts_with('/') => {
+        "module.run" | "module.wait" => module_calls(&state.name, arguments).iter().find_map(|call| {
+            let (name, at) = (&call.function, at(&call.function));
+            match FunctionSignature::find_on_host(name) {
+                Some(signature) => Some(at.explain(&signature.bind(call).err()?)),
+                None => {
+                    let unknown =
+                        at.error(format!("fleetd has no function `{name}`")).lacking(format!("the function {name}"));
+                    Some(unknown.hint("docs/functions.md lists the functions"))
+                }
+            }
+        }),
+        _ if ["file", "archive", "ini"].contains(&state.module.as_str()) && !state.name.starts_with('/') => {
             Some(at("name").error(format!("`{}` is not an absolute path", state.name)).hint("add `- name: /the/path`"))
         }
         "file.managed" if given.len() > 1 => {

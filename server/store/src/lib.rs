@@ -2,12 +2,14 @@
 
 mod blobs;
 mod embedded;
+mod shelf;
 mod table;
 
 use async_trait::async_trait;
 
 pub use self::blobs::{Blobs, Upload};
 pub use self::embedded::SledStore;
+pub use self::shelf::Shelf;
 pub use self::table::{Record, Table};
 
 #[derive(Debug, Clone, thiserror::Error)]

@@ -74,9 +74,7 @@ impl<R: Record> Table<R> {
         if record.as_ref() == before.as_deref() {
             return Ok(outcome);
         }
-        let json =
-            record.as_ref().map(|record| serde_json::to_vec(&Envelope { version: R::VERSION, record })).transpose();
-        let json = json.map_err(|error| StoreError::Backend(error.to_string()))?;
+        let json = record.as_ref().map(encode).transpose()?;
         let (store, records, changes, key) =
             (self.store.clone(), self.records.clone(), self.changes.clone(), key.clone());
         // In a task of its own, so that a caller who gives up cannot leave memory behind the disk.
@@ -102,7 +100,12 @@ impl<R: Record> Table<R> {
     }
 }
 
-fn decode<R: Record>(key: &str, json: &[u8]) -> Result<(R::Key, Arc<R>), StoreError> {
+pub(crate) fn encode<R: Record>(record: &R) -> Result<Vec<u8>, StoreError> {
+    serde_json::to_vec(&Envelope { version: R::VERSION, record })
+        .map_err(|error| StoreError::Backend(error.to_string()))
+}
+
+pub(crate) fn decode<R: Record>(key: &str, json: &[u8]) -> Result<(R::Key, Arc<R>), StoreError> {
     let name = || format!("{}/{key}", R::TABLE);
     let damaged = |cause: String| StoreError::Damaged { name: name(), cause };
     let head: Envelope<serde::de::IgnoredAny> =

@@ -1,7 +1,7 @@
 //! What travels between an agent and its server.
 //!
-//! The agent opens one control stream, and the server opens one stream for each job. No message names its sender or
-//! its job: the connection's key and the stream say that, so one agent cannot speak for another.
+//! The agent opens one control stream, and the server opens one stream for each job. No message from an agent
+//! names its sender or its job: the connection's key and the stream say that, so one agent cannot speak for another.
 //!
 //! bincode is not self-describing. Within a protocol version, variants may only be appended and fields never change.
 //! Anything open-ended travels as [`Json`].
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 pub use self::codec::{WireError, receive, receive_within, send};
 use crate::JsonMap;
 use crate::digest::{Content, Digest};
+use crate::job::{JobId, JobStart, Stream};
 use crate::names::NodeId;
 use crate::secret::Secret;
 use crate::service::ServiceReport;
@@ -73,10 +74,20 @@ pub enum Request {
     File(Result<u64, String>),
     /// Answers [`Reply::Render`].
     Rendered(Result<Content, String>),
+    /// Comes before a `Call` or a `BeginRun` that must happen at most once, and whose result the agent holds.
+    Job(JobStart),
+    /// Asks for a job's results again, once it has ended. A job that has not begun by now never will.
+    Collect(JobId),
+    /// Like the next, it is answered by the end of the stream.
+    Cancel(JobId),
+    /// The server has stored this job's result.
+    Forget(JobId),
+    /// Answered by [`Reply::Ready`], with no run after it.
+    Grains,
 }
 
 /// From the agent, on a job's stream.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Reply {
     Returned(Json<Returned>),
     Ready {
@@ -84,12 +95,14 @@ pub enum Reply {
     },
     /// Asks for a file that one of this run's states names.
     Need(Digest),
-    /// Asks for the template of the state with this index to be rendered now.
+    /// Asks for the template with this number to be rendered now.
     Render(u32),
     Result(Json<StateResult>),
     Finished(Json<ServiceReport>),
     /// The job could not be started.
     Failed(String),
+    /// Whole lines, as they come.
+    Output(Stream, String),
 }
 
 /// Why a link was closed. It travels as QUIC's close code.
@@ -137,7 +150,7 @@ impl Farewell {
 }
 
 /// A `T` as JSON text, so that it can gain fields, and so that its depth is bounded when it is read.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Json<T>(String, #[serde(skip)] PhantomData<fn() -> T>);
 
 impl<T: Serialize + DeserializeOwned> Json<T> {

@@ -9,6 +9,7 @@ use fleetd_daemon::api::{
     ApplyRequest, Info, KeyAction, KeyInfo, KeyState, MachineStatus, Outcome, Plan, Published, RevisionInfo, Rollout,
     Stage,
 };
+use fleetd_shared::job::Batch;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::counted;
 use fleetd_shared::units::{parse_duration, show_duration};
@@ -45,6 +46,9 @@ pub struct Args {
     /// Stop waiting after this long; the server carries on
     #[arg(long, default_value = "30m", value_parser = parse_duration)]
     timeout: Duration,
+    /// Move this many machines at a time, like 5 or 10%. After a failure the rest keep their revision
+    #[arg(short, long, value_name = "N|N%")]
+    batch: Option<Batch>,
 }
 
 pub(super) async fn send_directory(
@@ -104,18 +108,16 @@ pub async fn apply(context: &Context, args: Args) -> Result<()> {
     let rollout = send_directory(context, &client, args.scope).await?;
     let plan: Plan = client.post("/v1/plan", &rollout).await?;
     output::diagnostics(&plan.warnings);
-    let show = if context.out == Format::Text { output::data } else { output::progress };
+    let show = if context.out == Format::Json { output::progress } else { output::data };
     show(&output::plan::text(&plan));
     terminal::confirm("Apply this?", args.yes || output::plan::is_empty(&plan))?;
 
-    let Published { revision, machines, .. } =
-        client.post("/v1/apply", &ApplyRequest { rollout, plan: plan.digest }).await?;
-    let machines = wait(&client, machines, &plan, args.timeout).await?;
-    // A host that has never joined is not this command's to wait for.
-    let unready = machines.iter().filter(|machine| {
-        machine.stage != Stage::Ready && (machine.vm.is_some() || machine.key == Some(KeyState::Accepted))
-    });
-    let mut unready: BTreeSet<&NodeId> = unready.map(|machine| &machine.id).collect();
+    let (revision, machines) = match args.batch.filter(|_| !plan.machines.is_empty()) {
+        Some(batch) => in_batches(&client, rollout, &plan, batch, args.timeout).await?,
+        None => move_and_wait(&client, ApplyRequest { rollout, plan: plan.digest }, &plan, args.timeout).await?,
+    };
+    let mut unready: BTreeSet<&NodeId> =
+        machines.iter().filter(|machine| is_unready(machine)).map(|machine| &machine.id).collect();
     unready.extend(plan.vms.iter().filter(|vm| vm.unknown).map(|vm| &vm.id));
     let ready = machines.iter().filter(|machine| machine.stage == Stage::Ready && !unready.contains(&machine.id));
     let (changed, ready) =
@@ -136,6 +138,61 @@ pub async fn apply(context: &Context, args: Args) -> Result<()> {
     exit::unless(unready.is_empty())
 }
 
+/// A host that has never joined is not this command's to wait for.
+fn is_unready(machine: &MachineStatus) -> bool {
+    machine.stage != Stage::Ready && (machine.vm.is_some() || machine.key == Some(KeyState::Accepted))
+}
+
+fn was_offline(plan: &Plan, id: &NodeId) -> bool {
+    matches!(plan.states.get(id), Some(Outcome::NoAnswer(_)))
+}
+
+async fn move_and_wait(
+    client: &Client,
+    request: ApplyRequest,
+    plan: &Plan,
+    timeout: Duration,
+) -> Result<(u64, Vec<MachineStatus>)> {
+    let Published { revision, machines, .. } = client.post("/v1/apply", &request).await?;
+    Ok((revision, wait(client, machines, plan, timeout).await?))
+}
+
+/// Each batch is an apply of its own, so a rollout that is cut short leaves the rest of the fleet as it was.
+/// Machines that are offline go last, because nobody would see them fail.
+async fn in_batches(
+    client: &Client,
+    rollout: Rollout,
+    plan: &Plan,
+    batch: Batch,
+    timeout: Duration,
+) -> Result<(u64, Vec<MachineStatus>)> {
+    let (offline, online): (Vec<&NodeId>, Vec<&NodeId>) = plan.machines.iter().partition(|id| was_offline(plan, id));
+    let (mut revision, mut done) = (0, Vec::new());
+    for ids in online.chunks(batch.of(plan.machines.len())).chain([&offline[..]]).filter(|ids| !ids.is_empty()) {
+        let names = ids.iter().map(|id| id.as_str()).collect::<Vec<_>>().join(",");
+        output::progress(&format!("Batch: {}", fleetd_shared::text::abridge(&names, 100)));
+        let request = ApplyRequest {
+            rollout: Rollout { target: Some(format!("L@{names}")), ..rollout.clone() },
+            plan: Plan::digest_of(plan.vms.iter().filter(|vm| ids.contains(&&vm.id))),
+        };
+        let machines;
+        (revision, machines) = move_and_wait(client, request, plan, timeout).await?;
+        let has_failed = machines.iter().any(|machine| is_unready(machine) && !was_offline(plan, &machine.id));
+        done.extend(machines);
+        if has_failed {
+            output::progress(&format!(
+                "Stopped after a failure, with {} not moved.",
+                counted(plan.machines.len() - done.len(), "machine")
+            ));
+            return Ok((revision, done));
+        }
+    }
+    if rollout.target.is_none() && rollout.site.is_none() {
+        revision = client.post::<Published>("/v1/publish", &rollout).await?.revision;
+    }
+    Ok((revision, done))
+}
+
 /// Follows the machines until none is still on its way.
 async fn wait(client: &Client, ids: Vec<NodeId>, plan: &Plan, timeout: Duration) -> Result<Vec<MachineStatus>> {
     let mut follower = Follower::new(client, ids);
@@ -148,11 +205,10 @@ async fn wait(client: &Client, ids: Vec<NodeId>, plan: &Plan, timeout: Duration)
     };
     loop {
         let machines = follower.next(is_worth_a_line).await?;
-        let was_offline = |id: &NodeId| matches!(plan.states.get(id), Some(Outcome::NoAnswer(_)));
         let is_on_its_way = |machine: &&MachineStatus| match machine.stage {
             Stage::Cloning | Stage::Configuring | Stage::Booting | Stage::Applying => true,
             Stage::WaitingForKey => machine.vm.is_some(),
-            Stage::Offline => !was_offline(&machine.id) && follower.time_in_stage(&machine.id) < OFFLINE_GRACE,
+            Stage::Offline => !was_offline(plan, &machine.id) && follower.time_in_stage(&machine.id) < OFFLINE_GRACE,
             Stage::Declared | Stage::Ready | Stage::Failed | Stage::Refused | Stage::Destroying => false,
         };
         let waiting: Vec<&MachineStatus> = machines.iter().filter(is_on_its_way).collect();

@@ -1,24 +1,18 @@
 //! `fleetd call`.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-
 use anyhow::Result;
-use fleetd_daemon::api::{CallEvent, CallRequest, Outcome};
 use fleetd_daemon::jobs::Work;
 use fleetd_shared::diagnostic::Source;
-use fleetd_shared::names::NodeId;
 use fleetd_shared::signatures::FunctionSignature;
 use fleetd_shared::state::Call;
-use fleetd_shared::units::parse_duration;
 use fleetd_shared::yaml::{self, Kind};
 use serde_json::Value;
 
-use super::{apply, local};
+use super::{apply, jobs, local};
 use crate::Context;
 use crate::directory::{self, FleetDirectory};
-use crate::exit::{self, bad_input};
-use crate::output::{self, Format, outcome};
+use crate::exit::bad_input;
+use crate::output::results::Layout;
 
 #[derive(clap::Args)]
 #[command(
@@ -28,12 +22,11 @@ pub struct Args {
     /// The target (a glob, or a compound target like 'T@web and not db-*'), the function, and its arguments, such as test=True
     #[arg(required = true, value_name = "WORD")]
     pub words: Vec<String>,
-    /// Give up on a machine after this long
-    #[arg(short, long, value_parser = parse_duration, conflicts_with = "enabled")]
-    timeout: Option<Duration>,
     /// Run states from another fleet's directory, or from a checkout that is behind
     #[arg(long, conflicts_with = "enabled")]
     force: bool,
+    #[command(flatten)]
+    job: jobs::Flags,
     #[command(flatten)]
     pub local: local::Flags,
 }
@@ -47,6 +40,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         true => error,
     })?;
     let work = Work::parse(call.clone()).map_err(bad_input)?;
+    if args.job.detach && !work.is_job() {
+        return Err(bad_input(format!("{function} leaves no job to look at later; leave out --async")));
+    }
     let client = context.client()?;
     let root = if work.needs_fleet_directory() { directory::find(context.directory.as_deref())? } else { None };
     if let (Some(root), Work::Run(_)) = (&root, work) {
@@ -57,34 +53,8 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         None => None,
     };
 
-    let request = CallRequest {
-        target: target.clone(),
-        call,
-        snapshot,
-        force: args.force,
-        timeout_ms: args.timeout.map(|timeout| timeout.as_millis() as u64),
-    };
-    let mut results = Results::new(context.out);
-    let mut awaited = Vec::new();
-    let streamed = client.post_for_lines("/v1/call", &request, |event| match event {
-        CallEvent::Started { targets, working_copy_differs } => {
-            awaited = targets;
-            if working_copy_differs {
-                output::progress("note: this uses the working copy, which differs from the published revision");
-            }
-        }
-        CallEvent::Returned { id, outcome } => results.add(id, outcome),
-    });
-    let reason = match streamed.await {
-        Err(error) if awaited.is_empty() => return Err(error),
-        ended => ended.err().map_or("the server stopped answering".into(), |error| error.to_string()),
-    };
-    for id in awaited {
-        if !results.has(&id) {
-            results.add(id, Outcome::NoAnswer(reason.clone()));
-        }
-    }
-    results.finish()
+    let request = fleetd_daemon::api::CallRequest { snapshot, force: args.force, ..args.job.request(target, call) };
+    args.job.follow(context, &client, request, Layout::Call).await
 }
 
 /// `key=value` names an argument, unless it stands where the command itself is expected, as in `cmd.run 'A=1 env'`.
@@ -118,39 +88,5 @@ fn typed(text: &str) -> Value {
             node.to_json()
         }
         _ => text.into(),
-    }
-}
-
-/// Text is printed as each machine answers. JSON is one document, at the end.
-pub(super) struct Results {
-    format: Format,
-    by_id: BTreeMap<NodeId, Value>,
-    succeeded: bool,
-}
-
-impl Results {
-    pub fn new(format: Format) -> Self {
-        Self { format, by_id: BTreeMap::new(), succeeded: true }
-    }
-
-    fn has(&self, id: &NodeId) -> bool {
-        self.by_id.contains_key(id)
-    }
-
-    pub fn add(&mut self, id: NodeId, outcome: Outcome) {
-        self.succeeded &= outcome.succeeded();
-        let value = match self.format {
-            Format::Json => outcome::salt_json(outcome),
-            Format::Text => {
-                output::data(&outcome::text(&id, &outcome));
-                Value::Null
-            }
-        };
-        self.by_id.insert(id, value);
-    }
-
-    pub fn finish(self) -> Result<()> {
-        self.format.print(&self.by_id, |_| String::new());
-        exit::unless(self.succeeded)
     }
 }

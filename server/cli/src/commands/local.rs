@@ -22,17 +22,18 @@ use fleetd_shared::yaml::Node;
 use fleetd_shared::{JsonMap, limits, yaml};
 use fleetd_sls::{Answers, Body, Compiled, Selection, Stop};
 
-use super::call::{self, Args, Results};
+use super::call::{self, Args};
 use crate::Context;
 use crate::directory::{self, FleetDirectory};
 use crate::exit::{self, bad_input};
+use crate::output::results::{Layout, Results};
 
 #[derive(clap::Args)]
 #[group(id = "local")]
 #[command(next_help_heading = "Without a server")]
 pub struct Flags {
     /// Run on this machine, as `salt-call --local` does
-    #[arg(long = "local")]
+    #[arg(long = "local", conflicts_with = "job")]
     pub enabled: bool,
     /// The state tree; repeat it for several [default: the fleet directory's]
     #[arg(long, value_name = "DIR", requires = "enabled")]
@@ -78,7 +79,7 @@ pub fn run(context: &Context, Args { words, local: flags, .. }: Args) -> Result<
             outcome
         }
     };
-    let mut results = Results::new(context.out);
+    let mut results = Results::new(context.out, Layout::Call);
     results.add("local".parse().map_err(bad_input)?, outcome);
     results.finish()
 }
@@ -151,6 +152,7 @@ fn perform(
                     states: std::mem::take(&mut compiled.states),
                     test: wanted.test,
                     full: wanted.is_full() && is_fleets_tree,
+                    keep: false,
                 };
                 let mut session = InProcess { machine, revision, compiled, results: Vec::new() };
                 machine.run(&turn, &run, &mut session);
@@ -194,8 +196,8 @@ impl Session for InProcess<'_> {
         }
     }
 
-    fn render(&mut self, state: usize) -> Result<Content> {
-        let rendered = with_host(self.machine, |answers| self.compiled.render_deferred(state, answers));
+    fn render(&mut self, ticket: usize) -> Result<Content> {
+        let rendered = with_host(self.machine, |answers| self.compiled.render_deferred(ticket, answers));
         rendered.map_err(|mistakes| anyhow::Error::msg(mistakes.iter().map(Diagnostic::one_line).collect::<String>()))
     }
 

@@ -85,7 +85,9 @@ pub async fn run(context: &Context, Args { command, yes }: Args) -> Result<()> {
             let secret = opener.open(context, &name, &sealed(&editor, &name)?).await?;
             match context.out {
                 Format::Json => output::json(&secret),
-                Format::Text => writeln!(std::io::stdout(), "{}", secret.expose().trim_end_matches('\n'))?,
+                Format::Text | Format::Highstate => {
+                    writeln!(std::io::stdout(), "{}", secret.expose().trim_end_matches('\n'))?
+                }
             }
             return Ok(());
         }

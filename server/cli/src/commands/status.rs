@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use fleetd_daemon::api::{MachineStatus, Stage, Status, VmInfo};
+use fleetd_shared::text::counted;
 
 use crate::Context;
 use crate::client::escape;
@@ -49,8 +50,14 @@ pub(super) fn text(machines: &[MachineStatus]) -> String {
     };
     let notes = |machine: &MachineStatus| {
         let waiting = (machine.stage == Stage::WaitingForKey).then(|| describe(machine));
+        let drift = machine.drift.as_ref().filter(|drift| drift.states > 0).map(|drift| {
+            let (states, more) =
+                (counted(drift.states, "state"), if drift.states > drift.ids.len() { ", …" } else { "" });
+            let verb = if drift.enforced { "had drifted before the enforcing run" } else { "had drifted" };
+            format!("{}, {states} {verb}: {}{more}", ago(drift.checked), drift.ids.join(", "))
+        });
         let notes: Vec<String> =
-            waiting.into_iter().chain(machine.detail.clone()).chain(machine.notes.clone()).collect();
+            waiting.into_iter().chain(drift).chain(machine.detail.clone()).chain(machine.notes.clone()).collect();
         (!notes.is_empty()).then(|| format!("\n{}:\n{}", machine.id, indent(&notes.join("\n"), 2)))
     };
     let table =

@@ -1,7 +1,9 @@
 //! Everything that the CLI prints. Data goes to stdout and progress to stderr, and machines' text stays text.
 
+mod highstate;
 pub mod outcome;
 pub mod plan;
+pub mod results;
 pub mod stages;
 
 use std::io::{Write, stderr, stdout};
@@ -15,6 +17,8 @@ pub enum Format {
     #[default]
     Text,
     Json,
+    /// Salt's layout for state runs, and text for the rest
+    Highstate,
 }
 
 impl Format {
@@ -22,7 +26,7 @@ impl Format {
     pub fn print<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) {
         match self {
             Self::Json => json(value),
-            Self::Text => data(&text(value)),
+            Self::Text | Self::Highstate => data(&text(value)),
         }
     }
 }

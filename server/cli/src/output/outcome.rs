@@ -30,6 +30,7 @@ pub fn text(id: &NodeId, outcome: &Outcome) -> String {
         }
         Outcome::Error(error) => format!("{id}: error\n{}", indent(error, 4)),
         Outcome::NoAnswer(reason) => format!("{id}: no answer: {reason}\n"),
+        Outcome::Skipped(reason) => format!("{id}: skipped: {reason}\n"),
     }
 }
 
@@ -46,6 +47,7 @@ pub fn salt_json(outcome: Outcome) -> Value {
         Outcome::Mistakes(mistakes) => mistakes.iter().map(Diagnostic::one_line).collect(),
         Outcome::Error(error) => format!("ERROR: {error}").into(),
         Outcome::NoAnswer(reason) => format!("Minion did not return. [No response] {reason}").into(),
+        Outcome::Skipped(reason) => format!("Not run: {reason}").into(),
     }
 }
 

@@ -11,6 +11,7 @@ use axum::response::IntoResponse;
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use fleetd_shared::digest::Digest;
+use fleetd_shared::job::JobId;
 use fleetd_shared::limits;
 use fleetd_shared::secret::Secret;
 use futures_util::{StreamExt, stream};
@@ -19,8 +20,8 @@ use tokio::task::block_in_place;
 
 use super::{Author, public};
 use crate::api::{
-    ApplyRequest, CallRequest, DestroyRequest, Info, JoinRequest, Joining, KeyChange, KeyChanged, Plan, Published,
-    Rollout, Sealed, Status, Stored, TokenInfo, TokenRequest, VmInfo,
+    ApplyRequest, CallRequest, DestroyRequest, Info, JobInfo, JoinRequest, Joining, KeyChange, KeyChanged, Plan,
+    Published, Rollout, Sealed, Status, Stored, TokenInfo, TokenRequest, VmInfo,
 };
 use crate::error::{Error, Result};
 use crate::revision::Manifest;
@@ -52,6 +53,12 @@ pub(super) fn routes() -> Router<Arc<Server>> {
         .route("/v1/apply", post(apply))
         .route("/v1/destroy", post(destroy))
         .route("/v1/call", post(call))
+        .route("/v1/jobs", get(async |State(server): Shared| Json(server.jobs.list())))
+        .route(
+            "/v1/jobs/{id}",
+            get(async |State(server): Shared, Path(id): Path<JobId>| server.jobs.details(&id).await.map(Json)),
+        )
+        .route("/v1/jobs/{id}/cancel", post(cancel_job))
         .layer(DefaultBodyLimit::max(limits::API_REQUEST))
 }
 
@@ -163,9 +170,17 @@ async fn destroy(
     to_the_end(vms::destroy(server, request, author)).await
 }
 
+async fn cancel_job(State(server): Shared, Path(id): Path<JobId>) -> Answer<JobInfo> {
+    to_the_end(async move { server.jobs.cancel(&id).await }).await
+}
+
 /// One JSON document a line, each sent as soon as it is known.
-async fn call(State(server): Shared, Json(request): Json<CallRequest>) -> Result<impl IntoResponse> {
-    let mut events = jobs::call(server, request).await?;
+async fn call(
+    State(server): Shared,
+    Extension(Author(author)): Extension<Author>,
+    Json(request): Json<CallRequest>,
+) -> Result<impl IntoResponse> {
+    let Json(mut events) = to_the_end(jobs::call(server, request, author)).await?;
     let lines = stream::poll_fn(move |context| events.poll_recv(context));
     let lines = lines.map(|event| Ok::<_, Infallible>(serde_json::to_string(&event).unwrap_or_default() + "\n"));
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))

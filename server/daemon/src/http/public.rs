@@ -28,6 +28,7 @@ pub(super) fn routes() -> Router<Arc<Server>> {
         .route("/install-agent.sh", get(first_boot::installer()))
         .route("/agent/{checksum}", get(agent))
         .route("/sd", get(guarded_discovery))
+        .route("/metrics", get(metrics))
 }
 
 async fn agent(
@@ -52,13 +53,27 @@ async fn guarded_discovery(
     headers: HeaderMap,
     filter: Query<Filter>,
 ) -> Result<Json<Vec<TargetGroup>>> {
+    admit(&server, &peer, &headers)?;
+    discovery(server, filter).await
+}
+
+async fn metrics(
+    State(server): State<Arc<Server>>,
+    Extension(peer): Extension<Peer>,
+    headers: HeaderMap,
+) -> Result<impl IntoResponse> {
+    admit(&server, &peer, &headers)?;
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], crate::metrics::text(&server)))
+}
+
+fn admit(server: &Server, peer: &Peer, headers: &HeaderMap) -> Result<()> {
     let allow = server
         .revisions
         .for_fleet()
         .map_or_else(|| Discovery::default().allow, |revision| revision.fleet.settings.discovery.allow.clone());
-    let has_token = || token_in(&headers).and_then(|token| tokens::role_of(&server, &token)) == Some(Role::Discovery);
+    let has_token = || token_in(headers).and_then(|token| tokens::role_of(server, &token)) == Some(Role::Discovery);
     if allow.iter().any(|network| network.contains(&peer.address)) || has_token() {
-        discovery(server, filter).await
+        Ok(())
     } else {
         Err(Error::Unauthorized)
     }

@@ -1,17 +1,21 @@
 //! The server's side of one job's stream.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::job::JobId;
 use fleetd_shared::limits;
-use fleetd_shared::state::{Call, Returned};
+use fleetd_shared::state::{Call, Returned, StateResult};
 use fleetd_shared::wire::{self, Json, Reply, Request, WireError};
 use quinn::{RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::attempt::Attempt;
 use crate::api::Outcome;
-use crate::links::Link;
+use crate::links::{self, Link};
+use crate::server::Server;
 
 /// How long an agent may take to read one message, or one piece of a file.
 const STALL_TIME: Duration = Duration::from_secs(120);
@@ -56,13 +60,17 @@ pub(super) struct Exchange {
     send: SendStream,
     receive: RecvStream,
     deadline: Instant,
+    attempt: Option<Arc<Attempt>>,
 }
 
 impl Exchange {
-    pub async fn open(link: &Link, request: &Request) -> Result<Self, Halt> {
+    pub async fn open(link: &Link, attempt: Option<&Arc<Attempt>>, request: &Request) -> Result<Self, Halt> {
         let deadline = Instant::now() + limits::RUN_TIME;
         let (send, receive) = timeout_at(deadline, link.connection.open_bi()).await?.map_err(|_| Halt::Lost)?;
-        let mut exchange = Self { send, receive, deadline };
+        let mut exchange = Self { send, receive, deadline, attempt: attempt.cloned() };
+        if let Some(attempt) = attempt {
+            exchange.say(&Request::Job(attempt.start())).await?;
+        }
         exchange.say(request).await.map(|()| exchange)
     }
 
@@ -71,9 +79,14 @@ impl Exchange {
     }
 
     pub async fn next(&mut self) -> Result<Reply, Halt> {
-        match timeout_at(self.deadline, wire::receive(&mut self.receive, limits::AGENT_FRAME)).await?? {
-            Reply::Failed(error) => Err(Halt::Error(error)),
-            reply => Ok(reply),
+        loop {
+            match timeout_at(self.deadline, wire::receive(&mut self.receive, limits::AGENT_FRAME)).await?? {
+                Reply::Failed(error) => return Err(Halt::Error(error)),
+                Reply::Output(stream, text) => {
+                    self.attempt.iter().for_each(|attempt| attempt.pass_output(stream, &text))
+                }
+                reply => return Ok(reply),
+            }
         }
     }
 
@@ -94,9 +107,58 @@ impl Exchange {
     }
 }
 
-pub(super) async fn call(link: &Link, call: &Call) -> Result<Returned, Halt> {
-    match Exchange::open(link, &Request::Call(Json::new(call))).await?.next().await? {
+/// A run's results, as they come.
+#[derive(Default)]
+pub(super) struct Results {
+    pub all: Vec<StateResult>,
+    size: usize,
+}
+
+impl Results {
+    pub fn add(&mut self, result: &Json<StateResult>) -> Result<&StateResult, Halt> {
+        self.size += result.size();
+        if self.size > limits::RUN_RESULTS {
+            return Err(Halt::Error(format!(
+                "the results are over the limit of {}",
+                limits::bytes(limits::RUN_RESULTS)
+            )));
+        }
+        self.all.push(result.open()?);
+        Ok(&self.all[self.all.len() - 1])
+    }
+}
+
+pub(super) async fn call(link: &Link, attempt: Option<&Arc<Attempt>>, call: &Call) -> Result<Returned, Halt> {
+    match Exchange::open(link, attempt, &Request::Call(Json::new(call))).await?.next().await? {
         Reply::Returned(returned) => Ok(returned.open()?),
         _ => Err(WireError::Unexpected.into()),
+    }
+}
+
+/// The result of a job whose own stream was lost.
+pub(super) async fn collect(link: &Link, job: JobId) -> Result<Outcome, Halt> {
+    let (mut exchange, mut results) = (Exchange::open(link, None, &Request::Collect(job)).await?, Results::default());
+    loop {
+        match exchange.next().await? {
+            Reply::Returned(returned) => return Ok(returned.open()?.into()),
+            Reply::Result(result) => _ = results.add(&result)?,
+            Reply::Finished(_) => return Ok(Outcome::States(results.all)),
+            _ => return Err(WireError::Unexpected.into()),
+        }
+    }
+}
+
+/// For a request that has no answer.
+pub(super) async fn tell(link: &Link, request: Request) {
+    let _ = timeout(STALL_TIME, async { Exchange::open(link, None, &request).await?.next().await }).await;
+}
+
+/// After something that may have changed the machine's grains, so that the next target sees them.
+pub(super) async fn refresh_grains(server: &Server, link: &Link) {
+    let asked = timeout(STALL_TIME, async { Exchange::open(link, None, &Request::Grains).await?.next().await }).await;
+    if let Ok(Ok(Reply::Ready { grains })) = asked
+        && let Err(error) = links::take_grains(server, link, &grains).await
+    {
+        log::warn!("{}: {error:#}", link.id);
     }
 }

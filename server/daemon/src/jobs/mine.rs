@@ -38,16 +38,9 @@ struct Entry {
     readers: Option<(String, String)>,
 }
 
-/// Reads an entry of `mine_functions`: named arguments, or a list of positional ones and `name: value` items.
+/// Reads an entry of `mine_functions`.
 fn definition(name: &str, written: &Value) -> (Call, Option<(String, String)>) {
-    let mut call = Call::new(name);
-    for item in written.as_array().map_or(std::slice::from_ref(written), Vec::as_slice) {
-        match item {
-            Value::Object(named) => call.kwargs.extend(named.clone()),
-            Value::Null => {}
-            positional => call.args.push(positional.clone()),
-        }
-    }
+    let mut call = Call::from_items(name, written);
     let mut take = |option: &str| call.kwargs.shift_remove(option).as_ref().and_then(scalar_text);
     let (function, kind, readers) = (take("mine_function"), take("allow_tgt_type"), take("allow_tgt"));
     call.function = function.unwrap_or(call.function);

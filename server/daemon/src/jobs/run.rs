@@ -10,7 +10,8 @@ use fleetd_shared::state::{Returned, StateResult, StateRun};
 use fleetd_shared::wire::{Json, Reply, Request, WireError};
 use fleetd_sls::{Answers, Body, Compiled, Selection, Stop, Subject};
 
-use super::exchange::{self, Exchange, Halt};
+use super::attempt::{self, Attempt};
+use super::exchange::{self, Exchange, Halt, Results};
 use super::{Query, Run, convergence, mine};
 use crate::api::Outcome;
 use crate::links::{self, Link};
@@ -18,15 +19,23 @@ use crate::revision::Revision;
 use crate::server::Server;
 
 /// A full, real run of the machine's own revision is recorded as its last run.
-pub(super) async fn run(server: &Server, link: &Link, working_copy: Option<Arc<Revision>>, wanted: Run) -> Outcome {
+pub(super) async fn run(
+    server: &Server,
+    link: &Link,
+    working_copy: Option<Arc<Revision>>,
+    wanted: Run,
+    attempt: Option<&Arc<Attempt>>,
+) -> Outcome {
     let Ok(_place) = link.run_queue.try_acquire() else {
         return Outcome::Error(format!(
             "{} state runs are already waiting for this machine; try again later",
             limits::QUEUED_RUNS
         ));
     };
-    let _turn = link.run_turn.lock().await;
-    run_in_turn(server, link, working_copy, wanted).await
+    match attempt::unless_ended(attempt, link.run_turn.lock()).await {
+        Ok(_turn) => run_in_turn(server, link, working_copy, wanted, attempt).await,
+        Err(halt) => halt.into(),
+    }
 }
 
 pub(super) async fn run_in_turn(
@@ -34,19 +43,26 @@ pub(super) async fn run_in_turn(
     link: &Link,
     working_copy: Option<Arc<Revision>>,
     wanted: Run,
+    attempt: Option<&Arc<Attempt>>,
 ) -> Outcome {
     let _slot = server.running.acquire().await;
     let assigned = server.revisions.of(&link.id);
     let Some(revision) = working_copy.or_else(|| Some(assigned.as_ref()?.revision.clone())) else {
         return Outcome::Error("no revision has been published for this machine; run this in the fleet directory, or `fleetd publish` there".into());
     };
-    let (is_real, is_recorded) = (!wanted.test, wanted.is_full() && !wanted.test);
-    let mut outcome = execute(server, link, &revision, wanted).await.map_or_else(Outcome::from, Outcome::States);
+    let is_real = !wanted.test;
+    let assigned =
+        assigned.filter(|assigned| is_real && wanted.is_full() && assigned.revision.snapshot == revision.snapshot);
+    let executed = execute(server, link, &revision, wanted, assigned.is_some(), attempt).await;
+    let mut outcome = executed.map_or_else(Outcome::from, Outcome::States);
     revision.mask(&mut outcome);
+    if is_real && matches!(&outcome, Outcome::States(results) if results.iter().any(StateResult::changed)) {
+        exchange::refresh_grains(server, link).await;
+    }
     if is_real {
         mine::refresh(server, link).await;
     }
-    if let Some(assigned) = assigned.filter(|assigned| is_recorded && assigned.revision.snapshot == revision.snapshot) {
+    if let Some(assigned) = assigned {
         convergence::record(server, link, &assigned, &outcome).await;
     }
     outcome
@@ -57,41 +73,38 @@ async fn execute(
     link: &Link,
     revision: &Arc<Revision>,
     wanted: Run,
+    keep: bool,
+    attempt: Option<&Arc<Attempt>>,
 ) -> Result<Vec<StateResult>, Halt> {
-    let mut exchange = Exchange::open(link, &Request::BeginRun).await?;
+    let mut exchange = Exchange::open(link, attempt, &Request::BeginRun).await?;
     let Reply::Ready { grains } = exchange.next().await? else { return Err(WireError::Unexpected.into()) };
     let mut subject = server.subject(&link.id, revision, links::take_grains(server, link, &grains).await?);
     let (full, Run { selection, test, pillar }) = (wanted.is_full(), wanted);
     subject.pillar.extend(pillar);
     subject.occasion.test = test;
-    let mut compiled = compile(server, link, revision, subject, selection).await?;
+    let mut compiled = attempt::unless_ended(attempt, compile(server, link, revision, subject, selection)).await??;
     let states = std::mem::take(&mut compiled.states);
-    exchange.say(&Request::Run(Json::new(&StateRun { states, test, full }))).await?;
+    exchange.say(&Request::Run(Json::new(&StateRun { states, test, full, keep }))).await?;
 
-    let (mut results, mut size) = (Vec::new(), 0);
+    let mut results = Results::default();
     loop {
         match exchange.next().await? {
             Reply::Need(digest) => send_file(server, &mut exchange, compiled.body(digest), digest).await?,
-            Reply::Render(state) => {
-                let render =
-                    move |compiled: &mut Compiled, answers: &Answers| compiled.render_deferred(state as usize, answers);
+            Reply::Render(ticket) => {
+                let render = move |compiled: &mut Compiled, answers: &Answers| {
+                    compiled.render_deferred(ticket as usize, answers)
+                };
                 let rendered;
                 (compiled, rendered) = with_host(server, link, revision, compiled, render).await?;
                 let first_mistake = |mistakes: Vec<_>| mistakes.first().map(Diagnostic::one_line).unwrap_or_default();
                 exchange.say(&Request::Rendered(rendered.map_err(first_mistake))).await?;
             }
             Reply::Result(result) => {
-                size += result.size();
-                if size > limits::RUN_RESULTS {
-                    return Err(Halt::Error(format!(
-                        "the results are over the limit of {}",
-                        limits::bytes(limits::RUN_RESULTS)
-                    )));
-                }
-                results.push(result.open()?);
+                let result = results.add(&result)?;
+                attempt.iter().for_each(|attempt| attempt.pass_state(result));
             }
             Reply::Finished(services) => {
-                return Ok(links::take_services(server, link, &services).await.map(|()| results)?);
+                return Ok(links::take_services(server, link, &services).await.map(|()| results.all)?);
             }
             _ => return Err(WireError::Unexpected.into()),
         }
@@ -155,9 +168,9 @@ async fn with_host<S: Send + 'static, T: Send + 'static>(
     loop {
         let slot = server.compiling.acquire().await;
         let rendered;
-        let attempt = tokio::task::spawn_blocking(move || (render(&mut state, &answers), state, answers));
+        let rendering = tokio::task::spawn_blocking(move || (render(&mut state, &answers), state, answers));
         (rendered, state, answers) =
-            attempt.await.map_err(|bug| Halt::Error(format!("the compiler hit a bug: {bug}")))?;
+            rendering.await.map_err(|bug| Halt::Error(format!("the compiler hit a bug: {bug}")))?;
         drop(slot);
         match rendered {
             Ok(value) => return Ok((state, Ok(value))),
@@ -165,7 +178,7 @@ async fn with_host<S: Send + 'static, T: Send + 'static>(
             Err(Stop::Ask(call)) => {
                 let returned = match call.function == MINE_GET.name {
                     true => mine::get(server, &link.id, revision, &call).map_or_else(Returned::Error, Returned::Value),
-                    false => exchange::call(link, &call).await?,
+                    false => exchange::call(link, None, &call).await?,
                 };
                 answers.add(*call, returned);
             }

@@ -142,6 +142,11 @@ impl Work {
         Ok(Self::Show(query, pillar))
     }
 
+    /// Whether it may change a machine, and so is recorded and runs at most once.
+    pub fn is_job(&self) -> bool {
+        matches!(self, Self::Run(_)) || matches!(self, Self::Host(call) if call.function != "test.ping")
+    }
+
     pub fn needs_fleet_directory(&self) -> bool {
         matches!(self, Self::Show(..) | Self::Run(_))
     }

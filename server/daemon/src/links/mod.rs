@@ -13,7 +13,7 @@ use fleetd_shared::names::NodeId;
 use fleetd_shared::sync::lock;
 use fleetd_shared::wire::Farewell;
 use quinn::{Connection, Endpoint};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore, watch};
 
 pub(crate) use self::session::{take_grains, take_services};
 use crate::api::KeyState;
@@ -46,6 +46,8 @@ pub(crate) struct Links {
     count: AtomicUsize,
     /// The accepted machines that have linked since the server started.
     seen: Mutex<HashSet<NodeId>>,
+    /// Dropped when the machine links or its key changes, which wakes those who wait.
+    expected: Mutex<HashMap<NodeId, watch::Sender<()>>>,
 }
 
 impl Links {
@@ -56,6 +58,12 @@ impl Links {
             .iter()
             .find(|link| link.ready.load(SeqCst) && link.connection.close_reason().is_none())
             .cloned()
+    }
+
+    /// Ends when there is news of the machine's link or key, counted from this call.
+    pub fn news_of(&self, id: &NodeId) -> impl Future<Output = ()> + use<> {
+        let mut news = lock(&self.expected).entry(id.clone()).or_default().subscribe();
+        async move { _ = news.changed().await }
     }
 
     pub fn has(&self, id: &NodeId) -> bool {
@@ -77,6 +85,7 @@ impl Links {
 
     /// Closes the id's links whose keys are refused, before this returns, and wakes the others.
     pub fn review(&self, id: &NodeId, enrolment: Option<&Enrolment>) {
+        lock(&self.expected).remove(id);
         for link in lock(&self.by_id).get(id).into_iter().flatten() {
             match refusal(enrolment.and_then(|enrolment| enrolment.state_of(link.key))) {
                 Some(farewell) => farewell.close(&link.connection),

@@ -163,6 +163,7 @@ impl Session {
         vms::called_home(server, &link.id).await?;
         link.ready.store(true, SeqCst);
         fleetd_shared::sync::lock(&server.links.seen).insert(link.id.clone());
+        fleetd_shared::sync::lock(&server.links.expected).remove(&link.id);
         link.converge.notify_one();
         server.changed();
         log::debug!("{} is linked", link.id);

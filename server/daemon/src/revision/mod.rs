@@ -12,6 +12,7 @@ use fleetd_shared::JsonMap;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
+use fleetd_shared::state::StateResult;
 use fleetd_shared::tree::Tree;
 use fleetd_sls::{Compiler, Dialect, Occasion, Options, PillarRules, SlsName, Subject};
 use serde_json::json;
@@ -72,17 +73,15 @@ impl Revision {
         match outcome {
             Outcome::Value { value, .. } => vault.mask_value(value),
             Outcome::Mistakes(mistakes) => vault.mask_diagnostics(mistakes),
-            Outcome::Error(text) | Outcome::NoAnswer(text) => vault.mask(text),
-            Outcome::States(results) => {
-                for result in results {
-                    [&mut result.id, &mut result.name, &mut result.comment]
-                        .into_iter()
-                        .chain(&mut result.warnings)
-                        .for_each(|text| vault.mask(text));
-                    vault.mask_map(&mut result.changes);
-                }
-            }
+            Outcome::Error(text) | Outcome::NoAnswer(text) | Outcome::Skipped(text) => vault.mask(text),
+            Outcome::States(results) => results.iter_mut().for_each(|result| self.mask_result(result)),
         }
+    }
+
+    pub(crate) fn mask_result(&self, result: &mut StateResult) {
+        let texts = [&mut result.id, &mut result.name, &mut result.comment].into_iter().chain(&mut result.warnings);
+        texts.for_each(|text| self.vault.mask(text));
+        self.vault.mask_map(&mut result.changes);
     }
 }
 

@@ -16,12 +16,12 @@ use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::{self, Node};
 
 pub use self::machine::{DeclaredVm, Machine};
-pub use self::settings::{Discovery, PillarSettings, Roots, Settings};
+pub use self::settings::{Discovery, DriftCheck, PillarSettings, Roots, Settings};
 pub use self::site::{Credential, LocalSite, ProxmoxSite, Site, SnippetPath, Snippets, Trust};
 
 pub const FLEET_FILE: &str = "fleet.yaml";
 
-const SETTINGS: &[&str] = &["fleet", "discovery", "pillar", "jinja", "mine", "nodegroups"];
+const SETTINGS: &[&str] = &["fleet", "drift", "discovery", "pillar", "jinja", "mine", "nodegroups"];
 const SECTIONS: &[&str] = &["sites", "networks", "templates", "flavors", "profiles", "vms", "hosts"];
 
 #[derive(Debug, Default)]

@@ -1,4 +1,4 @@
-//! What holds for the whole fleet: `fleet:`, `discovery:`, `pillar:`, `jinja:`, `mine:` and `nodegroups:`.
+//! What holds for the whole fleet: `fleet:`, `drift:`, `discovery:`, `pillar:`, `jinja:`, `mine:` and `nodegroups:`.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -27,6 +27,7 @@ pub struct Settings {
     /// Jinja's settings for SLS files and for other templates, which the compiler reads.
     pub jinja: [Option<Node>; 2],
     pub mine: Mine,
+    pub drift: Option<DriftCheck>,
     pub discovery: Discovery,
     /// Compound targets by name.
     pub nodegroups: BTreeMap<String, String>,
@@ -48,6 +49,13 @@ pub struct Mine {
     pub functions: JsonMap,
     /// The entries that may hold line breaks.
     pub multiline: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct DriftCheck {
+    pub interval: Duration,
+    /// Whether what has drifted is put right, and not only reported.
+    pub enforces: bool,
 }
 
 /// Folders that stand for `states/` and `pillar/`, as written. The first that has a file wins.
@@ -104,6 +112,14 @@ impl Settings {
         if let Some(jinja) = document.get("jinja") {
             let jinja = jinja.fields(&["sls", "files"])?;
             settings.jinja = ["sls", "files"].map(|kind| jinja.get(kind).cloned());
+        }
+        if let Some(drift) = document.get("drift") {
+            let drift = drift.fields(&["interval", "mode"])?;
+            let enforces = drift.optional("mode", |mode| mode.choice(&[("report", false), ("enforce", true)]))?;
+            settings.drift = Some(DriftCheck {
+                interval: drift.required("interval")?.read(parse_duration)?,
+                enforces: enforces.unwrap_or(false),
+            });
         }
         if let Some(mine) = document.get("mine") {
             let mine = mine.fields(&["enabled", "interval", "functions", "multiline"])?;

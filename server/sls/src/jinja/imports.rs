@@ -1,6 +1,7 @@
 //! Which file a render is in, and what an imported file can see.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use fleetd_shared::diagnostic::Source;
 use fleetd_shared::text::closest;
@@ -10,6 +11,7 @@ use minijinja::{Environment, State, Value};
 use super::Outcome;
 use super::errors::{defined, fail, raise};
 use super::filters::serialize;
+use super::python::convert::to_value;
 use super::python::objects::items;
 use super::scope::Scope;
 
@@ -136,10 +138,22 @@ fn normalize(name: &str, from: &str) -> String {
 /// The second half of `import_yaml` and its kin. A mistake in the data is reported in the imported file.
 fn load_imported(state: &State, module: &Value, format: &str) -> Outcome {
     let (scope, text) = (Scope::of(state)?, module.to_string());
-    let original = scope.session.templates.source(&sync::lock(&scope.imports).last_closed).map_err(raise)?;
+    let (templates, path) = (&scope.session.templates, sync::lock(&scope.imports).last_closed.clone());
+    let key = (path, format.to_owned());
+    let known = sync::lock(&templates.loaded).get(&key).cloned();
+    if let Some(known) = known.filter(|known| known.0.text == text) {
+        return Ok(to_value(&known.1));
+    }
+    let original = templates.source(&key.0).map_err(raise)?;
     let is_unchanged = original.text.strip_suffix('\n').unwrap_or(&original.text) == text;
-    let name = if is_unchanged { original.name.clone() } else { format!("{} (after Jinja)", original.name) };
-    serialize::load(&Source::new(name, text), format)
+    let source = Source::new(
+        if is_unchanged { original.name.clone() } else { format!("{} (after Jinja)", original.name) },
+        text,
+    );
+    let data = serialize::parse(&source, format)?;
+    let value = to_value(&data);
+    sync::lock(&templates.loaded).insert(key, Arc::new((source, data)));
+    Ok(value)
 }
 
 /// The hint for an import that names no file.

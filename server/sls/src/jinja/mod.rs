@@ -27,6 +27,7 @@ use fleetd_shared::{limits, sync};
 use minijinja::{OutputSpan, OutputSpanKind, Value};
 
 pub use self::dialect::Dialect;
+pub(crate) use self::filters::serialize::serialized;
 use self::pipeline::{Format, Pipeline};
 pub(crate) use self::python::convert::to_value;
 use self::scope::{Scope, Session};
@@ -87,6 +88,10 @@ impl Renderer {
 
     pub fn restart_clock(&self) {
         *sync::lock(&self.0.started) = Instant::now();
+    }
+
+    pub fn grains(&self) -> Data {
+        python::convert::to_data(&self.0.grains).unwrap_or(Data::Null)
     }
 
     pub fn usage(&self) -> Usage {

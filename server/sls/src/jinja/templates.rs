@@ -12,10 +12,14 @@ use minijinja::{AutoEscape, Environment, UndefinedBehavior};
 
 use super::dialect::{self, Dialect};
 use super::{Outcome, errors, filters, globals, imports, prepass, python, rewrite};
-use crate::Options;
+use crate::{Data, Options};
+
+type Loaded = Arc<(Arc<Source>, Data)>;
 
 pub(crate) struct Templates {
     pub options: Arc<Options>,
+    /// What each file last gave `import_yaml` and its kin, by path and format. Formulas load one file many times.
+    pub loaded: Mutex<HashMap<(String, String), Loaded>>,
     files: Arc<Files>,
     environments: Mutex<HashMap<Dialect, Arc<Environment<'static>>>>,
     sls_names: OnceLock<Vec<String>>,
@@ -45,7 +49,13 @@ impl Files {
 impl Templates {
     pub fn new(tree: Arc<dyn Tree>, root: &'static str, options: Arc<Options>) -> Arc<Self> {
         let files = Arc::new(Files { tree, root, sources: Mutex::default() });
-        Arc::new(Self { options, files, environments: Mutex::default(), sls_names: OnceLock::new() })
+        Arc::new(Self {
+            options,
+            files,
+            loaded: Mutex::default(),
+            environments: Mutex::default(),
+            sls_names: OnceLock::new(),
+        })
     }
 
     pub fn root(&self) -> &str {

@@ -133,6 +133,14 @@ pub(crate) fn to_named_format(arguments: &[Value]) -> Outcome {
     }
 }
 
+/// What `file.serialize` writes.
+pub(crate) fn serialized(data: &Data, is_json: bool) -> Result<String, String> {
+    let sorted =
+        to_sorted_data(&to_value(data), Sort::All).map_err(|error| error.detail().unwrap_or_default().to_owned())?;
+    let layout = Layout { unicode: false, ..Layout::new(Flow::Never) };
+    Ok(if is_json { json(&sorted, Some(2)) } else { dump::yaml(&sorted, layout) } + "\n")
+}
+
 pub(crate) fn from_named_format(arguments: &[Value]) -> Outcome {
     let [format, text] = bind(arguments, ["serializer", "stream_or_string"])?;
     match format.text()? {
@@ -146,18 +154,23 @@ fn load_filter(arguments: &[Value], format: &str) -> Outcome {
     load(&Source::new(format!("the text given to load_{format}"), text.printed()?), format)
 }
 
-/// `format` is `yaml`, `json` or `text`.
 pub(crate) fn load(source: &Arc<Source>, format: &str) -> Outcome {
-    let data = match format {
-        "text" => return Ok(source.text.as_str().into()),
+    parse(source, format).map(|data| to_value(&data))
+}
+
+/// `format` is `yaml`, `json` or `text`.
+pub(crate) fn parse(source: &Arc<Source>, format: &str) -> Outcome<Data> {
+    let not_json = |error: serde_json::Error| {
+        source.line(error.line()).error(format!("invalid JSON: {error}")).hint("check the commas and quotes")
+    };
+    match format {
+        "text" => Ok(source.text.as_str().into()),
         "json" => {
-            serde_json::from_str::<serde_json::Value>(&source.text).map(|json| Data::from(&json)).map_err(|error| {
-                source.line(error.line()).error(format!("invalid JSON: {error}")).hint("check the commas and quotes")
-            })
+            serde_json::from_str::<serde_json::Value>(&source.text).map(|json| Data::from(&json)).map_err(not_json)
         }
         _ => yaml::parse(source).and_then(|node| Data::from_node(&node)),
-    };
-    Ok(to_value(&data.map_err(raise)?))
+    }
+    .map_err(raise)
 }
 
 /// Python's `json.dumps`.

@@ -1,0 +1,71 @@
+//! What the earlier states of a dry run would have made by now.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use fleetd_shared::state::State;
+
+use crate::states::Arguments;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Thing<'a> {
+    /// A user or a group.
+    Account(&'a str),
+    Path(&'a Path),
+    Unit(&'a str),
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Foresight {
+    has_changes: bool,
+    /// After a package or a command, anything may be there.
+    anything: bool,
+    accounts: HashSet<String>,
+    paths: Vec<PathBuf>,
+    /// Folders whose content is unknown.
+    trees: Vec<PathBuf>,
+}
+
+impl Foresight {
+    /// Notes that this state would change something.
+    pub fn add(&mut self, state: &State) {
+        self.has_changes = true;
+        let (name, arguments) = (&state.name, Arguments(&state.arguments));
+        match state.function.split_once('.').unwrap_or_default() {
+            ("cmd" | "module" | "pip", _) | ("pkg", "installed" | "latest" | "uptodate") => self.anything = true,
+            ("user", "present") => {
+                self.accounts.insert(name.clone());
+                self.paths.push(arguments.text("home").unwrap_or_else(|| format!("/home/{name}")).into());
+            }
+            ("group", "present") => drop(self.accounts.insert(name.clone())),
+            ("file", "absent") => {}
+            ("file", "recurse" | "copy" | "rename" | "symlink") | ("archive" | "virtualenv" | "mount", _) => {
+                self.trees.push(name.into())
+            }
+            ("git", _) => self.trees.extend(arguments.text("target").map(PathBuf::from)),
+            ("file" | "ini", _) => self.paths.push(name.into()),
+            _ => {}
+        }
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.has_changes
+    }
+
+    pub fn expects(&self, thing: Thing<'_>) -> bool {
+        let mut made = self.paths.iter().chain(&self.trees);
+        self.anything
+            || match thing {
+                Thing::Account(name) => self.accounts.contains(name),
+                Thing::Path(path) => {
+                    made.any(|made| made.starts_with(path)) || self.trees.iter().any(|tree| path.starts_with(tree))
+                }
+                Thing::Unit(name) => {
+                    let stem = name.split(['@', '.']).next().unwrap_or(name);
+                    let is_unit =
+                        |path: &PathBuf| path.file_name().is_some_and(|file| file.to_string_lossy().starts_with(stem));
+                    made.any(is_unit) || self.trees.iter().any(|tree| tree.to_string_lossy().contains("systemd"))
+                }
+            }
+    }
+}

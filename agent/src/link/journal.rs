@@ -1,0 +1,104 @@
+//! The jobs that this agent has begun, so that none runs twice, and their results until the server has them.
+//!
+//! Only ids go to disk. A result may hold secrets, which only the server can mask.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use fleetd_shared::job::JobId;
+use fleetd_shared::sync::lock;
+use fleetd_shared::wire::Reply;
+use fleetd_shared::{fs, limits};
+use tokio::sync::watch;
+
+/// The default one is not kept on disk.
+#[derive(Default)]
+pub struct Journal {
+    path: Option<PathBuf>,
+    begun: Mutex<VecDeque<JobId>>,
+    held: Mutex<VecDeque<(JobId, Arc<Entry>)>>,
+}
+
+#[derive(Default)]
+pub(super) struct Entry {
+    pub cancelled: Arc<AtomicBool>,
+    /// The replies that make up its result. The last of them is never a state's.
+    replies: watch::Sender<Vec<Reply>>,
+}
+
+impl Entry {
+    pub fn add(&self, reply: Reply) {
+        self.replies.send_if_modified(|replies| {
+            let is_open = !is_whole(replies);
+            replies.extend(is_open.then_some(reply));
+            is_open
+        });
+    }
+
+    pub async fn result(&self) -> Vec<Reply> {
+        self.replies.subscribe().wait_for(|replies| is_whole(replies)).await.map(|all| all.clone()).unwrap_or_default()
+    }
+}
+
+fn is_whole(replies: &[Reply]) -> bool {
+    !matches!(replies.last(), None | Some(Reply::Result(_)))
+}
+
+impl Journal {
+    pub fn open(path: PathBuf) -> Self {
+        let begun =
+            std::fs::read_to_string(&path).unwrap_or_default().lines().filter_map(|id| id.parse().ok()).collect();
+        Self { path: Some(path), begun: Mutex::new(begun), held: Mutex::default() }
+    }
+
+    /// A job's entry, and whether the job is new, in which case the caller must see it to its end. It may block.
+    pub(super) fn enter(&self, id: &JobId) -> (Arc<Entry>, bool) {
+        let mut begun = lock(&self.begun);
+        if let Some((_, entry)) = lock(&self.held).iter().find(|(held, _)| held == id) {
+            return (entry.clone(), false);
+        }
+        let entry = Arc::new(Entry::default());
+        if begun.contains(id) {
+            entry.add(Reply::Failed(
+                "the agent began this job, and restarted before its result was collected; it was not run again".into(),
+            ));
+            return (entry, false);
+        }
+        begun.push_back(id.clone());
+        if begun.len() > 2 * limits::JOBS {
+            begun.pop_front();
+        }
+        let text: String = begun.iter().map(|id| format!("{id}\n")).collect();
+        // A full disk must not stop the very job that would clear it.
+        if let Some(Err(error)) = self.path.as_ref().map(|path| fs::write_atomic(path, text.as_bytes(), 0o600)) {
+            log::warn!("{error}");
+        }
+        let mut held = lock(&self.held);
+        let oldest_ended = held.iter().position(|(_, entry)| is_whole(&entry.replies.borrow()));
+        oldest_ended.filter(|_| held.len() >= limits::HELD_RESULTS).and_then(|place| held.remove(place));
+        held.push_back((id.clone(), entry.clone()));
+        (entry, true)
+    }
+
+    pub(super) fn forget(&self, id: &JobId) {
+        lock(&self.held).retain(|(held, _)| held != id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_new_only_once_across_a_restart_too() {
+        let (folder, id) = (tempfile::tempdir().unwrap(), JobId::generate());
+        let journal = Journal::open(folder.path().join("jobs"));
+        assert_eq!([journal.enter(&id).1, journal.enter(&id).1], [true, false]);
+        journal.forget(&id);
+        assert!(!journal.enter(&id).1);
+        let restarted = Journal::open(folder.path().join("jobs"));
+        assert_eq!([restarted.enter(&id).1, restarted.enter(&JobId::generate()).1], [false, true]);
+    }
+}

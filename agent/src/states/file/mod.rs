@@ -1,0 +1,205 @@
+//! The `file.*` states, and the ways in which any state reads and writes a file.
+
+pub(super) mod directory;
+pub(super) mod edits;
+pub(super) mod managed;
+pub(super) mod names;
+pub(super) mod recurse;
+
+use std::fs::{File, Metadata};
+use std::io::{Read, Write};
+use std::path::Path;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use fleetd_shared::units::Mode;
+use fleetd_shared::{JsonMap, limits};
+
+use super::plan::Plan;
+use super::{Arguments, Context, shell_command};
+use crate::engine::foresight::Thing;
+use crate::host::files::{self, Attributes, Spot, Walk};
+
+pub(super) const KEEP_LINK: Walk = Walk { parents: None, keep_last_link: true };
+
+/// What is at a path, if anything.
+pub(super) fn existing(context: &Context<'_>, path: &str, walk: Walk) -> Result<Option<(Spot, Metadata)>> {
+    Ok(files::find(context.host.root(), Path::new(path), walk)?
+        .and_then(|spot| Some((spot.found.clone()?, spot)))
+        .map(|(found, spot)| (spot, found)))
+}
+
+pub(super) fn regular_file(context: &Context<'_>, path: &str) -> Result<Option<(Spot, Metadata)>> {
+    match existing(context, path, Walk::default())? {
+        Some((spot, found)) if !found.is_file() && spot.through_link => {
+            bail!("{path} is a link to something that is not a regular file; remove the link first")
+        }
+        Some((_, found)) if !found.is_file() => bail!("{path} exists and is not a regular file; remove it first"),
+        found => Ok(found),
+    }
+}
+
+pub(super) fn read_text(context: &Context<'_>, path: &str) -> Result<Option<String>> {
+    let Some((spot, found)) = regular_file(context, path)? else { return Ok(None) };
+    ensure!(
+        found.len() <= limits::TEXT as u64,
+        "{path} is over the limit of {} for editing",
+        limits::bytes(limits::TEXT)
+    );
+    let mut text = String::new();
+    spot.open()?
+        .take(limits::TEXT as u64)
+        .read_to_string(&mut text)
+        .with_context(|| format!("cannot read {path} as UTF-8 text"))?;
+    Ok(Some(text))
+}
+
+/// How a file comes to be.
+#[derive(Clone, Default)]
+pub(super) struct Writing<'a> {
+    pub attributes: Attributes,
+    /// Missing parents are created like this.
+    pub parents: Option<Attributes>,
+    pub umask: Option<u32>,
+    /// An ending for a copy beside the file, or `minion` for one in the agent's folder.
+    pub backup: Option<String>,
+    /// Arguments whose `check_cmd` must accept the new file.
+    pub checked_by: Option<Arguments<'a>>,
+    pub hides_diff: bool,
+    /// Whether a link at the path is replaced, where its target would otherwise be.
+    pub replaces_link: bool,
+}
+
+impl<'a> Writing<'a> {
+    /// For a file of the system whose folder may not exist yet.
+    pub fn with_parents() -> Self {
+        Self { parents: Some(Attributes::default()), ..Self::default() }
+    }
+
+    /// From the arguments that file states have in common.
+    pub fn of(context: &Context<'_>, arguments: Arguments<'a>, mode_argument: &str) -> Result<Self> {
+        let attributes = Attributes { mode: arguments.mode(mode_argument)?, ..context.owner(&arguments)? };
+        let parent_mode =
+            arguments.mode("dir_mode")?.or(attributes.mode.map(|mode| mode & 0o777 | (mode & 0o444) >> 2));
+        Ok(Self {
+            attributes,
+            parents: arguments.flag("makedirs", false).then_some(Attributes { mode: parent_mode, ..attributes }),
+            umask: arguments.mode("umask")?,
+            backup: arguments
+                .text("backup")
+                .filter(|ending| !ending.is_empty() && arguments.optional_flag("backup") != Some(false)),
+            hides_diff: !arguments.flag("show_changes", true) || !arguments.flag("show_diff", true),
+            ..Self::default()
+        })
+    }
+
+    pub fn new_mode(&self, widest: u32) -> u32 {
+        widest & !self.umask.unwrap_or(0o022)
+    }
+
+    /// Fails if the path has no parent and will get none.
+    pub fn check_parent(&self, context: &Context<'_>, path: &str) -> Result<()> {
+        if self.parents.is_some() || files::find(context.host.root(), Path::new(path), KEEP_LINK)?.is_some() {
+            return Ok(());
+        }
+        context.missing(Thing::Path(Path::new(path).parent().unwrap_or(Path::new("/"))), no_parent(path))
+    }
+
+    pub fn reach(&self, context: &Context<'_>, path: &str) -> Result<Spot> {
+        let walk = Walk { parents: self.parents, keep_last_link: self.replaces_link };
+        files::find(context.host.root(), Path::new(path), walk)?.with_context(|| no_parent(path))
+    }
+
+    /// The file changes all at once, or not at all.
+    pub fn write(
+        &self,
+        context: &mut Context<'_>,
+        path: &str,
+        fill: impl FnOnce(&mut Context<'_>, &mut File) -> Result<()>,
+    ) -> Result<()> {
+        let spot = self.reach(context, path)?;
+        let found = spot.found.as_ref().filter(|found| found.is_file());
+        let attributes = found.map_or(self.attributes, |found| self.attributes.over(found));
+        let mut staged = spot.stage(attributes).with_context(|| format!("cannot write beside {path}"))?;
+        fill(context, staged.file()).with_context(|| format!("{path} is left as it was"))?;
+        if let Some(arguments) = self.checked_by.filter(|arguments| arguments.get("check_cmd").is_some()) {
+            let name = staged.name(&arguments.text_or("tmp_ext", ""))?.canonicalize()?;
+            for command in arguments.texts("check_cmd") {
+                let script = format!("{command} {}", fleetd_shared::text::shell_quote(&name.to_string_lossy()));
+                let output =
+                    shell_command(context.host, &script, &Arguments(&JsonMap::new()))?.merge_streams().run()?;
+                ensure!(
+                    output.code == 0,
+                    "check_cmd refused the new content, so {path} is left as it was: {}",
+                    output.stdout
+                );
+            }
+        }
+        if let Some(found) = found {
+            spot.copy_labels(staged.file())?;
+            self.back_up(context, path, &spot, found)?;
+        }
+        Ok(staged.commit(&spot.path(), attributes.mode.unwrap_or(self.new_mode(0o666)))?)
+    }
+
+    fn back_up(&self, context: &mut Context<'_>, path: &str, spot: &Spot, found: &Metadata) -> Result<()> {
+        let Some(ending) = &self.backup else { return Ok(()) };
+        if ending == "minion" {
+            let copy = format!("backups{path}_{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.6f"));
+            let copy = context.host.data_dir.join(copy.replace("/../", "/"));
+            fleetd_shared::fs::create_private_dir(copy.parent().unwrap_or(&copy))?;
+            return Ok(std::io::copy(&mut spot.open()?, &mut File::create_new(copy)?).map(drop)?);
+        }
+        let beside = Writing { attributes: Attributes::of(found), replaces_link: true, ..Writing::default() };
+        beside.write(context, &format!("{path}{ending}"), |_, out| Ok(std::io::copy(&mut spot.open()?, out).map(drop)?))
+    }
+}
+
+fn no_parent(path: &str) -> String {
+    format!(
+        "the parent directory of {path} does not exist; add `makedirs: True`, or a file.directory state before this one"
+    )
+}
+
+pub(super) fn diff(old: &str, new: &str) -> String {
+    if old.len().max(new.len()) > limits::DIFF {
+        return "Replace the content".into();
+    }
+    let diff = similar::TextDiff::configure().timeout(std::time::Duration::from_secs(1)).diff_lines(old, new);
+    diff.unified_diff().header("", "").to_string()
+}
+
+impl<'a> Plan<'a> {
+    /// Adds the step that turns a file's text into what `change` makes of it. A missing file counts as empty.
+    /// Returns whether there is anything to change.
+    pub fn edit(
+        &mut self,
+        context: &Context<'_>,
+        path: &str,
+        writing: Writing<'a>,
+        change: impl FnOnce(&str) -> Result<String>,
+    ) -> Result<bool> {
+        let old = read_text(context, path)?.unwrap_or_default();
+        let new = change(&old)?;
+        if new == old {
+            return Ok(false);
+        }
+        writing.check_parent(context, path)?;
+        self.describe("diff", if writing.hides_diff { "<show_changes=False>".into() } else { diff(&old, &new) });
+        let path = path.to_owned();
+        self.then(move |context| writing.write(context, &path, |_, out| Ok(out.write_all(new.as_bytes())?)));
+        Ok(true)
+    }
+}
+
+pub(super) fn attribute_changes(arguments: Arguments<'_>, wanted: Attributes, found: Option<&Metadata>) -> JsonMap {
+    let present = found.map(Attributes::of).unwrap_or_default();
+    let differences = [
+        ("user", wanted.uid.is_some() && wanted.uid != present.uid, arguments.text("user")),
+        ("group", wanted.gid.is_some() && wanted.gid != present.gid, arguments.text("group")),
+        ("mode", wanted.mode != present.mode, wanted.mode.map(|mode| Mode(mode).to_string())),
+    ];
+    differences
+        .into_iter()
+        .filter_map(|(key, differs, value)| Some((key.into(), value.filter(|_| differs)?.into())))
+        .collect()
+}

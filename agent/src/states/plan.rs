@@ -1,0 +1,47 @@
+//! A change that is made of steps, each with what it says in the result.
+
+use anyhow::Result;
+use fleetd_shared::JsonMap;
+use serde_json::Value;
+
+use super::{Context, Finding, Outcome};
+use crate::host::command::Command;
+
+type Step<'a> = Box<dyn FnOnce(&mut Context<'_>) -> Result<()> + 'a>;
+
+#[derive(Default)]
+pub(super) struct Plan<'a> {
+    changes: JsonMap,
+    steps: Vec<Step<'a>>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    pub fn describe(&mut self, key: &str, value: impl Into<Value>) -> &mut Self {
+        self.changes.insert(key.into(), value.into());
+        self
+    }
+
+    pub fn then(&mut self, step: impl FnOnce(&mut Context<'_>) -> Result<()> + 'a) -> &mut Self {
+        self.steps.push(Box::new(step));
+        self
+    }
+
+    pub fn run(&mut self, command: Command) -> &mut Self {
+        self.then(|_| command.check().map(drop))
+    }
+
+    /// `subject` is like `The file /etc/motd`.
+    pub fn about(self, subject: String) -> Result<Finding<'a>> {
+        if self.is_empty() {
+            return Ok(Finding::Correct(format!("{subject} is in the correct state")));
+        }
+        Finding::differs(format!("{subject} is set to be changed"), self.changes, move |context, changes| {
+            self.steps.into_iter().try_for_each(|step| step(context))?;
+            Outcome::changed(format!("{subject} was updated"), changes)
+        })
+    }
+}

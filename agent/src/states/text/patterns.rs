@@ -1,0 +1,75 @@
+//! Changes that a regular expression picks.
+
+use anyhow::{Error, Result, bail, ensure};
+use fleetd_shared::pattern::{Flags, Pattern};
+
+use super::{ended, finds, with_lines};
+use crate::states::Arguments;
+
+/// Python's names for them, or the sum of their numbers.
+fn flags(arguments: Arguments<'_>) -> Result<Flags> {
+    let mut bits = if arguments.get("flags").is_some() { 0 } else { 8 };
+    for flag in arguments.texts("flags") {
+        bits |= match flag.to_uppercase().as_str() {
+            "I" | "IGNORECASE" => 2,
+            "M" | "MULTILINE" => 8,
+            "S" | "DOTALL" => 16,
+            "U" | "UNICODE" => 32,
+            "X" | "VERBOSE" => 64,
+            other => other
+                .parse::<u32>()
+                .or_else(|_| bail!("`{flag}` is not a flag; use IGNORECASE, MULTILINE, DOTALL or VERBOSE"))?,
+        };
+    }
+    Ok(Flags { ignore_case: bits & 2 > 0, multiline: bits & 8 > 0, dot_all: bits & 16 > 0, verbose: bits & 64 > 0 })
+}
+
+pub(crate) fn replace(old: &str, arguments: Arguments<'_>) -> Result<String> {
+    let pattern = Pattern::new(&arguments.required("pattern")?, flags(arguments)?).map_err(Error::msg)?;
+    let written = arguments.required("repl")?;
+    let template =
+        if arguments.flag("backslash_literal", false) { written.replace('\\', r"\\") } else { written.clone() };
+    let most = arguments.number("count")?.filter(|count| *count > 0).map_or(usize::MAX, |count| count as usize);
+    let (new, count) = pattern.replace(old, &template, most).map_err(Error::msg)?;
+    let added = arguments.text("not_found_content").unwrap_or(written);
+    let is_present = format!("\n{}", ended(old)).contains(&format!("\n{}", ended(&added)));
+    Ok(match (arguments.flag("append_if_not_found", false), arguments.flag("prepend_if_not_found", false)) {
+        _ if count > 0 || is_present => new,
+        (true, _) => ended(old) + &ended(&added),
+        (_, true) => ended(&added) + old,
+        _ => new,
+    })
+}
+
+pub(crate) fn comment(old: &str, arguments: Arguments<'_>) -> Result<String> {
+    let (pattern, mark) = (arguments.required("regex")?, arguments.text_or("char", "#"));
+    with_lines(old, |lines| {
+        let mut is_found = arguments.flag("ignore_missing", false);
+        for line in lines {
+            match line.trim_start().strip_prefix(&mark) {
+                Some(rest) => is_found |= finds(&pattern, rest.trim_start())?,
+                None if finds(&pattern, line)? => (*line, is_found) = (format!("{mark}{line}"), true),
+                None => {}
+            }
+        }
+        ensure!(is_found, "no line matches `{pattern}`; set `ignore_missing: True` if none need to");
+        Ok(())
+    })
+}
+
+pub(crate) fn uncomment(old: &str, arguments: Arguments<'_>) -> Result<String> {
+    let (pattern, mark) = (arguments.required("regex")?, arguments.text_or("char", "#"));
+    let at_start = format!(r"^\s*(?:{})", pattern.trim_start_matches('^'));
+    with_lines(old, |lines| {
+        let mut is_found = false;
+        for line in lines {
+            let bare = line.trim_start().strip_prefix(&mark).map(|_| line.replacen(&mark, "", 1));
+            if finds(&at_start, bare.as_ref().unwrap_or(line))? {
+                is_found = true;
+                bare.into_iter().for_each(|bare| *line = bare);
+            }
+        }
+        ensure!(is_found, "no line matches `{pattern}`, with or without `{mark}`");
+        Ok(())
+    })
+}

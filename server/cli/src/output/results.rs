@@ -1,0 +1,110 @@
+//! A job's output and outcomes, as they come. Text is printed at once; JSON is one document, at the end.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use anyhow::Result;
+use fleetd_daemon::api::Outcome;
+use fleetd_shared::job::Stream;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::state::StateResult;
+use fleetd_shared::text::{abridge, printable};
+use indicatif::ProgressBar;
+use serde_json::Value;
+
+use super::{Format, data, highstate, outcome, progress};
+use crate::exit;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    Call,
+    /// Each line of a command's output after its machine's id, on the stream that it came from.
+    Command,
+}
+
+impl Layout {
+    pub const COMMAND_FUNCTION: &str = "cmd.run_all";
+}
+
+pub struct Results {
+    format: Format,
+    layout: Layout,
+    awaited: BTreeSet<NodeId>,
+    width: usize,
+    lines_shown: HashMap<(NodeId, Stream), usize>,
+    by_id: BTreeMap<NodeId, Value>,
+    succeeded: bool,
+    /// The latest state, on a terminal.
+    ticker: ProgressBar,
+}
+
+impl Results {
+    pub fn new(format: Format, layout: Layout) -> Self {
+        let ticker = ProgressBar::new_spinner();
+        Self {
+            format,
+            layout,
+            awaited: BTreeSet::new(),
+            width: 0,
+            lines_shown: HashMap::new(),
+            by_id: BTreeMap::new(),
+            succeeded: true,
+            ticker,
+        }
+    }
+
+    pub fn expect(&mut self, targets: &[NodeId]) {
+        self.awaited.extend(targets.iter().cloned());
+        self.width = targets.iter().map(|id| id.as_str().len()).max().unwrap_or(0);
+    }
+
+    pub fn awaited(&self) -> BTreeSet<NodeId> {
+        self.awaited.clone()
+    }
+
+    pub fn output(&mut self, id: &NodeId, stream: Stream, text: &str) {
+        if stream == Stream::Notice {
+            self.ticker.suspend(|| progress(&format!("{id}: {}", text.trim_end())));
+        } else if self.layout == Layout::Command {
+            self.show_lines(id, stream, text.lines());
+        }
+    }
+
+    fn show_lines<'a>(&mut self, id: &NodeId, stream: Stream, lines: impl Iterator<Item = &'a str>) {
+        let lines: Vec<String> = lines.map(|line| format!("{:1$} | {line}", id.as_str(), self.width)).collect();
+        *self.lines_shown.entry((id.clone(), stream)).or_default() += lines.len();
+        if !lines.is_empty() {
+            (if stream == Stream::Stdout { data } else { progress })(&lines.join("\n"));
+        }
+    }
+
+    pub fn state(&self, id: &NodeId, result: &StateResult) {
+        let line =
+            format!("{id}: {} done, last {} {}", result.number + 1, result.function, result.id).replace('\n', " ");
+        self.ticker.set_message(printable(&abridge(&line, 70)).into_owned());
+    }
+
+    pub fn add(&mut self, id: NodeId, outcome: Outcome) {
+        self.succeeded &= outcome.succeeded();
+        self.awaited.remove(&id);
+        self.ticker.finish_and_clear();
+        self.ticker = ProgressBar::new_spinner();
+        match (self.format, &outcome) {
+            (Format::Json, _) => drop(self.by_id.insert(id, outcome::salt_json(outcome))),
+            (Format::Highstate, Outcome::States(results)) => data(&highstate::text(&id, results)),
+            (_, Outcome::Value { value, .. }) if self.layout == Layout::Command => {
+                for (stream, key) in [(Stream::Stdout, "stdout"), (Stream::Stderr, "stderr")] {
+                    let shown = self.lines_shown.get(&(id.clone(), stream)).copied().unwrap_or(0);
+                    self.show_lines(&id, stream, value[key].as_str().unwrap_or_default().lines().skip(shown));
+                }
+                progress(&format!("{id}: exit {}", value["retcode"]));
+            }
+            _ if self.layout == Layout::Command => progress(outcome::text(&id, &outcome).trim_end()),
+            _ => data(&outcome::text(&id, &outcome)),
+        }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.format.print(&self.by_id, |_| String::new());
+        exit::unless(self.succeeded)
+    }
+}
