@@ -1,6 +1,6 @@
 //! `file.managed`, `file.directory` and `archive.extracted`, on an agent whose `/` is a folder.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::{MetadataExt, symlink};
 
 use fleetd_shared::digest::Digest;
@@ -170,4 +170,67 @@ fn an_archive_that_reaches_outside_or_is_damaged_writes_nothing() {
         assert_eq!(run(&fleet, "/opt: {archive.extracted: [source: salt://app.tgz]}"), "/opt:failed");
         assert!(!agent.path("/opt").exists() && !agent.path("/escaped").exists());
     }
+}
+
+#[test]
+fn killing_the_agent_in_the_middle_of_a_file_leaves_the_old_one_and_no_litter() {
+    let (fleet, agent) = machine();
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    write(&agent.path("/srv/tool"), "old");
+    let source =
+        format!("source: 'http://{}/tool', source_hash: {}", listener.local_addr().unwrap(), Digest::of("new"));
+    fleet.write_states(&format!("/srv/tool: {{file.managed: [{source}]}}"));
+    let mut call = fleet.in_background(&["call", "a", "state.apply"]);
+    let (mut download, _) = listener.accept().unwrap();
+    assert!(download.read(&mut [0; 1000]).unwrap() > 0);
+    // More than the socket buffers hold, so by the end of this the agent has written most of it.
+    download.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 99000000\r\n\r\n").unwrap();
+    download.write_all(&vec![b'x'; 32 << 20]).unwrap();
+    let agent = agent.reboot();
+    assert_eq!(call.wait(), Some(1));
+    assert!(call.log().contains("restarted before its result was collected"), "{}", call.log());
+    assert_eq!((agent.read("/srv/tool").as_str(), agent.path("/srv").read_dir().unwrap().count()), ("old", 1));
+}
+
+#[test]
+fn a_refused_or_impossible_edit_leaves_the_file_alone() {
+    let (fleet, agent) = machine();
+    write(&agent.path("/conf"), "# start\nold\n");
+    std::fs::write(agent.path("/latin"), b"caf\xe9\n").unwrap();
+    let states = "checked: {file.managed: [name: /conf, contents: new, check_cmd: grep -q old]}\n\
+                  unclosed: {file.blockreplace: [name: /conf, marker_start: '# start', marker_end: '# end', content: x]}\n\
+                  pattern: {file.replace: [name: /conf, pattern: '(', repl: x]}\nbytes: {file.append: [name: /latin, text: x]}\n\
+                  root: {file.absent: [name: /etc/..]}";
+    assert_eq!(run(&fleet, states), "checked:failed unclosed:failed pattern:failed bytes:failed root:failed");
+    assert_eq!(
+        (agent.read("/conf").as_str(), std::fs::read(agent.path("/latin")).unwrap().len()),
+        ("# start\nold\n", 5)
+    );
+}
+
+#[test]
+fn an_edit_follows_pythons_patterns_and_keeps_a_files_line_endings() {
+    let (fleet, agent) = machine();
+    write(&agent.path("/ifcfg"), "IPV6_PEERDNS=no\r\nMTU=1500\r\n");
+    let states = "dns: {file.replace: [name: /ifcfg, pattern: ^PEERDNS=yes$, repl: PEERDNS=no, append_if_not_found: True]}\n\
+                  mtu: {file.replace: [name: /ifcfg, pattern: '(?i)^(?P<key>mtu)=(?!9000)\\d+$', repl: '\\g<key>=9000']}";
+    assert_eq!([run(&fleet, states), run(&fleet, states)], ["dns:changed mtu:changed", "dns:ok mtu:ok"]);
+    assert_eq!(agent.read("/ifcfg"), "IPV6_PEERDNS=no\r\nMTU=9000\r\nPEERDNS=no\r\n");
+}
+
+#[test]
+fn cleaning_spares_what_other_states_manage_and_follows_no_link() {
+    let (fleet, agent) = machine();
+    fleet.write("states/site/a", "a");
+    write(&agent.path("/precious/file"), "x");
+    write(&agent.path("/www/stray/file"), "x");
+    symlink(agent.path("/precious"), agent.path("/www/link")).unwrap();
+    let states =
+        "/www: {file.recurse: [source: salt://site, clean: True]}\n/www/own/b: {file.managed: [makedirs: True]}";
+    assert_eq!(
+        [run(&fleet, states), run(&fleet, states)],
+        ["/www:changed /www/own/b:changed", "/www:ok /www/own/b:ok"]
+    );
+    let left = ["/www/a", "/www/stray", "/www/link", "/precious/file"].map(|path| agent.path(path).exists());
+    assert_eq!(left, [true, false, false, true]);
 }

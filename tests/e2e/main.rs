@@ -1,14 +1,17 @@
 //! The real programs, driven as a user drives them. Everything stays on loopback and in temporary folders, except
 //! `lab`, which `tests/lab/run` starts in a network namespace.
 
+mod boot;
 mod command_line;
 mod discovery;
 mod enrolment;
 mod files;
 mod harness;
+mod jobs;
 mod lab;
 mod manual;
 mod proxmox;
+mod requisites;
 mod revisions;
 mod salt;
 mod scale;

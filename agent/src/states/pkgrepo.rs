@@ -157,6 +157,7 @@ fn apt<'a>(context: &mut Context<'_>, task: &'a Task<'a>, enabled: Option<bool>,
         task.arguments.text("file").or(files.first().cloned()).or(for_ppa).unwrap_or("/etc/apt/sources.list".into());
     for file in files.iter().filter(|file| **file != home || enabled.is_none()) {
         plan.edit(context, file, Writing::default(), |old| set_line(old, is_it, None))?;
+        remove_if_empty(file.clone(), plan);
     }
     if enabled.is_some() {
         apt_key(context, task, &wanted, plan)?;
@@ -287,5 +288,15 @@ fn dnf<'a>(context: &mut Context<'_>, task: &'a Task<'a>, enabled: Option<bool>,
         options.try_for_each(|(key, value)| ini::set(lines, Some(name), key, &value, "="))
     };
     let writing = Writing { hides_diff: arguments.get("password").is_some(), ..Writing::with_parents() };
-    plan.edit(context, &file, writing, |old| with_lines(old, change)).map(drop)
+    if plan.edit(context, &file, writing, |old| with_lines(old, change))? {
+        remove_if_empty(file, plan);
+    }
+    Ok(())
+}
+
+fn remove_if_empty(file: String, plan: &mut Plan<'_>) {
+    plan.then(move |context| match read_text(context, &file)? {
+        Some(text) if text.trim().is_empty() && file.contains(".d/") => Ok(std::fs::remove_file(file)?),
+        _ => Ok(()),
+    });
 }

@@ -89,6 +89,7 @@ impl Supplier {
         state.arguments.retain(|name, _| !SPENT.contains(&name.as_str()) || state.function.starts_with("module."));
         match state.function.as_str() {
             "module.run" | "module.wait" | "test.nop" => return Ok(()),
+            "file.copy" | "file.rename" => return Ok(()),
             "file.recurse" => return self.folder(declaration, state),
             "file.serialize" => return self.serialize(declaration, state),
             "docker_image.present" | "docker_container.running" => self.add_registry_login(state),
@@ -187,10 +188,7 @@ impl Supplier {
         let text = serialized(&dataset, is_json).map_err(|message| declaration.at.explain(&message))?;
         state.source = Some(Supply::Ready(self.keep(text)));
         state.arguments.shift_remove("dataset");
-        state.arguments.extend([
-            ("source".into(), "salt://".into()),
-            ("serializer".into(), if is_json { "json" } else { "yaml" }.into()),
-        ]);
+        state.arguments.insert("serializer".into(), if is_json { "json" } else { "yaml" }.into());
         Ok(())
     }
 

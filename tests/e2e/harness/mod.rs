@@ -1,6 +1,7 @@
 //! A server, a fleet directory and agents for one test.
 
 pub mod http;
+pub mod relay;
 pub mod site;
 
 use std::fmt::Debug;
@@ -47,6 +48,11 @@ pub fn write(path: &Path, content: impl AsRef<[u8]>) {
 
 pub fn read(path: &Path) -> String {
     fs::read_to_string(path).unwrap_or_default()
+}
+
+/// A shell command that waits until a file of this name exists, for a minute at most.
+pub fn until(file: &str) -> String {
+    format!("for _ in $(seq 3000); do [ -e {file} ] && break; sleep 0.02; done")
 }
 
 /// A child whose output goes to a file, and that is killed when this is dropped.

@@ -1,6 +1,10 @@
 //! Real cloud-init, systemd, apt, sshd, node_exporter and Prometheus. `tests/lab/run` sets up what these need.
 
+mod cases;
+mod contract;
+mod faults;
 mod guests;
+mod twins;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -158,7 +162,7 @@ identity: {cmd.run: [name: id -Gn >groups, cwd: /srv/app/data, runas: app, creat
 
 #[test]
 #[ignore = "needs root and the lab: run tests/lab/run"]
-fn every_state_function_predicts_converges_stays_quiet_and_repairs() {
+fn states_that_build_on_each_other_are_predicted_on_a_fresh_host() {
     let site = site("container");
     let fleet = &site.fleet;
     fleet.write_states("");

@@ -31,7 +31,7 @@ pub(crate) fn serialize<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Re
         }
     }
     whole_file(context, task, |context| {
-        let source = Source::of(context, task)?;
+        let source = task.state.source.map(|supply| Source::supplied(context, supply)).transpose()?;
         let old = task.arguments.flag("merge_if_exists", false).then(|| read_text(context, task.name)).transpose()?;
         let (Some(source), Some(old)) = (&source, old.flatten()) else { return Ok(source) };
         let before = yaml::parse(&Text::new(task.name, old.as_str()))

@@ -14,6 +14,9 @@ use crate::directory::{self, FleetDirectory};
 use crate::exit::bad_input;
 use crate::output::results::Layout;
 
+/// A required argument is text, except these.
+const DATA: &[&str] = &["val", "grains", "cmds", "groups"];
+
 #[derive(clap::Args)]
 #[command(
     override_usage = "fleetd call [OPTIONS] TARGET FUNCTION [ARG]...\n       fleetd call --local [OPTIONS] FUNCTION [ARG]..."
@@ -71,7 +74,9 @@ pub(super) fn parse(function: &str, arguments: &[String]) -> Result<Call> {
             Some((key, value)) => {
                 drop(call.kwargs.insert(key.into(), if key == "cmd" { value.into() } else { typed(value) }))
             }
-            None if call.args.len() < signature.required => call.args.push(argument.as_str().into()),
+            None if call.args.len() < signature.required && !DATA.contains(&signature.parameters[call.args.len()]) => {
+                call.args.push(argument.as_str().into())
+            }
             None => call.args.push(typed(argument)),
         }
     }

@@ -59,7 +59,10 @@ impl Object for Cycler {
     fn call_method(self: &Arc<Self>, _: &mut State<'_, '_>, method: &str, _: &[Value]) -> Outcome {
         match method {
             "next" => Ok(self.at(self.1.fetch_add(1, Relaxed)).into()),
-            "reset" => { self.1.store(0, Relaxed); Ok(().into()) }
+            "reset" => {
+                self.1.store(0, Relaxed);
+                Ok(().into())
+            }
             _ => Err(minijinja::ErrorKind::UnknownMethod.into()),
         }
     }

@@ -1,0 +1,97 @@
+//! What every state function promises: a dry run writes nothing and predicts the run, the run converges, a second run is
+//! quiet, and tampering is repaired. `FLEETD_LAB_CASE=pkg.` picks some of the cases.
+
+use super::cases::{self, Case, guests, holds, set_up};
+use super::{BOOT_TIME, shell};
+use crate::harness::{TestFleet, verdicts, wait_within};
+
+/// Where a state could write. The rest changes by itself: logs, caches, databases and the agent's record of jobs.
+const WATCHED: &str = "/etc /srv /opt /home /root /mnt /usr/local /usr/lib/locale /var/spool /var/cache/debconf /var/lib/dpkg \
+                       /var/lib/apt /var/lib/selinux /var/lib/fleetd-agent/services.json";
+
+fn keeps_the_contract(fleet: &TestFleet, case: &Case) -> Result<(), String> {
+    let script = |script: Option<&str>| match script.map(|script| fleet.run(&["run", "box", "--", script])) {
+        Some(ran) if ran.code != Some(0) => Err(format!("a script failed: {ran:?}")),
+        _ => Ok(()),
+    };
+    let run = |step: &str, test: &str, verdict: &str| match fleet.results("box", &["state.apply", "main", test]) {
+        results if verdicts(&results).ends_with(verdict) && results[0].get("warnings").is_none() => Ok(()),
+        results => Err(format!("{step} is not `{verdict}`: {}", results[0])),
+    };
+    let is = |expected: bool, step: &str| match case.field("check") {
+        Some(check) if holds(fleet, "box", check) != expected => Err(format!("the check is not {expected} {step}")),
+        _ => Ok(()),
+    };
+    // Reading rpm's database touches its SQLite journal.
+    let written = format!("find {WATCHED} -cnewer /run/before ! -name 'rpmdb.sqlite-*' 2>/dev/null; true");
+    let dry_run = |verdict: &str| {
+        shell(fleet, "box", "touch /run/before");
+        run("the dry run", "test=True", verdict)?;
+        match shell(fleet, "box", &written) {
+            paths if paths.is_empty() => is(false, "after the dry run"),
+            paths => Err(format!("the dry run wrote {paths}")),
+        }
+    };
+
+    fleet.write("states/main.sls", format!("#!yaml\n{}", case.sls()));
+    script(case.field("given"))?;
+    if let Some(verdict) = case.field("each_run") {
+        dry_run(case.field("dry_run").unwrap_or(if verdict == "changed" { "would" } else { verdict }))?;
+        return run("the run", "test=False", verdict)
+            .and_then(|()| run("the second run", "test=False", verdict))
+            .and_then(|()| is(true, "after the run"));
+    }
+    for (step, first) in [("the run", None), ("the repair", case.tamper())] {
+        script(first)?;
+        dry_run("would")?;
+        run(step, "test=False", "changed")?;
+        is(true, step)?;
+        run("the next dry run", "test=True", "ok")?;
+        run("the next run", "test=False", "ok")?;
+    }
+    Ok(())
+}
+
+fn all_keep_the_contract(fleet: &TestFleet, files: &[&str]) {
+    let broken = |case: &Case| Some(format!("{}: {}", case.id, keeps_the_contract(fleet, case).err()?));
+    let wanted = std::env::var("FLEETD_LAB_CASE").unwrap_or_default();
+    let cases: Vec<Case> = cases::load(files).into_iter().filter(|case| case.id.contains(&wanted)).collect();
+    let failures: Vec<String> = cases.iter().filter_map(broken).collect();
+    assert!(!cases.is_empty(), "no case has `{wanted}` in its id");
+    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn on_debian() {
+    let site = guests("container", &["box"], "");
+    set_up(&site.fleet, "box", "accounts apt wheels history units postgres");
+    all_keep_the_contract(&site.fleet, &["files", "system", "apt"]);
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn with_dnf() {
+    let site = guests("container", &["box"], "");
+    set_up(&site.fleet, "box", "dnf");
+    all_keep_the_contract(&site.fleet, &["dnf"]);
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_with_docker_and_a_kernel() {
+    let site = guests("qemu", &["box"], "memory: 2GiB");
+    set_up(&site.fleet, "box", "registry");
+    all_keep_the_contract(&site.fleet, &["kernel"]);
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_with_selinux() {
+    let site = guests("qemu", &["box"], "memory: 2GiB");
+    set_up(&site.fleet, "box", "selinux");
+    site.fleet.ok(&["call", "box", "system.reboot"]);
+    let mode = || site.fleet.run(&["call", "box", "cmd.run", "getenforce", "--timeout=20s"]).stdout;
+    wait_within(BOOT_TIME, "it has booted with SELinux", mode, |mode| mode.contains("Permissive"));
+    all_keep_the_contract(&site.fleet, &["selinux"]);
+}

@@ -1,0 +1,105 @@
+//! What decides, at run time, whether and when a state runs. `tests/lab/run` has real Salt judge the same file.
+
+use crate::harness::{TestFleet, verdicts};
+
+pub const STATES: &str = include_str!("../states/requisites.sls");
+
+#[test]
+fn every_requisite_works_at_run_time() {
+    let fleet = TestFleet::start();
+    let _agent = fleet.join("a");
+    fleet.write_states(STATES);
+    let results = verdicts(&fleet.results("a", &["state.apply"]));
+    // Each id ends in the verdict that it must get.
+    assert!(
+        results.split(' ').all(|result| result.split_once(':').is_some_and(|(id, verdict)| id.ends_with(verdict))),
+        "{results}"
+    );
+    assert!(
+        results.contains("before-changed:changed target-changed:changed")
+            && results.ends_with(" listener_late-changed:changed"),
+        "{results}"
+    );
+    assert_eq!(results.split(' ').count(), STATES.lines().filter(|line| line.contains(": {")).count() + 1);
+}
+
+#[test]
+fn a_retry_stops_at_success_and_failhard_stops_the_run() {
+    let fleet = TestFleet::start();
+    let agent = fleet.join("a");
+    fleet.write_states(
+        "third: {cmd.run: [name: 'echo >>tries; test $(wc -l <tries) = 3', retry: {attempts: 5, interval: 0}]}\n\
+         never: {cmd.run: [name: 'echo >>fails; false', retry: {attempts: 2, interval: 0}, failhard: True]}\n/later: file.managed",
+    );
+    assert_eq!(verdicts(&fleet.results("a", &["state.apply"])), "third:changed never:failed");
+    assert_eq!((agent.read("tries").len(), agent.read("fails").len(), agent.path("/later").exists()), (3, 2, false));
+}
+
+#[test]
+fn a_dry_run_expects_only_what_earlier_states_would_make() {
+    let fleet = TestFleet::start();
+    let _agent = fleet.join("a");
+    fleet.write_states(
+        "/made: {file.managed: [contents: a]}\nedit: {file.replace: [name: /made, pattern: a, repl: b]}\n\
+         copy: {file.managed: [name: /copy, source: /made]}\nother: {file.replace: [name: /other, pattern: a, repl: b]}\n\
+         /no/parent: file.managed",
+    );
+    for (test, verdict) in [("test=True", "would"), ("test=False", "changed")] {
+        let expected = format!("/made:{verdict} edit:{verdict} copy:{verdict} other:failed /no/parent:failed");
+        assert_eq!(verdicts(&fleet.results("a", &["state.apply", test])), expected);
+    }
+}
+
+#[test]
+fn slips_and_a_watching_command_are_warned_of_in_check_and_in_the_run() {
+    let fleet = TestFleet::start();
+    let _agent = fleet.join("a");
+    fleet.write_states("/unit:\n  file.managed:\n    - mdoe: 600\nreload:\n  cmd.run:\n    - name: 'true'\n    - watch: [/unit]\nother: {cmd.run: [name: 'true', unles: 'true']}");
+    for command in [&["check"][..], &["call", "a", "state.apply"]] {
+        fleet
+            .ok(command)
+            .says("main.sls:3")
+            .says("did you mean `mode`?")
+            .says("use `onchanges`")
+            .says("did you mean `unless`?");
+    }
+    fleet.run(&["check", "--strict"]).exits(2);
+    assert_eq!(verdicts(&fleet.results("a", &["state.apply"])), "/unit:ok reload:changed other:changed");
+}
+
+#[test]
+fn salts_layout_is_there_on_request() {
+    let fleet = TestFleet::start();
+    let _agent = fleet.join("a");
+    fleet.write_states("conf: {file.managed: [name: /conf]}\nbad: test.fail_without_changes");
+    let shown = fleet.run(&["call", "a", "state.apply", "--out", "highstate"]).exits(1).stdout;
+    let timeless: Vec<&str> = shown
+        .lines()
+        .filter(|line| !["Started:", "Duration:", "run time:"].iter().any(|label| line.contains(label)))
+        .collect();
+    let expected = "a:
+----------
+          ID: conf
+    Function: file.managed
+        Name: /conf
+      Result: True
+     Comment: File /conf updated
+     Changes:
+              ----------
+              diff:
+                  New file
+----------
+          ID: bad
+    Function: test.fail_without_changes
+      Result: False
+     Comment: Failure!
+     Changes:
+
+Summary for a
+------------
+Succeeded: 1 (changed=1)
+Failed:    1
+------------
+Total states run:     2";
+    assert_eq!(timeless.iter().map(|line| line.trim_end()).collect::<Vec<_>>().join("\n"), expected);
+}
