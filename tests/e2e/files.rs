@@ -179,7 +179,7 @@ fn killing_the_agent_in_the_middle_of_a_file_leaves_the_old_one_and_no_litter() 
     write(&agent.path("/srv/tool"), "old");
     let source =
         format!("source: 'http://{}/tool', source_hash: {}", listener.local_addr().unwrap(), Digest::of("new"));
-    fleet.write_states(&format!("/srv/tool: {{file.managed: [{source}]}}"));
+    fleet.write_states(&format!("/first: file.managed\n/srv/tool: {{file.managed: [{source}]}}"));
     let mut call = fleet.in_background(&["call", "a", "state.apply"]);
     let (mut download, _) = listener.accept().unwrap();
     assert!(download.read(&mut [0; 1000]).unwrap() > 0);
@@ -188,7 +188,11 @@ fn killing_the_agent_in_the_middle_of_a_file_leaves_the_old_one_and_no_litter() 
     download.write_all(&vec![b'x'; 32 << 20]).unwrap();
     let agent = agent.reboot();
     assert_eq!(call.wait(), Some(1));
-    assert!(call.log().contains("restarted before its result was collected"), "{}", call.log());
+    assert!(
+        ["~ file.managed /first", "restarted before its result"].iter().all(|text| call.log().contains(text)),
+        "{}",
+        call.log()
+    );
     assert_eq!((agent.read("/srv/tool").as_str(), agent.path("/srv").read_dir().unwrap().count()), ("old", 1));
 }
 
@@ -233,4 +237,38 @@ fn cleaning_spares_what_other_states_manage_and_follows_no_link() {
     );
     let left = ["/www/a", "/www/stray", "/www/link", "/precious/file"].map(|path| agent.path(path).exists());
     assert_eq!(left, [true, false, false, true]);
+}
+
+#[test]
+fn no_move_copy_or_clean_takes_what_is_still_needed() {
+    let (fleet, agent) = machine();
+    fleet.write("states/site/a", "a");
+    fleet.write(
+        "states/app.tgz",
+        tarball(&[("app/conf", EntryType::Regular, "new"), ("app/z", EntryType::Regular, "new")]),
+    );
+    ["/real/app/in/file", "/adopted/app/conf", "/adopted/app/z", "/clash/app/conf", "/clash/app/z/file"]
+        .iter()
+        .for_each(|path| write(&agent.path(path), "old"));
+    symlink("real", agent.path("/lib")).unwrap();
+    let states = "move: {file.rename: [name: /real/app, source: /lib/app, force: True]}\n\
+                  copy: {file.copy: [name: /real/app, source: /lib/app/in, force: True]}\n\
+                  /www: {file.recurse: [source: salt://site]}\nclean: {file.directory: [name: /www, clean: True]}\n\
+                  /adopted: {archive.extracted: [source: salt://app.tgz]}\n/clash: {archive.extracted: [source: salt://app.tgz]}";
+    assert_eq!(run(&fleet, states), "move:failed copy:failed /www:changed clean:ok /adopted:ok /clash:failed");
+    assert_eq!(
+        ["/real/app/in/file", "/www/a", "/adopted/app/conf", "/clash/app/conf"].map(|path| agent.read(path)),
+        ["old", "a", "old", "old"]
+    );
+}
+
+#[test]
+fn an_option_is_replaced_with_its_continuation_and_takes_one_value() {
+    let (fleet, agent) = machine();
+    write(&agent.path("/ini"), "[s]\nk = a\n  b\nother = 1\n");
+    let states = "/ini: {ini.options_present: [sections: {s: {k: a}}]}\nlist: {ini.options_present: [name: /ini, sections: {s: {k: [1]}}]}";
+    assert_eq!(
+        (run(&fleet, states).as_str(), agent.read("/ini").as_str()),
+        ("/ini:changed list:failed", "[s]\nk = a\nother = 1\n")
+    );
 }

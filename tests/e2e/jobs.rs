@@ -192,7 +192,16 @@ fn a_secret_is_in_no_live_line_and_no_record_of_a_job() {
         .says("a | <secret>")
         .never_says(MARKER);
     fleet.ok(&["jobs", "list", "--out=json"]).says("<secret>").never_says(MARKER);
-    let places = [fleet.path("data"), agent.path("/var")].map(|path| path.display().to_string());
+    fleet.write("pillar/top.sls", "base: {'*': [p]}");
+    fleet.write("pillar/p.sls", "key: {{ secret('key') }}");
+    write(&agent.path("/login"), "previous");
+    fleet.write_states("/{{ pillar.key }}: file.directory\n/login: {file.managed: [contents: {{ ('ann:' ~ pillar.key) | base64_encode }}]}");
+    fleet
+        .ok(&["call", "a", "state.apply"])
+        .says("holds a secret")
+        .never_says(MARKER)
+        .never_says(agent.read("/login").trim());
+    let places = [fleet.path("data"), agent.path("/var/lib/fleetd-agent/jobs")].map(|path| path.display().to_string());
     Ran::of(&mut fleet.command("grep", &["-rl", MARKER, &places[0], &places[1]]), "").exits(1);
 }
 

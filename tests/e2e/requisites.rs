@@ -28,7 +28,7 @@ fn a_retry_stops_at_success_and_failhard_stops_the_run() {
     let fleet = TestFleet::start();
     let agent = fleet.join("a");
     fleet.write_states(
-        "third: {cmd.run: [name: 'echo >>tries; test $(wc -l <tries) = 3', retry: {attempts: 5, interval: 0}]}\n\
+        "third: {cmd.run: [name: 'echo >>tries; test $(wc -l <tries) = 3', retry: {attempts: '5', interval: '0'}]}\n\
          never: {cmd.run: [name: 'echo >>fails; false', retry: {attempts: 2, interval: 0}, failhard: True]}\n/later: file.managed",
     );
     assert_eq!(verdicts(&fleet.results("a", &["state.apply"])), "third:changed never:failed");
@@ -102,4 +102,21 @@ Failed:    1
 ------------
 Total states run:     2";
     assert_eq!(timeless.iter().map(|line| line.trim_end()).collect::<Vec<_>>().join("\n"), expected);
+}
+
+#[test]
+fn a_dry_run_sees_the_edits_and_removals_before_it() {
+    let fleet = TestFleet::start();
+    let agent = fleet.join("a");
+    crate::harness::write(&agent.path("/folder/conf"), "a=1\nb=1\n");
+    crate::harness::write(&agent.path("/old/file"), "");
+    fleet.write_states(
+        "/folder/conf: {file.managed: [contents: [a=2, b=1]]}\nthen: {file.replace: [name: /folder/conf, pattern: a=2, repl: a=3]}\n\
+         same: {file.append: [name: /folder/conf, text: a=3]}\n/old: file.absent\nanew: {file.directory: [name: /old]}\n\
+         built: {cmd.run: [name: 'false', cwd: /gone, unless: 'true']}",
+    );
+    for (test, verdict) in [("test=True", "would"), ("test=False", "changed")] {
+        let expected = format!("/folder/conf:{verdict} then:{verdict} same:ok /old:{verdict} anew:{verdict} built:ok");
+        assert_eq!(verdicts(&fleet.results("a", &["state.apply", test])), expected);
+    }
 }

@@ -8,9 +8,9 @@
 - pkg.installed: {name: lab-pinned, version: 1.0-1, hold: True}
   check: dpkg-query -Wf '${db:Status-Abbrev}${Version}' lab-pinned | grep -qx 'hi 1.0-1'
   tamper: apt-mark unhold lab-pinned
-- pkg.installed: {name: loose, sources: [lab-loose: /lab/loose1.deb]}
-  check: dpkg -s lab-loose | grep -q 'ok installed'
-  tamper: dpkg --purge lab-loose
+- pkg.installed: {name: loose, sources: [lab-loose: /lab/loose1.deb], hold: True}
+  check: dpkg -s lab-loose | grep -q 'hold ok installed'
+  tamper: dpkg --purge --force-hold lab-loose
 - pkg.latest: {name: lab-old}
   given: dpkg -i /lab/debs/old1.deb
   check: dpkg-query -W lab-old | grep -q 2.0-1
@@ -33,3 +33,17 @@
 - pkgrepo.absent: {name: 'deb [trusted=yes] file:/lab/spare ./'}
   given: ln -sfn debs /lab/spare; echo 'deb [trusted=yes] file:/lab/spare ./' >/etc/apt/sources.list.d/old.list
   check: '! apt-get update --print-uris | grep -q /lab/spare'
+- pkgrepo.absent: {name: 'deb [trusted=yes] file:/lab/suite stable contrib'}
+  given: for part in main contrib; do mkdir -p /lab/suite/dists/stable/$part/binary-amd64;
+    touch /lab/suite/dists/stable/$part/binary-amd64/Packages; done;
+    echo 'deb [trusted=yes] file:/lab/suite stable main contrib' >/etc/apt/sources.list.d/suite.list
+  check: apt-get update --print-uris >/run/uris; grep -q stable/main /run/uris && ! grep -q stable/contrib /run/uris
+  not_in_salt: its repository is only a stub
+- pkgrepo.managed: {name: 'deb [signed-by=/etc/apt/keyrings/served.gpg] file:/lab/served ./', keyserver: 'hkp://127.0.0.1:11371',
+                    keyid: 0123456789ABCDEF, file: /etc/apt/sources.list.d/served.list}
+  given: mkdir -p /lab/pks; cp /lab/key.asc /lab/pks/lookup; systemd-run python3 -m http.server -d /lab -b 127.0.0.1 11371;
+    curl --retry 9 --retry-connrefused -I 127.0.0.1:11371
+  each_run: failed
+  dry_run: would
+  says: sent another key
+  not_in_salt: Salt asks gpg

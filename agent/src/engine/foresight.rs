@@ -1,6 +1,7 @@
 //! What the earlier states of a dry run would have made by now.
 
-use std::collections::HashSet;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use fleetd_shared::state::State;
@@ -24,6 +25,9 @@ pub(crate) struct Foresight {
     paths: Vec<PathBuf>,
     /// Folders whose content is unknown.
     trees: Vec<PathBuf>,
+    removed: Vec<PathBuf>,
+    /// What files that several states edit would hold by now.
+    texts: RefCell<HashMap<PathBuf, String>>,
 }
 
 impl Foresight {
@@ -38,7 +42,10 @@ impl Foresight {
                 self.paths.push(arguments.text("home").unwrap_or_else(|| format!("/home/{name}")).into());
             }
             ("group", "present") => drop(self.accounts.insert(name.clone())),
-            ("file", "absent") => {}
+            ("file", "absent") => {
+                self.texts.get_mut().retain(|path, _| !path.starts_with(name));
+                self.removed.push(name.into());
+            }
             ("file", "recurse" | "copy" | "rename" | "symlink") | ("archive" | "virtualenv" | "mount", _) => {
                 self.trees.push(name.into())
             }
@@ -46,6 +53,19 @@ impl Foresight {
             ("file" | "ini", _) => self.paths.push(name.into()),
             _ => {}
         }
+    }
+
+    pub fn will_hold(&self, path: &str, text: String) {
+        self.texts.borrow_mut().insert(path.into(), text);
+    }
+
+    pub fn text(&self, path: &str) -> Option<String> {
+        self.texts.borrow().get(Path::new(path)).cloned()
+    }
+
+    /// Whether what is there now would be gone by now.
+    pub fn is_removed(&self, path: &str) -> bool {
+        self.removed.iter().any(|removed| Path::new(path).starts_with(removed))
     }
 
     pub fn has_changes(&self) -> bool {

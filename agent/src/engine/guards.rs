@@ -37,6 +37,8 @@ fn holds(context: &Context<'_>, task: &Task<'_>, condition: &Value) -> Result<bo
         (_, Some(script)) => {
             let is_shared = |name: &str| match name {
                 "runas" | "umask" => true,
+                // A build folder is often gone once its work is done.
+                "cwd" if !context.host.path(&task.arguments.text_or("cwd", "/")).is_dir() => false,
                 _ => {
                     task.state.function.starts_with("cmd.")
                         && ["cwd", "env", "shell", "user", "prepend_path"].contains(&name)

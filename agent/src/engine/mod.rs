@@ -7,7 +7,7 @@ mod requisites;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Result, bail};
 use fleetd_shared::digest::{Content, Digest, random_fraction};
 use fleetd_shared::signatures::{Standing, StateSignature};
 use fleetd_shared::state::{RequisiteKind, State, StateResult, StateRun, as_flag};
@@ -96,21 +96,26 @@ impl Engine<'_> {
             return perform(&mut self.context, self.run, state, triggered);
         };
         let settings = fleetd_shared::state::Call::from_items("retry", retry).kwargs;
-        let number = |name: &str, default: f64| {
-            settings.get(name).and_then(|given| given.as_f64()).unwrap_or(default).clamp(0.0, 86_400.0)
+        let number = |name: &str, default: &str| {
+            let number = Arguments(&settings)
+                .text_or(name, default)
+                .parse()
+                .ok()
+                .filter(|number| (0.0..=86_400.0).contains(number));
+            number.with_context(|| format!("`{name}` of `retry` must be a number up to 86400"))
         };
-        let (until, mut history) = (Arguments(&settings).flag("until", true), String::new());
-        for attempt in 1.. {
+        let (attempts, interval, splay): (f64, f64, f64) =
+            (number("attempts", "2")?, number("interval", "30")?, number("splay", "0")?);
+        let (until, mut attempt) = (Arguments(&settings).flag("until", true), 1.0);
+        loop {
             let outcome = perform(&mut self.context, self.run, state, triggered).unwrap_or_else(Outcome::failed);
-            if outcome.result == Some(until) || f64::from(attempt) >= number("attempts", 2.0) {
-                return Ok(Outcome { comment: history + &outcome.comment, ..outcome });
+            let is_last = outcome.result == Some(until) || attempt >= attempts;
+            if is_last || control::pause(Duration::from_secs_f64(interval + splay * random_fraction())).is_err() {
+                let count = if attempt > 1.0 { format!("Attempt {attempt}: ") } else { String::new() };
+                return Ok(Outcome { comment: count + &outcome.comment, ..outcome });
             }
-            history = format!("Attempt {attempt} was the last to end otherwise: {}\n", outcome.comment);
-            control::pause(Duration::from_secs_f64(
-                number("interval", 30.0) + number("splay", 0.0) * random_fraction(),
-            ))?;
+            attempt += 1.0;
         }
-        bail!("there are no attempts left")
     }
 
     fn wake_listeners(&mut self) {

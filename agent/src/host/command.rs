@@ -310,6 +310,11 @@ impl Capture {
     }
 
     fn into_text(self) -> String {
+        // What the command left running would die of its next write if nobody read the pipe.
+        if let Some(mut pipe) = self.pipe {
+            let _ =
+                std::thread::Builder::new().stack_size(64 << 10).spawn(move || io::copy(&mut pipe, &mut io::sink()));
+        }
         let text = String::from_utf8_lossy(&self.bytes).trim_end().to_owned();
         if self.dropped == 0 { text } else { format!("{text}\n[{} more bytes were left out]", self.dropped) }
     }
@@ -334,6 +339,15 @@ mod tests {
     fn a_command_past_its_time_is_killed() {
         let output = shell("sleep 600 & wait").time_limit(Duration::from_millis(100)).run().unwrap();
         assert_eq!((output.code, output.stderr.as_str()), (-15, "[killed at its time limit of 100ms]"));
+    }
+
+    #[test]
+    fn what_a_command_leaves_running_can_still_write() {
+        let folder = tempfile::tempdir().unwrap();
+        let script = "(for _ in $(seq 3000); do [ -e go ] && break; sleep 0.02; done; /bin/echo late && touch alive) &";
+        shell(script).directory(folder.path()).run().unwrap();
+        File::create(folder.path().join("go")).unwrap();
+        assert!(control::wait_until(Duration::from_secs(60), || Ok(folder.path().join("alive").exists())).unwrap());
     }
 
     #[test]

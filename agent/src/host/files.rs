@@ -240,15 +240,34 @@ impl Spot {
         Ok(())
     }
 
+    /// Moves `other` here. What was here goes only once that has worked.
+    pub fn replace_with(&self, other: &Self) -> io::Result<()> {
+        let is_directory = |spot: &Self| spot.path().symlink_metadata().is_ok_and(|found| found.is_dir());
+        if self.found.is_none() || !(is_directory(self) || is_directory(other)) {
+            return fs::rename(other.path(), self.path());
+        }
+        let aside = self.staging_spot();
+        fs::rename(self.path(), aside.path())?;
+        match fs::rename(other.path(), self.path()) {
+            Ok(()) => aside.remove(),
+            Err(error) => fs::rename(aside.path(), self.path()).and(Err(error)),
+        }
+    }
+
+    /// Whether one is, or lies inside, the other, by whatever links they were reached.
+    pub fn overlaps(&self, other: &Self) -> io::Result<bool> {
+        let real = |spot: &Self| fs::read_link(by_descriptor(&spot.directory)).map(|folder| folder.join(&spot.name));
+        let (own, others) = (real(self)?, real(other)?);
+        Ok(own.starts_with(&others) || others.starts_with(&own))
+    }
+
     /// Replaces what is here with a whole copy. Without `attributes`, the copy has the original's owners too.
     pub fn copy_from(&self, original: &Self, attributes: Option<Attributes>) -> Result<()> {
+        ensure!(!self.overlaps(original)?, "the source and its copy would lie inside each other");
         let staged = self.staging_spot();
         let place = || {
             staged.fill_from(original, attributes, limits::DEPTH)?;
-            if [self, original].iter().any(|spot| spot.found.as_ref().is_some_and(Metadata::is_dir)) {
-                self.remove()?;
-            }
-            Ok(fs::rename(staged.path(), self.path())?)
+            Ok(self.replace_with(&staged)?)
         };
         place().inspect_err(|_| drop(staged.remove()))
     }

@@ -52,24 +52,34 @@ pub(super) fn extracted<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Re
         fs::create_private_dir(&folder)?;
         let mut file = tempfile::tempfile_in(&folder)?;
         source.write_to(context, &mut file)?;
-        let mut archive = Archive { file, strip };
-        let entries = archive.check()?;
+        let mut archive = Archive { file, strip, size: 0 };
+        let entries = archive.check(&destination)?;
         if arguments.flag("enforce_toplevel", true) && strip == 0 && !has_one_top_directory(&entries) {
             bail!("the archive has no single top directory; set `enforce_toplevel: False` to extract it into {name}");
         }
         let paths: Vec<String> = entries.iter().filter_map(|path| path.to_str().map(String::from)).collect();
         // An archive whose files are about to be overwritten is no longer extracted, unless this run wants it beneath.
         let overwritten: HashSet<&String> = paths.iter().filter(|path| !destination.join(path).is_dir()).collect();
+        let is_known = receipts.iter().flat_map(|receipt| &receipt.paths).any(|path| overwritten.contains(path));
+        let is_adopted = !is_known
+            && !arguments.flag("overwrite", false)
+            && paths.iter().all(|path| destination.join(path).symlink_metadata().is_ok());
         receipts.retain(|receipt| {
             let is_spared = receipt.paths.iter().all(|path| !overwritten.contains(path));
             receipt.inputs != inputs && (is_spared || context.archives_seen.contains(&receipt.inputs))
         });
         let save = |receipts: &[Receipt]| fs::write_atomic(&receipts_path, &serde_json::to_vec(receipts)?, 0o600);
+        // Until the end, the receipt claims the paths and fits no archive, so a crash leads to another extraction.
+        receipts.push(Receipt { inputs: if is_adopted { inputs } else { Digest::of("") }, paths: paths.clone() });
         save(&receipts)?;
+        if is_adopted {
+            return Ok(Outcome::unchanged("All files in archive are already present, and are left as they are"));
+        }
+        archive.check_room(&destination)?;
         archive.extract(context.host.root(), Path::new(name), owner)?;
 
-        let shown = listed(paths.clone());
-        receipts.push(Receipt { inputs, paths });
+        let shown = listed(paths);
+        receipts.last_mut().into_iter().for_each(|receipt| receipt.inputs = inputs);
         save(&receipts)?;
         Outcome::changed(format!("The archive was extracted to {name}"), changes([("extracted_files", shown)]))
     })

@@ -53,9 +53,9 @@ impl<'a> Arguments<'a> {
         for item in self.items(name) {
             match (item, item.as_str().and_then(|text| text.split_once('='))) {
                 (Value::Object(entries), _) => {
-                    pairs.extend(
-                        entries.iter().map(|(key, value)| (key.clone(), scalar_text(value).unwrap_or_default())),
-                    );
+                    for (key, value) in entries {
+                        pairs.push((key.clone(), single_value(key, value)?));
+                    }
                 }
                 (_, Some((key, value))) => pairs.push((key.into(), value.into())),
                 _ => bail!("`{name}` must be a mapping, or a list of `NAME: value`"),
@@ -89,6 +89,13 @@ impl<'a> Arguments<'a> {
     pub fn runner(&self) -> Option<String> {
         self.text("runas").or_else(|| self.text("user"))
     }
+}
+
+/// Null is empty text.
+pub(super) fn single_value(key: &str, value: &Value) -> Result<String> {
+    scalar_text(value)
+        .or(value.is_null().then(String::new))
+        .with_context(|| format!("`{key}` must have one value, and not a list or a mapping"))
 }
 
 /// Refuses text that would break out of its line in a file, or that a program would take for a flag.

@@ -33,6 +33,9 @@ impl<'a> Git<'a> {
                     .ok_or_else(|| context.not_yet(Thing::Account(&name), format!("the user {name} does not exist")))
             })
             .transpose()?;
+        if user.as_ref().is_none_or(|user| user.uid.is_root()) && target.starts_with('/') {
+            super::file::existing(context, &target, Default::default())?;
+        }
         let (mut identities, mut keys) = (task.arguments.texts("identity"), Vec::new());
         for identity in identities.iter_mut().filter(|identity| identity.starts_with("salt://")) {
             let mut key = tempfile::NamedTempFile::new()?;
@@ -153,6 +156,13 @@ pub(super) fn latest<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resul
         }
         git.anywhere(&["init", "--quiet", &git.target])?.check()?;
         git.inside(&["remote", if present_url.is_some() { "set-url" } else { "add" }, &remote, url])?.check()?;
+        // A shallow history cannot show ancestry, so it is enough that the branch is where its remote last was.
+        let fetched = wanted
+            .branch
+            .as_ref()
+            .map(|branch| git.ask(&["rev-parse", "--verify", "--quiet", &format!("refs/remotes/{remote}/{branch}")]))
+            .transpose()?
+            .flatten();
         let tags = if arguments.flag("fetch_tags", true) { "--tags" } else { "--no-tags" };
         let fetch = git.inside(&["fetch", "--quiet", tags])?.args(arguments.options("depth", "--depth"));
         fetch.args(arguments.flag("force_fetch", false).then_some("--force")).args([&remote]).check()?;
@@ -165,7 +175,7 @@ pub(super) fn latest<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resul
             .map(|branch| git.ask(&["rev-parse", "--verify", "--quiet", &format!("refs/heads/{branch}")]))
             .transpose()?
             .flatten();
-        let is_safe = resets || on_remote_changes || arguments.get("depth").is_some();
+        let is_safe = resets || on_remote_changes || (arguments.get("depth").is_some() && tip == fetched);
         if let Some(tip) = tip.filter(|_| !is_safe)
             && git.ask(&["merge-base", "--is-ancestor", &tip, &wanted.commit])?.is_none()
         {

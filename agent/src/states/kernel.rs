@@ -127,6 +127,9 @@ pub(super) fn mounted<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resu
     let options =
         Some(arguments.words("opts").join(",")).filter(|given| !given.is_empty()).unwrap_or("defaults".into());
     plain(&device, "device")?;
+    if mounts::at(name).is_none() {
+        super::file::existing(context, name, Default::default())?;
+    }
     match mounts::at(name).filter(|_| arguments.flag("mount", true)) {
         Some(present) => {
             ensure!(

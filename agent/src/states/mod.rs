@@ -11,6 +11,7 @@ mod file;
 mod git;
 mod group;
 mod kernel;
+mod openpgp;
 mod pkg;
 mod pkgrepo;
 mod plan;

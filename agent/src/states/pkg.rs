@@ -270,8 +270,15 @@ fn install(context: &mut Context<'_>, arguments: Arguments<'_>, missing: &[Wante
 /// As in Salt, a package that is installed in any version is left alone.
 fn from_files<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     let (mut files, database) = (task.arguments.pairs("sources")?, context.database()?);
+    let hold = task.arguments.optional_flag("hold");
+    let to_mark: Vec<String> = files
+        .iter()
+        .map(|(name, _)| name.clone())
+        .filter(|name| hold.is_some_and(|hold| hold != database.held.contains(name)))
+        .collect();
     files.retain(|(name, _)| !database.installed.contains_key(name));
-    let predicted = files.iter().map(|(name, _)| prediction(database, name, "installed")).collect();
+    let marks = to_mark.iter().map(|name| (name.clone(), json!({"held": hold})));
+    let predicted = marks.chain(files.iter().map(|(name, _)| prediction(database, name, "installed"))).collect();
     transaction("installed", predicted, move |context, manager| {
         let (folder, mut paths) = (tempfile::tempdir_in("/var/tmp")?, Vec::new());
         for (number, (name, url)) in files.iter().enumerate() {
@@ -281,7 +288,10 @@ fn from_files<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Findi
             ensure!(inside == *name, "the file for {name} holds the package {inside}");
             paths.push(path.display().to_string());
         }
-        manager.change("install", &install_options(manager, task.arguments), &paths)
+        if !paths.is_empty() {
+            manager.change("install", &install_options(manager, task.arguments), &paths)?;
+        }
+        hold.filter(|_| !to_mark.is_empty()).map_or(Ok(()), |hold| manager.hold(&to_mark, hold))
     })
 }
 

@@ -3,12 +3,12 @@
 use std::io::Write;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 
 use super::arguments::plain;
 use super::file::{Writing, read_text, regular_file};
+use super::openpgp::{primary_fingerprints, without_armour};
 use super::plan::Plan;
 use super::source::Source;
 use super::text::{ini, set_line, with_lines};
@@ -143,6 +143,18 @@ fn apt_line(task: &Task<'_>, is_enabled: bool) -> Result<AptLine> {
 
 fn apt<'a>(context: &mut Context<'_>, task: &'a Task<'a>, enabled: Option<bool>, plan: &mut Plan<'a>) -> Result<()> {
     let wanted = apt_line(task, enabled.unwrap_or(true))?;
+    // A line that has further components keeps those.
+    let apart = |old: &str| {
+        let split =
+            |line: &str| match AptLine::parse(line).filter(|line| line.is_enabled && line.is_same_source(&wanted)) {
+                Some(mut rest) if rest.components.iter().any(|part| !wanted.components.contains(part)) => {
+                    rest.components.retain(|part| !wanted.components.contains(part));
+                    format!("{}\n{}\n", rest.text(), wanted.text())
+                }
+                _ => format!("{line}\n"),
+            };
+        old.lines().map(split).collect::<String>()
+    };
     let is_it = |line: &str| {
         AptLine::parse(line)
             .is_some_and(|line| line.is_same_source(&wanted) && (line.is_enabled || enabled == Some(false)))
@@ -156,7 +168,7 @@ fn apt<'a>(context: &mut Context<'_>, task: &'a Task<'a>, enabled: Option<bool>,
     let home =
         task.arguments.text("file").or(files.first().cloned()).or(for_ppa).unwrap_or("/etc/apt/sources.list".into());
     for file in files.iter().filter(|file| **file != home || enabled.is_none()) {
-        plan.edit(context, file, Writing::default(), |old| set_line(old, is_it, None))?;
+        plan.edit(context, file, Writing::default(), |old| set_line(&apart(old), is_it, None))?;
         remove_if_empty(file.clone(), plan);
     }
     if enabled.is_some() {
@@ -164,12 +176,16 @@ fn apt<'a>(context: &mut Context<'_>, task: &'a Task<'a>, enabled: Option<bool>,
         let comments: String =
             task.arguments.texts("comments").iter().map(|text| format!(" # {}", text.replace('\n', " "))).collect();
         plan.edit(context, &home, Writing::with_parents(), |old| {
-            let kept = old.lines().find(|line| AptLine::parse(line).as_ref() == Some(&wanted)).map(String::from);
-            set_line(
-                if task.arguments.flag("clean_file", false) { "" } else { old },
-                is_it,
-                Some(kept.unwrap_or(wanted.text() + &comments)),
-            )
+            let covers = |line: AptLine| {
+                wanted.components.iter().all(|part| line.components.contains(part))
+                    && AptLine { components: wanted.components.clone(), ..line } == wanted
+            };
+            let kept = old.lines().find(|line| AptLine::parse(line).is_some_and(covers));
+            match (kept, task.arguments.flag("clean_file", false)) {
+                (Some(_), false) => Ok(old.into()),
+                (None, false) => set_line(&apart(old), is_it, Some(wanted.text() + &comments)),
+                (_, true) => Ok(format!("{}{comments}\n", wanted.text())),
+            }
         })?;
     }
     Ok(())
@@ -222,7 +238,14 @@ fn from_keyserver(server: &str, id: &str) -> Result<Vec<u8>> {
         ("hkp", host) if !host.contains(':') => format!("http://{host}:11371"),
         (_, host) => format!("http://{host}"),
     };
-    get(&format!("{}/pks/lookup?op=get&options=mr&search=0x{id}", base.trim_end_matches('/')))
+    let key = get(&format!("{}/pks/lookup?op=get&options=mr&search=0x{id}", base.trim_end_matches('/')))?;
+    // Anyone on the way could answer plain HTTP, so there the key must prove itself.
+    let is_it =
+        |all: Vec<String>| !all.is_empty() && all.iter().all(|fingerprint| fingerprint.ends_with(&id.to_lowercase()));
+    let is_vouched_for =
+        base.starts_with("https") || primary_fingerprints(&without_armour(key.clone())?).is_some_and(is_it);
+    ensure!(is_vouched_for, "{server} sent another key than {id}; give a primary key's fingerprint, or use hkps://");
+    Ok(key)
 }
 
 fn ppa_fingerprint(ppa: &str) -> Result<String> {
@@ -230,22 +253,6 @@ fn ppa_fingerprint(ppa: &str) -> Result<String> {
     let archive: serde_json::Value =
         serde_json::from_slice(&get(&format!("https://api.launchpad.net/1.0/~{owner}/+archive/ubuntu/{name}"))?)?;
     Ok(archive["signing_key_fingerprint"].as_str().context("Launchpad names no key for this archive")?.into())
-}
-
-fn without_armour(key: Vec<u8>) -> Result<Vec<u8>> {
-    let text = String::from_utf8_lossy(&key);
-    if !text.contains("-----BEGIN PGP") {
-        // Every OpenPGP packet starts with this bit, and no error page does.
-        ensure!(key.first().is_some_and(|byte| byte & 0x80 > 0), "the key is not an OpenPGP key");
-        return Ok(key);
-    }
-    let mut packets = Vec::new();
-    for block in text.split("-----BEGIN PGP").skip(1) {
-        let lines = block.lines().skip(1).map(str::trim).take_while(|line| !line.starts_with(['=', '-']));
-        let digits: String = lines.filter(|line| !line.contains(':')).collect();
-        packets.extend(BASE64_STANDARD.decode(digits).context("the key's text is damaged")?);
-    }
-    Ok(packets)
 }
 
 fn dnf<'a>(context: &mut Context<'_>, task: &'a Task<'a>, enabled: Option<bool>, plan: &mut Plan<'a>) -> Result<()> {

@@ -12,7 +12,8 @@ type Step<'a> = Box<dyn FnOnce(&mut Context<'_>) -> Result<()> + 'a>;
 #[derive(Default)]
 pub(super) struct Plan<'a> {
     changes: JsonMap,
-    steps: Vec<Step<'a>>,
+    /// Each with the number of changes that are made once it is done.
+    steps: Vec<(Step<'a>, usize)>,
 }
 
 impl<'a> Plan<'a> {
@@ -26,7 +27,7 @@ impl<'a> Plan<'a> {
     }
 
     pub fn then(&mut self, step: impl FnOnce(&mut Context<'_>) -> Result<()> + 'a) -> &mut Self {
-        self.steps.push(Box::new(step));
+        self.steps.push((Box::new(step), self.changes.len()));
         self
     }
 
@@ -40,7 +41,13 @@ impl<'a> Plan<'a> {
             return Ok(Finding::Correct(format!("{subject} is in the correct state")));
         }
         Finding::differs(format!("{subject} is set to be changed"), self.changes, move |context, changes| {
-            self.steps.into_iter().try_for_each(|step| step(context))?;
+            let mut made = 0;
+            for (step, made_by_then) in self.steps {
+                if let Err(error) = step(context) {
+                    return Ok(Outcome { changes: changes.into_iter().take(made).collect(), ..Outcome::failed(error) });
+                }
+                made = made_by_then;
+            }
             Outcome::changed(format!("{subject} was updated"), changes)
         })
     }

@@ -17,6 +17,8 @@ pub(super) struct Archive {
     pub file: File,
     /// Leading names to drop from each path.
     pub strip: usize,
+    /// What it expands to, once it is checked.
+    pub size: u64,
 }
 
 struct Entry<'a> {
@@ -35,7 +37,7 @@ enum Kind<'a> {
 
 impl Archive {
     /// Lists the paths, and fails for an archive that is damaged, too large, or could write outside its destination.
-    pub fn check(&mut self) -> Result<Vec<PathBuf>> {
+    pub fn check(&mut self, destination: &Path) -> Result<Vec<PathBuf>> {
         let mut paths = Vec::new();
         let (mut links, mut regular) = (HashSet::new(), HashSet::new());
         let mut room = limits::ARCHIVE as u64;
@@ -46,6 +48,11 @@ impl Archive {
                 "{} would be written through a link",
                 path.display()
             );
+            let in_the_way = destination
+                .join(&path)
+                .symlink_metadata()
+                .is_ok_and(|found| !found.is_symlink() && found.is_dir() != matches!(kind, Kind::Directory));
+            ensure!(!in_the_way, "{} is a file on one side and a directory on the other", path.display());
             match kind {
                 Kind::Directory => {}
                 Kind::File(content) => {
@@ -74,7 +81,18 @@ impl Archive {
         })
         .context("the archive is refused")?;
         ensure!(!paths.is_empty(), "the archive is empty, or is not a tar or zip file");
+        self.size = limits::ARCHIVE as u64 - room;
         Ok(paths)
+    }
+
+    /// A disk that fills up halfway would leave files of two versions.
+    pub fn check_room(&self, destination: &Path) -> Result<()> {
+        let disk = destination.ancestors().find_map(|path| nix::sys::statvfs::statvfs(path).ok());
+        let free = disk
+            .filter(|disk| disk.blocks() > 0)
+            .map_or(u64::MAX, |disk| disk.blocks_free().saturating_mul(disk.fragment_size()));
+        ensure!(self.size <= free, "No space left: the archive expands to {} bytes, and {free} are free", self.size);
+        Ok(())
     }
 
     /// Each file is replaced whole. Files get `owner`, never the ids or set-id bits that the archive holds.

@@ -176,9 +176,7 @@ pub struct Plan {
 impl Plan {
     /// Covers what is to be changed, and not how far an unfinished operation has come.
     pub fn digest_of<'a>(vms: impl IntoIterator<Item = &'a VmPlan>) -> Digest {
-        let intended: Vec<_> =
-            vms.into_iter().filter(|vm| vm.operation.is_some()).map(|vm| (&vm.id, vm.operation, &vm.spec)).collect();
-        Digest::of(serde_json::to_vec(&intended).unwrap_or_default())
+        Digest::of(vms.into_iter().filter_map(|vm| Some(vm.intent?.to_string())).collect::<String>())
     }
 }
 

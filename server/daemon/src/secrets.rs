@@ -12,6 +12,7 @@ use age::armor::{ArmoredWriter, Format};
 use age::secrecy::ExposeSecret;
 use age::x25519::{Identity, Recipient};
 use anyhow::{Context, Result, anyhow};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::secret::Secret;
 use fleetd_shared::text::closest;
@@ -122,6 +123,7 @@ impl Vault {
             .map(str::trim);
         let forms = lines.flat_map(|line| [line.into(), Value::from(line).to_string().trim_matches('"').into()]);
         let mut masked: Vec<String> = forms.filter(|form: &String| form.len() >= SHORTEST_MASKED).collect();
+        masked.extend(secrets.values().flatten().filter(|_| key.is_some()).flat_map(in_base64));
         masked.sort_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
         masked.dedup();
         Self { secrets, masked }
@@ -152,6 +154,13 @@ impl Vault {
     }
 
     pub fn mask_map(&self, map: &mut fleetd_shared::JsonMap) {
+        if map.keys().any(|key| self.masked.iter().any(|secret| key.contains(secret))) {
+            let masked = |(mut key, value): (String, Value)| {
+                self.mask(&mut key);
+                (key, value)
+            };
+            *map = std::mem::take(map).into_iter().map(masked).collect();
+        }
         for (key, value) in map {
             match value {
                 // The other side of the diff may hold the secret's previous value, which nobody here knows.
@@ -166,6 +175,17 @@ impl Vault {
     pub fn mask_diagnostics(&self, diagnostics: &mut [Diagnostic]) {
         diagnostics.iter_mut().flat_map(Diagnostic::texts_mut).for_each(|text| self.mask(text));
     }
+}
+
+/// What a secret looks like inside base64, at each of its three alignments, without the digits that it shares with its
+/// neighbours.
+fn in_base64(secret: &Secret) -> impl Iterator<Item = String> {
+    const SHORTEST: usize = 6;
+    let aligned = |shift: usize| {
+        let bytes = [&[0; 2][..shift], secret.expose().as_bytes()].concat();
+        BASE64_STANDARD.encode(&bytes).get((shift * 8).div_ceil(6)..bytes.len() * 8 / 6).map(String::from)
+    };
+    (0..3).filter_map(aligned).filter(|digits| digits.len() >= SHORTEST)
 }
 
 impl fleetd_sls::Secrets for Vault {

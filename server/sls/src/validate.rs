@@ -4,7 +4,7 @@ use fleetd_shared::JsonMap;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::service::Service;
 use fleetd_shared::signatures::{FunctionSignature, STATES, Standing, StateSignature, is_requisite};
-use fleetd_shared::state::module_calls;
+use fleetd_shared::state::{as_flag, module_calls};
 use fleetd_shared::text::closest;
 
 use crate::Data;
@@ -86,6 +86,10 @@ fn by_function(function: &str, state: &Declaration, arguments: &JsonMap) -> Opti
                 .key
                 .error("cmd.run with `watch` runs every time, not only after a change");
             Some(warning.hint("use `onchanges`").into_warning())
+        }
+        "file.recurse" if arguments.get("include_empty").and_then(as_flag) == Some(true) => {
+            let warning = at("include_empty").error("a revision holds no empty folders, so none is created");
+            Some(warning.hint("put a file in each, or add file.directory states").into_warning())
         }
         "module.run" | "module.wait" => module_calls(&state.name, arguments).iter().find_map(|call| {
             let (name, at) = (&call.function, at(&call.function));

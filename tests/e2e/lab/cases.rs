@@ -4,6 +4,7 @@
 //! - `check`: a script that asks the system's own tools, and succeeds only when the state holds.
 //! - `tamper`: a script that undoes the state. Without it, `given` does that.
 //! - `each_run`: for a state that does not converge, what every run says. `dry_run` is what a dry run says instead.
+//! - `says`: a part of the run's comment.
 //! - `not_in_salt`: why it is not compared with Salt.
 
 use std::path::Path;

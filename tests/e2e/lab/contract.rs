@@ -15,6 +15,12 @@ fn keeps_the_contract(fleet: &TestFleet, case: &Case) -> Result<(), String> {
         _ => Ok(()),
     };
     let run = |step: &str, test: &str, verdict: &str| match fleet.results("box", &["state.apply", "main", test]) {
+        results
+            if test == "test=False"
+                && !results[0]["comment"].to_string().contains(case.field("says").unwrap_or_default()) =>
+        {
+            Err(format!("{step} says {}", results[0]))
+        }
         results if verdicts(&results).ends_with(verdict) && results[0].get("warnings").is_none() => Ok(()),
         results => Err(format!("{step} is not `{verdict}`: {}", results[0])),
     };

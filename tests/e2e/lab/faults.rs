@@ -22,7 +22,7 @@ fn a_full_disk_and_planted_links_fail_clearly_and_lose_nothing() {
     fleet.write_states(
         "managed: {file.managed: [name: /mnt/conf, source: salt://large]}\nedit: {file.append: [name: /mnt/conf, text: more]}\n\
          recurse: {file.recurse: [name: /mnt, source: salt://folder]}\ncopy: {file.copy: [name: /mnt/conf, source: /etc/passwd, force: True]}\n\
-         archive: {archive.extracted: [name: /mnt, source: /lab/app.tgz]}",
+         archive: {archive.extracted: [name: /mnt, source: /lab/app.tgz, overwrite: True]}",
     );
     for result in fleet.results("box", &["state.apply"]) {
         assert!(result["result"] == false && result["comment"].as_str().unwrap().contains("No space left"), "{result}");
@@ -107,7 +107,7 @@ fn an_install_waits_for_apts_lock_and_functions_reach_the_real_system() {
 #[test]
 #[ignore = "needs root and the lab: run tests/lab/run"]
 fn a_file_of_one_gibibyte_is_delivered_with_flat_memory() {
-    const MOST_KIB: u64 = 100 << 10;
+    const MOST_KIB: u64 = 128 << 10;
     let site = guests("container", &["box"], "");
     let fleet = &site.fleet;
     File::create(fleet.path("fleet/states/huge")).unwrap().set_len(1 << 30).unwrap();

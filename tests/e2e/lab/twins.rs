@@ -12,7 +12,8 @@ use crate::harness::{Ran, TestFleet, verdicts};
 const SURVEY: &str = r#"
 places='/srv /opt/unpacked /home /mnt /etc/sudoers.d /etc/apt /etc/sysctl.d /etc/systemd/system /etc/fstab /etc/default/locale /var/spool/cron'
 find $places -name .git -prune -o -printf '%p %y %u:%g %m %l\n'
-find $places -name .git -prune -o -type f -size -20 -exec grep -aHn '' {} + | grep -av '^/etc/apt/.*\.gpg\|crontabs.*# (\|crontabs.*# DO NOT'
+find $places -name .git -prune -o -type f -size -20 -exec grep -aHn '' {} + | grep -av '^/etc/apt/.*\.gpg\|crontabs.*# (\|crontabs.*# DO NOT\|Created by cloud-init' |
+  sed '\,^/etc/fstab,s/\s\+/ /g'
 getent passwd; getent group; readlink -f /etc/localtime; grep lab.example /etc/hosts | grep -v ^127
 dpkg-query -Wf '${Package} ${Version} ${db:Status-Abbrev}\n' | grep ^lab-; /opt/python/bin/pip freeze
 systemctl list-unit-files 'lab-*'; systemctl list-units --plain --no-legend 'lab-*'

@@ -109,6 +109,21 @@ pub(super) fn clean<'a>(
         paths.into_iter().flatten().filter_map(|path| Path::new(path).strip_prefix(task.name).ok())
     });
     let mut kept: Vec<PathBuf> = others.filter(|path| *path != Path::new("")).map(PathBuf::from).collect();
+    for other in task.others.iter().filter(|other| !std::ptr::eq(*other, task.state)) {
+        let place = other.arguments.get("target").and_then(Value::as_str).unwrap_or(&other.name);
+        let is_unlisted = ["archive.", "git.", "virtualenv."].iter().any(|module| other.function.starts_with(module));
+        ensure!(
+            !is_unlisted || Path::new(place) != Path::new(task.name),
+            "`clean` would remove what `{}` puts there; remove one of them",
+            other.id
+        );
+        let files = other
+            .files
+            .keys()
+            .filter(|_| other.function == "file.recurse")
+            .map(|file| Path::new(&other.name).join(file));
+        kept.extend(files.filter_map(|file| Some(file.strip_prefix(task.name).ok()?.to_owned())));
+    }
     let (patterns, mut unwanted) = (task.arguments.texts("exclude_pat"), Vec::new());
     top.visit_below(&mut |path, _, _| {
         let verdicts = patterns.iter().map(|pattern| path_matches(pattern, &path.to_string_lossy()));

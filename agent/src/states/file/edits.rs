@@ -30,6 +30,7 @@ fn edit<'a>(
         ["ignore_if_missing", "quiet"].iter().any(|flag| arguments.flag(flag, false)) || if_missing == IfMissing::Leave;
     match (&found, if_missing) {
         (Some(_), _) | (_, IfMissing::Create) => {}
+        _ if context.foresight.text(name).is_some() => {}
         _ if is_excused => return Ok(Finding::Correct(format!("The file {name} does not exist"))),
         _ => return Err(context.not_there(name)),
     }

@@ -59,12 +59,22 @@ fn whole_file<'a>(
     let (name, arguments) = (task.name, task.arguments);
     let replaces_link = !arguments.flag("follow_symlinks", true);
     let writing = Writing { checked_by: Some(arguments), replaces_link, ..Writing::of(context, arguments, "mode")? };
+    // Only the states that edit a file put their copy beside it.
+    let writing = Writing { backup: writing.backup.as_ref().map(|_| "minion".into()), ..writing };
     if !arguments.flag("create", true) && regular_file(context, name)?.is_none() {
         return Ok(Finding::Correct(format!("File {name} is not present and is not set for creation")));
     }
     let Some(update) = Update::of(context, name, arguments, writing, source)? else {
         return Ok(Finding::Correct(format!("File {name} is in the correct state")));
     };
+    let is_shared = context.test && task.others.iter().filter(|other| other.name == name).count() > 1;
+    let small = update
+        .source
+        .as_ref()
+        .filter(|source| is_shared && source.size().is_some_and(|size| size <= limits::DIFF as u64));
+    if let Some(Ok(text)) = small.map(|source| source.bytes(context)).transpose()?.map(String::from_utf8) {
+        context.foresight.will_hold(name, text);
+    }
     Finding::differs(
         format!("The file {name} is set to be changed"),
         update.changes.clone(),

@@ -23,6 +23,9 @@ pub(super) const KEEP_LINK: Walk = Walk { parents: None, keep_last_link: true };
 
 /// What is at a path, if anything.
 pub(super) fn existing(context: &Context<'_>, path: &str, walk: Walk) -> Result<Option<(Spot, Metadata)>> {
+    if context.foresight.is_removed(path) {
+        return Ok(None);
+    }
     Ok(files::find(context.host.root(), Path::new(path), walk)?
         .and_then(|spot| Some((spot.found.clone()?, spot)))
         .map(|(found, spot)| (spot, found)))
@@ -39,6 +42,9 @@ pub(super) fn regular_file(context: &Context<'_>, path: &str) -> Result<Option<(
 }
 
 pub(super) fn read_text(context: &Context<'_>, path: &str) -> Result<Option<String>> {
+    if let Some(text) = context.foresight.text(path) {
+        return Ok(Some(text));
+    }
     let Some((spot, found)) = regular_file(context, path)? else { return Ok(None) };
     ensure!(
         found.len() <= limits::TEXT as u64,
@@ -184,6 +190,9 @@ impl<'a> Plan<'a> {
             return Ok(false);
         }
         writing.check_parent(context, path)?;
+        if context.test {
+            context.foresight.will_hold(path, new.clone());
+        }
         self.describe("diff", if writing.hides_diff { "<show_changes=False>".into() } else { diff(&old, &new) });
         let path = path.to_owned();
         self.then(move |context| writing.write(context, &path, |_, out| Ok(out.write_all(new.as_bytes())?)));

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink as make_link;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use fleetd_shared::digest::Content;
 
 use super::{KEEP_LINK, Writing, attribute_changes, existing, regular_file};
@@ -101,10 +101,8 @@ pub(crate) fn link<'a>(
 fn move_to(context: &Context<'_>, from: &Spot, path: &str, writing: &Writing<'_>, replaces: bool) -> Result<()> {
     let to = Writing { replaces_link: true, ..writing.clone() }.reach(context, path)?;
     ensure!(to.found.is_none() || (replaces && !to.is_walks_end()), "{path} exists; remove it, or set `force: True`");
-    if [from, &to].iter().any(|spot| spot.found.as_ref().is_some_and(fs::Metadata::is_dir)) {
-        to.remove()?;
-    }
-    match fs::rename(from.path(), to.path()) {
+    ensure!(!to.overlaps(from)?, "{path} and its source lie inside each other");
+    match to.replace_with(from) {
         Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
             to.copy_from(from, None).and_then(|()| Ok(from.remove()?))
         }
@@ -118,7 +116,6 @@ pub(crate) fn rename<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resul
     let is_free = replaces || existing(context, name, KEEP_LINK)?.is_none();
     match existing(context, &source, KEEP_LINK)?.filter(|_| is_free) {
         Some((from, _)) => {
-            ensure!(!Path::new(&source).starts_with(name), "{source} is inside {name}, which it would replace");
             writing.check_parent(context, name)?;
             plan.describe(name, source).then(move |context| move_to(context, &from, name, &writing, replaces));
         }
@@ -135,9 +132,6 @@ pub(crate) fn copy<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<
     let inner = Path::new(&source).file_name().filter(|_| arguments.flag("subdir", false));
     let name = inner.map_or(task.name.into(), |inner| Path::new(task.name).join(inner).display().to_string());
     let (from, original) = existing(context, &source, Walk::default())?.ok_or_else(|| context.not_there(&source))?;
-    if Path::new(&name).starts_with(&source) || Path::new(&source).starts_with(&name) {
-        bail!("{name} and {source} lie inside each other");
-    }
     let is_needed = match existing(context, &name, KEEP_LINK)? {
         None => true,
         Some((to, _)) => arguments.flag("force", false) && fingerprint(&from)? != fingerprint(&to)?,

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use fleetd_shared::JsonMap;
-use fleetd_shared::state::scalar_text;
 use serde_json::Value;
 
 use super::with_lines;
 use crate::states::Arguments;
+use crate::states::arguments::single_value;
 
 fn header(line: &str) -> Option<&str> {
     line.trim().strip_prefix('[')?.strip_suffix(']')
@@ -43,17 +43,26 @@ pub(crate) fn set(lines: &mut Vec<String>, name: Option<&str>, key: &str, value:
         .find_map(|at| Some((at, option(&lines[at], separator).filter(|(name, _)| *name == key)?.1 == value.trim())));
     let end = range.clone().rev().find(|at| !lines[*at].trim().is_empty()).map_or(range.start, |last| last + 1);
     match present {
-        Some((_, true)) => {}
-        Some((at, false)) => lines[at] = format!("{key}{spelling}{value}"),
+        Some((at, true)) if extent(lines, at, separator).len() == 1 => {}
+        Some((at, _)) => drop(lines.splice(extent(lines, at, separator), [format!("{key}{spelling}{value}")])),
         None => lines.insert(end, format!("{key}{spelling}{value}")),
     }
     Ok(())
 }
 
+/// An option's line, and the indented lines that continue its value.
+fn extent(lines: &[String], at: usize, separator: &str) -> std::ops::Range<usize> {
+    let depth = |line: &str| line.len() - line.trim_start().len();
+    let continues = |line: &&String| {
+        depth(line) > depth(&lines[at]) && !line.contains(separator) && line.trim().starts_with(|c| !"#;[".contains(c))
+    };
+    at..at + 1 + lines[at + 1..].iter().take_while(continues).count()
+}
+
 fn remove(lines: &mut Vec<String>, name: Option<&str>, separator: &str, is_unwanted: impl Fn(&str) -> bool) {
     for at in section(lines, name).unwrap_or_default().rev() {
         if option(&lines[at], separator).is_some_and(|(key, _)| is_unwanted(key)) {
-            lines.remove(at);
+            lines.drain(extent(lines, at, separator));
         }
     }
 }
@@ -68,11 +77,11 @@ pub(crate) fn set_options(old: &str, sections: &JsonMap, arguments: Arguments<'_
     with_lines(old, |lines| {
         for (name, options) in sections {
             let Value::Object(options) = options else {
-                set(lines, None, name, &scalar_text(options).unwrap_or_default(), &spelling)?;
+                set(lines, None, name, &single_value(name, options)?, &spelling)?;
                 continue;
             };
             for (key, value) in options {
-                set(lines, Some(name), key, &scalar_text(value).unwrap_or_default(), &spelling)?;
+                set(lines, Some(name), key, &single_value(key, value)?, &spelling)?;
             }
             remove(lines, Some(name), &separator, |key| arguments.flag("strict", false) && !options.contains_key(key));
         }

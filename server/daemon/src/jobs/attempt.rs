@@ -1,18 +1,19 @@
 //! One job on one machine, until its result is stored, however often the link breaks meanwhile.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fleetd_shared::job::{JobStart, Stream};
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::state::StateResult;
+use fleetd_shared::sync::lock;
 use fleetd_shared::wire::Request;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::exchange::{self, Halt};
+use super::exchange::{self, Halt, Results};
 use super::ledger::OpenJob;
 use crate::api::{CallEvent, Outcome};
 use crate::links::Link;
@@ -31,6 +32,8 @@ pub(super) struct Attempt {
     /// The revisions whose secrets the machine may have.
     pub revisions: Vec<Arc<Revision>>,
     pub watcher: Option<Watcher>,
+    /// The results that came before the link was lost, in case the agent has lost them too.
+    pub before_loss: Mutex<Results>,
 }
 
 /// Whoever follows a job live. It is never waited for.
@@ -104,6 +107,9 @@ impl Attempt {
                     None => news.await,
                     Some(link) => match self.over(&link, exchange::collect(&link, self.job.id.clone())).await {
                         Err(Halt::Lost) => sleep(RETRY_PAUSE).await,
+                        Err(Halt::Error(error)) => {
+                            return std::mem::take(&mut *lock(&self.before_loss)).ended_by(error);
+                        }
                         collected => return collected.unwrap_or_else(Outcome::from),
                     },
                 }

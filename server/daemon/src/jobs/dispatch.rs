@@ -45,6 +45,7 @@ impl Job {
         Some(Arc::new(Attempt {
             job: self.open.clone()?,
             id: id.clone(),
+            before_loss: Default::default(),
             deadline: Instant::now() + self.timeout,
             revisions: self.working_copy.iter().cloned().chain([server.revisions.of_or_empty(id)]).collect(),
             watcher: self.live_events.clone().map(|events| Watcher::new(events, matches!(self.work, Work::Host(_)))),

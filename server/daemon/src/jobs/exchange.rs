@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::job::JobId;
-use fleetd_shared::limits;
 use fleetd_shared::state::{Call, Returned, StateResult};
 use fleetd_shared::wire::{self, Json, Reply, Request, WireError};
+use fleetd_shared::{JsonMap, limits};
 use quinn::{RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::{Instant, timeout, timeout_at};
@@ -115,6 +115,25 @@ pub(super) struct Results {
 }
 
 impl Results {
+    /// What was done before an error stays on record, with the error as a last, failed entry.
+    pub fn ended_by(mut self, error: String) -> Outcome {
+        let Some(last) = self.all.last() else { return Outcome::Error(error) };
+        let text = |text: &str| text.to_owned();
+        self.all.push(StateResult {
+            name: text("run"),
+            id: text("run"),
+            function: text("state.interrupted"),
+            result: Some(false),
+            comment: error,
+            changes: JsonMap::new(),
+            warnings: Vec::new(),
+            number: last.number + 1,
+            duration: 0.0,
+            ..last.clone()
+        });
+        Outcome::States(self.all)
+    }
+
     pub fn add(&mut self, result: &Json<StateResult>) -> Result<&StateResult, Halt> {
         self.size += result.size();
         if self.size > limits::RUN_RESULTS {

@@ -17,6 +17,7 @@ use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::state::{Call, scalar_text};
 use fleetd_shared::text::abridge;
+use fleetd_shared::units::show_duration;
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::sync::mpsc;
@@ -42,7 +43,16 @@ pub(crate) async fn call(
     request: CallRequest,
     author: String,
 ) -> Result<mpsc::Receiver<CallEvent>> {
-    let work = Work::parse(request.call.clone()).map_err(Error::Invalid)?;
+    let mut work = Work::parse(request.call.clone()).map_err(Error::Invalid)?;
+    if let Some(time) = request.timeout_ms.map(Duration::from_millis) {
+        if time > limits::RUN_TIME {
+            return Err(Error::Invalid(format!(
+                "the time-out is over the limit of {}",
+                show_duration(limits::RUN_TIME)
+            )));
+        }
+        work.allow(time);
+    }
     let working_copy = match request.snapshot {
         Some(snapshot) => Some(server.revisions.open(snapshot).await?),
         None => None,
@@ -125,7 +135,14 @@ pub(crate) async fn resume(server: &Arc<Server>) -> Result<()> {
             let revisions = working_copy.iter().cloned().chain([server.revisions.of_or_empty(&id)]).collect();
             let (server, attempt) = (
                 server.clone(),
-                Attempt { job: job.clone(), id, deadline: tokio::time::Instant::now(), revisions, watcher: None },
+                Attempt {
+                    job: job.clone(),
+                    id,
+                    deadline: tokio::time::Instant::now(),
+                    revisions,
+                    watcher: None,
+                    before_loss: Default::default(),
+                },
             );
             tokio::spawn(async move { attempt.settle(&server, &mut attempt.recover(&server).await).await });
         }

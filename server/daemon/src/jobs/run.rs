@@ -7,6 +7,7 @@ use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 use fleetd_shared::signatures::MINE_GET;
 use fleetd_shared::state::{Returned, StateResult, StateRun};
+use fleetd_shared::sync::lock;
 use fleetd_shared::wire::{Json, Reply, Request, WireError};
 use fleetd_sls::{Answers, Body, Compiled, Selection, Stop, Subject};
 
@@ -53,8 +54,15 @@ pub(super) async fn run_in_turn(
     let is_real = !wanted.test;
     let assigned =
         assigned.filter(|assigned| is_real && wanted.is_full() && assigned.revision.snapshot == revision.snapshot);
-    let executed = execute(server, link, &revision, wanted, assigned.is_some(), attempt).await;
-    let mut outcome = executed.map_or_else(Outcome::from, Outcome::States);
+    let mut results = Results::default();
+    let mut outcome = match execute(server, link, &revision, wanted, assigned.is_some(), attempt, &mut results).await {
+        Ok(()) => Outcome::States(results.all),
+        Err(Halt::Error(error)) => results.ended_by(error),
+        Err(halt) => {
+            attempt.into_iter().zip([results]).for_each(|(attempt, results)| *lock(&attempt.before_loss) = results);
+            halt.into()
+        }
+    };
     revision.mask(&mut outcome);
     if is_real && matches!(&outcome, Outcome::States(results) if results.iter().any(StateResult::changed)) {
         exchange::refresh_grains(server, link).await;
@@ -75,7 +83,8 @@ async fn execute(
     wanted: Run,
     keep: bool,
     attempt: Option<&Arc<Attempt>>,
-) -> Result<Vec<StateResult>, Halt> {
+    results: &mut Results,
+) -> Result<(), Halt> {
     let mut exchange = Exchange::open(link, attempt, &Request::BeginRun).await?;
     let Reply::Ready { grains } = exchange.next().await? else { return Err(WireError::Unexpected.into()) };
     let mut subject = server.subject(&link.id, revision, links::take_grains(server, link, &grains).await?);
@@ -86,7 +95,6 @@ async fn execute(
     let states = std::mem::take(&mut compiled.states);
     exchange.say(&Request::Run(Json::new(&StateRun { states, test, full, keep }))).await?;
 
-    let mut results = Results::default();
     loop {
         match exchange.next().await? {
             Reply::Need(digest) => send_file(server, &mut exchange, compiled.body(digest), digest).await?,
@@ -104,7 +112,7 @@ async fn execute(
                 attempt.iter().for_each(|attempt| attempt.pass_state(result));
             }
             Reply::Finished(services) => {
-                return Ok(links::take_services(server, link, &services).await.map(|()| results.all)?);
+                return Ok(links::take_services(server, link, &services).await?);
             }
             _ => return Err(WireError::Unexpected.into()),
         }

@@ -142,6 +142,16 @@ impl Work {
         Ok(Self::Show(query, pillar))
     }
 
+    /// Keeps a command's own default limit from ending it before the job's time is up.
+    pub fn allow(&mut self, time: std::time::Duration) {
+        let Self::Host(call) = self else { return };
+        let place = FunctionSignature::find_on_host(&call.function)
+            .and_then(|found| found.parameters.iter().position(|name| *name == "timeout"));
+        if place.is_some_and(|place| place >= call.args.len()) && time > fleetd_shared::limits::COMMAND_TIME {
+            call.kwargs.entry("timeout").or_insert((time.as_secs() + 1).into());
+        }
+    }
+
     /// Whether it may change a machine, and so is recorded and runs at most once.
     pub fn is_job(&self) -> bool {
         matches!(self, Self::Run(_)) || matches!(self, Self::Host(call) if call.function != "test.ping")

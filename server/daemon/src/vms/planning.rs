@@ -8,6 +8,7 @@ use fleetd_provision::plan::{Applied, Planner, Survey, VmPlan};
 use fleetd_provision::providers::ProviderError;
 use fleetd_provision::vm::Operation;
 use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
 use futures_util::future::join_all;
 
@@ -91,6 +92,10 @@ pub(crate) async fn plan(server: &Server, revision: &Arc<Revision>, machines: &[
             }
         }
         addresses.extend(plans.iter().filter_map(|plan| plan.spec.as_ref()?.address()));
+    }
+    for plan in &mut plans {
+        plan.intent =
+            plan.operation.map(|operation| Digest::of(serde_json::json!([plan.id, operation, plan.spec]).to_string()));
     }
     plans.sort_by(|a, b| a.id.cmp(&b.id));
     if mistakes.is_empty() { Ok(plans) } else { Err(mistakes.into()) }

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
 use ipnet::{IpAddrRange, IpNet, Ipv4AddrRange, Ipv6AddrRange};
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,8 @@ pub struct VmPlan {
     pub note: Option<String>,
     /// Set when the VM could not be observed.
     pub unknown: bool,
+    /// Stands for the operation and what it will give the VM.
+    pub intent: Option<Digest>,
     /// What the VM will have been given.
     #[serde(skip)]
     pub spec: Option<VmSpec>,
@@ -166,6 +169,7 @@ impl VmPlan {
             changes: Vec::new(),
             note,
             unknown: false,
+            intent: None,
             spec: None,
             observed: None,
         }
