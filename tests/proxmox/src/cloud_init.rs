@@ -4,8 +4,8 @@ use std::fmt::Write;
 use std::net::Ipv4Addr;
 
 use crate::cluster::sha1;
-use crate::settings::{is_drive, parse_size, property};
-use crate::{Cluster, Vm};
+use crate::properties::{is_cloud_init, is_iso, memory_mib, property, size_of, volume_of};
+use crate::{Cluster, Vm, iso};
 
 /// What is inside the VMs.
 pub trait Guests: Send + Sync {
@@ -15,6 +15,11 @@ pub trait Guests: Send + Sync {
     fn stop(&self, vmid: u32, gracefully: bool);
 
     fn destroy(&self, vmid: u32);
+
+    /// Runs a command for the guest agent, and returns its exit code and output.
+    fn exec(&self, _vmid: u32, _command: &[String], _input: &str) -> (i32, String) {
+        (127, String::new())
+    }
 }
 
 /// VMs that are only configuration.
@@ -36,7 +41,9 @@ pub struct Boot {
     pub disk_bytes: u64,
     pub mac: String,
     pub bridge: String,
-    /// `None` without a cloud-init drive, and no error says so.
+    /// Each attached ISO.
+    pub cdroms: Vec<Vec<u8>>,
+    /// From the cloud-init drive, or else from an ISO labelled `cidata`. `None` without either, and no error says so.
     pub seed: Option<Seed>,
 }
 
@@ -50,13 +57,20 @@ pub(crate) fn boot(cluster: &Cluster, vmid: u32) -> Result<Boot, String> {
     let vm = &cluster.vms[&vmid];
     let value = |key: &str| vm.config.get(key).map_or("", String::as_str);
     let mac = value("net0").split([',', '=']).nth(1).unwrap_or_default().to_lowercase();
-    let has_drive = vm.config.iter().any(|(key, drive)| is_drive(key) && drive.contains("cloudinit"));
+    let isos = vm.drives().filter(|(_, drive)| is_iso(drive));
+    let cdroms = isos.map(|(_, drive)| Ok(cluster.file(&vm.node, volume_of(drive))?.to_vec()));
+    let cdroms = cdroms.collect::<Result<Vec<_>, String>>()?;
+    let seed = match vm.drives().any(|(_, drive)| is_cloud_init(drive)) {
+        true => Some(seed(cluster, vm, &mac)?),
+        false => cdroms.iter().find_map(|image| iso::seed(image)),
+    };
     Ok(Boot {
         vmid,
-        memory_mib: value("memory").trim_start_matches("current=").parse().unwrap_or(512),
-        disk_bytes: property(value("scsi0"), "size").and_then(parse_size).unwrap_or(0),
+        memory_mib: memory_mib(vm.config.get("memory")),
+        disk_bytes: size_of(value("scsi0")).unwrap_or(0),
         bridge: property(value("net0"), "bridge").unwrap_or_default().into(),
-        seed: has_drive.then(|| seed(cluster, vm, &mac)).transpose()?,
+        cdroms,
+        seed,
         mac,
     })
 }
@@ -79,6 +93,7 @@ fn seed(cluster: &Cluster, vm: &Vm, mac: &str) -> Result<Seed, String> {
             .map(Some)
             .map_err(|_| missing())
     };
+    snippet("vendor")?;
     let name = vm.config.get("name").map_or("", String::as_str);
     let user_data =
         snippet("user")?.unwrap_or_else(|| format!("#cloud-config\nhostname: {name}\npackage_upgrade: true\n"));

@@ -4,19 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use crate::Fault;
-use crate::http::Refusal;
+use crate::properties::{is_nic, property};
+use crate::sdn::Networks;
+use crate::volumes::Volumes;
+use crate::{Effect, Fault};
 
 /// Names and statuses reach `/cluster/resources` through a poll this far apart.
 pub(crate) const STATUS_POLL: Duration = Duration::from_secs(10);
 
 const ALL_PRIVILEGES: &str = "VM.Audit VM.Clone VM.Allocate VM.PowerMgmt VM.Config.CPU VM.Config.Memory VM.Config.Disk \
     VM.Config.CDROM VM.Config.Network VM.Config.HWType VM.Config.Options VM.Config.Cloudinit Datastore.Audit \
-    Datastore.AllocateSpace SDN.Use Sys.Audit";
+    Datastore.AllocateSpace SDN.Use Sys.Audit Datastore.Allocate Datastore.AllocateTemplate Pool.Audit Pool.Allocate \
+    SDN.Audit SDN.Allocate Sys.AccessNetwork VM.Monitor VM.GuestAgent.Audit VM.GuestAgent.Unrestricted";
+
+/// A name, a MAC, and addresses with or without their prefix lengths.
+type Interface = (String, String, Vec<String>);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Version {
-    /// Before 8.3: an error's text is only in the status line, and a 401 says what was wrong.
+    /// 8.4, but with the errors of earlier releases: their text is only in the status line, and a 401 says what was wrong.
     Pve8,
     Pve9,
 }
@@ -28,7 +34,29 @@ pub struct Cluster {
     pub storages: BTreeMap<String, Storage>,
     pub vms: BTreeMap<u32, Vm>,
     pub token: Token,
+    /// Each node's used and total bytes. One that is not listed uses 8 of 64 GiB.
+    pub memory: BTreeMap<String, (u64, u64)>,
+    pub pools: BTreeSet<String>,
+    /// Every node has them all.
+    pub bridges: BTreeSet<String>,
+    /// All that `download-url` can fetch.
+    pub urls: BTreeMap<String, Vec<u8>>,
+    /// Guests that ignore a shutdown.
+    pub stubborn: BTreeSet<u32>,
+    /// A running VM that has `agent` on and an entry here has a running guest agent.
+    pub guest_interfaces: BTreeMap<u32, Vec<Interface>>,
+    /// How often each id was powered on.
+    pub starts: BTreeMap<u32, usize>,
+    /// Added to every request.
+    pub latency: Duration,
+    /// How long a task takes, and how long an allocation keeps its storage locked.
+    pub task_time: Duration,
+    pub storage_lock_wait: Duration,
     pub faults: Vec<Fault>,
+    /// Counts down on every authenticated request. The one that finds it at 0 gets the effect.
+    pub tripwire: Option<(usize, Effect)>,
+    /// Set by [`Effect::Hang`], whose answer is held until this is cleared.
+    pub hanging: bool,
     /// Types of task, such as `qmclone`, that stop halfway until they are taken out of here.
     pub held: BTreeSet<&'static str>,
     /// Every request that got past TLS, as `METHOD /path`.
@@ -36,7 +64,14 @@ pub struct Cluster {
     pub violations: Vec<String>,
     /// Each task's exit status, once it has one.
     pub(crate) tasks: BTreeMap<String, Option<String>>,
-    pub(crate) file_locks: BTreeSet<u32>,
+    /// Each with its node, if other nodes have a lock of that name too.
+    pub(crate) file_locks: BTreeSet<(String, Option<String>)>,
+    pub(crate) awaited_shutdowns: BTreeSet<u32>,
+    /// By VM and pid: the exit code and the output, once there are any.
+    pub(crate) guest_commands: BTreeMap<(u32, u32), Option<(i32, String)>>,
+    pub(crate) tickets: BTreeMap<String, Instant>,
+    pub(crate) stored: Volumes,
+    pub(crate) networks: Networks,
     serial: u32,
 }
 
@@ -60,6 +95,13 @@ pub struct Vm {
     pub config: BTreeMap<String, String>,
     pub pending: BTreeMap<String, String>,
     pub running: bool,
+    pub pool: Option<String>,
+    /// Keys that go at the next start, and whether their disks are then erased.
+    pub(crate) pending_deletes: BTreeMap<String, bool>,
+    /// The template of a linked clone.
+    pub(crate) linked_to: Option<u32>,
+    /// The disk that a killed clone left, which the config does not name.
+    pub(crate) half_copied: Option<String>,
     /// `None` for one that the status poll has long known.
     pub(crate) created: Option<Instant>,
 }
@@ -67,7 +109,17 @@ pub struct Vm {
 impl Vm {
     pub fn new(node: &str, config: &[(&str, &str)]) -> Self {
         let config = config.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
-        Self { node: node.into(), config, pending: BTreeMap::new(), running: false, created: None }
+        Self {
+            node: node.into(),
+            config,
+            pending: BTreeMap::new(),
+            running: false,
+            pool: None,
+            pending_deletes: BTreeMap::new(),
+            linked_to: None,
+            half_copied: None,
+            created: None,
+        }
     }
 
     pub(crate) fn is(&self, flag: &str) -> bool {
@@ -79,7 +131,18 @@ impl Vm {
     }
 
     pub(crate) fn digest(&self) -> String {
-        sha1(&format!("{:?}{:?}", self.config, self.pending))
+        sha1(&format!("{:?}{:?}{:?}", self.config, self.pending, self.pending_deletes))
+    }
+
+    pub(crate) fn nics(&self) -> impl Iterator<Item = &String> {
+        self.config.iter().filter(|(key, _)| is_nic(key)).map(|(_, nic)| nic)
+    }
+
+    pub(crate) fn edit_boot_order(&mut self, edit: impl FnOnce(&mut Vec<String>)) {
+        let Some(order) = self.config.get("boot").and_then(|boot| property(boot, "order")) else { return };
+        let mut order = order.split(';').filter(|device| !device.is_empty()).map(String::from).collect();
+        edit(&mut order);
+        self.config.insert("boot".into(), format!("order={}", order.join(";")));
     }
 }
 
@@ -109,7 +172,7 @@ impl Cluster {
             storages: [
                 (
                     "local".into(),
-                    Storage { content: "iso,vztmpl,snippets".into(), shared: false, path: Some(local_storage) },
+                    Storage { content: "iso,vztmpl,snippets,import".into(), shared: false, path: Some(local_storage) },
                 ),
                 ("local-lvm".into(), Storage { content: "images,rootdir".into(), shared: false, path: None }),
             ]
@@ -121,14 +184,41 @@ impl Cluster {
                 secret: secret.into(),
                 privileges: ALL_PRIVILEGES.split(' ').map(String::from).collect(),
             },
+            memory: BTreeMap::new(),
+            pools: ["prod".into()].into(),
+            bridges: ["vmbr0", "br0", "br1", "br9"].map(String::from).into(),
+            urls: BTreeMap::new(),
+            stubborn: BTreeSet::new(),
+            guest_interfaces: BTreeMap::new(),
+            starts: BTreeMap::new(),
+            latency: Duration::ZERO,
+            // Long enough that a client must poll.
+            task_time: Duration::from_millis(30),
+            storage_lock_wait: Duration::from_secs(10),
             faults: Vec::new(),
+            tripwire: None,
+            hanging: false,
             held: BTreeSet::new(),
             requests: Vec::new(),
             violations: Vec::new(),
             tasks: BTreeMap::new(),
             file_locks: BTreeSet::new(),
+            awaited_shutdowns: BTreeSet::new(),
+            guest_commands: BTreeMap::new(),
+            tickets: BTreeMap::new(),
+            stored: Volumes::default(),
+            networks: Networks::default(),
             serial: 0,
         }
+    }
+
+    /// Whether no task is running.
+    pub fn is_idle(&self) -> bool {
+        self.tasks.values().all(Option::is_some)
+    }
+
+    pub(crate) fn called_node(&self) -> String {
+        self.nodes.keys().next().cloned().unwrap_or_default()
     }
 
     pub(crate) fn next_serial(&mut self) -> u32 {
@@ -141,16 +231,19 @@ impl Cluster {
         format!("BC:24:11:{a:02X}:{b:02X}:{c:02X}")
     }
 
-    pub(crate) fn may(&self, privilege: &str) -> bool {
-        self.token.privileges.contains(privilege)
+    pub(crate) fn new_uuid(&mut self) -> String {
+        format!("00000000-0000-4000-9000-{:012}", self.next_serial())
     }
 
-    pub(crate) fn require(&self, path: &str, privilege: &str) -> Result<(), Refusal> {
-        if self.may(privilege) {
-            Ok(())
-        } else {
-            Err(Refusal::new(403, format!("Permission check failed ({path}, {privilege})")))
+    pub(crate) fn check_free(&self, vmid: u32) -> Result<(), String> {
+        match self.vms.contains_key(&vmid) {
+            true => Err(format!("unable to create VM {vmid}: config file already exists")),
+            false => Ok(()),
         }
+    }
+
+    pub(crate) fn vm(&mut self, vmid: u32) -> Result<&mut Vm, String> {
+        self.vms.get_mut(&vmid).ok_or_else(|| format!("unable to find configuration file for VM {vmid}"))
     }
 
     /// A VM that is on another node gets the same answer as one that does not exist.
@@ -161,6 +254,9 @@ impl Cluster {
 }
 
 pub(crate) fn sha1(text: &str) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA1_FOR_LEGACY_USE_ONLY, text.as_bytes());
-    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex_digest(&ring::digest::SHA1_FOR_LEGACY_USE_ONLY, text.as_bytes())
+}
+
+pub(crate) fn hex_digest(algorithm: &'static ring::digest::Algorithm, bytes: &[u8]) -> String {
+    ring::digest::digest(algorithm, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }

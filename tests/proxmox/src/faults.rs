@@ -22,11 +22,23 @@ pub enum Effect {
     StealId,
     /// The clone's worker is killed halfway, which leaves the new VM locked.
     KillClone,
+    /// The work is done, but the answer is held until `Cluster::hanging` is cleared.
+    Hang,
 }
 
 impl Fault {
     pub fn once(request: &str, effect: Effect) -> Self {
         Self { request: request.into(), times: 1, effect }
+    }
+}
+
+pub(crate) fn trip(tripwire: &mut Option<(usize, Effect)>) -> Option<Effect> {
+    match tripwire.take()? {
+        (0, effect) => Some(effect),
+        (left, effect) => {
+            *tripwire = Some((left - 1, effect));
+            None
+        }
     }
 }
 

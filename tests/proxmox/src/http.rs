@@ -1,4 +1,4 @@
-//! The HTTPS layer: authentication, parameters, and errors in the status line.
+//! The HTTPS layer: limits, parameters, injected faults, and errors in the status line.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -16,17 +16,24 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-use crate::{Cluster, Effect, Shared, Version, faults, routes};
+use crate::{Effect, Shared, Version, access, faults, multipart, routes};
 
 const BODY_LIMIT: usize = 512 << 10;
+const UPLOAD_LIMIT: usize = 1 << 30;
 const IDLE_TIME: Duration = Duration::from_secs(5);
 const UNAUTHORIZED_DELAY: Duration = Duration::from_secs(3);
 
+#[derive(Default)]
 pub(crate) struct Request {
     pub method: String,
     /// Below `/api2/json`, decoded.
     pub path: String,
     pub parameters: BTreeMap<String, String>,
+    /// The parameters as they were sent, where an array is a repeated key.
+    pub pairs: Vec<(String, String)>,
+    pub file: Option<Arc<Vec<u8>>>,
+    /// The user or the token. Empty for a login.
+    pub caller: String,
     /// A fault that the route or its task acts out.
     pub effect: Option<Effect>,
 }
@@ -34,6 +41,26 @@ pub(crate) struct Request {
 impl Request {
     pub fn get(&self, name: &str) -> Option<&str> {
         self.parameters.get(name).map(String::as_str)
+    }
+
+    pub fn is(&self, flag: &str) -> bool {
+        self.get(flag) == Some("1")
+    }
+
+    pub fn all(&self, name: &str) -> Vec<String> {
+        self.pairs.iter().filter(|(key, _)| key == name).map(|(_, value)| value.clone()).collect()
+    }
+
+    pub fn required(&self, name: &str) -> Result<&str, Refusal> {
+        self.get(name).ok_or_else(|| Refusal::parameter(name, "property is missing and it is not optional"))
+    }
+
+    pub fn number(&self, name: &str) -> Result<u32, Refusal> {
+        self.required(name)?.parse().map_err(|_| Refusal::parameter(name, "type check ('integer') failed"))
+    }
+
+    pub fn not_implemented(&self) -> Refusal {
+        Refusal::new(501, format!("Method '{} {}' not implemented", self.method, self.path))
     }
 }
 
@@ -51,6 +78,11 @@ impl Refusal {
 
     pub fn parameter(name: &str, why: impl Into<String>) -> Self {
         Self { errors: [(name.into(), why.into())].into(), ..Self::new(400, "Parameter verification failed.") }
+    }
+
+    /// As a task's exit status shows it.
+    pub fn into_text(self) -> String {
+        self.errors.iter().fold(self.reason, |text, (name, why)| format!("{text} {name}: {why}"))
     }
 }
 
@@ -106,11 +138,21 @@ async fn answer(
     request: hyper::Request<hyper::body::Incoming>,
 ) -> Result<Response<Body>, Infallible> {
     let (head, body) = request.into_parts();
-    let body = to_bytes(Body::new(body), BODY_LIMIT).await.ok();
-    let version = shared.cluster().version;
+    let is_upload = upload_type(&head).is_some();
+    let body = to_bytes(Body::new(body), if is_upload { UPLOAD_LIMIT } else { BODY_LIMIT }).await.ok();
+    let (version, latency) = {
+        let cluster = shared.cluster();
+        (cluster.version, cluster.latency)
+    };
+    if !latency.is_zero() {
+        tokio::time::sleep(latency).await;
+    }
     let handled = tokio::task::spawn_blocking(move || handle(&shared, &head, body)).await;
     let response = Response::builder().header(header::CONTENT_TYPE, "application/json;charset=UTF-8");
     let response = match handled.unwrap_or_else(|panic| Err(panic.to_string().into())) {
+        Ok(data) if is_upload => {
+            response.header(header::CONNECTION, "close").body(json!({"data": data}).to_string().into())
+        }
         Ok(data) => response.body(json!({"data": data}).to_string().into()),
         Err(Refusal { status, reason, errors }) => {
             let mut body = json!({"data": null});
@@ -132,7 +174,7 @@ async fn answer(
     Ok(response.unwrap_or_default())
 }
 
-fn handle(shared: &Arc<Shared>, head: &Parts, body: Option<Bytes>) -> Result<Value, Refusal> {
+pub(crate) fn handle(shared: &Arc<Shared>, head: &Parts, body: Option<Bytes>) -> Result<Value, Refusal> {
     let method = head.method.as_str();
     let path = head.uri.path().strip_prefix("/api2/json").ok_or_else(|| Refusal::new(501, "no such file"))?;
     let path = percent_decode(path);
@@ -145,64 +187,74 @@ fn handle(shared: &Arc<Shared>, head: &Parts, body: Option<Bytes>) -> Result<Val
     if !body.is_empty() && (method == "GET" || method == "DELETE") {
         return Err(Refusal::new(501, format!("Unexpected content for method '{method}'")));
     }
-    authenticate(&cluster, head)?;
+    let is_login = method == "POST" && path == "/access/ticket";
+    let caller = if is_login { String::new() } else { access::authenticate(&cluster, head)? };
+    let tripped = if is_login { None } else { faults::trip(&mut cluster.tripwire) };
+    let effect = tripped.or_else(|| faults::take(&mut cluster.faults, method, &path));
+    let version = cluster.version;
+    drop(cluster);
 
-    let effect = faults::take(&mut cluster.faults, method, &path);
-    let request = Request { method: method.into(), path, parameters: parameters(head, &body)?, effect };
-    if let Some(Err(refusal)) = shared.schema.as_ref().map(|schema| schema.check(&request, cluster.version)) {
-        cluster.violations.push(format!("{method} {}: {refusal:?}", request.path));
+    let mut request = Request { method: method.into(), path, caller, effect, ..Request::default() };
+    read_parameters(&mut request, head, &body)?;
+    if let Some(Err(refusal)) = shared.schema.as_ref().map(|schema| schema.check(&request, version)) {
+        shared.cluster().violations.push(format!("{method} {}: {refusal:?}", request.path));
         return Err(refusal);
     }
-    drop(cluster);
     match &request.effect {
         Some(Effect::Refuse(status, reason)) => Err(Refusal::new(*status, reason)),
         Some(Effect::LoseAnswer) => {
             routes::dispatch(shared, &request).and(Err(Refusal::new(596, "Connection timed out")))
         }
+        Some(Effect::Hang) => {
+            let outcome = routes::dispatch(shared, &request);
+            let mut cluster = shared.cluster();
+            cluster.hanging = true;
+            drop(shared.released.wait_while(cluster, |cluster| cluster.hanging));
+            outcome
+        }
         _ => routes::dispatch(shared, &request),
     }
 }
 
-fn percent_decode(text: &str) -> String {
+pub(crate) fn percent_decode(text: &str) -> String {
     let protected = text.replace('+', "%2B").replace('=', "%3D").replace('&', "%26");
     form_urlencoded::parse(protected.as_bytes()).map(|(decoded, _)| decoded).collect()
 }
 
-fn authenticate(cluster: &Cluster, head: &Parts) -> Result<(), Refusal> {
-    let value =
-        head.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("PVEAPIToken="));
-    let value = percent_decode(value.ok_or_else(|| Refusal::new(401, "No ticket"))?);
-    let (id, secret) = value.rsplit_once('=').unwrap_or_default();
-    let (user, name) = id.split_once('!').unwrap_or_default();
-    let token = &cluster.token;
-    let reason = if user != token.user {
-        format!("no such user ('{user}')")
-    } else if name != token.name {
-        format!("no such token '{name}' for user '{user}'")
-    } else if secret != token.secret {
-        "invalid token value!".into()
-    } else {
-        return Ok(());
-    };
-    Err(Refusal::new(401, if cluster.version == Version::Pve8 { &reason } else { "Authentication failed!" }))
+fn content_type(head: &Parts) -> &str {
+    head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default()
 }
 
-fn parameters(head: &Parts, body: &[u8]) -> Result<BTreeMap<String, String>, Refusal> {
+fn upload_type(head: &Parts) -> Option<&str> {
+    Some(content_type(head))
+        .filter(|kind| kind.starts_with("multipart/form-data") && head.uri.path().ends_with("/upload"))
+}
+
+fn read_parameters(request: &mut Request, head: &Parts, body: &[u8]) -> Result<(), Refusal> {
     // A raw `;` separates fields, as `&` does.
     let form = |text: &str| form_urlencoded::parse(text.replace(';', "&").as_bytes()).into_owned().collect::<Vec<_>>();
-    let mut parameters = BTreeMap::from_iter(form(head.uri.query().unwrap_or_default()));
-    if head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/json")) {
+    request.pairs = form(head.uri.query().unwrap_or_default());
+    if let Some(kind) = upload_type(head) {
+        let upload = multipart::parse(kind, body).map_err(|why| Refusal::new(501, why))?;
+        request.pairs.extend(upload.fields);
+        request.file = Some(upload.file.into());
+    } else if content_type(head).starts_with("application/json") {
         let fields: BTreeMap<String, Value> = serde_json::from_slice(body).map_err(|error| error.to_string())?;
-        let text = |value: Value| {
-            value
-                .as_str()
-                .map(String::from)
-                .or(value.as_bool().map(|flag| u8::from(flag).to_string()))
-                .unwrap_or(value.to_string())
-        };
-        parameters.extend(fields.into_iter().map(|(name, value)| (name, text(value))));
+        for (name, value) in fields {
+            request.pairs.extend(json_texts(value).into_iter().map(|text| (name.clone(), text)));
+        }
     } else {
-        parameters.extend(form(&String::from_utf8_lossy(body)));
+        request.pairs.extend(form(&String::from_utf8_lossy(body)));
     }
-    Ok(parameters)
+    request.parameters = request.pairs.iter().cloned().collect();
+    Ok(())
+}
+
+fn json_texts(value: Value) -> Vec<String> {
+    match value {
+        Value::Array(items) => items.into_iter().flat_map(json_texts).collect(),
+        Value::String(text) => vec![text],
+        Value::Bool(flag) => vec![u8::from(flag).to_string()],
+        other => vec![other.to_string()],
+    }
 }

@@ -1,15 +1,35 @@
 //! A stand-in for the Proxmox VE API, written from the documented behaviour of the real one and sharing no code with
 //! fleetd's client. It has Proxmox's tasks, locks, reason phrases and value quirks, and faults that a test can inject.
 
+mod access;
+mod bridges;
+mod cloning;
 mod cloud_init;
 mod cluster;
+mod drives;
 mod faults;
+mod guest_agent;
 mod http;
+mod inventory;
+mod iso;
 mod lifecycle;
+mod locks;
+mod multipart;
+mod nodes;
+mod pending;
+mod pools;
+mod power;
+mod properties;
 mod routes;
 mod schema;
+mod sdn;
 mod settings;
+mod storage;
 mod tasks;
+#[cfg(test)]
+mod tests;
+mod transfers;
+mod volumes;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -22,6 +42,8 @@ use self::schema::Schema;
 
 /// The token that a new stand-in accepts.
 pub const TOKEN: &str = "fleetd@pve!ci=0f6e4c1a-7b52-4d0e-9a37-5c8d21e6b9f4";
+/// The password of the token's user.
+pub const PASSWORD: &str = "stand-in password";
 /// Names a copy of Proxmox's API schema. With it, a request that breaks the schema is refused and recorded.
 pub const SCHEMA_VARIABLE: &str = "PROXMOX_API_SCHEMA";
 
@@ -86,8 +108,8 @@ impl StandIn {
 
     /// What `qm reboot` does: a shutdown, then a start that builds the cloud-init drive again.
     pub fn reboot(&self, vmid: u32) -> Result<(), String> {
-        lifecycle::power_off(&self.shared, vmid, true)?;
-        lifecycle::power_on(&self.shared, vmid)
+        power::power_off(&self.shared, vmid, true)?;
+        power::power_on(&self.shared, vmid)
     }
 }
 
@@ -96,6 +118,7 @@ impl Drop for StandIn {
         self.runtime.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
         let (running, violations) = self.with(|cluster| {
             cluster.held.clear();
+            cluster.hanging = false;
             (
                 cluster.vms.iter().filter(|(_, vm)| vm.running).map(|(vmid, _)| *vmid).collect::<Vec<_>>(),
                 cluster.violations.clone(),

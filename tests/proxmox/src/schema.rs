@@ -1,8 +1,9 @@
 //! Checks requests against Proxmox's own description of its API, which is not part of this repository.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Context;
 use regex::Regex;
@@ -21,7 +22,7 @@ impl Schema {
     }
 
     pub fn check(&self, request: &Request, version: Version) -> Result<(), Refusal> {
-        let unknown = || Refusal::new(501, format!("Method '{} {}' not implemented", request.method, request.path));
+        let unknown = || request.not_implemented();
         let matches = self
             .0
             .iter()
@@ -43,6 +44,12 @@ impl Schema {
         for (name, value) in &values {
             let definition = definitions.get(name).or_else(|| definitions.get(&self.numbered(name)?));
             let definition = definition.ok_or_else(|| Refusal::parameter(name, "property is not defined in schema"))?;
+            if definition["type"] != "array" && request.all(name).len() > 1 {
+                return Err(Refusal::parameter(name, "type check failed - got ARRAY"));
+            }
+            if let Some(other) = definition["requires"].as_str().filter(|other| !values.contains_key(*other)) {
+                return Err(Refusal::parameter(other, format!("missing property - '{name}' requires this property")));
+            }
             self.check_value(definition, value, false).map_err(|why| Refusal::parameter(name, why))?;
         }
         match definitions
@@ -125,7 +132,10 @@ fn is_set(flag: &Value) -> bool {
 }
 
 fn bind_path(pattern: &str, path: &str) -> Option<BTreeMap<String, String>> {
-    let (wanted, given): (Vec<&str>, Vec<&str>) = (pattern.split('/').collect(), path.split('/').collect());
+    let wanted: Vec<&str> = pattern.split('/').collect();
+    // A volume id may have slashes of its own.
+    let most = if pattern.ends_with("{volume}") { wanted.len() } else { usize::MAX };
+    let given: Vec<&str> = path.splitn(most, '/').collect();
     let pairs = || wanted.iter().zip(&given);
     let fits = wanted.len() == given.len() && pairs().all(|(wanted, given)| wanted.starts_with('{') || wanted == given);
     fits.then(|| {
@@ -138,7 +148,15 @@ fn bind_path(pattern: &str, path: &str) -> Option<BTreeMap<String, String>> {
 }
 
 fn matches_whole(pattern: &str, value: &str) -> bool {
-    Regex::new(&format!("^(?:{})$", pattern.replace("(?^:", "(?:"))).is_ok_and(|pattern| pattern.is_match(value))
+    // Compiling takes longer than all the rest of a request.
+    static COMPILED: Mutex<BTreeMap<String, Option<Arc<Regex>>>> = Mutex::new(BTreeMap::new());
+    let compile = || {
+        let translated = pattern.replace("(?^", "(?").replace(r"\w", "[[:word:]]");
+        Regex::new(&format!("^(?:{translated})$")).ok().map(Arc::new)
+    };
+    let regex =
+        COMPILED.lock().unwrap_or_else(PoisonError::into_inner).entry(pattern.into()).or_insert_with(compile).clone();
+    regex.is_some_and(|regex| regex.is_match(value))
 }
 
 /// The formats that Proxmox checks in Perl, as far as they are documented.
@@ -154,6 +172,15 @@ fn has_format(name: &str, value: &str) -> bool {
         "pve-volume-id" => matches_whole("[A-Za-z][A-Za-z0-9._-]*:.+", value),
         "mac-addr" => matches_whole("(?i)[0-9a-f]{2}(:[0-9a-f]{2}){5}", value),
         "ipv4" => value.parse::<Ipv4Addr>().is_ok(),
+        "ipv6" => value.parse::<Ipv6Addr>().is_ok(),
+        "ip" => value.parse::<IpAddr>().is_ok(),
+        "urlencoded" => matches_whole("[-%a-zA-Z0-9_.!~*'()]*", value),
+        "pve-ipv6-config" => {
+            ["auto", "dhcp"].contains(&value)
+                || value
+                    .split_once('/')
+                    .is_some_and(|(ip, prefix)| has_format("ipv6", ip) && prefix.parse::<u8>().is_ok())
+        }
         "pve-ipv4-config" => {
             value == "dhcp"
                 || value
@@ -197,7 +224,7 @@ mod tests {
                 method: method.into(),
                 path: format!("/nodes/pve/qemu/100/{ending}"),
                 parameters,
-                effect: None,
+                ..Request::default()
             };
             for version in [Version::Pve8, Version::Pve9] {
                 assert_eq!(schema.check(&request, version).is_ok(), is_valid, "{form}");

@@ -4,134 +4,160 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use crate::Cluster;
+use crate::cluster::sha1;
 use crate::http::Refusal;
-use crate::lifecycle::Target;
+use crate::properties::{
+    is_among, is_cdrom, is_cloud_init, is_drive, is_nic, is_numbered, is_unused, items, join, main_value, memory_mib,
+    options, parse_size, property, show_size, size_of, volume_of,
+};
+use crate::routes::Target;
+use crate::{Cluster, Shared, Vm, drives, pending};
 
-/// On a running VM these wait for the next start.
-const NOT_HOT_PLUGGED: &[&str] = &["cores", "sockets", "cpu", "memory"];
-const ROOT_ONLY: &[&str] = &["lock", "args", "hookscript", "affinity", "arch", "hugepages", "vmgenid"];
-const UNITS: [(char, u64); 4] = [('T', 1 << 40), ('G', 1 << 30), ('M', 1 << 20), ('K', 1 << 10)];
+pub(crate) type Values = BTreeMap<String, String>;
 
-fn is_numbered(key: &str, prefix: &str) -> bool {
-    key.strip_prefix(prefix).is_some_and(|index| index.parse::<u8>().is_ok())
-}
+const ROOT_ONLY: &str = "lock args hookscript affinity arch hugepages vmgenid";
+const NIC_OPTIONS: &str = "bridge firewall link_down macaddr model mtu queues rate tag trunks";
 
-pub(crate) fn is_drive(key: &str) -> bool {
-    ["scsi", "virtio", "sata", "ide"].iter().any(|bus| is_numbered(key, bus))
-}
-
-pub(crate) fn is_nic(key: &str) -> bool {
-    is_numbered(key, "net")
-}
-
-pub(crate) fn storage_of(drive: &str) -> Option<&str> {
-    Some(drive.split(',').next()?.split_once(':')?.0)
-}
-
-pub(crate) fn property<'a>(text: &'a str, name: &str) -> Option<&'a str> {
-    text.split(',').find_map(|part| part.split_once('=').filter(|(key, _)| *key == name)).map(|(_, value)| value)
-}
-
-/// A bare number is bytes.
-pub(crate) fn parse_size(text: &str) -> Option<u64> {
-    let (number, unit) =
-        UNITS.iter().find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, *unit))).unwrap_or((text, 1));
-    Some((number.parse::<f64>().ok()? * unit as f64) as u64)
-}
-
-fn show_size(bytes: u64) -> String {
-    UNITS
-        .iter()
-        .find(|(_, unit)| bytes.is_multiple_of(*unit))
-        .map_or(bytes.to_string(), |(letter, unit)| format!("{}{letter}", bytes / unit))
-}
-
-fn privilege_for(key: &str) -> &'static str {
+fn privilege_for(key: &str, value: &str) -> &'static str {
     match key {
-        "cores" | "sockets" | "cpu" => "VM.Config.CPU",
-        "memory" | "balloon" => "VM.Config.Memory",
-        "cicustom" | "nameserver" | "searchdomain" => "VM.Config.Cloudinit",
+        _ if is_among("cores sockets cpu cpulimit cpuunits numa vcpus", key) => "VM.Config.CPU",
+        _ if is_among("memory balloon shares", key) => "VM.Config.Memory",
+        _ if is_among("cicustom cipassword citype ciupgrade ciuser nameserver searchdomain sshkeys", key) => {
+            "VM.Config.Cloudinit"
+        }
+        _ if is_among("acpi hotplug kvm machine scsihw smbios1 tablet vga watchdog", key) => "VM.Config.HWType",
+        _ if is_numbered(key, "serial") => "VM.Config.HWType",
         _ if is_numbered(key, "ipconfig") => "VM.Config.Cloudinit",
         _ if is_nic(key) => "VM.Config.Network",
-        _ if is_drive(key) => "VM.Config.Disk",
+        _ if is_drive(key) && is_cdrom(value) => "VM.Config.CDROM",
+        _ if is_drive(key) || is_unused(key) || key == "boot" => "VM.Config.Disk",
         _ => "VM.Config.Options",
     }
+}
+
+/// What is refused before any task starts.
+pub(crate) fn check(cluster: &Cluster, vmid: u32, values: &Values) -> Result<(), Refusal> {
+    for (key, value) in values {
+        check_access(cluster, vmid, key, value)?;
+        if is_drive(key) {
+            drives::check(cluster, key, value)?;
+        }
+        if is_nic(key) {
+            cluster.require_bridge(value)?;
+        }
+    }
+    Ok(())
+}
+
+fn check_access(cluster: &Cluster, vmid: u32, key: &str, value: &str) -> Result<(), Refusal> {
+    if is_among(ROOT_ONLY, key) {
+        return Err(format!("only root can set '{key}' config").into());
+    }
+    if key == "startup" {
+        cluster.require("/", "Sys.Modify")?;
+    }
+    cluster.require(&format!("/vms/{vmid}"), privilege_for(key, value))
+}
+
+/// Pending values count as the VM's own.
+pub(crate) fn check_balloon(vm: &Vm, values: &Values) -> Result<(), String> {
+    let latest = |key| values.get(key).or(vm.pending.get(key)).or(vm.config.get(key));
+    let balloon = latest("balloon").and_then(|balloon| balloon.parse().ok()).unwrap_or(0);
+    if (values.contains_key("balloon") || values.contains_key("memory")) && memory_mib(latest("memory")) < balloon {
+        return Err("balloon value too large (must be smaller than assigned memory)".into());
+    }
+    Ok(())
 }
 
 /// `PUT` finishes within the request, and `POST` in a task.
 pub(crate) fn update(target: &Target<'_>) -> Result<Value, Refusal> {
     let mut values = target.request.parameters.clone();
-    let digest = values.remove("digest");
-    let deleted: Vec<String> =
-        values.remove("delete").iter().flat_map(|keys| keys.split([',', ';', ' '])).map(String::from).collect();
-    let vm = target.require(&values.keys().chain(&deleted).map(|key| privilege_for(key)).collect::<Vec<_>>())?;
+    let [digest, delete, revert, force, _] =
+        ["digest", "delete", "revert", "force", "background_delay"].map(|name| values.remove(name));
+    let [deleted, reverted] =
+        [delete, revert].map(|keys| items(&keys.unwrap_or_default()).map(String::from).collect::<Vec<_>>());
+    let (vmid, node, force) = (target.vmid, target.node.to_owned(), force.as_deref() == Some("1"));
+    if values.is_empty() && deleted.is_empty() && reverted.is_empty() {
+        return Err(Refusal::new(500, "no options specified"));
+    }
     if let Some(key) = deleted.iter().find(|key| values.contains_key(*key)) {
         return Err(Refusal::parameter(
             "delete",
             format!("you can't use '-{key}' and -delete '{key}' at the same time"),
         ));
     }
-    if let Some(key) = values.keys().find(|key| ROOT_ONLY.contains(&key.as_str())) {
-        return Err(format!("only root can set '{key}' config").into());
+    check(&target.shared.cluster(), vmid, &values)?;
+    let mut vm = target.require(&[])?;
+    for key in deleted.iter().chain(&reverted) {
+        let old = vm.config.remove(key).or(vm.pending.remove(key));
+        check_access(&target.shared.cluster(), vmid, key, &old.unwrap_or_default())?;
     }
-    check_digest(digest.as_deref(), &vm)?;
+    check_balloon(&vm, &values)?;
+    check_digest(digest.as_deref(), &target.require(&[])?)?;
 
-    let vmid = target.vmid;
-    let write = move |shared: &crate::Shared| {
+    let write = move |shared: &Shared| {
+        check_digest(digest.as_deref(), shared.cluster().vm(vmid)?)?;
+        shared.queue_for_storages(&node, allocations(&values))?;
         let mut cluster = shared.cluster();
-        let values: BTreeMap<String, String> =
-            values.iter().map(|(key, value)| (key.clone(), rewrite(&mut cluster, vmid, key, value))).collect();
-        let vm = cluster.vms.get_mut(&vmid).ok_or("unable to find configuration file")?;
-        check_digest(digest.as_deref(), vm)?;
-        vm.config.retain(|key, _| !deleted.contains(key));
-        for (key, value) in values {
-            vm.pending.remove(&key);
-            let waits = vm.running && NOT_HOT_PLUGGED.contains(&key.as_str()) && vm.config.get(&key) != Some(&value);
-            if waits { &mut vm.pending } else { &mut vm.config }.insert(key, value);
-        }
-        Ok(())
+        reverted.iter().try_for_each(|key| pending::revert(&mut cluster, vmid, key))?;
+        deleted.iter().try_for_each(|key| pending::delete(&mut cluster, vmid, key, force))?;
+        save(&mut cluster, vmid, &values)
     };
     if target.request.method == "POST" {
-        return Ok(target.locked_task("qmconfig", write));
+        return Ok(target.locked_task("qmconfig", move |shared| write(shared).map_err(Refusal::into_text)));
     }
-    Ok(target.shared.with_file_lock(vmid, || write(target.shared)).map(|()| Value::Null)?)
+    target.shared.with_file_lock(vmid, || write(target.shared)).map(|()| Value::Null)
 }
 
-fn check_digest(digest: Option<&str>, vm: &crate::Vm) -> Result<(), String> {
+pub(crate) fn allocations(values: &Values) -> BTreeSet<&str> {
+    values.iter().filter_map(|(key, value)| drives::allocates_on(key, value)).collect()
+}
+
+/// Keys are saved one at a time, so a failure leaves the earlier ones written.
+pub(crate) fn save(cluster: &mut Cluster, vmid: u32, values: &Values) -> Result<(), Refusal> {
+    for (key, value) in values {
+        let stored = rewrite(cluster, vmid, key, value)?;
+        let vm = cluster.vm(vmid)?;
+        let adds_cdrom = is_drive(key) && is_cdrom(value) && !is_cloud_init(value) && !vm.config.contains_key(key);
+        if adds_cdrom && !values.contains_key("boot") {
+            vm.edit_boot_order(|order| order.extend((!order.contains(key)).then(|| key.clone())));
+        }
+        pending::set(cluster, vmid, key, stored)?;
+    }
+    Ok(())
+}
+
+fn check_digest(digest: Option<&str>, vm: &Vm) -> Result<(), String> {
     if digest.is_some_and(|digest| digest != vm.digest()) {
         return Err("checksum mismatch (file change by other user?)".into());
     }
     vm.check_lock()
 }
 
-fn rewrite(cluster: &mut Cluster, vmid: u32, key: &str, value: &str) -> String {
-    let (first, rest) = value.split_once(',').unwrap_or((value, ""));
-    let mut options: BTreeSet<String> = rest.split(',').filter(|option| !option.is_empty()).map(String::from).collect();
-    let main = match first.split_once(':') {
-        _ if key == "tags" => {
-            let tags: BTreeSet<String> =
-                value.split([',', ';', ' ']).filter(|tag| !tag.is_empty()).map(str::to_lowercase).collect();
-            return if tags.is_empty() { " ".into() } else { Vec::from_iter(tags).join(";") };
+fn rewrite(cluster: &mut Cluster, vmid: u32, key: &str, value: &str) -> Result<String, String> {
+    Ok(match key {
+        "tags" => {
+            let tags: BTreeSet<String> = items(value).map(str::to_lowercase).collect();
+            if tags.is_empty() { " ".into() } else { Vec::from_iter(tags).join(";") }
         }
-        // A NIC that is written without its MAC gets a new one.
-        _ if is_nic(key) && first.matches(':').count() != 5 => {
-            options.retain(|option| !option.starts_with("macaddr="));
-            let mac = property(value, "macaddr").map_or_else(|| cluster.new_mac(), String::from);
-            format!("{}={mac}", first.trim_start_matches("model="))
+        "cipassword" if !value.starts_with('$') => {
+            let salt = cluster.next_serial();
+            format!("$5${salt}${}", sha1(&format!("{salt}{value}")))
         }
-        Some((storage, "cloudinit")) if is_drive(key) => {
-            options.insert("media=cdrom".into());
-            format!("{storage}:vm-{vmid}-cloudinit")
-        }
-        Some((storage, gibibytes)) if is_drive(key) && gibibytes.parse::<u32>().is_ok() => {
-            options.insert(format!("size={gibibytes}G"));
-            format!("{storage}:vm-{vmid}-disk-{}", cluster.next_serial())
-        }
-        _ if is_nic(key) || is_drive(key) => first.into(),
-        _ => return value.trim_end().into(),
-    };
-    std::iter::once(main).chain(options).collect::<Vec<_>>().join(",")
+        _ if is_nic(key) => rewrite_nic(cluster, value),
+        _ if is_drive(key) => drives::realize(cluster, vmid, key, value)?,
+        _ => value.trim_end().into(),
+    })
+}
+
+/// A NIC that is written without its MAC gets a new one.
+fn rewrite_nic(cluster: &mut Cluster, nic: &str) -> String {
+    let mut options = options(nic);
+    let keyed_model = options.keys().find(|key| !is_among(NIC_OPTIONS, key)).cloned();
+    let model = keyed_model.as_deref().or(main_value(nic, "model")).unwrap_or_default();
+    let mac = options.remove(model).or(options.remove("macaddr")).unwrap_or_else(|| cluster.new_mac());
+    options.remove("model");
+    join(&format!("{model}={mac}"), &options)
 }
 
 /// A refusal to shrink shows only in the task.
@@ -140,19 +166,23 @@ pub(crate) fn resize(target: &Target<'_>) -> Result<Value, Refusal> {
     let [disk, size] = ["disk", "size"].map(|name| target.request.get(name).unwrap_or_default().to_owned());
     let amount = parse_size(size.trim_start_matches('+'))
         .ok_or_else(|| Refusal::parameter("size", "value does not match the regex pattern"))?;
-    let vmid = target.vmid;
+    let (vmid, digest) = (target.vmid, target.request.get("digest").map(String::from));
     Ok(target.locked_task("resize", move |shared| {
         let mut cluster = shared.cluster();
-        let vm = cluster.vms.get_mut(&vmid).ok_or("unable to find configuration file")?;
-        vm.check_lock()?;
+        let vm = cluster.vm(vmid)?;
+        check_digest(digest.as_deref(), vm)?;
         let drive = vm.config.get_mut(&disk).ok_or_else(|| format!("disk '{disk}' does not exist"))?;
-        let shown = property(drive, "size").unwrap_or("0");
-        let present = parse_size(shown).unwrap_or(0);
+        if property(drive, "media") == Some("cdrom") {
+            return Err("you can't resize a cdrom".into());
+        }
+        let present = size_of(drive).unwrap_or(0);
         let wanted = if size.starts_with('+') { present + amount } else { amount };
         if wanted < present {
             return Err("shrinking disks is not supported".into());
         }
-        *drive = drive.replace(&format!("size={shown}"), &format!("size={}", show_size(wanted)));
+        let mut options = options(drive);
+        options.insert("size".into(), show_size(wanted));
+        *drive = join(volume_of(drive), &options);
         Ok(())
     }))
 }

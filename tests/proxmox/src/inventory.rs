@@ -1,0 +1,124 @@
+//! Lists of what the cluster has, and reads of one VM. What the caller may not audit is silently left out of a list.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::cluster::STATUS_POLL;
+use crate::http::{Refusal, Request};
+use crate::properties::{is_among, is_cdrom, memory_mib, size_of};
+use crate::{Cluster, Vm, nodes, storage};
+
+/// Keys that come back as numbers. Others that look like numbers, such as `memory` and `agent`, come back as text.
+const NUMERIC: &str = "acpi balloon ciupgrade cores cpuunits kvm localtime numa onboot protection reboot shares \
+    sockets tablet template vcpus";
+
+pub(crate) fn resources(cluster: &Cluster, kind: Option<&str>) -> Value {
+    let wants = |wanted: &str| kind.is_none_or(|kind| kind == wanted);
+    let mut entries = Vec::new();
+    for (node, online) in &cluster.nodes {
+        entries.extend(wants("node").then(|| nodes::summary(cluster, node)));
+        let storages = cluster.storages.iter().filter(|_| wants("storage") && cluster.may("Datastore.Audit"));
+        entries.extend(storages.map(|(id, storage)| {
+            json!({
+                "id": format!("storage/{node}/{id}"), "type": "storage", "node": node, "storage": id,
+                "content": storage.content, "shared": u8::from(storage.shared), "plugintype": storage.kind(),
+                "status": if *online { "available" } else { "unknown" }, "disk": 0, "maxdisk": storage::CAPACITY,
+            })
+        }));
+    }
+    let vms = cluster.vms.iter().filter(|_| wants("vm") && cluster.may("VM.Audit"));
+    entries.extend(vms.map(|(vmid, vm)| vm_resource(cluster, *vmid, vm)));
+    entries.into()
+}
+
+pub(crate) fn vm_resource(cluster: &Cluster, vmid: u32, vm: &Vm) -> Value {
+    let is_polled =
+        cluster.nodes.get(&vm.node) == Some(&true) && vm.created.is_none_or(|created| created.elapsed() > STATUS_POLL);
+    let mut entry = if is_polled { live_status(vmid, vm) } else { unpolled_status(vmid, vm) };
+    if is_polled {
+        entry["template"] = u8::from(vm.is("template")).into();
+        entry["maxcpu"] = entry.as_object_mut().and_then(|fields| fields.remove("cpus")).into();
+    }
+    entry["id"] = format!("qemu/{vmid}").into();
+    entry["type"] = "qemu".into();
+    entry["node"] = vm.node.as_str().into();
+    if let Some(pool) = vm.pool.as_deref().filter(|_| cluster.may("Pool.Audit")) {
+        entry["pool"] = pool.into();
+    }
+    entry
+}
+
+fn unpolled_status(vmid: u32, vm: &Vm) -> Value {
+    let from_config = ["tags", "lock"].into_iter().filter_map(|key| Some((key, json!(vm.config.get(key)?))));
+    from_config.chain([("vmid", vmid.into()), ("status", "unknown".into())]).collect()
+}
+
+fn live_status(vmid: u32, vm: &Vm) -> Value {
+    let count = |key| vm.config.get(key).and_then(|count| count.parse::<u32>().ok()).unwrap_or(1);
+    let disk = vm.drives().find(|(_, drive)| !is_cdrom(drive)).and_then(|(_, drive)| size_of(drive));
+    let mut entry = unpolled_status(vmid, vm);
+    entry["name"] = vm.config.get("name").cloned().unwrap_or_else(|| format!("VM {vmid}")).into();
+    entry["status"] = if vm.running { "running" } else { "stopped" }.into();
+    entry["cpus"] = (count("cores") * count("sockets")).into();
+    entry["maxmem"] = (memory_mib(vm.config.get("memory")) << 20).into();
+    entry["maxdisk"] = disk.unwrap_or(0).into();
+    if vm.is("template") {
+        entry["template"] = 1.into();
+    }
+    entry
+}
+
+/// Unlike `/cluster/resources`, this does not lag.
+pub(crate) fn vms_on(cluster: &Cluster, node: &str) -> Value {
+    let vms = cluster.vms.iter().filter(|(_, vm)| vm.node == node && cluster.may("VM.Audit"));
+    vms.map(|(vmid, vm)| live_status(*vmid, vm)).collect()
+}
+
+pub(crate) fn next_id(cluster: &Cluster, request: &Request) -> Result<Value, Refusal> {
+    match request.number("vmid").ok() {
+        Some(vmid) if cluster.vms.contains_key(&vmid) => {
+            Err(Refusal::parameter("vmid", format!("VM {vmid} already exists")))
+        }
+        asked => Ok(asked
+            .or_else(|| (100..u32::MAX).find(|vmid| !cluster.vms.contains_key(vmid)))
+            .map(|vmid| vmid.to_string())
+            .into()),
+    }
+}
+
+pub(crate) fn current_status(vmid: u32, vm: &Vm) -> Value {
+    let mut status = live_status(vmid, vm);
+    status["ha"] = json!({"managed": 0});
+    status
+}
+
+fn shown(key: &str, value: &str) -> Value {
+    match value.parse::<u64>() {
+        _ if key == "cipassword" => "**********".into(),
+        Ok(number) if is_among(NUMERIC, key) => number.into(),
+        _ => value.into(),
+    }
+}
+
+/// Pending changes show as if they were applied, unless `current` is asked for.
+pub(crate) fn config(vm: &Vm, current: bool) -> Value {
+    let kept = vm.config.iter().filter(|(key, _)| current || !vm.pending_deletes.contains_key(*key));
+    let entries = kept.chain(vm.pending.iter().filter(|_| !current));
+    let mut config: Value = entries.map(|(key, value)| (key, shown(key, value))).collect();
+    config["digest"] = vm.digest().into();
+    config
+}
+
+pub(crate) fn pending(vm: &Vm) -> Value {
+    let keys: BTreeSet<&String> = vm.config.keys().chain(vm.pending.keys()).collect();
+    let entry = |key: &String| {
+        [("value", vm.config.get(key)), ("pending", vm.pending.get(key))]
+            .into_iter()
+            .filter_map(|(field, value)| Some((field, shown(key, value?))))
+            .chain(vm.pending_deletes.get(key).map(|force| ("delete", json!(1 + u8::from(*force)))))
+            .chain([("key", json!(key))])
+            .collect::<Value>()
+    };
+    keys.into_iter().map(entry).chain([json!({"key": "digest", "value": vm.digest()})]).collect()
+}
