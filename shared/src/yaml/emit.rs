@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{Kind, Node, Scalar};
+use super::{Kind, Node, Scalar, references};
 
 pub fn emit(node: &Node) -> String {
     let mut out = String::new();
@@ -33,6 +33,35 @@ pub fn quote(text: &str) -> String {
         };
     }
     quoted + "\""
+}
+
+/// A value on one line, fit for a flow collection.
+pub(super) fn flow(node: &Node) -> String {
+    let pair =
+        |(key, value): &(Node, Node)| format!("{}: {}", flow_key(key.as_text().unwrap_or_default()), flow(value));
+    let can_stay_plain = |text: &str| {
+        !references::mask(text).contains(|c| ",[]{}".contains(c) || needs_escape(c))
+            && !text.starts_with(['?', ':'])
+            && !text.ends_with([':', '-'])
+    };
+    let value = match &node.kind {
+        Kind::List(items) => format!("[{}]", items.iter().map(flow).collect::<Vec<_>>().join(", ")),
+        Kind::Map(entries) => format!("{{{}}}", entries.iter().map(pair).collect::<Vec<_>>().join(", ")),
+        Kind::Plain(text) if text.is_empty() => "null".into(),
+        Kind::Plain(text) if can_stay_plain(text) => text.clone(),
+        Kind::Plain(text) | Kind::Quoted(text) => flow_key(text),
+    };
+    node.tag.as_ref().map(|tag| format!("{tag} ")).unwrap_or_default() + &value
+}
+
+/// As [`quote`], but sizes and addresses go without quotes too.
+pub(super) fn flow_key(text: &str) -> String {
+    let is_size = text.strip_suffix("iB").is_some_and(|amount| amount.chars().all(|c| c.is_ascii_alphanumeric()));
+    let is_address = text.split('/').count() <= 2
+        && text.matches('.').count() >= 3
+        && text.starts_with(|c: char| c.is_ascii_digit())
+        && text.chars().all(|c| c.is_ascii_digit() || "./-".contains(c));
+    if is_size || is_address { text.into() } else { quote(text) }
 }
 
 fn needs_escape(c: char) -> bool {

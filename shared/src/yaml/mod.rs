@@ -2,16 +2,24 @@
 //!
 //! Scalars keep their text, and each reader decides what it means: `0644` is a mode to one and a name to another.
 
+mod edit;
 mod emit;
 mod fields;
+mod format;
+mod outline;
 mod parse;
+mod references;
 mod scalar;
+
+use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+pub use self::edit::{Change, edit};
 pub use self::emit::{emit, quote};
 pub use self::fields::Fields;
-pub use self::parse::parse;
+pub use self::format::format;
+pub use self::parse::{parse, parse_with_references};
 pub use self::scalar::Scalar;
 use crate::diagnostic::{Diagnostic, Location, Source};
 
@@ -100,6 +108,23 @@ impl Node {
         })
     }
 
+    /// Whether any reader would take the two for the same, however they are laid out and quoted.
+    pub fn means(&self, other: &Node) -> bool {
+        fn sorted(entries: &[(Node, Node)]) -> BTreeMap<Option<&str>, &Node> {
+            entries.iter().map(|(key, value)| (key.as_text(), value)).collect()
+        }
+        let is_text = |node: &Node| matches!(node.as_scalar(), Some(Scalar::Text(_)));
+        self.tag == other.tag
+            && match (&self.kind, &other.kind) {
+                (Kind::List(a), Kind::List(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.means(b)),
+                (Kind::Map(a), Kind::Map(b)) => {
+                    a.len() == b.len() && sorted(a).iter().zip(sorted(b)).all(|(a, b)| *a.0 == b.0 && a.1.means(b.1))
+                }
+                _ if self.is_null() => other.is_null(),
+                _ => self.as_text().is_some() && self.as_text() == other.as_text() && is_text(self) == is_text(other),
+            }
+    }
+
     /// Lays `other` over this node: mappings merge, lists join, and anything else is replaced.
     pub fn merge(&mut self, other: Node) {
         match (&mut self.kind, other.kind) {
@@ -117,5 +142,7 @@ impl Node {
     }
 }
 
+#[cfg(test)]
+mod rewriting_tests;
 #[cfg(test)]
 mod tests;

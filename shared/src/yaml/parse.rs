@@ -1,20 +1,30 @@
 //! Builds the tree from the parser's events: aliases, merge keys, duplicate keys and limits.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use granit_parser::{Event, Parser, ScalarStyle, ScanError, Span, StrInput, Tag};
 
-use super::{Kind, Node, Scalar};
+use super::{Kind, Node, Scalar, references};
 use crate::diagnostic::{Diagnostic, Location, Source};
 use crate::limits;
 
 /// Parses one document. An empty one is null.
 pub fn parse(source: &Arc<Source>) -> Result<Node, Diagnostic> {
+    parse_text(source, &source.text, |text| text.into())
+}
+
+/// As [`parse`], but `${name}` is text wherever it stands.
+pub fn parse_with_references(source: &Arc<Source>) -> Result<Node, Diagnostic> {
+    parse_text(source, &references::mask(&source.text), references::unmask)
+}
+
+fn parse_text(source: &Arc<Source>, text: &str, restore: fn(Cow<'_, str>) -> String) -> Result<Node, Diagnostic> {
     let options = granit_parser::options! { block_scalar_eof_without_line_feed: true };
-    let events = Parser::new_from_str_with_options(&source.text, options);
-    let mut builder = Builder { source, events, anchors: HashMap::new(), used: Usage::default(), deepest: 0 };
+    let events = Parser::new_from_str_with_options(text, options);
+    let mut builder = Builder { source, events, restore, anchors: HashMap::new(), used: Usage::default(), deepest: 0 };
     let mut document = None;
     loop {
         match builder.next()? {
@@ -46,6 +56,8 @@ struct Anchored {
 struct Builder<'a> {
     source: &'a Arc<Source>,
     events: Parser<'a, StrInput<'a>>,
+    /// Turns a scalar that the parser saw into what the source has.
+    restore: fn(Cow<'_, str>) -> String,
     anchors: HashMap<usize, Anchored>,
     used: Usage,
     /// The greatest depth reached within the node that is being built.
@@ -77,11 +89,8 @@ impl<'a> Builder<'a> {
             Event::Alias { anchor_id, .. } => self.alias(anchor_id, &at, depth)?,
             Event::Scalar { value, style, .. } => {
                 let is_plain = matches!(style, ScalarStyle::Plain { .. });
-                scalar(Node {
-                    kind: if is_plain { Kind::Plain(value.into()) } else { Kind::Quoted(value.into()) },
-                    tag,
-                    at,
-                })?
+                let value = (self.restore)(value);
+                scalar(Node { kind: if is_plain { Kind::Plain(value) } else { Kind::Quoted(value) }, tag, at })?
             }
             Event::SequenceStart { .. } => {
                 Node { kind: Kind::List(self.children(depth)?), tag: tag.filter(|tag| tag != "!!seq"), at }
