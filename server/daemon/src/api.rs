@@ -54,6 +54,30 @@ pub struct RevisionInfo {
     pub time: Timestamp,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HistoryEntry {
+    #[serde(flatten)]
+    pub revision: RevisionInfo,
+    /// How many converge to it.
+    pub machines: usize,
+}
+
+/// Without `machines`, this only says what would move. With them, they must be what that answer listed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RollbackRequest {
+    pub revision: u64,
+    pub target: Option<String>,
+    pub machines: Option<Vec<NodeId>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Rollback {
+    pub revision: RevisionInfo,
+    pub machines: Vec<NodeId>,
+    /// Declared machines that stay where they are, because the revision does not declare them.
+    pub left: Vec<NodeId>,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum KeyState {

@@ -14,6 +14,7 @@ mod links;
 mod machines;
 mod metrics;
 pub mod revision;
+mod rollback;
 pub mod secrets;
 mod server;
 mod shares;

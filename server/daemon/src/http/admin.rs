@@ -18,7 +18,7 @@ use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use tokio::task::block_in_place;
 
-use super::{Author, public};
+use super::{Author, history, public};
 use crate::api::{
     ApplyRequest, CallRequest, DestroyRequest, Info, JobInfo, JoinRequest, Joining, KeyChange, KeyChanged, Plan,
     Published, Rollout, Sealed, Status, Stored, TokenInfo, TokenRequest, VmInfo,
@@ -48,6 +48,7 @@ pub(super) fn routes() -> Router<Arc<Server>> {
         .route("/v1/secrets/open", post(open_secret))
         .route("/v1/files/{digest}", put(store_file))
         .route("/v1/snapshots", post(store_snapshot))
+        .merge(history::routes())
         .route("/v1/plan", post(plan))
         .route("/v1/publish", post(publish))
         .route("/v1/apply", post(apply))
@@ -63,7 +64,9 @@ pub(super) fn routes() -> Router<Arc<Server>> {
 }
 
 /// Runs a change to its end even if the client goes away, which would otherwise stop it between two writes.
-async fn to_the_end<T: Send + 'static>(change: impl Future<Output = Result<T>> + Send + 'static) -> Answer<T> {
+pub(super) async fn to_the_end<T: Send + 'static>(
+    change: impl Future<Output = Result<T>> + Send + 'static,
+) -> Answer<T> {
     tokio::spawn(change).await?.map(Json)
 }
 

@@ -1,6 +1,7 @@
 //! Two listeners. The Unix socket has the whole API; the TCP port has only what machines and Prometheus need.
 
 mod admin;
+mod history;
 mod public;
 
 use std::fs::Permissions;

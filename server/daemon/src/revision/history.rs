@@ -102,6 +102,11 @@ impl Revisions {
         self.history.all().pop().map(|(_, info)| RevisionInfo::clone(&info))
     }
 
+    /// The oldest first.
+    pub fn all(&self) -> Vec<RevisionInfo> {
+        self.history.all().iter().map(|(_, info)| RevisionInfo::clone(info)).collect()
+    }
+
     pub fn refuse_other_fleet(&self, working_copy: &Revision) -> Result<()> {
         let name = working_copy.fleet.settings.name.as_ref();
         let Some(served) = self.newest().and_then(|newest| newest.fleet).filter(|served| Some(served) != name) else {
@@ -183,10 +188,28 @@ impl Revisions {
         Ok(number)
     }
 
+    /// Moves some machines, or with `None` all but those `left`, to a revision that has its number, and asks them to
+    /// run. The caller holds the apply lock.
+    pub async fn return_to(
+        &self,
+        number: u64,
+        revision: Arc<Revision>,
+        machines: Option<&[NodeId]>,
+        left: &[NodeId],
+    ) -> Result<()> {
+        lock(&self.in_use).insert(number, revision);
+        self.placement
+            .update(&PLACEMENT.into(), |placement| placement.get_or_insert_default().run_except(number, machines, left))
+            .await?;
+        Ok(())
+    }
+
     /// Loads the revisions that machines have and those in `also`, unloads the rest, and trims the history.
     pub async fn keep(&self, also: BTreeSet<u64>) -> Result<()> {
         let mut wanted = self.placement.get(PLACEMENT).map(|placement| placement.revisions()).unwrap_or_default();
         wanted.extend(also);
+        // After a rollback no machine may be on the newest, which still has the sites' current credentials.
+        wanted.extend(self.newest().map(|newest| newest.number));
         for info in wanted.iter().filter_map(|number| self.history.get(number)) {
             match self.open(info.snapshot).await {
                 Ok(revision) => drop(lock(&self.in_use).insert(info.number, revision)),

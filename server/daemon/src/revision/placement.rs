@@ -56,6 +56,13 @@ impl Placement {
         let default = self.default;
         self.pinned.retain(|_, slot| Some(*slot) != default);
     }
+
+    /// As `place` with a run, but the machines in `left` stay as they are.
+    pub fn run_except(&mut self, revision: u64, machines: Option<&[NodeId]>, left: &[NodeId]) {
+        let stay: Vec<(NodeId, Slot)> = left.iter().filter_map(|id| Some((id.clone(), self.of(id)?))).collect();
+        self.place(revision, machines, true);
+        self.pinned.extend(stay.into_iter().filter(|(_, slot)| Some(*slot) != self.default));
+    }
 }
 
 #[cfg(test)]
