@@ -4,6 +4,7 @@
 mod boot;
 mod command_line;
 mod discovery;
+mod editing;
 mod enrolment;
 mod files;
 mod harness;

@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fleetd_daemon::revision::{Entry, Manifest};
 use fleetd_daemon::secrets::SECRETS_FILE;
-use fleetd_provision::fleet::{FLEET_FILE, Fleet, Roots};
+use fleetd_provision::fleet::{Document, FLEET_FILE, Outside, Roots, include_path, is_vms_file};
 use fleetd_shared::tree::{Tree, keys_under};
 use fleetd_shared::yaml::Node;
 use fleetd_shared::{fs, limits};
 
 use crate::exit::bad_input;
+use crate::variables::Overrides;
 
 /// The given directory, or the nearest one with a fleet file, or this one if it has `states/`.
 pub fn find(given: Option<&Path>) -> Result<Option<PathBuf>> {
@@ -42,18 +43,28 @@ pub struct FleetDirectory {
     pub root: PathBuf,
     /// From a path in the tree to the file on disk.
     files: BTreeMap<String, PathBuf>,
+    /// What some of those paths hold, whatever is on disk.
+    in_memory: BTreeMap<String, Vec<u8>>,
 }
 
 impl FleetDirectory {
-    pub fn read(root: &Path) -> Result<Self> {
-        let mut directory = Self { root: root.into(), files: BTreeMap::new() };
-        for name in [FLEET_FILE, SECRETS_FILE].into_iter().filter(|name| root.join(name).is_file()) {
-            directory.files.insert(name.into(), root.join(name));
+    /// Only fleet.yaml and vms/, which need not be valid for this.
+    pub fn declarations(root: &Path) -> Result<Self> {
+        let mut directory = Self { root: root.into(), ..Self::default() };
+        directory.files.extend(root.join(FLEET_FILE).is_file().then(|| (FLEET_FILE.into(), root.join(FLEET_FILE))));
+        directory.set_roots("vms", Some(root.join("vms")).filter(|folder| folder.is_dir()).as_slice())?;
+        Ok(directory)
+    }
+
+    pub fn read(root: &Path, overrides: &Overrides) -> Result<Self> {
+        let mut directory = Self::declarations(root)?;
+        if root.join(SECRETS_FILE).is_file() {
+            directory.add(SECRETS_FILE, root.join(SECRETS_FILE));
         }
-        let fleet_file = directory.contains(FLEET_FILE).then(|| directory.source(FLEET_FILE)).transpose()?;
-        let Roots { states, pillar } = fleet_file.as_ref().map(Fleet::roots).transpose()?.unwrap_or_default();
-        for (section, declared) in [("states", &states[..]), ("pillar", &pillar[..]), ("vms", &[]), ("cloud-init", &[])]
-        {
+        overrides.add_to(&mut directory)?;
+        let Outside { roots: Roots { states, pillar }, includes } = Outside::read(&directory)?;
+        includes.iter().try_for_each(|entry| directory.include(entry))?;
+        for (section, declared) in [("states", &states[..]), ("pillar", &pillar[..]), ("cloud-init", &[])] {
             let resolve = |folder: &Node| {
                 let path = Some(root.join(folder.text()?)).filter(|path| path.is_dir());
                 path.ok_or_else(|| {
@@ -66,15 +77,56 @@ impl FleetDirectory {
             folders.extend(Some(root.join(section)).filter(|folder| declared.is_empty() && folder.is_dir()));
             directory.set_roots(section, &folders)?;
         }
-        // A site's `ca_file`. Other certificates and keys that lie here stay here.
-        for entry in std::fs::read_dir(root)?.flatten() {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            let is_named = fleet_file.as_ref().is_some_and(|source| source.text.contains(&name));
-            if is_named && (name.ends_with(".pem") || name.ends_with(".crt")) && entry.path().is_file() {
-                directory.files.insert(name, entry.path());
+        directory.add_ca_files()?;
+        Ok(directory)
+    }
+
+    fn include(&mut self, entry: &Node) -> Result<()> {
+        let file = self.root.join(entry.text()?);
+        let real = file.canonicalize().ok().filter(|real| real.is_file()).ok_or_else(|| {
+            entry
+                .error(format!("there is no file {}", file.display()))
+                .hint("name one file, by its path from the fleet directory or an absolute one")
+        })?;
+        let is_declaration =
+            |path: &str| path == FLEET_FILE || is_vms_file(path) || path.starts_with(&include_path(""));
+        if self.files.iter().any(|(path, file)| is_declaration(path) && file.canonicalize().is_ok_and(|it| it == real))
+        {
+            return Err(entry.error("the fleet reads this file already").hint("remove this entry").into());
+        }
+        self.add(&include_path(entry.text()?), file);
+        Ok(())
+    }
+
+    /// Each site's `ca_file`. Other certificates and keys that lie here stay here.
+    fn add_ca_files(&mut self) -> Result<()> {
+        let mut certificates: Vec<String> =
+            std::fs::read_dir(&self.root)?.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        certificates
+            .retain(|name| (name.ends_with(".pem") || name.ends_with(".crt")) && self.root.join(name).is_file());
+        if certificates.is_empty() {
+            return Ok(());
+        }
+        // Loading the fleet reports the mistakes.
+        let documents = Document::read_all(self).unwrap_or_default();
+        let sites = documents.iter().filter_map(|document| document.node.get("sites")?.entries().ok()).flatten();
+        for named in sites.filter_map(|(_, site)| site.get("proxmox")?.get("ca_file")?.text().ok()) {
+            if let Some(name) = certificates.iter().find(|name| *name == named.trim_start_matches("./")) {
+                self.add(name, self.root.join(name));
             }
         }
-        Ok(directory)
+        Ok(())
+    }
+
+    /// Puts these bytes in the tree as if `file` held them.
+    pub fn add_bytes(&mut self, path: &str, file: PathBuf, bytes: Vec<u8>) {
+        self.add(path, file);
+        self.in_memory.insert(path.into(), bytes);
+    }
+
+    /// Where a path's file is, or would be.
+    pub fn on_disk(&self, path: &str) -> PathBuf {
+        self.files.get(path).cloned().unwrap_or_else(|| self.root.join(path))
     }
 
     pub fn add(&mut self, path: &str, file: PathBuf) {
@@ -138,7 +190,7 @@ impl FleetDirectory {
 
     pub fn manifest(&self) -> Result<Manifest> {
         let entry = |(path, file): (&String, &PathBuf)| {
-            if file.metadata()?.len() > limits::FILE as u64 {
+            if !self.in_memory.contains_key(path) && file.metadata()?.len() > limits::FILE as u64 {
                 return Err(bad_input(format!(
                     "{} is over the limit of {}",
                     file.display(),
@@ -152,6 +204,11 @@ impl FleetDirectory {
     }
 
     pub fn file(&self, path: &str) -> io::Result<File> {
+        if let Some(bytes) = self.in_memory.get(path) {
+            let mut file = tempfile::tempfile()?;
+            file.write_all(bytes)?;
+            return file.rewind().map(|()| file);
+        }
         File::open(self.files.get(path).ok_or(io::ErrorKind::NotFound)?)
     }
 }
@@ -175,7 +232,10 @@ impl Tree for FleetDirectory {
     }
 
     fn open(&self, path: &str) -> io::Result<Box<dyn Read + Send>> {
-        Ok(Box::new(self.file(path)?))
+        match self.in_memory.get(path) {
+            Some(bytes) => Ok(Box::new(io::Cursor::new(bytes.clone()))),
+            None => Ok(Box::new(self.file(path)?)),
+        }
     }
 
     fn shown(&self, path: &str) -> String {

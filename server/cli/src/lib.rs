@@ -7,7 +7,9 @@ mod exit;
 mod git;
 mod output;
 mod salt_tree;
+mod saved_text;
 mod terminal;
+mod variables;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -45,6 +47,8 @@ struct Context {
     /// How data is printed
     #[arg(long, global = true, value_enum, default_value_t, value_name = "FORMAT")]
     out: Format,
+    #[command(flatten)]
+    overrides: variables::Overrides,
 }
 
 impl Context {
@@ -59,7 +63,7 @@ impl Context {
     }
 
     fn fleet_directory(&self) -> Result<FleetDirectory> {
-        FleetDirectory::read(&self.fleet_root()?)
+        FleetDirectory::read(&self.fleet_root()?, &self.overrides)
     }
 }
 
@@ -73,6 +77,17 @@ enum Command {
     Init(init::Args),
     /// Find mistakes in the fleet directory, offline
     Check(check::Args),
+    /// Even out the white space of fleet.yaml and vms/*.yaml
+    Fmt(commands::fmt::Args),
+    /// Print the JSON Schema of fleet.yaml, for editors
+    Schema,
+    /// Add, change and remove VMs in the fleet's files
+    #[command(subcommand)]
+    Vm(commands::declare::Command),
+    /// List the fleet's revisions
+    History,
+    /// Move machines to an earlier revision's states and pillar, and run them; no VM changes
+    Rollback(commands::history::RollbackArgs),
     /// Show what `apply` would change, in VMs and on them
     Plan(apply::Scope),
     /// Create and change VMs, apply their states, and wait until they are ready
@@ -124,6 +139,11 @@ pub fn main() -> ExitCode {
             Command::Dev(args) => on_server_runtime(dev::run(context, args)),
             Command::Init(args) => init::run(context, args),
             Command::Check(args) => with_compiler_stack(|| check::run(context, args)),
+            Command::Fmt(args) => commands::fmt::run(context, args),
+            Command::Schema => commands::schema::run(),
+            Command::Vm(command) => commands::declare::run(context, command),
+            Command::History => block_on(commands::history::list(context)),
+            Command::Rollback(args) => block_on(commands::history::rollback(context, args)),
             Command::Call(args) if args.local.enabled => with_compiler_stack(|| local::run(context, args)),
             Command::Call(args) => block_on(call::run(context, args)),
             Command::Run(args) => block_on(run::run(context, args)),

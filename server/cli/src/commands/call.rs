@@ -52,7 +52,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         apply::commit_of(&client, root, args.force).await?;
     }
     let snapshot = match root {
-        Some(root) => Some(client.upload(&FleetDirectory::read(&root)?).await?),
+        Some(root) => Some(client.upload(&FleetDirectory::read(&root, &context.overrides)?).await?),
         None => None,
     };
 

@@ -97,7 +97,7 @@ fn tree(context: &Context, args: &Args, scratch: &Path) -> Result<FleetDirectory
     let here = context.directory.clone().map_or_else(std::env::current_dir, Ok)?;
     let mut tree = match directory::find(context.directory.as_deref()) {
         _ if !args.file_root.is_empty() && context.directory.is_none() => FleetDirectory::default(),
-        Ok(Some(root)) => FleetDirectory::read(&root)?,
+        Ok(Some(root)) => FleetDirectory::read(&root, &context.overrides)?,
         _ => salt_tree::read(&here, scratch)?.map_or_else(|| context.fleet_directory(), Ok)?,
     };
     for (section, folders) in [("states", &args.file_root), ("pillar", &args.pillar_root)] {

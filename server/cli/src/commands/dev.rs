@@ -50,8 +50,12 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         agent_dir: folder.into(),
         local_machines: Some(folder.join("machines")),
     };
-    let context =
-        Context { server: Some(config.socket.clone()), directory: Some(folder.join("fleet")), out: context.out };
+    let context = Context {
+        server: Some(config.socket.clone()),
+        directory: Some(folder.join("fleet")),
+        out: context.out,
+        overrides: context.overrides.clone(),
+    };
     let server = fleetd_daemon::start(config).await?;
 
     let show = async {

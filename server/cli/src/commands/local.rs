@@ -93,7 +93,8 @@ fn load(context: &Context, flags: &Flags, work: &Work) -> Result<Revision> {
     if root.is_none() && flags.file_root.is_empty() && !matches!(work, Work::Show(Query::Data(Store::Grains, _), _)) {
         return Err(bad_input("there are no states here; change to the fleet directory, or pass -C or --file-root"));
     }
-    let mut directory = root.as_deref().map(FleetDirectory::read).transpose()?.unwrap_or_default();
+    let mut directory =
+        root.as_deref().map(|root| FleetDirectory::read(root, &context.overrides)).transpose()?.unwrap_or_default();
     for (section, folders) in [("states", &flags.file_root), ("pillar", &flags.pillar_root)] {
         if !folders.is_empty() {
             directory.set_roots(section, folders)?;

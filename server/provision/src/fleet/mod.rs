@@ -1,21 +1,26 @@
 //! `fleet.yaml` and `vms/*.yaml`: read, checked and resolved. Every mistake is reported with its place.
 
+mod documents;
 mod layers;
 mod machine;
 pub(crate) mod network;
 mod ranges;
+mod schema;
 mod settings;
 mod site;
+mod variables;
 
 use std::collections::BTreeMap;
 
-use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::did_you_mean;
 use fleetd_shared::tree::Tree;
-use fleetd_shared::yaml::{self, Node};
+use fleetd_shared::yaml::Node;
 
+pub use self::documents::{Document, Outside, VAR_FLAGS_PATH, VmEntry, include_path, is_vms_file, var_file_path};
 pub use self::machine::{DeclaredVm, Machine};
+pub use self::schema::json_schema;
 pub use self::settings::{Discovery, DriftCheck, PillarSettings, Roots, Settings};
 pub use self::site::{Credential, LocalSite, ProxmoxSite, Site, SnippetPath, Snippets, Trust};
 
@@ -35,13 +40,7 @@ impl Fleet {
     /// A tree with no fleet file is a fleet with no declared machines.
     pub fn load(tree: &dyn Tree) -> Result<Self, Vec<Diagnostic>> {
         let mut mistakes = Mistakes::default();
-        let more = tree.paths("vms/").into_iter().filter(|path| path.ends_with(".yaml") || path.ends_with(".yml"));
-        let documents: Vec<Node> = (tree.contains(FLEET_FILE).then_some(FLEET_FILE).into_iter().chain(more))
-            .filter_map(|path| {
-                mistakes.note(tree.source(path).and_then(|source| document(&source, path == FLEET_FILE)))
-            })
-            .collect();
-        mistakes.stop()?;
+        let documents: Vec<Node> = Document::read_all(tree)?.into_iter().map(|document| document.node).collect();
 
         let main = documents.first().filter(|_| tree.contains(FLEET_FILE));
         let settings = mistakes.note(main.map(Settings::read).transpose()).flatten().unwrap_or_default();
@@ -73,17 +72,6 @@ impl Fleet {
         mistakes.stop()?;
         Ok(Self { settings, sites, machines })
     }
-
-    /// Reads only `fleet.roots`, which says what else belongs to the tree.
-    pub fn roots(fleet_file: &std::sync::Arc<Source>) -> Result<Roots, Diagnostic> {
-        Ok(Settings::read(&document(fleet_file, true)?)?.roots)
-    }
-}
-
-fn document(source: &std::sync::Arc<Source>, is_main: bool) -> Result<Node, Diagnostic> {
-    let document = yaml::parse(source)?;
-    document.fields(&[SECTIONS, if is_main { SETTINGS } else { &[] }].concat())?;
-    Ok(document)
 }
 
 #[derive(Default)]

@@ -1,5 +1,7 @@
+use fleetd_shared::diagnostic::Source;
 use fleetd_shared::tree::MemoryTree;
 use fleetd_shared::units::{GIB, Size};
+use fleetd_shared::yaml;
 use serde_json::json;
 
 use super::*;

@@ -1,0 +1,142 @@
+//! The files that declare the fleet, parsed and with their variables filled in.
+
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::tree::Tree;
+use fleetd_shared::yaml::{self, Kind, Node};
+
+use super::variables::Variables;
+use super::{FLEET_FILE, Mistakes, Roots, SECTIONS, SETTINGS, Settings, ranges};
+
+/// Where a tree holds the `--var` flags, as a mapping of texts.
+pub const VAR_FLAGS_PATH: &str = "overrides/flags";
+const VAR_FILES: &str = "overrides/files/";
+
+/// Where a tree holds a `--var-file`. A later one wins.
+pub fn var_file_path(index: usize) -> String {
+    format!("{VAR_FILES}{index:06}")
+}
+
+/// Where a tree holds an entry of `include:`.
+pub fn include_path(written: &str) -> String {
+    format!("include/{written}")
+}
+
+pub fn is_vms_file(path: &str) -> bool {
+    path.starts_with("vms/") && (path.ends_with(".yaml") || path.ends_with(".yml"))
+}
+
+/// What fleet.yaml names that must be fetched into the tree before the fleet can be loaded.
+#[derive(Debug, Default)]
+pub struct Outside {
+    pub roots: Roots,
+    pub includes: Vec<Node>,
+}
+
+impl Outside {
+    pub fn read(tree: &dyn Tree) -> Result<Self, Diagnostic> {
+        let (Some(main), _) = main_document(tree)? else { return Ok(Self::default()) };
+        Ok(Self { roots: Settings::read(&main)?.roots, includes: includes(&main).to_vec() })
+    }
+}
+
+pub struct Document {
+    pub path: String,
+    pub node: Node,
+}
+
+impl Document {
+    /// fleet.yaml comes first.
+    pub fn read_all(tree: &dyn Tree) -> Result<Vec<Self>, Vec<Diagnostic>> {
+        let (main, mut variables) = main_document(tree).map_err(|mistake| vec![mistake])?;
+        let mut mistakes = Mistakes::default();
+        let included = |entry: &Node| {
+            Some(include_path(entry.text()?)).filter(|path| tree.contains(path)).ok_or_else(|| {
+                entry.error("this file was not sent with the directory").hint("use a `fleetd` as new as the server")
+            })
+        };
+        let mut paths: Vec<String> =
+            main.iter().flat_map(includes).filter_map(|entry| mistakes.note(included(entry))).collect();
+        paths.extend(tree.paths("vms/").into_iter().filter(|path| is_vms_file(path)).map(String::from));
+
+        let mut documents = Vec::from_iter(main.map(|node| Self { path: FLEET_FILE.into(), node }));
+        for path in paths {
+            let node = mistakes.note(further_document(tree, &path, &mut variables));
+            documents.extend(node.map(|node| Self { path, node }));
+        }
+        mistakes.stop()?;
+        mistakes.0.extend(variables.unclaimed());
+        mistakes.stop().map(|()| documents)
+    }
+
+    /// The entries of `vms:`.
+    pub fn vms(&self, tree: &dyn Tree) -> Result<Vec<VmEntry>, Diagnostic> {
+        let keys = |document: &Node| -> Vec<Node> {
+            let entries = document.get("vms").and_then(|vms| vms.entries().ok()).unwrap_or_default();
+            entries.iter().map(|(key, _)| key.clone()).collect()
+        };
+        let mut written = keys(&parse(tree, &self.path)?).into_iter();
+        let entry = |key: Node| {
+            let name = key.as_text().unwrap_or_default();
+            VmEntry {
+                written: written.next().as_ref().and_then(Node::as_text).unwrap_or(name).into(),
+                names: ranges::expand(name.trim()).unwrap_or_default(),
+                key,
+            }
+        };
+        Ok(keys(&self.node).into_iter().map(entry).collect())
+    }
+}
+
+pub struct VmEntry {
+    /// With variables filled in.
+    pub key: Node,
+    /// The key as the file has it.
+    pub written: String,
+    /// Several, for a range.
+    pub names: Vec<String>,
+}
+
+fn parse(tree: &dyn Tree, path: &str) -> Result<Node, Diagnostic> {
+    yaml::parse_with_references(&tree.source(path)?)
+}
+
+fn includes(main: &Node) -> &[Node] {
+    main.get("include").map_or(&[], Node::items)
+}
+
+fn main_document(tree: &dyn Tree) -> Result<(Option<Node>, Variables), Diagnostic> {
+    let mut main = tree.contains(FLEET_FILE).then(|| parse(tree, FLEET_FILE)).transpose()?;
+    let mut variables = Variables::default();
+    if let Some(Node { kind: Kind::Map(entries), .. }) = &mut main
+        && let Some(index) = entries.iter().position(|(key, _)| key.as_text() == Some("vars"))
+    {
+        variables.declare(&entries.remove(index).1)?;
+    }
+    for path in tree.paths(VAR_FILES) {
+        for (key, value) in parse(tree, path)?.entries()? {
+            variables.override_with(key, value.clone())?;
+        }
+    }
+    if tree.contains(VAR_FLAGS_PATH) {
+        for (key, value) in parse(tree, VAR_FLAGS_PATH)?.entries()? {
+            variables.override_with_flag(key, value)?;
+        }
+    }
+    variables.check_values()?;
+    if let Some(main) = &mut main {
+        variables.expand_document(main)?;
+        main.fields(&[SECTIONS, SETTINGS, &["vars", "include"]].concat())?;
+    }
+    Ok((main, variables))
+}
+
+fn further_document(tree: &dyn Tree, path: &str, variables: &mut Variables) -> Result<Node, Diagnostic> {
+    let mut document = parse(tree, path)?;
+    let is_for_main = |name: &str| SETTINGS.contains(&name) || ["vars", "include"].contains(&name);
+    if let Some((key, _)) = document.entries()?.iter().find(|(key, _)| key.as_text().is_some_and(is_for_main)) {
+        return Err(key.error(format!("`{}` cannot be set in this file", key.text()?)).hint("move it to fleet.yaml"));
+    }
+    variables.expand_document(&mut document)?;
+    document.fields(SECTIONS)?;
+    Ok(document)
+}

@@ -1,0 +1,323 @@
+//! The JSON Schema of fleet.yaml, for editors. It checks keys and shapes; the values are for `fleetd check` to judge.
+
+use serde_json::{Value, json};
+
+use self::Shape::{Any, Choice, Either, Fields, Flag, List, Named, Number, Table, Text};
+
+/// A key, what it holds, and its description.
+type Key = (&'static str, Shape, &'static str);
+
+#[derive(Clone, Copy)]
+enum Shape {
+    Any,
+    /// Any scalar, as the parser reads `2048` for text too.
+    Text,
+    Number,
+    Flag,
+    Choice(&'static [&'static str]),
+    /// A single value counts as a list of one.
+    List(&'static Shape),
+    /// A mapping whose keys the user chooses.
+    Named(&'static Shape),
+    Fields(&'static [Key]),
+    /// One of `TABLES`.
+    Table(&'static str),
+    Either(&'static Shape, &'static Shape),
+}
+
+const TABLES: &[(&str, &[&[Key]])] = &[
+    ("vm", &[&[("profile", Text, "The profile that gives the other fields")], MACHINE, SIZES, NIC, CONFIGURATION]),
+    ("profile", &[&[("extends", Text, "The profile that this one adds to")], MACHINE, SIZES, NIC, CONFIGURATION]),
+    ("flavor", &[SIZES]),
+    ("host", &[&[("ip", Text, "The address to scrape, in place of the one that its agent reports")], CONFIGURATION]),
+    ("template", &[&[("site", Text, "The site to build it on")], IMAGE]),
+    ("network", &[NETWORK]),
+    ("proxmox", &[PROXMOX]),
+    ("libvirt", &[LIBVIRT]),
+];
+
+const DOCUMENT: &[Key] = &[
+    ("fleet", Fields(FLEET), "What holds for the whole fleet"),
+    ("vars", Named(&Any), "Values for ${name}, which --var and --var-file override"),
+    ("include", List(&Text), "Further files with the same sections as vms/*.yaml"),
+    ("sites", Named(&Fields(SITE)), "The places where VMs run"),
+    ("networks", Named(&Table("network")), "The networks that VMs join"),
+    ("templates", Named(&Table("template")), "Templates that are built from cloud images"),
+    ("flavors", Named(&Table("flavor")), "Named sizes"),
+    ("profiles", Named(&Table("profile")), "Fields that VMs share"),
+    ("vms", Named(&Table("vm")), "VMs by name; db-[01:03] declares three"),
+    ("hosts", Named(&Table("host")), "Machines that fleetd configures but did not create"),
+    ("nodegroups", Named(&List(&Text)), "Named targets"),
+    ("discovery", Fields(DISCOVERY), "What Prometheus is told, and who may ask"),
+    ("drift", Fields(DRIFT), "Checks or enforces states at an interval"),
+    ("pillar", Fields(PILLAR), "How pillar is rendered and merged"),
+    ("jinja", Fields(JINJA), "Jinja's white space and delimiters"),
+    ("mine", Fields(MINE), "Data that machines share with each other"),
+];
+
+const FLEET: &[Key] = &[
+    ("name", Text, "A server refuses a directory with another name"),
+    ("domain", Text, "The VMs' DNS domain"),
+    ("server", List(&Text), "The names or addresses that agents dial"),
+    ("ids", Choice(&["name", "fqdn"]), "Whether a VM's id has the domain added"),
+    ("roots", Fields(ROOTS), "Folders to use in place of states/ and pillar/"),
+];
+
+const ROOTS: &[Key] = &[
+    ("states", List(&Text), "State trees; the first that has a file wins"),
+    ("pillar", List(&Text), "Pillar trees; the first that has a file wins"),
+];
+
+const SITE: &[Key] = &[
+    ("proxmox", Table("proxmox"), "A Proxmox VE node or cluster"),
+    ("libvirt", Table("libvirt"), "A libvirt host"),
+    ("local", Fields(&[]), "Machines that are processes, for `fleetd dev`"),
+];
+
+const PROXMOX: &[Key] = &[
+    ("url", Text, "Like https://pve.example:8006"),
+    ("token", Text, "An API token, user@realm!name=uuid; use !secret"),
+    ("user", Text, "user@realm, to log in with a password"),
+    ("password", Text, "That user's password; use !secret"),
+    ("fingerprint", Text, "The SHA-256 fingerprint of the node's certificate"),
+    ("ca_file", Text, "A .pem or .crt file beside fleet.yaml, or an absolute path on the server"),
+    ("storage", Text, "The storage for disks"),
+    ("iso_storage", Text, "The storage for ISO images"),
+    ("snippets", Fields(SNIPPETS), "Where cloud-init data goes; without it, an ISO is uploaded"),
+];
+
+const SNIPPETS: &[Key] = &[
+    ("storage", Text, "A storage that allows snippets"),
+    ("ssh", Text, "USER, USER@HOST or USER@HOST:PORT"),
+    ("dir", Text, "The storage's snippets folder"),
+];
+
+const LIBVIRT: &[Key] = &[
+    ("uri", Text, "Like qemu:///system or qemu+ssh://user@host/system"),
+    ("pool", Text, "The storage pool for volumes"),
+    ("emulate", Flag, "Run guests without KVM"),
+];
+
+const NETWORK: &[Key] = &[
+    ("site", Text, "The site that has this network"),
+    ("bridge", Text, "The bridge that VMs are plugged into"),
+    ("vlan", Number, "A VLAN tag, from 1 to 4094"),
+    ("cidr", Text, "Like 192.0.2.0/24"),
+    ("gateway", Text, "The default gateway"),
+    ("cidr6", Text, "Like 2001:db8::/64"),
+    ("gateway6", Text, "The default gateway for IPv6"),
+    ("dns", List(&Text), "Name servers"),
+    ("pool", Text, "Addresses for VMs that name none, like 192.0.2.100-192.0.2.199"),
+    ("create", Flag, "Create the network if it is missing"),
+    ("zone", Text, "The Proxmox SDN zone to create it in"),
+    ("nat", Flag, "Give a created network a way out through NAT"),
+];
+
+const IMAGE: &[Key] = &[
+    ("url", Text, "Where the image is downloaded from"),
+    ("file", Text, "An image file, in place of `url`"),
+    ("sha256", Text, "The image's SHA-256 checksum"),
+    ("sha512", Text, "The image's SHA-512 checksum"),
+];
+
+const SIZES: &[Key] = &[
+    ("cores", Number, "CPU cores in each socket"),
+    ("sockets", Number, "CPU sockets"),
+    ("cpu", Text, "The CPU type, like host"),
+    ("memory", Text, "Like 2GiB; a bare number is MiB"),
+    ("balloon", Text, "The least memory that ballooning leaves"),
+    ("disk", Text, "The boot disk's size, like 20GiB; a bare number is GiB"),
+];
+
+const NIC: &[Key] = &[
+    ("network", Text, "One of `networks`"),
+    ("ip", Text, "An address or `dhcp`; by default the next free one of the network's pool"),
+    ("ip6", Text, "The IPv6 address"),
+    ("mac", Text, "The MAC address"),
+    ("vlan", Number, "A VLAN tag, in place of the network's"),
+];
+
+const MACHINE: &[Key] = &[
+    ("site", Text, "One of `sites`; needed when there are several"),
+    ("node", Text, "The Proxmox node"),
+    ("vmid", Number, "The Proxmox id; by default the lowest free one"),
+    ("template", Text, "One of `templates`, or the name or id of an existing one"),
+    ("iso", Fields(IMAGE), "An unattended installer, in place of a template"),
+    ("imported", Flag, "The VM was adopted, not created"),
+    ("clone", Choice(&["full", "linked"]), "How the template's disk is copied"),
+    ("flavor", Text, "One of `flavors`"),
+    ("firmware", Choice(&["bios", "uefi"]), "What the VM boots with"),
+    ("disks", Named(&Either(&Text, &Fields(DISK))), "Further disks by name, each with its size"),
+    ("nics", List(&Fields(NIC)), "Network interfaces"),
+    ("users", List(&Fields(USER)), "Users, who replace the image's default one"),
+    ("cloud_init", List(&Either(&Text, &Named(&Any))), "Files in cloud-init/, or cloud-config written in place"),
+    ("pool", Text, "The Proxmox resource pool"),
+    ("start_at_boot", Flag, "Start the VM when its host starts"),
+    ("power", Choice(&["running", "stopped"]), "Whether the VM runs"),
+    ("options", Named(&Any), "The provider's own settings, passed on as they are"),
+    ("ignore", List(&Choice(IGNORABLE)), "Fields that are left to other automation"),
+    ("protect", Flag, "Never destroy this VM"),
+    ("accept", Choice(&["manual", "auto"]), "With `auto`, the VM's token alone admits its key"),
+    ("agent", Flag, "`false` for a VM that gets no agent"),
+];
+
+const IGNORABLE: &[&str] = &[
+    "name",
+    "cores",
+    "sockets",
+    "cpu",
+    "memory",
+    "balloon",
+    "disk",
+    "disks",
+    "nics",
+    "tags",
+    "pool",
+    "start_at_boot",
+    "power",
+    "options",
+    "template",
+    "users",
+];
+
+const DISK: &[Key] = &[("size", Text, "Like 100GiB"), ("storage", Text, "In place of the site's storage")];
+
+const USER: &[Key] = &[
+    ("name", Text, "The login name"),
+    ("sudo", Flag, "Allow sudo with no password"),
+    ("ssh_keys", List(&Text), "Public keys, each one line"),
+    ("password", Text, "The user's password"),
+];
+
+const CONFIGURATION: &[Key] = &[
+    ("family", Choice(&["debian", "redhat"]), "The family of its operating system"),
+    ("tags", List(&Text), "Tags, which T@tag matches"),
+    ("states", List(&Text), "SLS names, added to what the top file gives"),
+    ("pillar", Named(&Any), "Pillar data, added to what the top file gives"),
+    ("grains", Named(&Any), "Grains that the server sets"),
+];
+
+const DISCOVERY: &[Key] = &[
+    ("allow", List(&Text), "Networks that need no token; by default loopback"),
+    ("services", Named(&Fields(SERVICE)), "Fields that replace a service's own, by its name"),
+];
+
+const SERVICE: &[Key] = &[
+    ("name", Text, "The service's name, which is its job"),
+    ("id", Text, "Tells two services of one name apart"),
+    ("port", Number, "The port to scrape"),
+    ("address", Text, "In place of the machine's address"),
+    ("tags", List(&Text), "The service's tags"),
+    ("meta", Named(&Text), "Metadata for relabelling"),
+    ("path", Text, "The path of its metrics"),
+    ("scheme", Choice(&["http", "https"]), "How it is scraped"),
+    ("interval", Text, "Time between scrapes, like 30s"),
+    ("timeout", Text, "Time for one scrape"),
+    ("params", Named(&Text), "Query parameters for each scrape"),
+    ("labels", Named(&Text), "Labels for its series"),
+    ("scrape", Flag, "Whether it is scraped"),
+];
+
+const DRIFT: &[Key] = &[
+    ("interval", Text, "Time between checks, like 30m"),
+    ("mode", Choice(&["report", "enforce"]), "Whether what has drifted is put right"),
+];
+
+const PILLAR: &[Key] = &[
+    ("trust_grains", Flag, "Allow secrets in files that depend on grains that a machine claims"),
+    ("merge_lists", Flag, "Join lists instead of replacing them"),
+    ("merge_strategy", Choice(&["recurse", "smart", "overwrite"]), "How pillar files are merged"),
+    ("includes_override_sls", Flag, "Let an included file win over the one that includes it"),
+];
+
+const JINJA: &[Key] = &[("sls", Fields(DIALECT), "For SLS files"), ("files", Fields(DIALECT), "For file templates")];
+
+const DIALECT: &[Key] = &[
+    ("trim_blocks", Flag, "Drop the line break after a block tag"),
+    ("lstrip_blocks", Flag, "Drop the indentation before a block tag"),
+    ("keep_trailing_newline", Flag, "Keep a template's final line break"),
+    ("block_start_string", Text, "In place of {%"),
+    ("block_end_string", Text, "In place of %}"),
+    ("variable_start_string", Text, "In place of {{"),
+    ("variable_end_string", Text, "In place of }}"),
+    ("comment_start_string", Text, "In place of {#"),
+    ("comment_end_string", Text, "In place of #}"),
+    ("line_statement_prefix", Text, "Starts a line that is a statement"),
+    ("line_comment_prefix", Text, "Starts a comment that runs to the end of its line"),
+];
+
+const MINE: &[Key] = &[
+    ("enabled", Flag, "Switches the mine on"),
+    ("interval", Text, "Time between refreshes, like 1h"),
+    ("functions", Named(&Any), "What every machine shares"),
+    ("multiline", List(&Text), "The entries that may hold line breaks"),
+];
+
+pub fn json_schema() -> Value {
+    let mut definitions: fleetd_shared::JsonMap =
+        TABLES.iter().map(|(name, groups)| ((*name).into(), object(&groups.concat()))).collect();
+    // Null unsets a value, wherever it stands.
+    definitions.insert("variable".into(), json!({"type": ["string", "null"], "pattern": r"\$\{[^}]+\}"}));
+    json!({
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "fleet.yaml",
+        "description": "A fleet for fleetd. It also fits vms/*.yaml and included files.",
+        "type": ["object", "null"],
+        "properties": object(DOCUMENT)["properties"],
+        "additionalProperties": false,
+        "definitions": definitions,
+    })
+}
+
+/// The keys of one of `TABLES`, for comparing with the parser's.
+#[cfg(test)]
+pub(super) fn keys(section: &str) -> Vec<&'static str> {
+    let tables = TABLES.iter().filter(|(name, _)| *name == section);
+    tables.flat_map(|(_, groups)| groups.concat()).map(|(name, ..)| name).collect()
+}
+
+fn object(keys: &[Key]) -> Value {
+    let property = |(name, shape, description): &Key| {
+        let mut schema = schema(shape);
+        schema["description"] = (*description).into();
+        (*name, schema)
+    };
+    json!({"type": "object", "properties": keys.iter().map(property).collect::<Value>(), "additionalProperties": false})
+}
+
+fn schema(shape: &Shape) -> Value {
+    let or_variable = |exact: Value| json!({"anyOf": [exact, {"$ref": "#/definitions/variable"}]});
+    match shape {
+        Any => json!({}),
+        Text => json!({"type": ["string", "number", "boolean", "null"]}),
+        Number => or_variable(json!({"type": ["integer", "string"], "pattern": "^[0-9]+$"})),
+        // Editors read YAML 1.2, where these words are text.
+        Flag => or_variable(json!({"enum": [true, false, "yes", "no", "on", "off"]})),
+        Choice(choices) => or_variable(json!({"enum": choices})),
+        List(item) => json!({"anyOf": [{"type": "array", "items": schema(item)}, schema(item)]}),
+        Named(value) => or_variable(json!({"type": "object", "additionalProperties": schema(value)})),
+        Fields(keys) => or_variable(object(keys)),
+        Table(name) => or_variable(json!({"$ref": format!("#/definitions/{name}")})),
+        Either(one, other) => json!({"anyOf": [schema(one), schema(other)]}),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::layers::{FLAVOR_FIELDS, HOST_FIELDS, PROFILE_FIELDS, VM_FIELDS};
+    use super::super::{SECTIONS, SETTINGS};
+    use super::*;
+
+    #[test]
+    fn every_key_that_the_parser_knows_is_in_the_schema() {
+        for (known, described) in [
+            (VM_FIELDS, keys("vm")),
+            (PROFILE_FIELDS, keys("profile")),
+            (FLAVOR_FIELDS, keys("flavor")),
+            (HOST_FIELDS, keys("host")),
+            (&[SECTIONS, SETTINGS].concat(), DOCUMENT.iter().map(|(name, ..)| *name).collect()),
+        ] {
+            assert_eq!(known.iter().find(|key| !described.contains(key)), None);
+        }
+    }
+}
