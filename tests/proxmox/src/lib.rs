@@ -29,6 +29,7 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 mod transfers;
+mod unconfigured;
 mod volumes;
 
 use std::net::SocketAddr;

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::http::{Refusal, Request};
 use crate::{
     Cluster, Shared, Vm, access, bridges, cloning, guest_agent, inventory, lifecycle, nodes, pools, power, sdn,
-    settings, storage, tasks, transfers,
+    settings, storage, tasks, transfers, unconfigured,
 };
 
 /// A request about one VM.
@@ -68,6 +68,10 @@ fn read(cluster: &Cluster, request: &Request, path: &[&str]) -> Result<Value, Re
         ["cluster", "resources"] => Ok(inventory::resources(cluster, request.get("type"))),
         ["cluster", "nextid"] => inventory::next_id(cluster, request),
         ["cluster", "status"] => nodes::membership(cluster),
+        ["cluster", "backup-info", "not-backed-up"] => unconfigured::not_backed_up(cluster),
+        ["cluster", "config", "qdevice"] => unconfigured::quorum_device(cluster),
+        ["nodes", _, "subscription"] => Ok(unconfigured::subscription()),
+        ["nodes", _, "lxc" | "replication"] => Ok(Value::Array(Vec::new())),
         ["pools"] => pools::list(cluster, request),
         ["storage", id] => storage::definition(cluster, id),
         ["nodes"] => Ok(cluster.nodes.keys().map(|node| nodes::summary(cluster, node)).collect()),
