@@ -5,3 +5,10 @@ ssh_pwauth: false
 manage_etc_hosts: localhost
 # This family would otherwise take the long name as the host name, unlike Debian.
 prefer_fqdn_over_hostname: false
+# The hypervisor asks the guest agent for addresses and for a clean shutdown. With no repository in reach, boot goes on.
+runcmd:
+  - |
+    if [ -e /dev/virtio-ports/org.qemu.guest_agent.0 ] && ! command -v qemu-ga >/dev/null; then
+      timeout 120 dnf -q makecache && dnf -qy install qemu-guest-agent &&
+        systemctl start --no-block qemu-guest-agent
+    fi || true

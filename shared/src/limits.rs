@@ -42,6 +42,8 @@ limits! {
     UNPROVEN_KEYS_PER_ID: usize = 4 => count;
     /// Life of an enrolment token, from power-on or `fleetd join`
     TOKEN_LIFE: Duration = Duration::from_secs(3600) => time;
+    /// Life of the token of a VM that is installed from an ISO
+    INSTALL_TIME: Duration = Duration::from_secs(6 * 3600) => time;
     /// One machine's grains
     GRAINS: usize = 256 * KIB => bytes;
     /// Services on one machine

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use fleetd_daemon::api::{Failure, Stored};
+use fleetd_daemon::api::{Failure, SUDO_USER_HEADER, Stored};
 use fleetd_daemon::config::{SYSTEM_SOCKET, user_socket};
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
@@ -98,7 +98,8 @@ impl Client {
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
         // A plan or a call lasts as long as the machines take, which the server bounds.
         let time = if method == Method::GET { READ_TIME } else { limits::RUN_TIME * 6 };
-        self.http.request(method, format!("http://fleetd{path}")).timeout(time)
+        let request = self.http.request(method, format!("http://fleetd{path}")).timeout(time);
+        std::env::var("SUDO_USER").iter().fold(request, |request, name| request.header(SUDO_USER_HEADER, escape(name)))
     }
 
     async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use fleetd_daemon::revision::{Entry, Manifest};
 use fleetd_daemon::secrets::SECRETS_FILE;
-use fleetd_provision::fleet::{Document, FLEET_FILE, Outside, Roots, include_path, is_vms_file};
+use fleetd_provision::fleet::{
+    Document, FLEET_FILE, Outside, Roots, image_files, image_path, include_path, is_vms_file,
+};
 use fleetd_shared::tree::{Tree, keys_under};
 use fleetd_shared::yaml::Node;
 use fleetd_shared::{fs, limits};
@@ -77,7 +79,12 @@ impl FleetDirectory {
             folders.extend(Some(root.join(section)).filter(|folder| declared.is_empty() && folder.is_dir()));
             directory.set_roots(section, &folders)?;
         }
-        directory.add_ca_files()?;
+        // Loading the fleet reports the mistakes.
+        let documents = Document::read_all(&directory).unwrap_or_default();
+        directory.add_ca_files(&documents)?;
+        for written in image_files(&documents).iter().filter(|written| root.join(written).is_file()) {
+            directory.add(&image_path(written), root.join(written));
+        }
         Ok(directory)
     }
 
@@ -99,16 +106,11 @@ impl FleetDirectory {
     }
 
     /// Each site's `ca_file`. Other certificates and keys that lie here stay here.
-    fn add_ca_files(&mut self) -> Result<()> {
+    fn add_ca_files(&mut self, documents: &[Document]) -> Result<()> {
         let mut certificates: Vec<String> =
             std::fs::read_dir(&self.root)?.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect();
         certificates
             .retain(|name| (name.ends_with(".pem") || name.ends_with(".crt")) && self.root.join(name).is_file());
-        if certificates.is_empty() {
-            return Ok(());
-        }
-        // Loading the fleet reports the mistakes.
-        let documents = Document::read_all(self).unwrap_or_default();
         let sites = documents.iter().filter_map(|document| document.node.get("sites")?.entries().ok()).flatten();
         for named in sites.filter_map(|(_, site)| site.get("proxmox")?.get("ca_file")?.text().ok()) {
             if let Some(name) = certificates.iter().find(|name| *name == named.trim_start_matches("./")) {

@@ -1,4 +1,5 @@
 //! How a command ends. 1: something failed or did not answer. 2: bad usage, bad input, or nothing matched.
+//! 3: `plan --check` found differences.
 
 use std::fmt;
 use std::process::ExitCode;
@@ -38,6 +39,10 @@ pub fn mistakes(diagnostics: Vec<Diagnostic>) -> Error {
 /// For a command that has shown its results, some of which may be failures.
 pub fn unless(succeeded: bool) -> Result<()> {
     if succeeded { Ok(()) } else { Err(Marked::Shown(1).into()) }
+}
+
+pub fn differences() -> Error {
+    Marked::Shown(3).into()
 }
 
 pub fn shown_bad_input() -> Error {

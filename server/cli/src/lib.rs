@@ -16,6 +16,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use fleetd_provision::fleet::Fleet;
 
 use self::client::Client;
 use self::commands::{
@@ -62,6 +63,10 @@ impl Context {
         directory::find(self.directory.as_deref())?.ok_or_else(|| exit::bad_input(missing))
     }
 
+    fn fleet(&self) -> Result<Fleet> {
+        Fleet::load(&self.fleet_directory()?).map_err(exit::mistakes)
+    }
+
     fn fleet_directory(&self) -> Result<FleetDirectory> {
         FleetDirectory::read(&self.fleet_root()?, &self.overrides)
     }
@@ -81,15 +86,19 @@ enum Command {
     Fmt(commands::fmt::Args),
     /// Print the JSON Schema of fleet.yaml, for editors
     Schema,
-    /// Add, change and remove VMs in the fleet's files
+    /// Declare, start, stop, rebuild, rename or forget a VM
     #[command(subcommand)]
-    Vm(commands::declare::Command),
+    Vm(commands::vm::Command),
+    /// Adopt VMs and networks that were made by hand
+    Import(commands::import::Args),
+    /// Test each site's connection, privileges, storages, bridges and templates
+    Doctor(commands::doctor::Args),
     /// List the fleet's revisions
     History,
     /// Move machines to an earlier revision's states and pillar, and run them; no VM changes
     Rollback(commands::history::RollbackArgs),
     /// Show what `apply` would change, in VMs and on them
-    Plan(apply::Scope),
+    Plan(commands::plan::Args),
     /// Create and change VMs, apply their states, and wait until they are ready
     Apply(apply::Args),
     /// Make the directory the fleet's revision, without running anything
@@ -137,18 +146,20 @@ pub fn main() -> ExitCode {
             Command::LocalMachine { root } => return dev::local_machine(&root),
             Command::Server(flags) => on_server_runtime(server::run(flags)),
             Command::Dev(args) => on_server_runtime(dev::run(context, args)),
-            Command::Init(args) => init::run(context, args),
+            Command::Init(args) => block_on(init::run(context, args)),
             Command::Check(args) => with_compiler_stack(|| check::run(context, args)),
             Command::Fmt(args) => commands::fmt::run(context, args),
             Command::Schema => commands::schema::run(),
-            Command::Vm(command) => commands::declare::run(context, command),
+            Command::Vm(command) => commands::vm::run(context, command),
+            Command::Import(args) => block_on(commands::import::run(context, args)),
+            Command::Doctor(args) => block_on(commands::doctor::run(context, args)),
             Command::History => block_on(commands::history::list(context)),
             Command::Rollback(args) => block_on(commands::history::rollback(context, args)),
             Command::Call(args) if args.local.enabled => with_compiler_stack(|| local::run(context, args)),
             Command::Call(args) => block_on(call::run(context, args)),
             Command::Run(args) => block_on(run::run(context, args)),
             Command::Jobs(command) => block_on(jobs::run(context, command)),
-            Command::Plan(scope) => block_on(apply::plan(context, scope)),
+            Command::Plan(args) => block_on(commands::plan::run(context, args)),
             Command::Apply(args) => block_on(apply::apply(context, args)),
             Command::Publish(scope) => block_on(apply::publish(context, scope)),
             Command::Destroy(args) => block_on(destroy::run(context, args)),

@@ -10,6 +10,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 
 use crate::exit::bad_input;
+use crate::output::progress;
 
 /// The next line of a paste arrives within this many milliseconds.
 const PASTE_MS: u8 = 50;
@@ -36,8 +37,37 @@ pub fn confirm(question: &str, assume_yes: bool) -> Result<()> {
     Ok(())
 }
 
+/// For what a habitual `y` must not start. Without a terminal the answer is no.
+pub fn is_confirmed_by(word: &str, warning: &str) -> Result<bool> {
+    Ok(is_interactive() && ask(&format!("{warning} Type `{word}` to allow that: "))?.trim() == word)
+}
+
+pub fn answer(question: &str, default: &str) -> Result<String> {
+    match ask(&if default.is_empty() { format!("{question}: ") } else { format!("{question} [{default}]: ") })? {
+        typed if typed.is_empty() => bail!("the question \"{question}\" got no answer"),
+        typed if typed.trim().is_empty() => Ok(default.into()),
+        typed => Ok(typed.trim().into()),
+    }
+}
+
+/// The first offer is the default. Any other text can be typed too.
+pub fn choose(question: &str, offers: &[String]) -> Result<String> {
+    offers
+        .iter()
+        .zip(1..)
+        .filter(|_| offers.len() > 1)
+        .for_each(|(offer, number)| progress(&format!("  {number}. {offer}")));
+    loop {
+        let typed = answer(question, offers.first().map_or("", String::as_str))?;
+        let numbered = typed.parse::<usize>().ok().and_then(|number| offers.get(number.checked_sub(1)?));
+        if !typed.is_empty() {
+            return Ok(numbered.cloned().unwrap_or(typed));
+        }
+    }
+}
+
 fn ask(prompt: &str) -> Result<String> {
-    write!(stderr(), "{prompt}")?;
+    write!(stderr(), "{}", fleetd_shared::text::printable(prompt))?;
     let mut answer = String::new();
     stdin().read_line(&mut answer)?;
     Ok(answer)

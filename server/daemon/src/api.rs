@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use fleetd_provision::plan::VmPlan;
+use fleetd_provision::plan::{Settings, Stranger, VmPlan, Wishes};
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
@@ -16,6 +16,8 @@ use fleetd_shared::state::{Call, StateResult};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+pub const SUDO_USER_HEADER: &str = "fleetd-sudo-user";
 
 /// The body of every answer that is not a success.
 #[derive(Debug, Serialize, Deserialize)]
@@ -184,12 +186,24 @@ pub struct Rollout {
     pub commit: Option<String>,
     #[serde(default)]
     pub force: bool,
+    #[serde(default)]
+    pub wishes: Wishes,
+}
+
+/// A network that is missing or differs.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NetworkPlan {
+    pub site: String,
+    pub name: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub machines: Vec<NodeId>,
     pub vms: Vec<VmPlan>,
+    pub networks: Vec<NetworkPlan>,
+    /// Whether a site is left out, for a reason that is among the warnings.
+    pub left_out: bool,
     /// The dry run of each machine whose key is accepted.
     pub states: BTreeMap<NodeId, Outcome>,
     pub warnings: Vec<Diagnostic>,
@@ -209,6 +223,9 @@ pub struct ApplyRequest {
     #[serde(flatten)]
     pub rollout: Rollout,
     pub plan: Digest,
+    /// The VMs whose destructive changes are confirmed. Any other's are left undone.
+    #[serde(default)]
+    pub destroy: Vec<NodeId>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -216,6 +233,52 @@ pub struct Published {
     pub revision: u64,
     pub machines: Vec<NodeId>,
     pub warnings: Vec<Diagnostic>,
+    /// The sites whose networks could not be created, and whose VMs were therefore left alone, with the reasons.
+    pub blocked: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VmOrder {
+    Start,
+    Stop,
+    Reboot,
+    /// The VM and its key stay.
+    Forget,
+    Rename(NodeId),
+}
+
+/// The sites of a working copy, or else of the published revision.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SiteQuery {
+    pub snapshot: Option<Digest>,
+    pub site: Option<String>,
+    /// The names or ids of unmanaged VMs whose settings are wanted, or `*`.
+    pub inspect: Vec<String>,
+}
+
+impl SiteQuery {
+    pub(crate) fn covers(&self, site: &str) -> bool {
+        self.site.as_ref().is_none_or(|only| only == site)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Unmanaged {
+    pub site: String,
+    pub vms: Vec<UnmanagedVm>,
+    /// Why the site could not be listed.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct UnmanagedVm {
+    #[serde(flatten)]
+    pub stranger: Stranger,
+    pub settings: Option<Settings>,
+    /// Why it cannot be imported.
+    pub obstacle: Option<String>,
 }
 
 /// Without `instances`, this only lists what the target would destroy.
@@ -380,6 +443,8 @@ pub enum Stage {
     Offline,
     /// Its key is rejected, denied or revoked.
     Refused,
+    /// fleetd switched it off.
+    Stopped,
     Destroying,
 }
 

@@ -1,5 +1,6 @@
 //! `plan`, `publish` and `apply`. Each checks the whole request before it changes anything.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fleetd_provision::vm::Family;
@@ -15,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::jobs::{self, Job, Run, Work};
 use crate::revision::Revision;
 use crate::server::Server;
-use crate::vms;
+use crate::vms::{self, Planned};
 
 /// A working copy that has passed its checks, and the machines that it is for.
 struct Checked {
@@ -25,13 +26,16 @@ struct Checked {
 }
 
 pub(crate) async fn plan(server: Arc<Server>, rollout: Rollout) -> Result<Plan> {
-    let Checked { revision, machines, warnings } = check(&server, &rollout).await?;
-    let vms = vms::plan(&server, &revision, &machines).await?;
+    let Checked { revision, machines, mut warnings } = check(&server, &rollout).await?;
+    let Planned { vms, networks, mistakes } = vms::plan(&server, &revision, &machines, &rollout).await?;
+    let left_out = !mistakes.is_empty();
+    warnings.retain(|warning| mistakes.iter().all(|mistake| mistake.message != warning.message));
+    warnings.extend(mistakes);
     let is_new = |id: &NodeId| vms.iter().any(|vm| vm.id == *id && vm.operation.is_some() && vm.observed.is_none());
     let enrolled = machines.iter().filter(|id| server.is_accepted(id) && !is_new(id)).cloned().collect();
     let job = Job::new(Work::Run(Run::highstate(true)), Some(revision), limits::PREVIEW_TIME);
     let states = jobs::dispatch(server, enrolled, job).collect().await;
-    Ok(Plan { machines, digest: Plan::digest_of(&vms), vms, states, warnings })
+    Ok(Plan { machines, digest: Plan::digest_of(&vms), vms, networks, states, warnings, left_out })
 }
 
 pub(crate) async fn publish(server: Arc<Server>, rollout: Rollout, author: String) -> Result<Published> {
@@ -41,28 +45,34 @@ pub(crate) async fn publish(server: Arc<Server>, rollout: Rollout, author: Strin
     // Nothing is due, but the intervals may be new.
     checked.machines.iter().filter_map(|id| server.links.ready(id)).for_each(|link| link.converge.notify_one());
     server.revisions.keep(vms::revisions_in_use(&server)).await?;
-    Ok(Published { revision, machines: checked.machines, warnings: checked.warnings })
+    Ok(Published { revision, machines: checked.machines, warnings: checked.warnings, blocked: BTreeMap::new() })
 }
 
 /// Records what is to be done, and returns. The links and the VM operator do the work.
 pub(crate) async fn apply(
     server: Arc<Server>,
-    ApplyRequest { rollout, plan }: ApplyRequest,
+    ApplyRequest { rollout, plan, destroy }: ApplyRequest,
     author: String,
 ) -> Result<Published> {
-    let _turn = server.applying.lock().await;
     let Checked { revision, machines, warnings } = check(&server, &rollout).await?;
+    let sites = machines.iter().filter_map(|id| server.site_of(id, Some(&revision))).collect();
+    let _sites = vms::turns::take(&server, sites, &author)?;
     let busy = vms::busy(&server);
-    let vms = vms::plan(&server, &revision, &machines).await?;
+    let Planned { vms, networks, .. } = vms::plan(&server, &revision, &machines, &rollout).await?;
     if Plan::digest_of(&vms) != plan {
-        return Err(Error::Conflict("the VMs have changed since this plan was made; run `fleetd apply` again".into()));
+        return Err(Error::Conflict("the VMs have changed since this plan was made; make a new plan".into()));
     }
-    let vms = vms::without_busy(vms, &busy)?;
+    let confirmed = vms.into_iter().map(|vm| if destroy.contains(&vm.id) { vm } else { vm.spared() });
+    let mut vms = vms::without_busy(confirmed.collect(), &busy)?;
+    let blocked = vms::create_networks(&server, &revision, &networks).await;
+    vms.retain(|vm| !blocked.contains_key(&vm.site));
+
+    let _turn = server.applying.lock().await;
     let revision = move_machines(&server, rollout, &machines, &author, true).await?;
-    vms::begin(&server, vms, revision).await?;
+    vms::begin(&server, vms, revision, &author).await?;
     machines.iter().filter_map(|id| server.links.ready(id)).for_each(|link| link.converge.notify_one());
     server.revisions.keep(vms::revisions_in_use(&server)).await?;
-    Ok(Published { revision, machines, warnings })
+    Ok(Published { revision, machines, warnings, blocked })
 }
 
 async fn move_machines(server: &Server, rollout: Rollout, machines: &[NodeId], author: &str, run: bool) -> Result<u64> {
@@ -85,7 +95,7 @@ async fn check(server: &Arc<Server>, rollout: &Rollout) -> Result<Checked> {
     let (server, compiled, ids) = (server.clone(), revision.clone(), machines.clone());
     let find = move || {
         let mut findings = Findings::default();
-        findings.sites(&compiled);
+        findings.passwords(&compiled);
         for id in &ids {
             let declared = compiled.fleet.machines.get(id);
             let claimed = server.facts.get(id).map(|facts| facts.grains());
@@ -104,14 +114,21 @@ async fn check(server: &Arc<Server>, rollout: &Rollout) -> Result<Checked> {
         }
         findings.into_diagnostics(&compiled)
     };
-    let diagnostics = tokio::task::spawn_blocking(find).await?;
+    let mut diagnostics = tokio::task::spawn_blocking(find).await?;
     if diagnostics.iter().any(Diagnostic::is_error) && !rollout.force {
         return Err(diagnostics.into());
     }
+    // A site's mistake stops only that site, when it is planned.
+    let mut of_sites = Findings::default();
+    of_sites.sites(&revision);
+    diagnostics.extend(of_sites.into_diagnostics(&revision));
     Ok(Checked { revision, machines, warnings: diagnostics.into_iter().map(Diagnostic::into_warning).collect() })
 }
 
 fn select(server: &Server, revision: &Arc<Revision>, rollout: &Rollout) -> Result<Vec<NodeId>> {
+    if rollout.wishes.rebuild && rollout.target.as_ref().is_none_or(|target| !target.starts_with("L@")) {
+        return Err(Error::Invalid("a rebuild takes a list of names, like L@a,b".into()));
+    }
     let mut machines: Vec<NodeId> = server.known_ids(Some(revision)).into_iter().collect();
     if let Some(site) = &rollout.site {
         if !revision.fleet.sites.contains_key(site) {

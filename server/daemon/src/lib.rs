@@ -23,3 +23,4 @@ mod tokens;
 mod vms;
 
 pub use self::server::{Running, runtime, start};
+pub use self::vms::own_addresses;

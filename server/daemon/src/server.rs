@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use fleetd_provision::providers::SshKey;
 use fleetd_provision::providers::local::Local;
-use fleetd_provision::providers::proxmox::SshKey;
 use fleetd_provision::vm::FleetId;
 use fleetd_shared::digest::random;
 use fleetd_shared::identity::{Fingerprint, Identity};
@@ -22,7 +22,7 @@ use crate::agent_binaries::AgentBinaries;
 use crate::config::Config;
 use crate::http;
 use crate::jobs::{self, Ledger, Published};
-use crate::keys::Enrolment;
+use crate::keys::{Alias, Enrolment};
 use crate::links::{self, Links};
 use crate::machines::{Facts, LastRun};
 use crate::revision::Revisions;
@@ -39,6 +39,7 @@ pub(crate) struct Server {
     pub started: Instant,
 
     pub keys: Table<Enrolment>,
+    pub aliases: Table<Alias>,
     pub facts: Table<Facts>,
     pub runs: Table<LastRun>,
     pub mine: Table<Published>,
@@ -58,7 +59,7 @@ pub(crate) struct Server {
     pub running: Semaphore,
     /// Held while a key with no token is added, so that their number stays within its limit.
     pub admitting_stranger: tokio::sync::Mutex<()>,
-    /// Held from an apply's last look at the sites until its intentions are recorded.
+    /// Held while a revision is published and its intentions are recorded.
     pub applying: tokio::sync::Mutex<()>,
 }
 
@@ -114,6 +115,7 @@ pub async fn start(mut config: Config) -> Result<Running> {
         ssh_key: SshKey::load_or_create(&config.data_dir.join("ssh")).await?,
         started: Instant::now(),
         keys: Table::load(&store, &changes).await?,
+        aliases: Table::load(&store, &changes).await?,
         facts: Table::load(&store, &changes).await?,
         runs: Table::load(&store, &changes).await?,
         mine: Table::load(&store, &changes).await?,
@@ -136,11 +138,11 @@ pub async fn start(mut config: Config) -> Result<Running> {
     });
     server.revisions.keep(vms::revisions_in_use(&server)).await?;
 
+    vms::resume(&server).await?;
     let mut tasks = JoinSet::new();
     tasks.spawn(links::accept(server.clone(), endpoint.clone()));
     tasks.spawn(http::serve_public(server.clone(), public));
     tasks.spawn(http::serve_admin(server.clone(), admin));
-    vms::resume(&server);
     jobs::resume(&server).await?;
     log::info!(
         "listening on {} and {}, with the key {}",

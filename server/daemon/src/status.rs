@@ -57,9 +57,19 @@ fn machine(server: &Server, id: &NodeId) -> MachineStatus {
                 needs_rebuild(&declared.spec, &record.vm).into_iter().map(|change| change.field).collect();
             notes.extend((!fields.is_empty()).then(|| format!("needs a rebuild for: {}", fields.join(", "))));
         }
-        (None, Some(_)) => notes.push(format!("no longer declared; `fleetd destroy {id}` removes it")),
+        (None, Some(_)) => notes.push(format!(
+            "no longer declared; `fleetd destroy {id}` removes it, and `fleetd vm forget {id}` lets go of it"
+        )),
         (_, None) => {}
     }
+    let untidy =
+        record.iter().flat_map(|record| &record.progress).filter(|progress| progress.operation == Operation::Tidy);
+    notes.extend(
+        untidy.filter_map(|progress| Some(format!("its first-boot ISO is not removed: {}", progress.error.as_ref()?))),
+    );
+    notes.extend(
+        record.iter().filter_map(|record| Some(format!("its hypervisor warned: {}", record.vm.warning.as_ref()?))),
+    );
     let scraped = member.iter().flat_map(|member| {
         member.services.iter().filter(|service| service.is_scraped()).map(move |service| (member, service))
     });
@@ -97,11 +107,15 @@ impl Situation<'_> {
     /// An earlier problem hides the later ones that follow from it.
     fn stage(&self) -> (Stage, Option<String>) {
         let id = self.id;
-        if let Some(progress) = self.record.and_then(|record| record.progress.as_ref()) {
+        let matters = |progress: &&Progress| progress.operation != Operation::Tidy || progress.error.is_none();
+        if let Some(progress) = self.record.and_then(|record| record.progress.as_ref()).filter(matters) {
             return operation_stage(progress);
         }
         let awaited_since = self.record.and_then(|record| record.awaited_since);
+        let installs = self.key.is_none() && self.record.is_some_and(|record| record.vm.spec.installer.is_some());
+        let patience = if installs { limits::INSTALL_TIME } else { limits::CALL_HOME_TIME };
         match (self.key, awaited_since) {
+            _ if self.record.is_some_and(|record| record.stopped) => (Stage::Stopped, None),
             _ if self.record.is_some_and(|record| record.vm.spec.agentless) => (Stage::Ready, None),
             (Some(KeyState::Pending), _) => (Stage::WaitingForKey, None),
             (Some(KeyState::Accepted), _) if self.is_linked => match self.errors {
@@ -112,9 +126,9 @@ impl Situation<'_> {
             (Some(KeyState::Rejected), _) => {
                 (Stage::Refused, Some(format!("its key is rejected; `fleetd-key delete {id}` lets it ask again")))
             }
-            (_, Some(since)) if self.now <= since + limits::CALL_HOME_TIME => (Stage::Booting, Some(self.diagnosis())),
+            (_, Some(since)) if self.now <= since + patience => (Stage::Booting, Some(self.diagnosis())),
             (_, Some(_)) => {
-                let time = show_duration(limits::CALL_HOME_TIME);
+                let time = show_duration(patience);
                 (Stage::Failed, Some(format!("it did not call home within {time}: {}", self.diagnosis())))
             }
             (Some(KeyState::Accepted), None) => (Stage::Offline, None),
@@ -145,8 +159,8 @@ impl Situation<'_> {
 fn operation_stage(progress: &Progress) -> (Stage, Option<String>) {
     let stage = match (progress.operation, progress.step) {
         _ if progress.error.is_some() => Stage::Failed,
-        (Operation::Destroy, _) => Stage::Destroying,
-        (_, Step::Reserve | Step::Seed | Step::Clone) => Stage::Cloning,
+        (Operation::Destroy | Operation::Rebuild, _) => Stage::Destroying,
+        (_, Step::Image | Step::Reserve | Step::Seed | Step::Clone) => Stage::Cloning,
         _ => Stage::Configuring,
     };
     (stage, progress.error.clone())
@@ -161,13 +175,8 @@ mod tests {
     #[test]
     fn a_vm_that_stays_silent_gets_a_diagnosis() {
         let (id, started): (NodeId, _) = ("a".parse().unwrap(), Timestamp::UNIX_EPOCH);
-        let record = VmRecord {
-            vm: Vm::new(id.clone(), VmSpec::default()),
-            revision: 1,
-            progress: None,
-            prepared: true,
-            awaited_since: Some(started),
-        };
+        let record =
+            VmRecord { awaited_since: Some(started), ..VmRecord::new(Vm::new(id.clone(), VmSpec::default()), 1, None) };
         let stage = |waited, has_downloaded| {
             let (record, now) = (Some(&record), started + waited);
             Situation {

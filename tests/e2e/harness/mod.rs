@@ -283,7 +283,8 @@ impl TestFleet {
             .args(arguments)
             .current_dir(self.path("fleet"))
             .env("FLEETD_SERVER", self.path("socket"))
-            .env_remove("FLEETD_DIR");
+            .env_remove("FLEETD_DIR")
+            .env_remove("SUDO_USER");
         command.env("XDG_STATE_HOME", self.path("state")).env("XDG_RUNTIME_DIR", self.folder.path());
         command
     }

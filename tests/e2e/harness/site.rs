@@ -41,12 +41,57 @@ networks:
 profiles:
   debian: {{template: debian-12, network: lan}}
   auto: {{extends: debian, accept: auto}}
+  bare: {{extends: debian, agent: false}}
 ",
             snippets.display()
         );
         fleet.write("fleet.yaml", text);
         fleet.set_secret("pve-token", &format!("{TOKEN}\n"));
         Self { proxmox, fleet }
+    }
+
+    pub fn without_snippets(self) -> Self {
+        self.fleet.edit("fleet.yaml", "snippets: {", "# {");
+        self
+    }
+
+    pub fn fleet_file(&self) -> String {
+        super::read(&self.fleet.path("fleet/fleet.yaml"))
+    }
+
+    /// A running VM, as an administrator might have made it.
+    pub fn make_by_hand(&self, vmid: u32, name: &str) {
+        let config = [
+            ("name", name),
+            ("description", "Ask Sam"),
+            ("agent", "1"),
+            ("cores", "2"),
+            ("memory", "1536"),
+            ("onboot", "1"),
+            ("tags", "prod;Legacy"),
+            ("boot", "order=scsi0"),
+            ("scsi0", &format!("local-lvm:vm-{vmid}-disk-0,size=2252M")),
+            ("scsi1", &format!("local-lvm:vm-{vmid}-disk-1,size=2G")),
+            ("net0", &format!("e1000=BC:24:11:00:00:{:02X},bridge=br0", vmid % 256)),
+            ("net1", &format!("virtio=BC:24:11:00:01:{:02X},bridge=br1,tag=20", vmid % 256)),
+            ("ipconfig0", &format!("ip=192.0.2.{}/24,gw=192.0.2.1", vmid % 256)),
+            ("smbios1", &format!("uuid=00000000-0000-4000-7000-{vmid:012}")),
+        ];
+        let mut vm = Vm::new("pve-01", &config);
+        vm.running = true;
+        self.proxmox.with(|cluster| cluster.vms.insert(vmid, vm));
+    }
+
+    /// The plan is empty, and applying it writes nothing.
+    pub fn is_quiet(&self) {
+        self.writes();
+        self.fleet.ok(&["plan", "--check"]).says("No changes.");
+        self.fleet.ok(&["apply", "--reboot"]);
+        assert_eq!(self.writes(), [""; 0]);
+    }
+
+    pub fn volumes(&self) -> Vec<String> {
+        self.proxmox.with(|cluster| cluster.volumes())
     }
 
     /// Each line is one entry of `vms:`.
@@ -81,19 +126,29 @@ struct ProcessGuests {
     running: Mutex<HashMap<u32, Agent>>,
 }
 
+impl ProcessGuests {
+    /// `script` has the installer's variables, if the machine is to get an agent now.
+    fn run_agent(&self, vmid: u32, script: &str) {
+        let value = |name: &str| {
+            Some(script.split_once(&format!("FLEETD_{name}="))?.1.split_whitespace().next()?.trim_matches('\''))
+        };
+        let settings = value("ID").map(|id| json!({"id": id, "server": value("SERVERS"), "server-key": value("SERVER_KEY"), "token": value("TOKEN")}));
+        let root = self.folder.join(vmid.to_string());
+        if settings.is_some() || root.exists() {
+            self.running.lock().unwrap().insert(vmid, Agent::start(root, settings));
+        }
+    }
+}
+
 impl Guests for ProcessGuests {
     fn start(&self, boot: &Boot) -> Result<(), String> {
-        let user_data = boot.seed.as_ref().map_or("", |seed| &seed.user_data);
-        let variable =
-            |name: &str| user_data.lines().find_map(|line| line.trim().strip_prefix(&format!("FLEETD_{name}=")));
-        if let Some(id) = variable("ID") {
-            let settings = json!({"id": id, "server": variable("SERVERS"), "server-key": variable("SERVER_KEY"), "token": variable("TOKEN")});
-            self.running
-                .lock()
-                .unwrap()
-                .insert(boot.vmid, Agent::start(self.folder.join(boot.vmid.to_string()), Some(settings)));
-        }
+        self.run_agent(boot.vmid, boot.seed.as_ref().map_or("", |seed| &seed.user_data));
         Ok(())
+    }
+
+    fn exec(&self, vmid: u32, _command: &[String], script: &str) -> (i32, String) {
+        self.run_agent(vmid, script);
+        (0, String::new())
     }
 
     fn stop(&self, vmid: u32, _gracefully: bool) {

@@ -68,7 +68,6 @@ pub fn run(context: &Context, command: Command) -> Result<()> {
 }
 
 /// Gives a VM's declaration another name.
-#[allow(dead_code)]
 pub fn rename(context: &Context, from: &str, to: &str) -> Result<Edit> {
     let files = Files::read(context)?;
     files.refuse_taken(to)?;
@@ -78,7 +77,6 @@ pub fn rename(context: &Context, from: &str, to: &str) -> Result<Edit> {
 }
 
 /// Adds a line for each section, name and fields to `file`, which need not exist. Text in them is taken literally.
-#[allow(dead_code)]
 pub fn add_all(context: &Context, file: &str, entries: &[(&str, String, Value)]) -> Result<Edit> {
     let files = Files::read(context)?;
     for (section, name, _) in entries {

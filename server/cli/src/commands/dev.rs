@@ -86,7 +86,8 @@ async fn bring_up(context: &Context, client: &Client, accept: bool) -> Result<()
     let rollout = apply::send_directory(context, client, apply::Scope::default()).await?;
     let plan: Plan = client.post("/v1/plan", &rollout).await?;
     progress(&output::plan::text(&plan));
-    let published: Published = client.post("/v1/apply", &ApplyRequest { rollout, plan: plan.digest }).await?;
+    let published: Published =
+        client.post("/v1/apply", &ApplyRequest { rollout, plan: plan.digest, destroy: Vec::new() }).await?;
     let mut follower = Follower::new(client, published.machines);
     loop {
         let machines = follower.next(|_| true).await?;

@@ -67,6 +67,10 @@ impl Opener {
     }
 }
 
+pub(super) async fn set(context: &Context, name: &str) -> Result<()> {
+    run(context, Args { command: Command::Set { name: name.into() }, yes: false }).await
+}
+
 pub async fn run(context: &Context, Args { command, yes }: Args) -> Result<()> {
     let path = context.fleet_root()?.join(SECRETS_FILE);
     let source = Source::read(&path, limits::TEXT)?.unwrap_or_else(|| Source::new(SECRETS_FILE, NEW_FILE));

@@ -1,25 +1,59 @@
 //! `fleetd status`.
 
 use anyhow::Result;
-use fleetd_daemon::api::{MachineStatus, Stage, Status, VmInfo};
+use fleetd_daemon::api::{MachineStatus, SiteQuery, Stage, Status, Unmanaged, VmInfo};
+use fleetd_provision::plan::Stranger;
 use fleetd_shared::text::counted;
 
 use crate::Context;
 use crate::client::escape;
 use crate::output::stages::{describe, run_text};
-use crate::output::{ago, indent, table, word};
+use crate::output::{Format, ago, data, indent, table, word};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A glob, or a compound target like 'T@web and not db-*' [default: every machine]
     target: Option<String>,
+    /// Only the VMs that fleetd does not manage
+    #[arg(long, conflicts_with = "target")]
+    unmanaged: bool,
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
-    let query = args.target.map(|target| format!("?target={}", escape(&target))).unwrap_or_default();
-    let status: Status = context.client()?.get(&format!("/v1/status{query}")).await?;
+    let client = context.client()?;
+    let strangers = async || client.post::<Vec<Unmanaged>>("/v1/unmanaged", &SiteQuery::default()).await;
+    if args.unmanaged {
+        context.out.print(&strangers().await?, |sites| unmanaged(sites).unwrap_or("Every VM is managed.".into()));
+        return Ok(());
+    }
+    let query = args.target.as_ref().map(|target| format!("?target={}", escape(target))).unwrap_or_default();
+    let status: Status = client.get(&format!("/v1/status{query}")).await?;
     context.out.print(&status.machines, |machines| text(machines));
+    if args.target.is_none()
+        && context.out != Format::Json
+        && let Some(listing) = unmanaged(&strangers().await?)
+    {
+        data(&format!("\n{listing}"));
+    }
     Ok(())
+}
+
+pub(super) fn unmanaged(sites: &[Unmanaged]) -> Option<String> {
+    let row = |site: &str, vm: &Stranger| {
+        [
+            vm.name.clone().unwrap_or_default(),
+            site.into(),
+            vm.node.clone(),
+            vm.vmid.map(|vmid| vmid.to_string()).unwrap_or_default(),
+        ]
+    };
+    let rows: Vec<_> = sites.iter().flat_map(|site| site.vms.iter().map(|vm| row(&site.site, &vm.stranger))).collect();
+    let listing = (!rows.is_empty())
+        .then(|| table(["UNMANAGED", "SITE", "NODE", "VMID"], rows) + "`fleetd import NAME` adopts one.\n");
+    let errors = sites
+        .iter()
+        .filter_map(|site| Some(format!("The site {} is not listed: {}\n", site.site, site.error.as_ref()?)));
+    Some(listing.into_iter().chain(errors).collect::<String>()).filter(|text| !text.is_empty())
 }
 
 /// Like `pve/pve-01/100`.

@@ -13,12 +13,13 @@ pub fn text(plan: &Plan) -> String {
         plan.vms.iter().filter(|vm| vm.operation.is_some() || vm.note.is_some() || !vm.changes.is_empty()).map(vm);
     let states =
         plan.states.iter().filter(|(_, outcome)| !is_quiet(outcome)).map(|(id, states)| outcome::text(id, states));
-    vms.chain(states).chain([summary(plan)]).collect::<Vec<_>>().join("\n")
+    let networks = plan.networks.iter().map(|network| format!("+ network {} on {}", network.name, network.site));
+    networks.chain(vms).chain(states).chain([summary(plan)]).collect::<Vec<_>>().join("\n")
 }
 
 /// Whether applying would do nothing, as far as can be seen.
 pub fn is_empty(plan: &Plan) -> bool {
-    plan.vms.iter().all(|vm| vm.operation.is_none()) && plan.states.values().all(is_quiet)
+    plan.networks.is_empty() && plan.vms.iter().all(|vm| vm.operation.is_none()) && plan.states.values().all(is_quiet)
 }
 
 fn is_quiet(outcome: &Outcome) -> bool {
@@ -28,6 +29,11 @@ fn is_quiet(outcome: &Outcome) -> bool {
 fn vm(plan: &VmPlan) -> String {
     let (mark, what) = match plan.operation {
         Some(Operation::Create) => ("+", "create"),
+        Some(Operation::Import) => ("+", "import"),
+        Some(Operation::Rebuild) if !plan.is_destructive() => ("+", "create"),
+        Some(Operation::Rebuild) => ("±", "rebuild"),
+        Some(Operation::Destroy) => ("-", "destroy"),
+        Some(Operation::Reboot) => ("~", "change and restart"),
         Some(_) => ("~", "change"),
         None if plan.unknown => ("?", "unknown"),
         None => ("!", "left as it is"),
@@ -35,8 +41,8 @@ fn vm(plan: &VmPlan) -> String {
     let change = |Change { field, from, to, impact }: &Change| {
         let from = from.as_ref().map(|from| format!("{from} → ")).unwrap_or_default();
         let label = match impact {
-            Impact::Live if plan.operation == Some(Operation::Create) => String::new(),
-            Impact::NeedsRebuild => "  (needs rebuild: destroy the VM and apply again)".into(),
+            Impact::Live if matches!(plan.operation, Some(Operation::Create | Operation::Rebuild)) => String::new(),
+            Impact::NeedsRebuild => format!("  (needs rebuild: `fleetd vm rebuild {}`)", plan.id),
             impact => format!("  ({})", word(impact)),
         };
         format!("{field:<9} {from}{to}{label}")
@@ -53,7 +59,17 @@ fn summary(plan: &Plan) -> String {
     let unseen = plan.states.values().filter(|outcome| !matches!(outcome, Outcome::States(_))).count();
     let parts = [
         (vms(Operation::Create), "VM", "to create"),
+        (plan.networks.len(), "network", "to create"),
+        (vms(Operation::Import), "VM", "to import"),
         (vms(Operation::Update), "VM", "to change"),
+        (vms(Operation::Reboot), "VM", "to restart"),
+        (vms(Operation::Rebuild), "VM", "to make again"),
+        (vms(Operation::Destroy), "VM", "to destroy"),
+        (
+            plan.vms.iter().filter(|vm| vm.changes.iter().any(|change| change.impact == Impact::NeedsRebuild)).count(),
+            "VM",
+            "left for a rebuild",
+        ),
         (plan.vms.iter().filter(|vm| vm.unknown).count(), "VM", "unknown"),
         (results().filter(|result| result.result.is_none()).count(), "state", "to change"),
         (results().filter(|result| StateResult::failed(result)).count(), "state", "failing"),

@@ -3,6 +3,7 @@
 mod offline;
 mod samples;
 
+use fleetd_provision::first_boot::password_secrets;
 use fleetd_provision::fleet::Site;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::NodeId;
@@ -80,13 +81,27 @@ impl Findings {
         }
     }
 
-    /// Checks that each site's credentials can be had.
+    /// Checks that the secrets which hold users' passwords exist.
+    pub fn passwords(&mut self, revision: &Revision) {
+        let vms = revision.fleet.machines.values().filter_map(|machine| machine.vm.as_ref());
+        for vm in vms {
+            let missing = password_secrets(&vm.spec.cloud_config)
+                .into_iter()
+                .filter_map(|name| revision.vault.reveal(&name).err());
+            missing.for_each(|message| self.add(vm.place_of("users").explain(&message), None));
+        }
+    }
+
+    /// Checks that each site is declared well, and that its credentials can be had.
     pub fn sites(&mut self, revision: &Revision) {
         for site in revision.fleet.sites.values() {
+            if let Site::Broken(mistake) = site {
+                self.add(mistake.clone(), None);
+            }
             let Site::Proxmox(site) = site else { continue };
             if !site.token.is_reference {
                 let in_the_clear = site.token.explain(
-                    "the token is in the clear; run `fleetd secret set pve-token`, and write `!secret pve-token`",
+                    "this credential is in the clear; run `fleetd secret set pve-token`, and write `!secret pve-token`",
                 );
                 self.add(in_the_clear.into_warning(), None);
             } else if let Err(message) = revision.vault.reveal(site.token.text.expose()) {

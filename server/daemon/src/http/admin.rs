@@ -1,5 +1,6 @@
 //! The API on the Unix socket. Whoever can open that socket may do all of this.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,9 +11,11 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
+use fleetd_provision::providers::Examination;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::job::JobId;
 use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
 use fleetd_shared::secret::Secret;
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
@@ -21,7 +24,7 @@ use tokio::task::block_in_place;
 use super::{Author, history, public};
 use crate::api::{
     ApplyRequest, CallRequest, DestroyRequest, Info, JobInfo, JoinRequest, Joining, KeyChange, KeyChanged, Plan,
-    Published, Rollout, Sealed, Status, Stored, TokenInfo, TokenRequest, VmInfo,
+    Published, Rollout, Sealed, SiteQuery, Status, Stored, TokenInfo, TokenRequest, Unmanaged, VmInfo, VmOrder,
 };
 use crate::error::{Error, Result};
 use crate::revision::Manifest;
@@ -53,6 +56,15 @@ pub(super) fn routes() -> Router<Arc<Server>> {
         .route("/v1/publish", post(publish))
         .route("/v1/apply", post(apply))
         .route("/v1/destroy", post(destroy))
+        .route("/v1/vms/{id}", post(order_vm))
+        .route(
+            "/v1/vms/{id}/addresses",
+            get(async |State(server): Shared, Path(id): Path<NodeId>| {
+                vms::orders::addresses(&server, &id).await.map(Json)
+            }),
+        )
+        .route("/v1/unmanaged", post(unmanaged))
+        .route("/v1/doctor", post(doctor))
         .route("/v1/call", post(call))
         .route("/v1/jobs", get(async |State(server): Shared| Json(server.jobs.list())))
         .route(
@@ -170,7 +182,24 @@ async fn destroy(
     Extension(Author(author)): Extension<Author>,
     Json(request): Json<DestroyRequest>,
 ) -> Answer<Vec<VmInfo>> {
-    to_the_end(vms::destroy(server, request, author)).await
+    to_the_end(vms::orders::destroy(server, request, author)).await
+}
+
+async fn order_vm(
+    State(server): Shared,
+    Extension(Author(author)): Extension<Author>,
+    Path(id): Path<NodeId>,
+    Json(order): Json<VmOrder>,
+) -> Answer<VmInfo> {
+    to_the_end(vms::orders::order(server, id, order, author)).await
+}
+
+async fn unmanaged(State(server): Shared, Json(query): Json<SiteQuery>) -> Answer<Vec<Unmanaged>> {
+    vms::strangers::list(&server, query).await.map(Json)
+}
+
+async fn doctor(State(server): Shared, Json(query): Json<SiteQuery>) -> Answer<BTreeMap<String, Examination>> {
+    vms::doctor::examine(&server, query).await.map(Json)
 }
 
 async fn cancel_job(State(server): Shared, Path(id): Path<JobId>) -> Answer<JobInfo> {

@@ -12,10 +12,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use axum::extract::Request;
 use axum::http::StatusCode;
+use axum::middleware::map_request;
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use fleetd_shared::limits;
+use fleetd_shared::text::abridge;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -25,6 +28,7 @@ use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 
 use crate::api::Failure;
+use crate::api::SUDO_USER_HEADER;
 use crate::error::Error;
 use crate::server::Server;
 use crate::shares::{Share, Shares};
@@ -65,7 +69,20 @@ pub(crate) async fn serve_admin(server: Arc<Server>, listener: UnixListener) {
         let uid = Uid::from_raw(stream.peer_cred()?.uid());
         Ok((stream, Author(User::from_uid(uid).ok().flatten().map_or_else(|| format!("uid {uid}"), |user| user.name))))
     };
-    serve(admin::routes().with_state(server), ADMIN_CONNECTION_TIME, accept).await;
+    serve(admin::routes().layer(map_request(name_sudoer)).with_state(server), ADMIN_CONNECTION_TIME, accept).await;
+}
+
+/// Operators who share an account through sudo are told apart by their word, beside what the socket proves.
+async fn name_sudoer(mut request: Request) -> Request {
+    let claimed = request
+        .headers()
+        .get(SUDO_USER_HEADER)
+        .and_then(|name| name.to_str().ok())
+        .map(|name| abridge(name, 32).to_string());
+    if let Some((Author(author), sudoer)) = request.extensions_mut().get_mut().zip(claimed) {
+        *author = format!("{sudoer} (as {author})");
+    }
+    request
 }
 
 pub(crate) async fn serve_public(server: Arc<Server>, listener: TcpListener) {

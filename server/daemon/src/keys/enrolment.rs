@@ -17,6 +17,8 @@ use crate::api::KeyState::{self, Accepted, Denied, Pending, Rejected, Revoked};
 pub(crate) struct Enrolment {
     pub keys: Vec<Key>,
     pub token: Option<Token>,
+    /// Set when an accepted key was retired with its machine.
+    pub has_heir: bool,
 }
 
 impl Record for Enrolment {
@@ -143,6 +145,7 @@ impl Enrolment {
     /// The machine behind this id is gone or is being replaced.
     pub fn retire(&mut self) {
         self.token = None;
+        self.has_heir = self.is_accepted() || (self.has_heir && self.keys.iter().all(|key| key.state == Revoked));
         self.keys.iter_mut().filter(|key| key.state == Accepted || key.proven).for_each(|key| key.state = Revoked);
     }
 }
@@ -170,6 +173,7 @@ mod tests {
 
     fn invited(auto_accept: bool) -> Enrolment {
         Enrolment {
+            has_heir: false,
             keys: Vec::new(),
             token: Some(Token { digest: Digest::of("t"), expires: Some(at(100)), auto_accept }),
         }

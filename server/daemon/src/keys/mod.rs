@@ -1,8 +1,10 @@
 //! Keys and enrolment tokens: decisions are stored first, and then the links are told.
 
+mod alias;
 mod enrolment;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fleetd_provision::first_boot::Invitation;
 use fleetd_shared::address::HostPort;
@@ -12,6 +14,7 @@ use fleetd_shared::secret::Secret;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 
+pub(crate) use self::alias::{Alias, known_as, rename};
 use self::enrolment::Token;
 pub(crate) use self::enrolment::{Enrolment, Knock};
 use crate::api::{JoinRequest, Joining, KeyChange, KeyChanged, KeyInfo, KeyState};
@@ -83,7 +86,10 @@ pub(crate) async fn change(
 ) -> Vec<KeyChanged> {
     let changes = keys.into_iter().map(|(id, fingerprint)| async move {
         let needs_proof = !vouched && is_declared_vm(server, &id);
-        let changed = update(server, &id, |enrolment| enrolment.change(action, fingerprint, needs_proof)).await;
+        let decide = |enrolment: &mut Enrolment| {
+            enrolment.change(action, fingerprint, needs_proof).inspect(|()| enrolment.has_heir = false)
+        };
+        let changed = update(server, &id, decide).await;
         let error = changed.map_or_else(|error| Some(error.to_string()), |refusal| refusal.err().map(String::from));
         if error.is_none() {
             log::info!("{author}: {action:?} the key {fingerprint} of {id}");
@@ -151,8 +157,8 @@ pub(crate) async fn invite_vm(
 }
 
 /// A token's life starts at power-on.
-pub(crate) async fn start_token(server: &Server, id: &NodeId) -> Result<()> {
-    let expires = Timestamp::now() + limits::TOKEN_LIFE;
+pub(crate) async fn start_token(server: &Server, id: &NodeId, life: Duration) -> Result<()> {
+    let expires = Timestamp::now() + life;
     update(server, id, |enrolment| enrolment.token.iter_mut().for_each(|token| token.expires = Some(expires))).await
 }
 

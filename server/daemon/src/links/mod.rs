@@ -94,6 +94,14 @@ impl Links {
         }
     }
 
+    /// For a machine that is known to be off, or to have another name now. An agent that still runs dials again.
+    pub fn close(&self, id: &NodeId) {
+        for link in lock(&self.by_id).get(id).into_iter().flatten() {
+            link.ready.store(false, SeqCst);
+            Farewell::Broken.close(&link.connection);
+        }
+    }
+
     /// A machine that rebooted comes back before its old link has timed out, so the newer link wins.
     fn add(&self, link: &Arc<Link>) {
         let mut by_id = lock(&self.by_id);

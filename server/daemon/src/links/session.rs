@@ -58,6 +58,7 @@ async fn greet(server: Arc<Server>, incoming: Incoming) -> Result<(Session, Send
     let (send, mut receive) = connection.accept_bi().await?;
     let Hello { id, token, version, boot, address } = wire::receive(&mut receive, limits::STRANGER_FRAME).await?;
 
+    let id = keys::known_as(&server, key, id);
     let from = connection.remote_address().ip().to_canonical();
     let knock = Knock { fingerprint: key, token: token.map(|token| token.digest()), from, now: Timestamp::now() };
     let state = keys::knock(&server, &id, knock)

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use fleetd_provision::fleet::Site;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
@@ -95,7 +96,10 @@ impl Revisions {
 
     /// The newest revision in use that declares a site, and so has its current credentials.
     pub fn with_site(&self, site: &str) -> Option<Arc<Revision>> {
-        lock(&self.in_use).values().rfind(|revision| revision.fleet.sites.contains_key(site)).cloned()
+        lock(&self.in_use)
+            .values()
+            .rfind(|revision| revision.fleet.sites.get(site).is_some_and(|site| !matches!(site, Site::Broken(_))))
+            .cloned()
     }
 
     pub fn newest(&self) -> Option<RevisionInfo> {

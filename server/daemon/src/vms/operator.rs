@@ -5,15 +5,18 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use fleetd_provision::providers::{Provider, ProviderError, StepInput};
-use fleetd_provision::vm::{Operation, Step, Vm};
+use fleetd_provision::first_boot::{self, Invitation};
+use fleetd_provision::providers::{ProviderError, StepInput};
+use fleetd_provision::vm::{Operation, Power, Step, Vm};
 use fleetd_shared::digest::random_fraction;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::sync::lock;
+use fleetd_sls::Secrets;
 use jiff::Timestamp;
 use tokio::sync::Semaphore;
 
+use super::turns::Turns;
 use super::{Progress, VmRecord, sites};
 use crate::error::{Error, Result};
 use crate::keys;
@@ -27,14 +30,27 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 #[derive(Default)]
 pub(crate) struct Operator {
     busy: Mutex<HashSet<NodeId>>,
-    slots: Mutex<HashMap<String, Arc<Semaphore>>>,
-    /// Held from choosing a vmid until it is recorded.
-    reserving: tokio::sync::Mutex<()>,
+    sites: Mutex<HashMap<String, Arc<SiteLimits>>>,
+    pub(super) turns: Turns,
     /// VMs that have fetched the agent, for the diagnosis of one that then stays silent.
     downloaded: Mutex<HashSet<NodeId>>,
 }
 
+struct SiteLimits {
+    operations: Semaphore,
+    /// Held while a template is built, and from choosing a vmid until it is recorded.
+    choosing: tokio::sync::Mutex<()>,
+}
+
 impl Operator {
+    fn limits_of(&self, site: &str) -> Arc<SiteLimits> {
+        let new = || SiteLimits {
+            operations: Semaphore::new(limits::OPERATIONS_PER_SITE),
+            choosing: tokio::sync::Mutex::default(),
+        };
+        lock(&self.sites).entry(site.into()).or_insert_with(|| Arc::new(new())).clone()
+    }
+
     pub fn note_download(&self, server: &Server, from: IpAddr) {
         let vms = server.vms.all().into_iter().filter(|(_, record)| record.vm.spec.address() == Some(from));
         lock(&self.downloaded).extend(vms.map(|(id, _)| id));
@@ -57,14 +73,11 @@ pub(super) fn wake(server: &Arc<Server>, id: &NodeId) {
     if !lock(&server.operator.busy).insert(id.clone()) {
         return;
     }
-    let slots = lock(&server.operator.slots)
-        .entry(record.vm.spec.site.clone())
-        .or_insert_with(|| Arc::new(Semaphore::new(limits::OPERATIONS_PER_SITE)))
-        .clone();
+    let site = server.operator.limits_of(&record.vm.spec.site);
     let (server, id) = (server.clone(), id.clone());
     tokio::spawn(async move {
-        let slot = slots.acquire().await;
-        if let Err(error) = operate(&server, &id).await {
+        let slot = site.operations.acquire().await;
+        if let Err(error) = operate(&server, &id, &site).await {
             const STORE_PAUSE: Duration = Duration::from_secs(30);
             log::error!("the operation on {id} must wait: {error}");
             tokio::time::sleep(STORE_PAUSE).await;
@@ -77,21 +90,16 @@ pub(super) fn wake(server: &Arc<Server>, id: &NodeId) {
 }
 
 /// Fails only if the store does.
-async fn operate(server: &Server, id: &NodeId) -> Result<()> {
+async fn operate(server: &Server, id: &NodeId, site: &SiteLimits) -> Result<()> {
     let (mut failures, mut ids_lost) = (0, 0);
     while let Some((record, progress)) = pending(server, id) {
         let reserving =
-            if progress.step == Step::Reserve { Some(server.operator.reserving.lock().await) } else { None };
+            if matches!(progress.step, Step::Image | Step::Reserve) { Some(site.choosing.lock().await) } else { None };
         let mut vm = record.vm.clone();
-        let steps = progress.operation.steps();
         let next = match take(server, &mut vm, &progress).await? {
             Ok(()) => {
                 failures = 0;
-                steps
-                    .iter()
-                    .skip_while(|step| **step != progress.step)
-                    .nth(1)
-                    .map(|step| Progress { step: *step, ..progress.clone() })
+                progress.next()
             }
             Err(ProviderError::Transient(reason)) if failures < RETRIES => {
                 log::info!("{id}: trying again after: {reason}");
@@ -105,14 +113,12 @@ async fn operate(server: &Server, id: &NodeId) -> Result<()> {
                 (vm.vmid, vm.uuid) = (None, None);
                 Some(Progress { step: Step::Reserve, ..progress.clone() })
             }
-            // The VM is gone and its token is spent. A node that was retired must not keep its name taken for ever.
-            Err(error) if progress.step == Step::Unseed => {
-                log::warn!("{id} is destroyed, but remove its snippets {}-* by hand: {error}", vm.instance);
-                None
-            }
             Err(error) => {
                 log::warn!("{id}: {error}");
-                Some(Progress { error: Some(error.to_string()), ..progress.clone() })
+                let way_out =
+                    format!("; the VM is gone, and `fleetd vm forget {id}` leaves its first-boot data where it is");
+                let error = format!("{error}{}", if progress.step == Step::Unseed { &way_out } else { "" });
+                Some(Progress { error: Some(error), ..progress.clone() })
             }
         };
         advance(server, vm, &progress, next).await?;
@@ -120,22 +126,40 @@ async fn operate(server: &Server, id: &NodeId) -> Result<()> {
     Ok(())
 }
 
-/// What the step learned is always kept. The progress is not, if `destroy` has replaced the operation meanwhile.
+/// What the step learned is always kept. The progress is not, if another operation has replaced it meanwhile.
 async fn advance(server: &Server, vm: Vm, taken: &Progress, next: Option<Progress>) -> Result<()> {
     let id = vm.id.clone();
-    if next.is_none() && taken.operation == Operation::Destroy {
-        keys::forget(server, &id).await?;
-        lock(&server.operator.downloaded).remove(&id);
-        return Ok(server.vms.remove(&id).await?);
+    let is_done = next
+        .as_ref()
+        .is_none_or(|next| next.error.is_none() && (next.step != Step::Reserve || taken.step == Step::Image));
+    let power = taken.wanted(&vm.spec).power.filter(|_| is_done && taken.step == Step::Power);
+    if is_done && (taken.step == Step::Stop || power == Some(Power::Stopped)) {
+        server.links.close(&id);
     }
-    let is_awaited = next.is_none() && !vm.spec.agentless && server.links.ready(&id).is_none();
+    if next.is_none() && taken.step == Step::Unseed {
+        lock(&server.operator.downloaded).remove(&id);
+        if taken.successor.is_none() {
+            keys::forget(server, &id).await?;
+            return Ok(server.vms.remove(&id).await?);
+        }
+    }
+    let is_linked = server.links.ready(&id).is_some();
     let update = |record: &mut VmRecord| {
         record.vm = vm;
-        record.prepared |=
-            taken.step == Step::Prepare && next.as_ref().is_some_and(|next| next.step == Step::Configure);
-        if record.progress.as_ref() == Some(taken) {
-            record.progress = next;
-            record.awaited_since = if is_awaited { Some(Timestamp::now()) } else { record.awaited_since };
+        record.prepared |= is_done && matches!(taken.step, Step::Prepare | Step::Mark);
+        record.stopped = power.map_or(record.stopped, |power| power == Power::Stopped);
+        match (&taken.successor, next) {
+            _ if record.progress.as_ref() != Some(taken) => {}
+            (Some(spec), None) => *record = record.succeeded_by((**spec).clone(), &taken.author),
+            (None, None) if taken.operation != Operation::Tidy => {
+                record.progress = None;
+                record.awaited_since =
+                    (!record.vm.spec.agentless && !record.stopped && !is_linked).then(Timestamp::now);
+                if is_linked {
+                    record.tidy();
+                }
+            }
+            (_, next) => record.progress = next,
         }
     };
     Ok(server.vms.update(&id, |slot| slot.as_mut().map(update)).await.map(drop)?)
@@ -143,24 +167,40 @@ async fn advance(server: &Server, vm: Vm, taken: &Progress, next: Option<Progres
 
 /// The outer error is the store's.
 async fn take(server: &Server, vm: &mut Vm, progress: &Progress) -> Result<Result<(), ProviderError>, Error> {
-    let (revision, provider) = match provider_of(server, &vm.spec.site) {
+    let (revision, provider) = match sites::current(server, &vm.spec.site) {
         Ok(found) => found,
         Err(message) => return Ok(Err(ProviderError::Failed(message))),
     };
-    let mut input = StepInput { dropped_tags: progress.dropped_tags.clone(), ..StepInput::default() };
+    let mut input =
+        StepInput { wanted: progress.wanted(&vm.spec), dropped: progress.dropped.clone(), ..StepInput::default() };
     match progress.step {
-        Step::Reserve => {
+        Step::Image | Step::Reserve => {
             let others =
                 server.vms.all().into_iter().filter(|(id, record)| *id != vm.id && record.vm.spec.site == vm.spec.site);
             let declared = revision.fleet.machines.values().filter_map(|machine| machine.vm.as_ref()?.spec.vmid);
             input.reserved = others.filter_map(|(_, record)| record.vm.vmid).chain(declared).collect();
+            let local = vm.spec.image.iter().chain(&vm.spec.installer).find(|image| image.url.is_none());
+            input.image_file =
+                local.and_then(|image| image.checksum.parse().ok()).map(|digest| server.blobs.path(digest));
         }
-        Step::Seed if !vm.spec.agentless => {
-            let declared = &revision.fleet.settings.servers;
-            let servers = if declared.is_empty() { &vec![server.config.listen.into()] } else { declared };
-            input.invitation = Some(keys::invite_vm(server, &vm.id, servers, vm.spec.auto_accept).await?);
+        Step::Seed => {
+            input.invitation = invite(server, &revision, vm).await?;
+            let uses_iso = revision.fleet.sites[&vm.spec.site].uses_iso();
+            match first_boot::user_data(&vm.spec.cloud_config, input.invitation.as_ref(), uses_iso, |name| {
+                revision.vault.reveal(name)
+            }) {
+                Ok(user_data) => input.user_data = user_data,
+                Err(message) => return Ok(Err(ProviderError::Failed(message))),
+            }
         }
-        Step::Start => keys::start_token(server, &vm.id).await?,
+        Step::InstallAgent if !server.is_accepted(&vm.id) => {
+            input.invitation = invite(server, &revision, vm).await?;
+            keys::start_token(server, &vm.id, limits::TOKEN_LIFE).await?;
+        }
+        Step::Power if input.wanted.power == Some(Power::Running) => {
+            let life = if vm.spec.installer.is_some() { limits::INSTALL_TIME } else { limits::TOKEN_LIFE };
+            keys::start_token(server, &vm.id, life).await?;
+        }
         // Not before it has stopped: a VM that turns out to be protected must keep its key.
         Step::Remove => keys::retire(server, &vm.id).await?,
         _ => {}
@@ -168,9 +208,13 @@ async fn take(server: &Server, vm: &mut Vm, progress: &Progress) -> Result<Resul
     Ok(provider.take(progress.step, vm, &input).await)
 }
 
-fn provider_of(server: &Server, site: &str) -> Result<(Arc<Revision>, Arc<dyn Provider>), String> {
-    let revision = server.revisions.with_site(site).ok_or_else(|| format!("no revision declares the site {site}"))?;
-    let provider =
-        sites::provider(server, &revision, &revision.fleet.sites[site]).map_err(|mistake| mistake.one_line())?;
-    Ok((revision, provider))
+async fn invite(server: &Server, revision: &Revision, vm: &Vm) -> Result<Option<Invitation>> {
+    if vm.spec.agentless {
+        return Ok(None);
+    }
+    let declared = &revision.fleet.settings.servers;
+    let servers = if declared.is_empty() { &vec![server.config.listen.into()] } else { declared };
+    // An operator who has rebuilt a machine that they had accepted has vouched for its successor.
+    let replaces_a_key = server.keys.get(&vm.id).is_some_and(|enrolment| enrolment.has_heir);
+    keys::invite_vm(server, &vm.id, servers, vm.spec.auto_accept || vm.spec.imported || replaces_a_key).await.map(Some)
 }

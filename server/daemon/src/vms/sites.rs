@@ -4,17 +4,49 @@ use std::io::Read;
 use std::sync::Arc;
 
 use fleetd_provision::fleet::{ProxmoxSite, Site, Trust};
-use fleetd_provision::providers::proxmox::{ApiToken, Proxmox, Roots};
+use fleetd_provision::providers::libvirt::Libvirt;
+use fleetd_provision::providers::proxmox::{ApiToken, Login, Proxmox, Roots};
 use fleetd_provision::providers::{Provider, ProviderError, Setting};
 use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::text::did_you_mean;
 use fleetd_shared::{fs, limits};
 use fleetd_sls::Secrets;
 
+use crate::api::SiteQuery;
+use crate::error::{Error, Result};
 use crate::revision::Revision;
 use crate::server::Server;
 
+/// The site as the newest revision in use has it.
+pub(super) fn current(server: &Server, site: &str) -> Result<(Arc<Revision>, Arc<dyn Provider>), String> {
+    let revision = server.revisions.with_site(site).ok_or_else(|| format!("no revision declares the site {site}"))?;
+    let provider = provider(server, &revision, &revision.fleet.sites[site]).map_err(|mistake| mistake.one_line())?;
+    Ok((revision, provider))
+}
+
+pub(super) async fn revision_for(server: &Server, query: &SiteQuery) -> Result<Option<Arc<Revision>>> {
+    let revision = match query.snapshot {
+        Some(snapshot) => Some(server.revisions.open(snapshot).await?),
+        None => server.revisions.for_fleet(),
+    };
+    match revision.as_ref().zip(query.site.as_ref()) {
+        Some((revision, site)) if !revision.fleet.sites.contains_key(site) => Err(Error::Invalid(format!(
+            "there is no site `{site}`; {}",
+            did_you_mean(site, revision.fleet.sites.keys())
+        ))),
+        _ => Ok(revision),
+    }
+}
+
 pub(super) fn provider(server: &Server, revision: &Revision, site: &Site) -> Result<Arc<dyn Provider>, Diagnostic> {
     match site {
+        Site::Broken(mistake) => Err(mistake.clone()),
+        Site::Libvirt(libvirt) => Ok(Arc::new(Libvirt::new(
+            libvirt.clone(),
+            server.fleet_id.clone(),
+            server.ssh_key.clone(),
+            server.config.data_dir.join("libvirt"),
+        ))),
         Site::Local(local) => match &server.local {
             Some(provider) => Ok(provider.clone()),
             None => Err(local.at.error("only `fleetd dev` runs local machines").hint("use `proxmox:` for this site")),
@@ -26,10 +58,13 @@ pub(super) fn provider(server: &Server, revision: &Revision, site: &Site) -> Res
             } else {
                 Ok(credential.text.clone())
             };
-            let token = text.and_then(|text| ApiToken::parse(&text)).map_err(|message| credential.explain(&message))?;
+            let login = text.and_then(|text| match &proxmox.user {
+                Some(user) => Ok(Login::Password { user: user.clone(), password: text }),
+                None => ApiToken::parse(&text).map(Login::Token),
+            });
             let provider = Proxmox::new(
                 (**proxmox).clone(),
-                token,
+                login.map_err(|message| credential.explain(&message))?,
                 roots(revision, proxmox)?,
                 server.fleet_id.clone(),
                 server.ssh_key.clone(),
@@ -67,7 +102,7 @@ pub(super) fn locate(site: &Site, error: &ProviderError) -> Diagnostic {
         (Site::Proxmox(site), ProviderError::Misconfigured { setting, message }) => match setting {
             Setting::Url => site.url_at.explain(message),
             Setting::Token => site.token.explain(message),
-            Setting::Snippets => site.snippets.at.explain(message),
+            Setting::Snippets => site.snippets.as_ref().map_or(&site.url_at, |snippets| &snippets.at).explain(message),
         },
         _ => Diagnostic::error(error.to_string()),
     }

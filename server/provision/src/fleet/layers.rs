@@ -5,7 +5,7 @@ use fleetd_shared::yaml::Node;
 
 use super::Section;
 
-pub(super) const FLAVOR_FIELDS: &[&str] = &["cores", "memory", "disk"];
+pub(super) const FLAVOR_FIELDS: &[&str] = &["cores", "sockets", "cpu", "memory", "balloon", "disk"];
 pub(super) const HOST_FIELDS: &[&str] = &["ip", "family", "tags", "states", "pillar", "grains"];
 /// A profile names its parent with `extends`, and a VM with `profile`.
 pub(super) const PROFILE_FIELDS: &[&str] = ALL_FIELDS.split_at(1).1;
@@ -16,16 +16,34 @@ const ALL_FIELDS: &[&str] = &[
     "node",
     "vmid",
     "template",
+    "iso",
+    "imported",
+    "clone",
     "family",
     "flavor",
+    "firmware",
     "cores",
+    "sockets",
+    "cpu",
     "memory",
+    "balloon",
     "disk",
+    "disks",
     "network",
     "ip",
+    "ip6",
+    "mac",
+    "vlan",
+    "nics",
     "users",
     "cloud_init",
     "tags",
+    "pool",
+    "start_at_boot",
+    "power",
+    "options",
+    "ignore",
+    "protect",
     "accept",
     "agent",
     "states",
@@ -74,6 +92,15 @@ impl<'a> Layers<'a> {
     /// Every layer's value, the most general first, for the fields that add up.
     pub fn all(&self, key: &'static str) -> impl Iterator<Item = &'a Node> {
         self.0.iter().rev().filter_map(move |layer| layer.get(key)).filter(|value| !value.is_null())
+    }
+
+    /// The entries of every layer's mapping. A more specific layer replaces one, or unsets it with `null`.
+    pub fn entries(&self, key: &'static str) -> Result<Vec<&'a (Node, Node)>, Diagnostic> {
+        let mut entries = std::collections::BTreeMap::new();
+        for layer in self.all(key) {
+            entries.extend(layer.entries()?.iter().map(|entry| (entry.0.as_text(), entry)));
+        }
+        Ok(entries.into_values().filter(|(_, value)| !value.is_null()).collect())
     }
 
     /// The items of every layer's list.

@@ -1,6 +1,7 @@
 //! `fleet.yaml` and `vms/*.yaml`: read, checked and resolved. Every mistake is reported with its place.
 
 mod documents;
+mod image;
 mod layers;
 mod machine;
 pub(crate) mod network;
@@ -8,6 +9,7 @@ mod ranges;
 mod schema;
 mod settings;
 mod site;
+mod spec;
 mod variables;
 
 use std::collections::BTreeMap;
@@ -19,10 +21,12 @@ use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::Node;
 
 pub use self::documents::{Document, Outside, VAR_FLAGS_PATH, VmEntry, include_path, is_vms_file, var_file_path};
-pub use self::machine::{DeclaredVm, Machine};
+pub use self::image::{files as image_files, tree_path as image_path};
+pub use self::machine::{DeclaredVm, Machine, tag_name};
+pub use self::network::Network;
 pub use self::schema::json_schema;
-pub use self::settings::{Discovery, DriftCheck, PillarSettings, Roots, Settings};
-pub use self::site::{Credential, LocalSite, ProxmoxSite, Site, SnippetPath, Snippets, Trust};
+pub use self::settings::{Discovery, DriftCheck, PillarSettings, Roots, Settings, dns_name};
+pub use self::site::{Credential, LibvirtSite, LocalSite, ProxmoxSite, Site, SnippetPath, Snippets, Trust};
 
 pub const FLEET_FILE: &str = "fleet.yaml";
 
@@ -33,6 +37,7 @@ const SECTIONS: &[&str] = &["sites", "networks", "templates", "flavors", "profil
 pub struct Fleet {
     pub settings: Settings,
     pub sites: BTreeMap<String, Site>,
+    pub networks: BTreeMap<String, Network>,
     pub machines: BTreeMap<NodeId, Machine>,
 }
 
@@ -47,16 +52,16 @@ impl Fleet {
         let mut section = |name| Section::gather(name, &documents, &mut mistakes);
         let [sites, networks, templates, flavors, profiles, vms, hosts] =
             std::array::from_fn(|index| section(SECTIONS[index]));
-        for (name, _) in templates.entries.values() {
-            let unsupported = name.error("fleetd cannot build templates from images yet");
-            mistakes.0.push(
-                unsupported.hint("make the template in Proxmox, name it in `template:`, and remove this section"),
-            );
-        }
-        let sites = sites.read_all(&mut mistakes, Site::read);
-        let networks = networks.read_all(&mut mistakes, |node| network::Network::read(node, &sites));
-        flavors.read_all(&mut mistakes, |node| node.fields(layers::FLAVOR_FIELDS).map(drop));
-        profiles.read_all(&mut mistakes, |node| node.fields(layers::PROFILE_FIELDS).map(drop));
+        let sites = sites.read_all(&mut mistakes, |_, node| Ok(Site::read(node)));
+        let networks = networks.read_all(&mut mistakes, |name, node| Network::read(name, node, &sites));
+        let templates = templates.read_all(&mut mistakes, |name, node| {
+            settings::dns_name(name).map_err(|message| node.at.explain(&message))?;
+            let site =
+                node.get("site").map(|site| find(&sites, "sites", site).and_then(|_| site.string())).transpose()?;
+            Ok((site, image::read(node, image::TEMPLATE_FIELDS, tree)?))
+        });
+        flavors.read_all(&mut mistakes, |_, node| node.fields(layers::FLAVOR_FIELDS).map(drop));
+        profiles.read_all(&mut mistakes, |_, node| node.fields(layers::PROFILE_FIELDS).map(drop));
         // Going on would blame every VM for its site's or its profile's mistake.
         mistakes.stop()?;
 
@@ -65,12 +70,22 @@ impl Fleet {
             settings: &settings,
             sites: &sites,
             networks: &networks,
+            templates: &templates,
             flavors: &flavors,
             profiles: &profiles,
         };
         let machines = resolver.resolve(&vms, &hosts, &mut mistakes);
         mistakes.stop()?;
-        Ok(Self { settings, sites, machines })
+        Ok(Self { settings, sites, networks, machines })
+    }
+
+    /// The networks that fleetd is to create on a site.
+    pub fn own_networks(&self, site: &str) -> Vec<crate::providers::OwnNetwork> {
+        self.networks
+            .values()
+            .filter(|network| network.site.as_deref() == Some(site))
+            .filter_map(|network| network.own.clone())
+            .collect()
     }
 }
 
@@ -115,9 +130,12 @@ impl<'a> Section<'a> {
     fn read_all<T>(
         &self,
         mistakes: &mut Mistakes,
-        read: impl Fn(&Node) -> Result<T, Diagnostic>,
+        read: impl Fn(&str, &Node) -> Result<T, Diagnostic>,
     ) -> BTreeMap<String, T> {
-        self.entries.iter().filter_map(|(name, (_, value))| Some((name.clone(), mistakes.note(read(value))?))).collect()
+        self.entries
+            .iter()
+            .filter_map(|(name, (_, value))| Some((name.clone(), mistakes.note(read(name, value))?)))
+            .collect()
     }
 
     fn find(&self, reference: &Node) -> Result<&'a Node, Diagnostic> {

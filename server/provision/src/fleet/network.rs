@@ -8,74 +8,163 @@ use fleetd_shared::yaml::Node;
 use ipnet::IpNet;
 
 use super::site::{Site, proxmox_name};
-use crate::vm::{Addressing, Nic};
+use crate::providers::OwnNetwork;
+use crate::vm::{Addressing, Link, Nic};
 
-pub(super) struct Network {
+pub(super) const FIELDS: &[&str] =
+    &["site", "bridge", "vlan", "cidr", "gateway", "cidr6", "gateway6", "dns", "pool", "create", "zone", "nat"];
+pub(super) const NIC_FIELDS: &[&str] = &["network", "ip", "ip6", "mac", "vlan"];
+
+#[derive(Debug)]
+pub struct Network {
     pub site: Option<String>,
-    cidr: Option<IpNet>,
+    pub cidr: Option<IpNet>,
+    cidr6: Option<IpNet>,
     /// For a VM that names no address.
-    nic: Nic,
+    pub nic: Nic,
+    /// Set if fleetd is to create it.
+    pub own: Option<OwnNetwork>,
 }
 
 impl Network {
-    pub fn read(node: &Node, sites: &BTreeMap<String, Site>) -> Result<Self, Diagnostic> {
-        let fields = node.fields(&["site", "bridge", "vlan", "cidr", "gateway", "dns", "pool"])?;
-        let cidr: Option<IpNet> = fields.optional("cidr", |cidr| cidr.parse_as("a network", "192.0.2.0/24"))?;
+    pub(super) fn read(name: &str, node: &Node, sites: &BTreeMap<String, Site>) -> Result<Self, Diagnostic> {
+        let fields = node.fields(FIELDS)?;
+        let network = |key, example| fields.optional(key, |cidr| cidr.parse_as::<IpNet>("a network", example));
+        let (cidr, cidr6) = (network("cidr", "192.0.2.0/24")?, network("cidr6", "2001:db8::/64")?);
         let address = |node: &Node| node.parse_as::<IpAddr>("an IP address", "192.0.2.1");
         let pool = fields
             .optional("pool", |pool| fields.required("cidr").and_then(|_| pool.read(|text| pool_of(text, cidr))))?;
-        let vlan = |text: &str| {
-            text.parse()
-                .ok()
-                .filter(|vlan| (1..=4094).contains(vlan))
-                .ok_or("this is not a VLAN; use a number from 1 to 4094")
-        };
         let nic = Nic {
-            bridge: fields.required("bridge")?.read(proxmox_name)?,
-            vlan: fields.optional("vlan", |node| node.read(vlan))?,
+            link: Link {
+                bridge: fields.required("bridge")?.read(proxmox_name)?,
+                vlan: fields.optional("vlan", |node| node.read(vlan))?,
+                mac: None,
+            },
             addressing: pool.unwrap_or(Addressing::Dhcp),
             gateway: fields.optional("gateway", address)?,
+            addressing6: None,
+            gateway6: fields.optional("gateway6", address)?,
             dns: fields.list("dns", address)?,
             search_domain: None,
         };
-        // With a mistake in a site, `sites` lacks it, and that mistake is the one to report.
-        let site = fields.optional("site", |site| {
-            if sites.is_empty() { site.string() } else { super::find(sites, "sites", site).and_then(|_| site.string()) }
-        })?;
-        Ok(Self { site, cidr, nic })
-    }
-
-    /// `ip` is `dhcp`, an address, or an address with its prefix length.
-    pub fn nic(&self, ip: Option<&Node>, domain: Option<&str>) -> Result<Nic, Diagnostic> {
-        let addressing = ip.map(|ip| ip.read(|text| self.addressing(text))).transpose()?.unwrap_or(self.nic.addressing);
-        Ok(Nic { addressing, search_domain: domain.map(String::from), ..self.nic.clone() })
-    }
-
-    fn addressing(&self, text: &str) -> Result<Addressing, String> {
-        let address = match (text.parse::<IpNet>(), text.parse::<IpAddr>(), self.cidr) {
-            _ if text.eq_ignore_ascii_case("dhcp") => return Ok(Addressing::Dhcp),
-            (Ok(address), ..) => address,
-            (_, Ok(ip), Some(cidr)) => IpNet::new(ip, cidr.prefix_len()).map_err(|_| outside(ip, cidr))?,
-            (_, Ok(_), None) => {
-                return Err(format!("{text} has no prefix length; give the network a `cidr`, or write {text}/24"));
-            }
-            _ => return Err(format!("`{text}` is not an IP address; write it like 192.0.2.10, or `dhcp`")),
-        };
-        let ip = address.addr();
-        match (self.cidr, self.nic.gateway) {
-            (Some(cidr), _) if !cidr.contains(&ip) => Err(outside(ip, cidr)),
-            (_, Some(gateway)) if gateway == ip => {
-                Err(format!("{ip} is the network's gateway; choose another address"))
-            }
-            (_, Some(gateway)) if gateway.is_ipv4() != ip.is_ipv4() => {
-                Err(format!("{ip} cannot use the gateway {gateway}; use one IP version for both"))
-            }
-            _ if !is_usable(address) => {
-                Err(format!("{ip} is the network's own or its broadcast address; choose another"))
-            }
-            _ => Ok(Addressing::Static(address)),
+        let mut site = fields.optional("site", |site| super::find(sites, "sites", site).and_then(|_| site.string()))?;
+        if fields.optional("create", Node::flag)? != Some(true) {
+            return match fields.get("zone").or(fields.get("nat")) {
+                Some(idle) => Err(idle
+                    .error("this is only for a network that fleetd creates")
+                    .hint("add `create: true`, or remove it")),
+                None => Ok(Self { site, cidr, cidr6, nic, own: None }),
+            };
         }
+        if site.is_none() {
+            site = Some(
+                sites
+                    .keys()
+                    .next()
+                    .filter(|_| sites.len() == 1)
+                    .map_or_else(|| fields.required("site")?.string(), |only| Ok(only.clone()))?,
+            );
+        }
+        if matches!(site.as_ref().map(|site| &sites[site]), Some(Site::Proxmox(_))) {
+            fields.required("bridge")?.read(sdn_name)?;
+        }
+        let nat = fields.optional("nat", Node::flag)?.unwrap_or(false);
+        if nat {
+            fields.required("cidr").and(fields.required("gateway"))?;
+        }
+        let subnets = [(cidr, nic.gateway), (cidr6, nic.gateway6)]
+            .into_iter()
+            .filter_map(|(cidr, gateway)| Some((cidr?.trunc(), gateway)))
+            .collect();
+        let zone = fields.optional("zone", |zone| zone.read(sdn_name))?.unwrap_or("fleetd".into());
+        Ok(Self {
+            site,
+            cidr,
+            cidr6,
+            own: Some(OwnNetwork { name: name.into(), bridge: nic.link.bridge.clone(), zone, subnets, nat }),
+            nic,
+        })
     }
+
+    /// `field` gives the values of [`NIC_FIELDS`].
+    pub(super) fn nic<'a>(
+        &self,
+        field: impl Fn(&str) -> Option<&'a Node>,
+        domain: Option<&str>,
+    ) -> Result<Nic, Diagnostic> {
+        let mut nic = Nic { search_domain: domain.map(String::from), ..self.nic.clone() };
+        if let Some(ip) = field("ip") {
+            nic.addressing = ip.read(|text| addressing(text, self.cidr, nic.gateway))?;
+        }
+        if let Some(ip) = field("ip6") {
+            let is_v6 = |given: &Addressing| {
+                given.address().is_none_or(|ip| ip.is_ipv6()) && nic.addressing.address().is_none_or(|ip| ip.is_ipv4())
+            };
+            let six = |text: &str| match addressing(text, self.cidr6, nic.gateway6) {
+                _ if text.eq_ignore_ascii_case("auto") => Ok(Addressing::Auto),
+                Ok(given) if !is_v6(&given) => {
+                    Err("with `ip6`, `ip` is for IPv4 and `ip6` for IPv6; swap them, or keep one".into())
+                }
+                other => other,
+            };
+            nic.addressing6 = Some(ip.read(six)?);
+        }
+        nic.link.mac = field("mac").map(|given| given.read(mac)).transpose()?;
+        nic.link.vlan = field("vlan").map(|given| given.read(vlan)).transpose()?.or(nic.link.vlan);
+        Ok(nic)
+    }
+}
+
+/// `dhcp`, an address, or an address with its prefix length.
+fn addressing(text: &str, cidr: Option<IpNet>, gateway: Option<IpAddr>) -> Result<Addressing, String> {
+    let address = match (text.parse::<IpNet>(), text.parse::<IpAddr>(), cidr) {
+        _ if text.eq_ignore_ascii_case("dhcp") => return Ok(Addressing::Dhcp),
+        (Ok(address), ..) => address,
+        (_, Ok(ip), Some(cidr)) => IpNet::new(ip, cidr.prefix_len()).map_err(|_| outside(ip, cidr))?,
+        (_, Ok(ip), None) => {
+            let (key, length) = if ip.is_ipv4() { ("cidr", 24) } else { ("cidr6", 64) };
+            return Err(format!("{text} has no prefix length; give the network a `{key}`, or write {text}/{length}"));
+        }
+        _ => return Err(format!("`{text}` is not an IP address; write it like 192.0.2.10, or `dhcp`")),
+    };
+    let ip = address.addr();
+    match (cidr, gateway) {
+        (Some(cidr), _) if !cidr.contains(&ip) => Err(outside(ip, cidr)),
+        (_, Some(gateway)) if gateway == ip => Err(format!("{ip} is the network's gateway; choose another address")),
+        (_, Some(gateway)) if gateway.is_ipv4() != ip.is_ipv4() => {
+            Err(format!("{ip} cannot use the gateway {gateway}; use one IP version for both"))
+        }
+        _ if !is_usable(address) => Err(format!("{ip} is the network's own or its broadcast address; choose another")),
+        _ => Ok(Addressing::Static(address)),
+    }
+}
+
+fn vlan(text: &str) -> Result<u16, &'static str> {
+    text.parse().ok().filter(|vlan| (1..=4094).contains(vlan)).ok_or("this is not a VLAN; use a number from 1 to 4094")
+}
+
+fn mac(text: &str) -> Result<String, &'static str> {
+    let bytes: Vec<Option<u8>> = text
+        .split([':', '-'])
+        .map(|pair| u8::from_str_radix(pair, 16).ok().filter(|_| pair.len() == 2 && !pair.starts_with('+')))
+        .collect();
+    match bytes[..] {
+        [Some(first), Some(_), Some(_), Some(_), Some(_), Some(_)] if first & 1 == 0 => {
+            Ok(text.to_lowercase().replace('-', ":"))
+        }
+        _ => Err("this is not a unicast MAC address; write it like 02:00:00:ab:cd:ef"),
+    }
+}
+
+fn sdn_name(text: &str) -> Result<String, String> {
+    let is_valid = (2..=8).contains(&text.len())
+        && text.starts_with(|c: char| c.is_ascii_alphabetic())
+        && text.chars().all(|c| c.is_ascii_alphanumeric());
+    is_valid.then(|| text.into()).ok_or_else(|| {
+        format!(
+            "`{text}` is not a name that Proxmox's SDN allows; use 2 to 8 letters or digits, and start with a letter"
+        )
+    })
 }
 
 pub(crate) fn is_usable(address: IpNet) -> bool {

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use self::Shape::{Any, Choice, Either, Fields, Flag, List, Named, Number, Table, Text};
+use super::spec::IGNORABLE;
 
 /// A key, what it holds, and its description.
 type Key = (&'static str, Shape, &'static str);
@@ -132,7 +133,7 @@ const SIZES: &[Key] = &[
 const NIC: &[Key] = &[
     ("network", Text, "One of `networks`"),
     ("ip", Text, "An address or `dhcp`; by default the next free one of the network's pool"),
-    ("ip6", Text, "The IPv6 address"),
+    ("ip6", Text, "An IPv6 address, `dhcp` or `auto`"),
     ("mac", Text, "The MAC address"),
     ("vlan", Number, "A VLAN tag, in place of the network's"),
 ];
@@ -148,7 +149,7 @@ const MACHINE: &[Key] = &[
     ("flavor", Text, "One of `flavors`"),
     ("firmware", Choice(&["bios", "uefi"]), "What the VM boots with"),
     ("disks", Named(&Either(&Text, &Fields(DISK))), "Further disks by name, each with its size"),
-    ("nics", List(&Fields(NIC)), "Network interfaces"),
+    ("nics", List(&Fields(NIC)), "Further network interfaces"),
     ("users", List(&Fields(USER)), "Users, who replace the image's default one"),
     ("cloud_init", List(&Either(&Text, &Named(&Any))), "Files in cloud-init/, or cloud-config written in place"),
     ("pool", Text, "The Proxmox resource pool"),
@@ -161,32 +162,13 @@ const MACHINE: &[Key] = &[
     ("agent", Flag, "`false` for a VM that gets no agent"),
 ];
 
-const IGNORABLE: &[&str] = &[
-    "name",
-    "cores",
-    "sockets",
-    "cpu",
-    "memory",
-    "balloon",
-    "disk",
-    "disks",
-    "nics",
-    "tags",
-    "pool",
-    "start_at_boot",
-    "power",
-    "options",
-    "template",
-    "users",
-];
-
 const DISK: &[Key] = &[("size", Text, "Like 100GiB"), ("storage", Text, "In place of the site's storage")];
 
 const USER: &[Key] = &[
     ("name", Text, "The login name"),
     ("sudo", Flag, "Allow sudo with no password"),
     ("ssh_keys", List(&Text), "Public keys, each one line"),
-    ("password", Text, "The user's password"),
+    ("password", Text, "!secret NAME, or a hash from mkpasswd"),
 ];
 
 const CONFIGURATION: &[Key] = &[
@@ -305,7 +287,7 @@ fn schema(shape: &Shape) -> Value {
 #[cfg(test)]
 mod tests {
     use super::super::layers::{FLAVOR_FIELDS, HOST_FIELDS, PROFILE_FIELDS, VM_FIELDS};
-    use super::super::{SECTIONS, SETTINGS};
+    use super::super::{SECTIONS, SETTINGS, image, network, site};
     use super::*;
 
     #[test]
@@ -315,6 +297,10 @@ mod tests {
             (PROFILE_FIELDS, keys("profile")),
             (FLAVOR_FIELDS, keys("flavor")),
             (HOST_FIELDS, keys("host")),
+            (image::TEMPLATE_FIELDS, keys("template")),
+            (network::FIELDS, keys("network")),
+            (site::PROXMOX_FIELDS, keys("proxmox")),
+            (site::LIBVIRT_FIELDS, keys("libvirt")),
             (&[SECTIONS, SETTINGS].concat(), DOCUMENT.iter().map(|(name, ..)| *name).collect()),
         ] {
             assert_eq!(known.iter().find(|key| !described.contains(key)), None);

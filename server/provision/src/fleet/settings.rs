@@ -152,7 +152,7 @@ impl Settings {
     }
 }
 
-pub(super) fn dns_name(text: &str) -> Result<String, String> {
+pub fn dns_name(text: &str) -> Result<String, String> {
     let name = text.trim_end_matches('.');
     if is_dns_name(name) {
         Ok(name.into())

@@ -13,11 +13,27 @@ use reqwest::Url;
 use crate::providers::proxmox::ApiToken;
 
 const PROXMOX_PORT: u16 = 8006;
+pub(super) const PROXMOX_FIELDS: &[&str] =
+    &["url", "token", "user", "password", "fingerprint", "ca_file", "storage", "iso_storage", "snippets"];
+pub(super) const LIBVIRT_FIELDS: &[&str] = &["uri", "pool", "emulate"];
 
 #[derive(Debug, Clone)]
 pub enum Site {
     Proxmox(Box<ProxmoxSite>),
+    Libvirt(LibvirtSite),
     Local(LocalSite),
+    /// Its declaration has this mistake, which holds up no other site.
+    Broken(Diagnostic),
+}
+
+#[derive(Debug, Clone)]
+pub struct LibvirtSite {
+    pub uri: String,
+    /// The storage pool.
+    pub pool: String,
+    /// Whether to do without KVM. By default it is used where the host has it.
+    pub emulate: Option<bool>,
+    pub at: Location,
 }
 
 /// Machines that are agent processes, for `fleetd dev`.
@@ -31,11 +47,16 @@ pub struct ProxmoxSite {
     /// Ends in `/api2/json/`.
     pub url: Url,
     pub url_at: Location,
+    /// The token, or with `user` the password.
     pub token: Credential,
+    pub user: Option<String>,
     pub trust: Trust,
     /// Where clones get their disks. Without it, where the template has its own.
     pub storage: Option<String>,
-    pub snippets: Snippets,
+    /// For ISOs, and for images on their way to a template.
+    pub iso_storage: String,
+    /// Without them, first-boot data goes up as an ISO.
+    pub snippets: Option<Snippets>,
 }
 
 #[derive(Debug, Clone)]
@@ -70,19 +91,55 @@ pub enum SnippetPath {
 }
 
 impl Site {
-    pub(super) fn read(node: &Node) -> Result<Self, Diagnostic> {
-        node.fields(&["proxmox", "local"])?;
-        match (node.get("proxmox"), node.get("local")) {
-            (Some(proxmox), None) => ProxmoxSite::read(proxmox).map(|site| Self::Proxmox(Box::new(site))),
-            (None, Some(local)) => local.fields(&[]).map(|_| Self::Local(LocalSite { at: local.at.clone() })),
-            _ => Err(node.error("a site needs exactly one provider").hint("put its settings under `proxmox:`")),
-        }
+    pub(super) fn read(node: &Node) -> Self {
+        let read = || match (
+            node.fields(&["proxmox", "libvirt", "local"]).and(node.entries())?,
+            node.get("proxmox"),
+            node.get("libvirt"),
+        ) {
+            ([_], Some(proxmox), _) => ProxmoxSite::read(proxmox).map(|site| Self::Proxmox(Box::new(site))),
+            ([_], _, Some(libvirt)) => LibvirtSite::read(libvirt).map(Self::Libvirt),
+            ([(_, local)], ..) => local.fields(&[]).map(|_| Self::Local(LocalSite { at: local.at.clone() })),
+            _ => Err(node
+                .error("a site needs exactly one provider")
+                .hint("put its settings under `proxmox:` or `libvirt:`")),
+        };
+        read().unwrap_or_else(Self::Broken)
+    }
+
+    /// Whether first-boot data comes on an ISO that is taken away after enrolment.
+    pub fn uses_iso(&self) -> bool {
+        matches!(self, Self::Libvirt(_)) || matches!(self, Self::Proxmox(site) if site.snippets.is_none())
+    }
+}
+
+impl LibvirtSite {
+    fn read(node: &Node) -> Result<Self, Diagnostic> {
+        let fields = node.fields(LIBVIRT_FIELDS)?;
+        // These parameters name a program to run on the server.
+        let uri = |text: &str| match Url::parse(text) {
+            Ok(uri)
+                if uri.query_pairs().any(|(key, _)| ["command", "netcat", "argv"].contains(&&*key.to_lowercase())) =>
+            {
+                Err("a URI may not name a program; remove that parameter")
+            }
+            Ok(uri) if ["qemu", "qemu+unix", "qemu+ssh", "qemu+tls"].contains(&uri.scheme()) => Ok(text.to_owned()),
+            _ => Err(
+                "this is not a libvirt URI; write it like qemu:///system, qemu:///session or qemu+ssh://user@host/system",
+            ),
+        };
+        Ok(Self {
+            uri: fields.required("uri")?.read(uri)?,
+            pool: fields.optional("pool", |pool| pool.read(proxmox_name))?.unwrap_or("default".into()),
+            emulate: fields.optional("emulate", Node::flag)?,
+            at: fields.required("uri")?.at.clone(),
+        })
     }
 }
 
 impl ProxmoxSite {
     fn read(node: &Node) -> Result<Self, Diagnostic> {
-        let fields = node.fields(&["url", "token", "fingerprint", "ca_file", "storage", "snippets"])?;
+        let fields = node.fields(PROXMOX_FIELDS)?;
         let trust = match (fields.get("fingerprint"), fields.get("ca_file")) {
             (Some(_), Some(ca_file)) => {
                 return Err(ca_file.error("both `fingerprint` and `ca_file` are set").hint("keep one"));
@@ -93,26 +150,43 @@ impl ProxmoxSite {
             (None, Some(ca_file)) => Trust::CaFile(ca_file.string()?),
             (None, None) => Trust::SystemRoots,
         };
-        let snippets = fields.required("snippets").map_err(|missing| {
-            missing.hint("the Proxmox API cannot store cloud-init data; add `snippets: {storage: local, ssh: root}`")
-        })?;
+        let realm = |text: &str| {
+            text.contains('@').then(|| text.to_owned()).ok_or("this user has no realm; write it like fleetd@pve")
+        };
+        let user = fields.optional("user", |user| user.read(realm))?;
+        if let Some(token) = fields.get("token").filter(|_| user.is_some() || fields.get("password").is_some()) {
+            return Err(Diagnostic::error(format!("{}: both a token and a login are given", token.at))
+                .hint("keep `token`, or `user` and `password`"));
+        }
+        if fields.get("password").is_some() && user.is_none() {
+            return Err(
+                Diagnostic::error(format!("{}: the password has no `user`", node.at)).hint("add one, like fleetd@pve")
+            );
+        }
         Ok(Self {
             url: fields.required("url")?.read(api_url)?,
             url_at: fields.required("url")?.at.clone(),
-            token: Credential::read(fields.required("token")?)?,
+            token: Credential::read(
+                fields.required(if user.is_some() { "password" } else { "token" })?,
+                user.is_none(),
+            )?,
+            user,
             trust,
             storage: fields.optional("storage", |storage| storage.read(proxmox_name))?,
-            snippets: Snippets::read(snippets)?,
+            iso_storage: fields
+                .optional("iso_storage", |storage| storage.read(proxmox_name))?
+                .unwrap_or("local".into()),
+            snippets: fields.optional("snippets", Snippets::read)?,
         })
     }
 }
 
 impl Credential {
-    fn read(node: &Node) -> Result<Self, Diagnostic> {
+    fn read(node: &Node, is_token: bool) -> Result<Self, Diagnostic> {
         let is_reference = node.tag.as_deref() == Some("!secret");
         let untagged = Node { tag: node.tag.clone().filter(|_| !is_reference), ..node.clone() };
         let credential = Self { text: Secret::new(untagged.text()?), is_reference, at: node.at.clone() };
-        if !is_reference {
+        if is_token && !is_reference {
             ApiToken::parse(&credential.text).map_err(|message| credential.explain(&message))?;
         }
         Ok(credential)

@@ -62,8 +62,14 @@ fn the_users_cloud_config_is_merged_and_keeps_its_meaning() {
         token: fleetd_shared::secret::Secret::new("t0ken"),
         agents: BTreeMap::new(),
     };
-    let text =
-        first_boot::user_data(&fleet.machines["a"].vm.as_ref().unwrap().spec.cloud_config, Some(&invitation)).unwrap();
+    let text = first_boot::user_data(
+        &fleet.machines["a"].vm.as_ref().unwrap().spec.cloud_config,
+        Some(&invitation),
+        false,
+        |_| unreachable!(),
+    )
+    .unwrap()
+    .unwrap();
     assert!(
         text.starts_with("#cloud-config\n")
             && text.contains("permissions: 0644\n")

@@ -2,18 +2,28 @@
 
 use std::collections::BTreeSet;
 
-use fleetd_shared::diagnostic::Diagnostic;
-
+use super::rebuild::keeps_address;
 use super::{Change, Impact, Settings};
-use crate::fleet::DeclaredVm;
-use crate::vm::{Addressing, Vm, VmSpec};
+use crate::vm::{Dropped, Link, Nic, Power, VmSpec};
+
+/// Of Proxmox's options, those that a running VM takes at once.
+const LIVE_OPTIONS: &[&str] = &["protection", "startup", "hotplug", "cpulimit", "cpuunits", "shares", "tablet"];
 
 pub(super) fn change(field: &str, from: Option<String>, to: String, impact: Impact) -> Option<Change> {
     (from.as_ref() != Some(&to)).then(|| Change { field: field.into(), from, to, impact })
 }
 
-pub(super) fn link(bridge: &str, vlan: Option<u16>) -> String {
-    vlan.map_or_else(|| bridge.into(), |vlan| format!("{bridge}, VLAN {vlan}"))
+pub(super) fn link(Link { bridge, vlan, .. }: &Link, mac: Option<&String>) -> String {
+    [Some(bridge.clone()), vlan.map(|vlan| format!("VLAN {vlan}")), mac.cloned()]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+/// Like `network` for the first NIC, and `network 2` for the second.
+pub(super) fn nic_field(field: &str, number: usize) -> String {
+    if number == 0 { field.into() } else { format!("{field} {}", number + 1) }
 }
 
 pub(super) fn tags(tags: &BTreeSet<String>) -> String {
@@ -29,92 +39,138 @@ pub fn wanted_tags(
     present.difference(applied).chain(declared).cloned().collect()
 }
 
+/// Whether a provider's setting says all that the declared one does. Proxmox reorders the parts, rewrites booleans, and
+/// puts a volume in place of `STORAGE:SIZE`.
+pub fn option_holds(wanted: &str, present: &str) -> bool {
+    let spelling = |part: &str| {
+        let (key, value) = part.trim().rsplit_once('=').unwrap_or(("", part.trim()));
+        let value = match value.to_lowercase().as_str() {
+            "on" | "yes" | "true" => "1".into(),
+            "off" | "no" | "false" => "0".into(),
+            other => other.to_owned(),
+        };
+        (key.to_owned(), value)
+    };
+    let allocates = |part: &str| {
+        part.split_once(':').is_some_and(|(storage, size)| {
+            size.parse::<u32>().is_ok() && present.starts_with(&format!("{storage}:")) && present.contains("-disk-")
+        })
+    };
+    wanted.split(',').all(|part| allocates(part) || present.split(',').any(|own| spelling(own) == spelling(part)))
+}
+
 /// Only what is declared is compared.
-pub(super) fn in_place(
-    declared: &DeclaredVm,
-    applied: &VmSpec,
-    settings: &Settings,
-) -> Result<Vec<Change>, Diagnostic> {
+pub(super) fn in_place(wanted: &VmSpec, applied: &VmSpec, settings: &Settings) -> Vec<Change> {
     fn compare<T: ToString>(field: &str, present: Option<T>, wanted: Option<T>, impact: Impact) -> Option<Change> {
         change(field, Some(present?.to_string()), wanted?.to_string(), impact)
     }
-    let spec = &declared.spec;
-    // Storage rounds sizes up, so a disk that is larger than declared is a mistake only if the file now asks for less.
-    let grows = spec.disk.filter(|wanted| settings.disk.is_some_and(|present| present < *wanted));
-    if let Some((wanted, present)) =
-        spec.disk.zip(settings.disk).filter(|(wanted, present)| wanted < present && spec.disk != applied.disk)
-    {
-        let shrinks = declared
-            .place_of("disk")
-            .error(format!("the disk of {} has {present}, and cannot shrink to {wanted}", spec.name));
-        return Err(shrinks.hint("ask for at least what it has, or destroy the VM and apply again"));
-    }
-    let restart = if settings.running { Impact::NeedsReboot } else { Impact::Live };
-    let present_tags = settings.tags.as_ref();
-    let changes = [
-        compare("cores", settings.cores, spec.cores, restart),
-        compare("memory", settings.memory, spec.memory, restart),
-        compare("disk", settings.disk, grows, Impact::Live),
+    let restart =
+        if settings.running && wanted.power != Some(Power::Stopped) { Impact::NeedsReboot } else { Impact::Live };
+    let is_off = |balloon: Option<fleetd_shared::units::Size>| balloon.is_some_and(|size| size.0 == 0);
+    let (dropped, present_tags) = (Dropped::default().between(applied, wanted), settings.tags.as_ref());
+    let power = |is_running| if is_running { "running" } else { "stopped" };
+    let mut changes = Vec::from_iter([
         compare(
-            "network",
-            settings.link.as_ref().map(|(bridge, vlan)| link(bridge, *vlan)),
-            spec.nic.as_ref().filter(|_| keeps_address(spec, applied)).map(|nic| link(&nic.bridge, nic.vlan)),
+            "name",
+            settings.name.as_ref(),
+            Some(&wanted.name).filter(|_| !wanted.ignore.contains("name")),
             Impact::Live,
         ),
+        compare("cores", settings.cores, wanted.cores, restart),
+        compare("sockets", settings.sockets, wanted.sockets, restart),
+        compare("cpu", settings.cpu.as_ref(), wanted.cpu.as_ref(), restart),
+        compare("memory", settings.memory, wanted.memory, restart),
+        compare(
+            "balloon",
+            settings.balloon,
+            wanted.balloon,
+            if is_off(settings.balloon) != is_off(wanted.balloon) { restart } else { Impact::Live },
+        ),
+        compare("disk", settings.disk, wanted.disk.filter(|_| settings.disk < wanted.disk), Impact::Live),
         compare(
             "tags",
             present_tags.map(tags),
-            present_tags.map(|present| tags(&wanted_tags(present, &applied.tags, &spec.tags))),
+            present_tags.map(|present| tags(&wanted_tags(present, &dropped.tags, &wanted.tags))),
             Impact::Live,
         ),
-        compare("power", Some(if settings.running { "running" } else { "stopped" }), Some("running"), Impact::Live),
-    ];
-    Ok(changes.into_iter().flatten().collect())
-}
-
-/// Whether the address that first boot set is still the declared one. If not, a new bridge would cut the guest off.
-fn keeps_address(declared: &VmSpec, applied: &VmSpec) -> bool {
-    let given = applied.nic.as_ref().map_or(Addressing::Dhcp, |nic| nic.addressing);
-    match (declared.nic.as_ref().map(|nic| nic.addressing), given) {
-        (Some(Addressing::Pool { first, last, .. }), Addressing::Static(address)) => {
-            (first..=last).contains(&address.addr())
-        }
-        (wanted, given) => wanted.is_none_or(|wanted| wanted == given),
+        compare("pool", settings.pool.as_ref(), wanted.pool.as_ref(), Impact::Live),
+        compare("start_at_boot", settings.start_at_boot, wanted.start_at_boot, Impact::Live),
+    ]);
+    for (present, (name, disk)) in
+        settings.disks.iter().flat_map(|present| std::iter::repeat(present).zip(&wanted.disks))
+    {
+        let present = disk.slot.as_ref().and_then(|slot| present.get(slot));
+        changes.push(
+            change(&format!("disks.{name}"), present.map(ToString::to_string), disk.size.to_string(), Impact::Live)
+                .filter(|_| present < Some(&disk.size)),
+        );
     }
-}
-
-/// Differences in what only creation or first boot sets.
-pub fn needs_rebuild(declared: &VmSpec, vm: &Vm) -> Vec<Change> {
-    let applied = &vm.spec;
-    let compare = |field, from: Option<String>, to: Option<String>| change(field, from, to?, Impact::NeedsRebuild);
-    let addressing = |spec: &VmSpec| spec.nic.as_ref().map(|nic| nic.addressing);
-    let routing = |spec: &VmSpec| spec.nic.as_ref().map(|nic| (nic.gateway, nic.dns.clone()));
-    let edited = |field, differs: bool| compare(field, None, differs.then(|| "edited".into()));
-    let changes = [
-        compare("site", Some(applied.site.clone()), Some(declared.site.clone())),
-        compare("vmid", vm.vmid.map(|vmid| vmid.to_string()), declared.vmid.map(|vmid| vmid.to_string())),
-        compare("template", applied.template.clone(), declared.template.clone()),
-        compare("node", applied.node.clone(), declared.node.clone().filter(|node| Some(node) != vm.node.as_ref())),
-        compare(
-            "ip",
-            addressing(applied).map(|ip| ip.to_string()),
-            addressing(declared).filter(|_| !keeps_address(declared, applied)).map(|ip| ip.to_string()),
-        ),
-        edited("gateway or dns", declared.nic.is_some() && routing(declared) != routing(applied)),
-        edited("users or cloud_init", declared.cloud_config != applied.cloud_config),
-        compare("agent", Some((!applied.agentless).to_string()), Some((!declared.agentless).to_string())),
-    ];
+    if let Some(present) = &settings.nics {
+        for (number, Nic { link: wanted, .. }) in wanted.nics.iter().enumerate() {
+            let present = present.get(&number);
+            let from = present.map(|present| link(present, present.mac.as_ref().filter(|_| wanted.mac.is_some())));
+            changes.push(change(&nic_field("network", number), from, link(wanted, wanted.mac.as_ref()), Impact::Live));
+        }
+        let gone = |number: &usize| {
+            change(
+                &nic_field("network", *number),
+                Some(link(present.get(number)?, None)),
+                "removed".into(),
+                Impact::Live,
+            )
+        };
+        changes.extend(dropped.nics.iter().map(gone));
+    }
+    for (present, (key, value)) in
+        settings.options.iter().flat_map(|present| std::iter::repeat(present).zip(&wanted.options))
+    {
+        let (present, impact) =
+            (present.get(key), if LIVE_OPTIONS.contains(&key.as_str()) { Impact::Live } else { restart });
+        changes.push(
+            change(&format!("options.{key}"), present.cloned(), value.clone(), impact)
+                .filter(|_| !present.is_some_and(|present| option_holds(value, present))),
+        );
+    }
+    changes.push(compare(
+        "power",
+        Some(power(settings.running)),
+        wanted.power.map(|wanted| power(wanted == Power::Running)),
+        Impact::Live,
+    ));
     changes.into_iter().flatten().collect()
 }
 
-/// The applied spec with the fields that can change in place taken from the declared one.
+/// The declared spec, with what only creation sets taken from the applied one. A NIC whose address would have to change
+/// stays as it is, because a new bridge or MAC alone would cut the guest off.
 pub(super) fn updated(declared: &VmSpec, applied: &VmSpec) -> VmSpec {
-    let mut spec = applied.clone();
-    (spec.cores, spec.memory, spec.disk) = (declared.cores, declared.memory, declared.disk);
-    (spec.tags, spec.auto_accept) = (declared.tags.clone(), declared.auto_accept);
-    if let Some(wanted) = declared.nic.as_ref().filter(|_| keeps_address(declared, applied)) {
-        let nic = spec.nic.get_or_insert_with(|| wanted.clone());
-        (nic.bridge, nic.vlan) = (wanted.bridge.clone(), wanted.vlan);
+    if applied.imported {
+        return VmSpec { site: applied.site.clone(), vmid: applied.vmid, imported: true, ..declared.clone() };
     }
-    spec
+    let nic = |(number, wanted): (usize, &Nic)| match applied.nics.get(number) {
+        Some(given) if keeps_address(wanted, Some(given)) => {
+            Some(Nic { link: Link { mac: given.link.mac.clone(), ..wanted.link.clone() }, ..given.clone() })
+        }
+        None => keeps_address(wanted, None).then(|| wanted.clone()),
+        given => given.cloned(),
+    };
+    let VmSpec {
+        site, node, vmid, template, image, installer, linked, firmware, agentless, family, cloud_config, ..
+    } = applied.clone();
+    let nics = declared.nics.iter().enumerate().map_while(nic).collect();
+    VmSpec {
+        site,
+        node,
+        vmid,
+        template,
+        image,
+        installer,
+        imported: false,
+        linked,
+        firmware,
+        agentless,
+        family,
+        cloud_config,
+        nics,
+        ..declared.clone()
+    }
 }

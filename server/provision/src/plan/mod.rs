@@ -1,23 +1,25 @@
 //! What must change: a pure function of what is declared, what was last applied, and what was observed.
 
 mod compare;
+mod creation;
+mod disks;
+mod rebuild;
 mod survey;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
-use ipnet::{IpAddrRange, IpNet, Ipv4AddrRange, Ipv6AddrRange};
 use serde::{Deserialize, Serialize};
 
-use self::compare::{change, in_place, link, tags, updated};
-pub use self::compare::{needs_rebuild, wanted_tags};
-pub use self::survey::{Inventory, Observed, Settings, Survey, Template};
+use self::compare::{in_place, updated};
+pub use self::compare::{option_holds, wanted_tags};
+pub use self::rebuild::needs_rebuild;
+pub use self::survey::{Inventory, Observed, Settings, Stranger, Survey, Template};
 use crate::fleet::DeclaredVm;
-use crate::fleet::network::is_usable;
-use crate::vm::{Addressing, Operation, Vm, VmSpec};
+use crate::vm::{Disk, Operation, Power, Vm, VmSpec};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct VmPlan {
@@ -29,6 +31,8 @@ pub struct VmPlan {
     pub note: Option<String>,
     /// Set when the VM could not be observed.
     pub unknown: bool,
+    /// Where it is to be created.
+    pub node: Option<String>,
     /// Stands for the operation and what it will give the VM.
     pub intent: Option<Digest>,
     /// What the VM will have been given.
@@ -36,6 +40,8 @@ pub struct VmPlan {
     pub spec: Option<VmSpec>,
     #[serde(skip)]
     pub observed: Option<Settings>,
+    #[serde(skip)]
+    pub doomed_disks: BTreeMap<String, Disk>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -53,6 +59,8 @@ pub enum Impact {
     NeedsReboot,
     /// Only first boot sets it. It is never done unasked.
     NeedsRebuild,
+    /// Data is lost. It needs a confirmation of its own.
+    Destructive,
 }
 
 /// What was last applied to a VM, and the operation on it that has not finished.
@@ -62,15 +70,30 @@ pub struct Applied<'a> {
     pub unfinished: Option<Operation>,
 }
 
+/// What the operator asked for, besides the file.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Wishes {
+    /// Restart the VMs whose changes wait for that.
+    pub reboot: bool,
+    /// Destroy the VMs and create them again.
+    pub rebuild: bool,
+    /// The nodes that an earlier plan chose, which the free memory of the moment must not overturn.
+    pub nodes: BTreeMap<NodeId, String>,
+}
+
 pub struct Planner<'a> {
     survey: &'a Survey,
+    wishes: &'a Wishes,
     addresses: HashSet<IpAddr>,
+    /// The bytes of memory that this plan adds to each node.
+    promised: BTreeMap<String, u64>,
 }
 
 impl<'a> Planner<'a> {
     /// `addresses` are those that a pool must not hand out: every declared or applied one.
-    pub fn new(survey: &'a Survey, addresses: HashSet<IpAddr>) -> Self {
-        Self { survey, addresses }
+    pub fn new(survey: &'a Survey, wishes: &'a Wishes, addresses: HashSet<IpAddr>) -> Self {
+        Self { survey, wishes, addresses, promised: BTreeMap::new() }
     }
 
     pub fn plan(
@@ -79,88 +102,158 @@ impl<'a> Planner<'a> {
         declared: &DeclaredVm,
         applied: Option<Applied<'_>>,
     ) -> Result<VmPlan, Diagnostic> {
-        let mut plan = VmPlan::idle(id, applied.map_or(&declared.spec.site, |applied| &applied.vm.spec.site), None);
-        let Some(Applied { vm, unfinished }) = applied else { return self.create(plan, declared, None) };
-        match (self.survey.vms.get(id), unfinished) {
-            (_, Some(Operation::Destroy)) => {
-                plan.note = Some(format!("it is partly destroyed; finish with `fleetd destroy {id}`"))
+        let plan = VmPlan::idle(id, applied.map_or(&declared.spec.site, |applied| &applied.vm.spec.site), None);
+        let observed = self.survey.vms.get(id);
+        let noted = |plan: VmPlan, note: &str| VmPlan { note: Some(note.into()), ..plan };
+        let Some(Applied { vm, unfinished }) = applied else {
+            return if declared.spec.imported {
+                self.import(plan, declared, observed)
+            } else {
+                self.create(plan, declared, None)
+            };
+        };
+        let is_half_destroyed = matches!(unfinished, Some(Operation::Destroy | Operation::Rebuild));
+        match observed {
+            Some(Observed::Unknown(reason)) => Ok(VmPlan::unknown(id, &plan.site, reason)),
+            Some(Observed::Present(settings)) if !self.wishes.rebuild && !is_half_destroyed => {
+                self.change(plan, declared, Applied { vm, unfinished }, settings)
             }
-            (Some(Observed::Unknown(reason)), _) => return Ok(VmPlan::unknown(id, &plan.site, reason)),
-            (Some(Observed::Absent) | None, _) if vm.spec.site != declared.spec.site => {
+            _ if declared.spec.imported => {
+                let made_elsewhere =
+                    declared.place_of("imported").error(format!("{id} was imported, so fleetd cannot make it again"));
+                Err(made_elsewhere.hint("replace `imported` with a `template`, or take it out of the file"))
+            }
+            _ if vm.spec.site != declared.spec.site => {
                 let moved =
                     declared.place_of("site").error(format!("{id} is still recorded on the site {}", vm.spec.site));
-                return Err(moved.hint(format!("run `fleetd destroy {id}`, then apply again")));
+                Err(moved.hint(format!("run `fleetd destroy {id}`, then apply again")))
             }
-            (Some(Observed::Absent) | None, _) => {
-                plan.note = Some(
-                    if unfinished == Some(Operation::Create) {
-                        "its creation is not finished"
-                    } else {
-                        "it is gone from its site"
-                    }
-                    .into(),
-                );
-                return self.create(plan, declared, Some(vm));
+            Some(Observed::Present(_)) => {
+                let mut plan = VmPlan { operation: Some(Operation::Rebuild), ..self.create(plan, declared, Some(vm))? };
+                plan.changes.insert(0, Change::loss("VM", "with all its disks", "made again"));
+                Ok(if is_half_destroyed { noted(plan, "it is partly destroyed") } else { plan })
             }
-            (Some(Observed::Present(settings)), _) => {
-                plan.observed = Some(settings.clone());
-                plan.changes = in_place(declared, &vm.spec, settings)?;
-                plan.operation = unfinished.or((!plan.changes.is_empty()).then_some(Operation::Update));
-                plan.changes.extend(needs_rebuild(&declared.spec, vm));
-                plan.spec = Some(updated(&declared.spec, &vm.spec));
-                plan.note = match unfinished {
-                    Some(_) => Some("an earlier change to it is not finished".into()),
-                    None if settings.pending.is_empty() => None,
-                    None => Some(format!("restart it in Proxmox to apply: {}", settings.pending.join(", "))),
-                };
+            _ if unfinished == Some(Operation::Create) => {
+                self.create(noted(plan, "its creation is not finished"), declared, Some(vm))
             }
+            // What it has left behind goes first.
+            _ => Ok(VmPlan {
+                operation: Some(Operation::Rebuild),
+                ..self.create(noted(plan, "it is gone from its site"), declared, Some(vm))?
+            }),
         }
-        Ok(plan)
     }
 
-    fn create(&mut self, plan: VmPlan, declared: &DeclaredVm, earlier: Option<&Vm>) -> Result<VmPlan, Diagnostic> {
-        let mut spec = declared.spec.clone();
-        if let Some(inventory) = &self.survey.inventory {
-            if let Some(node) = inventory.offline_node_for(&spec) {
-                return Ok(VmPlan::unknown(&plan.id, &plan.site, &format!("the node {node} is offline")));
+    /// For a VM that has left the file.
+    pub fn destroy(&self, vm: &Vm) -> VmPlan {
+        let plan = VmPlan {
+            operation: Some(Operation::Destroy),
+            ..VmPlan::idle(&vm.id, &vm.spec.site, Some("it is no longer declared".into()))
+        };
+        match self.survey.vms.get(&vm.id) {
+            Some(Observed::Unknown(reason)) => VmPlan::unknown(&vm.id, &plan.site, reason),
+            Some(Observed::Present(settings)) if settings.protected => VmPlan::idle(
+                &vm.id,
+                &plan.site,
+                Some("it is no longer declared, but its hypervisor protects it".into()),
+            ),
+            _ => VmPlan { changes: vec![Change::loss("VM", "with all its disks", "destroyed")], ..plan },
+        }
+    }
+
+    fn import(&self, plan: VmPlan, declared: &DeclaredVm, observed: Option<&Observed>) -> Result<VmPlan, Diagnostic> {
+        let settings = match observed {
+            Some(Observed::Present(settings)) => settings,
+            Some(Observed::Unknown(reason)) => return Ok(VmPlan::unknown(&plan.id, &plan.site, reason)),
+            _ => {
+                let missing = declared
+                    .place_of("imported")
+                    .error(format!("the site {} has no VM of this name and id to import", plan.site));
+                return Err(missing.hint("`fleetd import` lists those that there are"));
             }
-            spec.node = Some(inventory.place(declared, earlier)?);
-        }
-        if let Some(nic) = &mut spec.nic
-            && let Addressing::Pool { first, last, prefix } = nic.addressing
+        };
+        let blank = VmSpec { imported: true, site: plan.site.clone(), vmid: declared.spec.vmid, ..VmSpec::default() };
+        let vm = Vm::new(plan.id.clone(), blank);
+        Ok(VmPlan {
+            operation: Some(Operation::Import),
+            ..self.change(plan, declared, Applied { vm: &vm, unfinished: None }, settings)?
+        })
+    }
+
+    fn change(
+        &self,
+        mut plan: VmPlan,
+        declared: &DeclaredVm,
+        Applied { vm, unfinished }: Applied<'_>,
+        settings: &Settings,
+    ) -> Result<VmPlan, Diagnostic> {
+        let mut spec = updated(&declared.spec, &vm.spec);
+        disks::check_growth(declared, &vm.spec, settings)?;
+        disks::assign(declared, &mut spec, &vm.spec, self.disk_slots(), &settings.slots, settings.disks.as_ref())?;
+        let wanted = spec.without_ignored();
+        plan.changes = in_place(&wanted, &vm.spec, settings);
+        for (name, disk) in
+            vm.spec.disks.iter().filter(|(_, old)| {
+                spec.disks.values().all(|new| new.slot != old.slot) && !spec.ignore.contains("disks")
+            })
         {
-            let kept = earlier.and_then(|vm| vm.spec.address()).filter(|ip| (first..=last).contains(ip));
-            let is_free =
-                |ip: &IpAddr| !self.addresses.contains(ip) && Some(*ip) != nic.gateway && !nic.dns.contains(ip);
-            let candidates = kept.into_iter().chain(range(first, last).filter(is_free));
-            let address = candidates.filter_map(|ip| IpNet::new(ip, prefix).ok()).find(|address| is_usable(*address));
-            let exhausted = || {
-                declared
-                    .place_of("network")
-                    .error(format!("the pool has no address left for {}", plan.id))
-                    .hint("widen it")
-            };
-            let address = address.ok_or_else(exhausted)?;
-            self.addresses.insert(address.addr());
-            nic.addressing = Addressing::Static(address);
+            let size = settings.disks.as_ref().zip(disk.slot.as_ref()).and_then(|(disks, slot)| disks.get(slot));
+            plan.changes.extend(size.map(|size| Change::loss(&format!("disks.{name}"), &size.to_string(), "erased")));
+            plan.doomed_disks.extend(size.map(|_| (name.clone(), disk.clone())));
         }
-        let fields = [
-            ("node", spec.node.clone()),
-            ("template", spec.template.clone()),
-            ("vmid", spec.vmid.map(|vmid| vmid.to_string())),
-            ("cores", spec.cores.map(|cores| cores.to_string())),
-            ("memory", spec.memory.map(|size| size.to_string())),
-            ("disk", spec.disk.map(|size| size.to_string())),
-            ("network", spec.nic.as_ref().map(|nic| link(&nic.bridge, nic.vlan))),
-            ("ip", spec.nic.as_ref().map(|nic| nic.addressing.to_string())),
-            ("tags", Some(tags(&spec.tags)).filter(|_| !spec.tags.is_empty())),
-        ];
-        let changes = fields.into_iter().filter_map(|(field, to)| change(field, None, to?, Impact::Live)).collect();
-        Ok(VmPlan { site: spec.site.clone(), operation: Some(Operation::Create), changes, spec: Some(spec), ..plan })
+        let is_waiting = settings.running && wanted.power != Some(Power::Stopped) && !settings.pending.is_empty();
+        let restarts = self.wishes.reboot
+            && (is_waiting || plan.changes.iter().any(|change| change.impact == Impact::NeedsReboot));
+        let gains_agent = spec.imported && vm.spec.agentless && !spec.agentless;
+        plan.changes.extend(gains_agent.then(|| Change {
+            field: "agent".into(),
+            from: None,
+            to: "installed".into(),
+            impact: Impact::Live,
+        }));
+        plan.operation = match unfinished {
+            _ if gains_agent => Some(Operation::Import),
+            None if plan.changes.is_empty() && !restarts => None,
+            Some(begun @ (Operation::Create | Operation::Import | Operation::Reboot)) => Some(begun),
+            _ => Some(if restarts { Operation::Reboot } else { Operation::Update }),
+        };
+        plan.note = match unfinished {
+            Some(_) => Some("an earlier change to it is not finished".into()),
+            None if is_waiting => Some(format!(
+                "these wait for a restart, as by `fleetd apply --reboot`: {}",
+                settings.pending.join(", ")
+            )),
+            None => None,
+        };
+        plan.changes.extend(needs_rebuild(&declared.spec, vm));
+        Ok(VmPlan { spec: Some(spec), observed: Some(settings.clone()), ..plan })
+    }
+
+    fn disk_slots(&self) -> &'a [String] {
+        self.survey.inventory.as_ref().map_or(&[], |inventory| &inventory.disk_slots)
+    }
+}
+
+impl Change {
+    fn loss(field: &str, what: &str, fate: &str) -> Self {
+        Self { field: field.into(), from: Some(what.into()), to: fate.into(), impact: Impact::Destructive }
     }
 }
 
 impl VmPlan {
+    pub fn is_destructive(&self) -> bool {
+        self.changes.iter().any(|change| change.impact == Impact::Destructive)
+    }
+
+    /// What is left of this plan if its destructive part is not confirmed.
+    pub fn spared(mut self) -> Self {
+        if self.is_destructive() && matches!(self.operation, Some(Operation::Destroy | Operation::Rebuild)) {
+            return Self::idle(&self.id, &self.site, None);
+        }
+        self.spec.iter_mut().for_each(|spec| spec.disks.append(&mut self.doomed_disks));
+        self
+    }
+
     pub fn idle(id: &NodeId, site: &str, note: Option<String>) -> Self {
         Self {
             id: id.clone(),
@@ -169,7 +262,9 @@ impl VmPlan {
             changes: Vec::new(),
             note,
             unknown: false,
+            node: None,
             intent: None,
+            doomed_disks: BTreeMap::new(),
             spec: None,
             observed: None,
         }
@@ -178,15 +273,6 @@ impl VmPlan {
     pub fn unknown(id: &NodeId, site: &str, reason: &str) -> Self {
         Self { unknown: true, ..Self::idle(id, site, Some(reason.into())) }
     }
-}
-
-fn range(first: IpAddr, last: IpAddr) -> impl Iterator<Item = IpAddr> {
-    let range: Option<IpAddrRange> = match (first, last) {
-        (IpAddr::V4(first), IpAddr::V4(last)) => Some(Ipv4AddrRange::new(first, last).into()),
-        (IpAddr::V6(first), IpAddr::V6(last)) => Some(Ipv6AddrRange::new(first, last).into()),
-        _ => None,
-    };
-    range.into_iter().flatten()
 }
 
 #[cfg(test)]

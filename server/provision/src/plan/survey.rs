@@ -1,14 +1,12 @@
-//! What a provider saw, and whether a new VM fits into it.
+//! What a provider saw.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::NodeId;
-use fleetd_shared::text::did_you_mean;
 use fleetd_shared::units::Size;
+use serde::{Deserialize, Serialize};
 
-use crate::fleet::DeclaredVm;
-use crate::vm::{Vm, VmSpec};
+use crate::vm::{Addressing, Firmware, Link};
 
 /// What a site looks like now.
 #[derive(Debug, Default)]
@@ -19,115 +17,86 @@ pub struct Survey {
     pub inventory: Option<Inventory>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Inventory {
-    /// Whether each node is online.
-    pub nodes: BTreeMap<String, bool>,
+    /// Each node's free memory, or `None` if it is offline. A provider with no cluster has one node.
+    pub nodes: BTreeMap<String, Option<Size>>,
     pub templates: Vec<Template>,
-    /// The ids and names of the VMs that are not ours.
-    pub strangers: BTreeMap<u32, Option<String>>,
+    /// The VMs, templates and containers that are not ours.
+    pub strangers: Vec<Stranger>,
+    /// Where further disks can go, in order of preference.
+    pub disk_slots: Vec<String>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Template {
     pub name: String,
-    pub vmid: u32,
+    pub vmid: Option<u32>,
     pub node: String,
+    /// This and the rest are filled in only for a template that was asked about.
     pub disk: Option<Size>,
+    /// The slots that its drives take.
+    pub slots: BTreeSet<String>,
     /// Whether another node can clone it.
     pub shared: bool,
 }
 
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stranger {
+    pub name: Option<String>,
+    pub vmid: Option<u32>,
+    pub node: String,
+    /// False for a template or a container.
+    pub is_vm: bool,
+}
+
+impl Stranger {
+    pub fn is_called(&self, name_or_id: &str) -> bool {
+        self.name.as_deref() == Some(name_or_id) || self.vmid.is_some_and(|vmid| vmid.to_string() == name_or_id)
+    }
+}
+
 #[derive(Debug, Clone)]
 pub enum Observed {
-    Present(Settings),
+    Present(Box<Settings>),
     Absent,
     /// With the reason.
     Unknown(String),
 }
 
-/// What a VM is set to, with pending changes counted as made.
-#[derive(Debug, Clone, Default, PartialEq)]
+/// What a VM is set to, with pending changes counted as made. What the provider has no notion of is `None`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub running: bool,
-    /// Each of these is `None` where the provider has no such thing.
+    pub name: Option<String>,
+    pub node: Option<String>,
+    pub uuid: Option<String>,
+    pub description: String,
+    pub firmware: Option<Firmware>,
     pub cores: Option<u32>,
+    pub sockets: Option<u32>,
+    pub cpu: Option<String>,
     pub memory: Option<Size>,
+    pub balloon: Option<Size>,
+    /// The boot disk.
     pub disk: Option<Size>,
-    /// The bridge and the VLAN.
-    pub link: Option<(String, Option<u16>)>,
+    /// The other disks, by slot.
+    pub disks: Option<BTreeMap<String, Size>>,
+    /// Every slot that has a drive, the boot disk and CD-ROMs too.
+    pub slots: BTreeSet<String>,
+    /// By their numbers.
+    pub nics: Option<BTreeMap<usize, Link>>,
+    /// What the hypervisor's own cloud-init gives each NIC.
+    pub addressing: BTreeMap<usize, Addressing>,
     pub tags: Option<BTreeSet<String>>,
+    /// Empty for a VM that is in none.
+    pub pool: Option<String>,
+    pub start_at_boot: Option<bool>,
+    /// All of the provider's own settings, if it can change them in place.
+    #[serde(skip)]
+    pub options: Option<BTreeMap<String, String>>,
+    /// Whether the hypervisor itself refuses to destroy it.
+    pub protected: bool,
     /// Settings that wait for the VM to be restarted.
     pub pending: Vec<String>,
-}
-
-impl Inventory {
-    /// The template that a VM on `node` would be cloned from: one on that node if there is one.
-    pub fn template(&self, reference: &str, node: Option<&str>) -> Option<&Template> {
-        let named = self
-            .templates
-            .iter()
-            .filter(|template| template.name == reference || template.vmid.to_string() == reference);
-        named.min_by_key(|template| {
-            (Some(template.node.as_str()) != node, self.nodes.get(&template.node) != Some(&true), template.vmid)
-        })
-    }
-
-    /// An offline node that the VM needs. A silent node's guests lose their names, so a missing template may be there.
-    pub(super) fn offline_node_for(&self, spec: &VmSpec) -> Option<&String> {
-        let template = self.template(spec.template.as_deref().unwrap_or_default(), spec.node.as_deref());
-        let is_needed =
-            |node: &String| spec.node.as_ref() == Some(node) || template.is_none_or(|template| template.node == *node);
-        self.nodes.iter().find(|(node, online)| !**online && is_needed(node)).map(|(node, _)| node)
-    }
-
-    /// Checks that the VM can be made, and returns its node.
-    pub(super) fn place(&self, declared: &DeclaredVm, earlier: Option<&Vm>) -> Result<String, Diagnostic> {
-        let spec = &declared.spec;
-        let fail = |field: &str, cause: String, hint: String| Err(declared.place_of(field).error(cause).hint(hint));
-        let reference = spec.template.as_deref().unwrap_or_default();
-        let Some(template) = self.template(reference, spec.node.as_deref()) else {
-            let hint = if self
-                .strangers
-                .iter()
-                .any(|(vmid, name)| name.as_deref() == Some(reference) || vmid.to_string() == reference)
-            {
-                "a VM has that name; convert it to a template".into()
-            } else {
-                did_you_mean(reference, self.templates.iter().map(|template| &template.name))
-            };
-            return fail(
-                "template",
-                format!("the site {} has no template `{reference}` that the token can see", spec.site),
-                hint,
-            );
-        };
-        let node = spec.node.clone().unwrap_or_else(|| template.node.clone());
-        let is_foreign = |vmid: &u32| earlier.is_none_or(|vm| vm.vmid != Some(*vmid) || vm.uuid.is_some());
-        if !self.nodes.contains_key(&node) {
-            fail("node", format!("the site {} has no node `{node}`", spec.site), did_you_mean(&node, self.nodes.keys()))
-        } else if node != template.node && !template.shared {
-            let cause = format!("the template is on the local storage of {}, so {node} cannot clone it", template.node);
-            fail("node", cause, format!("make a template of the same name on {node}, or move it to shared storage"))
-        } else if let Some((wanted, least)) = spec.disk.zip(template.disk).filter(|(wanted, least)| wanted < least) {
-            fail(
-                "disk",
-                format!("{wanted} is less than the template's {least}"),
-                "a disk cannot shrink, so ask for at least that".into(),
-            )
-        } else if let Some(vmid) = spec.vmid.filter(|vmid| self.strangers.contains_key(vmid) && is_foreign(vmid)) {
-            fail("vmid", format!("the vmid {vmid} is taken"), "choose another, or leave `vmid` out".into())
-        } else if let Some((vmid, _)) =
-            self.strangers.iter().find(|(vmid, name)| name.as_ref() == Some(&spec.name) && is_foreign(vmid))
-        {
-            let cause = format!("VM {vmid} is already named {}, and this server did not create it", spec.name);
-            fail(
-                "name",
-                cause,
-                "choose another name, or declare it under `hosts:` and enrol it with `fleetd join`".into(),
-            )
-        } else {
-            Ok(node)
-        }
-    }
 }

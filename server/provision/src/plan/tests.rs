@@ -14,10 +14,16 @@ fn declare(fields: &str) -> DeclaredVm {
 }
 
 fn survey(observed: Observed) -> Survey {
-    let template =
-        Template { name: "t".into(), vmid: 9000, node: "n1".into(), disk: Some(Size(3 * GIB)), shared: false };
-    let nodes = [("n1".into(), true), ("n2".into(), true)].into();
-    let inventory = Inventory { nodes, templates: vec![template], strangers: [(100, Some("other".into()))].into() };
+    let template = Template {
+        name: "t".into(),
+        vmid: Some(9000),
+        node: "n1".into(),
+        disk: Some(Size(3 * GIB)),
+        ..Template::default()
+    };
+    let nodes = ["n1", "n2"].map(|node| (node.into(), Some(Size(GIB)))).into();
+    let strangers = vec![Stranger { vmid: Some(100), ..Stranger::default() }];
+    let inventory = Inventory { nodes, templates: vec![template], strangers, ..Inventory::default() };
     Survey { vms: [(id(), observed)].into(), inventory: Some(inventory) }
 }
 
@@ -26,13 +32,13 @@ fn id() -> NodeId {
 }
 
 fn create(fields: &str) -> Result<VmPlan, Diagnostic> {
-    Planner::new(&survey(Observed::Absent), HashSet::new()).plan(&id(), &declare(fields), None)
+    Planner::new(&survey(Observed::Absent), &Wishes::default(), HashSet::new()).plan(&id(), &declare(fields), None)
 }
 
 /// The plan for a VM that was created with `before` and is now declared with `after`.
 fn edit(before: &str, after: &str, observed: Observed) -> Result<VmPlan, Diagnostic> {
     let vm = Vm::new(id(), create(before).unwrap().spec.unwrap());
-    Planner::new(&survey(observed), HashSet::new()).plan(
+    Planner::new(&survey(observed), &Wishes::default(), HashSet::new()).plan(
         &id(),
         &declare(after),
         Some(Applied { vm: &vm, unfinished: None }),
@@ -41,13 +47,13 @@ fn edit(before: &str, after: &str, observed: Observed) -> Result<VmPlan, Diagnos
 
 fn running() -> Observed {
     let tags = Some(["by-hand".into(), "web".into()].into());
-    Observed::Present(Settings {
+    Observed::Present(Box::new(Settings {
         running: true,
         cores: Some(2),
         disk: Some(Size(8 * GIB)),
         tags,
         ..Settings::default()
-    })
+    }))
 }
 
 fn summary(plan: &VmPlan) -> Vec<(&str, &str, Impact)> {
@@ -57,7 +63,8 @@ fn summary(plan: &VmPlan) -> Vec<(&str, &str, Impact)> {
 #[test]
 fn a_pool_hands_out_free_addresses_until_it_is_empty() {
     let survey = survey(Observed::Absent);
-    let mut planner = Planner::new(&survey, [[192, 0, 2, 2].into()].into());
+    let wishes = Wishes::default();
+    let mut planner = Planner::new(&survey, &wishes, [[192, 0, 2, 2].into()].into());
     let first = planner.plan(&id(), &declare(""), None).unwrap();
     assert_eq!(first.spec.unwrap().address(), Some([192, 0, 2, 3].into()));
     assert!(planner.plan(&id(), &declare(""), None).unwrap_err().message.contains("no address left"));
@@ -100,5 +107,5 @@ fn each_change_is_labelled_and_a_rebuild_is_never_planned() {
 fn unknown_plans_nothing_and_absent_is_created_again() {
     let plan = edit("", "cores: 4", Observed::Unknown("offline".into())).unwrap();
     assert_eq!((plan.operation, plan.unknown), (None, true));
-    assert_eq!(edit("", "", Observed::Absent).unwrap().operation, Some(Operation::Create));
+    assert_eq!(edit("", "", Observed::Absent).unwrap().operation, Some(Operation::Rebuild));
 }

@@ -2,27 +2,27 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Mutex;
 
 use async_trait::async_trait;
-use fleetd_shared::names::NodeId;
 use fleetd_shared::sync::lock;
 use fleetd_shared::{fs, yaml};
 use serde_json::json;
 use tokio::process::{Child, Command};
 
-use super::{Provider, ProviderError, StepInput};
+use super::{Examination, OwnNetwork, Provider, ProviderError, Result, StepInput};
 use crate::first_boot::Invitation;
-use crate::plan::{Observed, Settings, Survey};
-use crate::vm::{Step, Vm};
+use crate::plan::{Observed, Settings, Stranger, Survey};
+use crate::vm::{Power, Step, Vm, VmSpec};
 
 pub struct Local {
     directory: PathBuf,
     /// Run as `PROGRAM local-machine FOLDER`. It must end when its standard input closes.
     program: PathBuf,
-    running: Mutex<HashMap<NodeId, Child>>,
+    running: Mutex<HashMap<String, Child>>,
 }
 
 impl Local {
@@ -38,11 +38,12 @@ impl Local {
     }
 
     fn root(&self, vm: &Vm) -> PathBuf {
-        self.directory.join(vm.id.as_str())
+        // The folder keeps its first name if the machine is renamed.
+        self.directory.join(vm.uuid.as_deref().unwrap_or(vm.id.as_str()))
     }
 
     fn is_running(&self, vm: &Vm) -> bool {
-        lock(&self.running).get_mut(&vm.id).is_some_and(|child| matches!(child.try_wait(), Ok(None)))
+        lock(&self.running).get_mut(&vm.instance).is_some_and(|child| matches!(child.try_wait(), Ok(None)))
     }
 
     fn seed(&self, vm: &Vm, invitation: &Invitation) -> std::io::Result<()> {
@@ -71,37 +72,55 @@ impl Local {
         command.arg("local-machine").arg(self.root(vm)).stdin(Stdio::piped()).stdout(log.try_clone()?).stderr(log);
         // In a group of its own, so that Ctrl-C reaches the server first.
         let child = command.process_group(0).kill_on_drop(true).spawn()?;
-        lock(&self.running).insert(vm.id.clone(), child);
+        lock(&self.running).insert(vm.instance.clone(), child);
         Ok(())
     }
 }
 
 #[async_trait]
 impl Provider for Local {
-    async fn survey(&self, vms: &[&Vm], _templates: &BTreeSet<&str>) -> Result<Survey, ProviderError> {
+    async fn survey(&self, vms: &[&Vm], _templates: &BTreeSet<&str>) -> Result<Survey> {
+        // A machine with no agent has no process, so it is as it should be.
+        let running =
+            |vm: &Vm| if vm.spec.agentless { vm.spec.power != Some(Power::Stopped) } else { self.is_running(vm) };
         let observe = |vm: &Vm| match self.root(vm).exists() {
-            true => {
-                Observed::Present(Settings { running: vm.spec.agentless || self.is_running(vm), ..Settings::default() })
-            }
+            true => Observed::Present(Box::new(Settings { running: running(vm), ..Settings::default() })),
             false => Observed::Absent,
         };
         Ok(Survey { vms: vms.iter().map(|vm| (vm.id.clone(), observe(vm))).collect(), inventory: None })
     }
 
-    async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<(), ProviderError> {
-        match step {
-            Step::Seed => input.invitation.iter().try_for_each(|invitation| self.seed(vm, invitation))?,
-            Step::Clone => fs::create_private_dir(&self.root(vm).join("tmp"))?,
-            Step::Start if !vm.spec.agentless && !self.is_running(vm) => self.start(vm)?,
-            Step::Stop => {
-                let child = lock(&self.running).remove(&vm.id);
+    async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()> {
+        match (step, input.wanted.power) {
+            (Step::Reserve, _) => vm.uuid = Some(vm.id.to_string()),
+            (Step::Seed, _) => input.invitation.iter().try_for_each(|invitation| self.seed(vm, invitation))?,
+            (Step::Clone, _) => fs::create_private_dir(&self.root(vm).join("tmp"))?,
+            (Step::Power, Some(Power::Running)) if !vm.spec.agentless && !self.is_running(vm) => self.start(vm)?,
+            (Step::Stop, _) | (Step::Power, Some(Power::Stopped)) => {
+                let child = lock(&self.running).remove(&vm.instance);
                 if let Some(mut child) = child {
                     child.kill().await?;
                 }
             }
-            Step::Remove => drop(fs::if_exists(std::fs::remove_dir_all(self.root(vm)))?),
-            Step::Reserve | Step::Prepare | Step::Configure | Step::Start | Step::Unseed => {}
+            (Step::Remove, _) => drop(fs::if_exists(std::fs::remove_dir_all(self.root(vm)))?),
+            _ => {}
         }
         Ok(())
+    }
+
+    async fn inspect(&self, _: &Stranger) -> Result<Settings> {
+        Err(ProviderError::Failed("a local site has only fleetd's own machines".into()))
+    }
+
+    async fn addresses(&self, _: &Vm) -> Result<Vec<IpAddr>> {
+        Ok(vec![[127, 0, 0, 1].into()])
+    }
+
+    async fn networks(&self, _: &[OwnNetwork], _create: bool) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    async fn examine(&self, _: &[&VmSpec], _: &[OwnNetwork]) -> Examination {
+        Examination::default()
     }
 }

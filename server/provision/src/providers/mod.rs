@@ -1,15 +1,25 @@
 //! Providers: the only code that speaks to a hypervisor.
 
+pub mod libvirt;
 pub mod local;
 pub mod proxmox;
+mod ssh;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::path::PathBuf;
 
 use async_trait::async_trait;
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
+pub use self::ssh::SshKey;
 use crate::first_boot::Invitation;
-use crate::plan::Survey;
-use crate::vm::{Step, Vm};
+use crate::plan::{Settings, Stranger, Survey};
+use crate::vm::{Dropped, Step, Vm, VmSpec};
+
+/// How long a guest may take to shut down before it is switched off.
+const SHUTDOWN_SECONDS: u32 = 60;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProviderError {
@@ -25,6 +35,8 @@ pub enum ProviderError {
     #[error("{message}")]
     Misconfigured { setting: Setting, message: String },
 }
+
+pub type Result<T, E = ProviderError> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Setting {
@@ -42,19 +54,97 @@ impl From<std::io::Error> for ProviderError {
 /// What only some steps need.
 #[derive(Default)]
 pub struct StepInput {
-    /// For `Reserve`: the ids that other VMs of ours hold, though they may not exist yet.
+    /// For `Image`, if the image has no URL.
+    pub image_file: Option<PathBuf>,
+    /// For `Image` and `Reserve`: the ids that other VMs of ours hold, though they may not exist yet.
     pub reserved: BTreeSet<u32>,
-    /// For `Seed`, unless the VM has no agent.
+    /// For `Seed` and `InstallAgent`, unless the VM needs no agent installed.
     pub invitation: Option<Invitation>,
-    /// For `Configure`: tags that were declared once and are not now.
-    pub dropped_tags: BTreeSet<String>,
+    /// For `Seed`.
+    pub user_data: String,
+    /// For `Configure` and `Power`: the VM's spec, without what is ignored.
+    pub wanted: VmSpec,
+    /// For `Configure`.
+    pub dropped: Dropped,
+}
+
+/// A network that fleetd is to create.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OwnNetwork {
+    pub name: String,
+    /// On Proxmox, the vnet.
+    pub bridge: String,
+    /// On Proxmox, the SDN zone.
+    pub zone: String,
+    /// Each with its gateway.
+    pub subnets: Vec<(IpNet, Option<IpAddr>)>,
+    pub nat: bool,
+}
+
+/// One line of `fleetd doctor`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub check: String,
+    pub verdict: Verdict,
+    pub detail: String,
+    /// What to run or to write.
+    pub fix: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Ok,
+    Warning,
+    Failed,
+}
+
+impl Finding {
+    pub fn ok(check: &str, detail: impl Into<String>) -> Self {
+        Self { check: check.into(), verdict: Verdict::Ok, detail: detail.into(), fix: None }
+    }
+
+    pub fn failed(check: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Failed, fix: Some(fix.into()), ..Self::ok(check, detail) }
+    }
+
+    pub fn warning(check: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Warning, ..Self::failed(check, detail, fix) }
+    }
+}
+
+/// What `doctor` found on a site, with what `init` can offer from it.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Examination {
+    pub findings: Vec<Finding>,
+    /// Of a certificate that is not trusted.
+    pub fingerprint: Option<String>,
+    pub nodes: Vec<String>,
+    /// Those that can hold disks.
+    pub storages: Vec<String>,
+    /// Each with the hypervisor's address on it, and its gateway.
+    pub bridges: Vec<(String, Option<IpNet>, Option<IpAddr>)>,
+    pub templates: Vec<String>,
 }
 
 #[async_trait]
 pub trait Provider: Send + Sync {
     /// Looks, and changes nothing. `templates` are those whose details are wanted.
-    async fn survey(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey, ProviderError>;
+    async fn survey(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey>;
 
     /// Takes one step, and notes in `vm` what it learned. Taking it twice does no harm.
-    async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<(), ProviderError>;
+    async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()>;
+
+    /// Looks at a VM that is not ours.
+    async fn inspect(&self, stranger: &Stranger) -> Result<Settings>;
+
+    /// The addresses that a guest has now on its own NICs, the first NIC's first, without link-local ones.
+    /// It is `Transient` while the guest cannot tell yet.
+    async fn addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>>;
+
+    /// The names of the networks that are missing or differ. With `create`, it also puts them right.
+    async fn networks(&self, wanted: &[OwnNetwork], create: bool) -> Result<Vec<String>>;
+
+    /// Tests all that these VMs and networks need of the site, and changes nothing.
+    async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> Examination;
 }

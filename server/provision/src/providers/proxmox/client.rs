@@ -1,17 +1,18 @@
-//! HTTP to Proxmox: trust, errors and tasks.
+//! HTTP to Proxmox: trust, logins and errors.
 
 use std::error::Error;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fleetd_shared::limits;
+use fleetd_shared::secret::Secret;
 use fleetd_shared::tls::{self, Pin, Verifier};
 use hyper::ext::ReasonPhrase;
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
-use reqwest::{Certificate, Method, Url};
+use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
+use reqwest::{Body, Certificate, Method, RequestBuilder, Url};
 use serde_json::Value;
 
-use super::ApiToken;
+use super::login::{Login, Ticket};
 use crate::providers::{ProviderError, Setting};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -32,7 +33,7 @@ pub(super) type Parameters<'a> = &'a [(&'a str, String)];
 pub(super) struct Client {
     http: reqwest::Client,
     base: Url,
-    token: ApiToken,
+    pub login: Login,
 }
 
 /// A request that did not succeed.
@@ -40,7 +41,7 @@ pub(super) struct Client {
 pub(super) struct Refusal {
     /// `None` if there was no answer.
     pub status: Option<u16>,
-    error: ProviderError,
+    pub error: ProviderError,
 }
 
 impl From<Refusal> for ProviderError {
@@ -50,7 +51,7 @@ impl From<Refusal> for ProviderError {
 }
 
 impl Client {
-    pub fn new(base: Url, token: ApiToken, roots: Roots) -> Result<Self, ProviderError> {
+    pub fn new(base: Url, login: Login, roots: Roots) -> Result<Self, ProviderError> {
         tls::install_provider();
         let misconfigured = |error: &dyn Error| ProviderError::Misconfigured {
             setting: Setting::Url,
@@ -79,39 +80,76 @@ impl Client {
                     .with_no_client_auth(),
             ),
         };
-        Ok(Self { http: builder.build().map_err(|error| misconfigured(&error))?, base, token })
+        Ok(Self { http: builder.build().map_err(|error| misconfigured(&error))?, base, login })
     }
 
     pub fn host(&self) -> &str {
         self.base.host_str().unwrap_or_default().trim_matches(['[', ']'])
     }
 
-    pub fn token(&self) -> &ApiToken {
-        &self.token
-    }
-
     pub async fn get(&self, path: &str) -> Result<Value, Refusal> {
         self.request(Method::GET, path, &[]).await
     }
 
+    pub async fn get_list(&self, path: String) -> Result<Vec<Value>, ProviderError> {
+        Ok(self.get(&path).await?.as_array_mut().map(std::mem::take).unwrap_or_default())
+    }
+
     /// Returns `data`. Nothing is sent twice: after a failure the caller looks again before it acts again.
     pub async fn request(&self, method: Method, path: &str, parameters: Parameters<'_>) -> Result<Value, Refusal> {
-        let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(parameters).finish();
-        let request = match method {
-            Method::GET | Method::DELETE if form.is_empty() => {
-                self.http.request(method.clone(), format!("{}{path}", self.base))
-            }
-            Method::GET | Method::DELETE => self.http.request(method.clone(), format!("{}{path}?{form}", self.base)),
-            _ => (self.http.request(method.clone(), format!("{}{path}", self.base)))
-                .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
-                .header(reqwest::header::CONTENT_LENGTH, form.len())
-                .body(form),
-        };
-        let mut authorization = HeaderValue::try_from(self.token.header()).expect("a parsed token is visible ASCII");
-        authorization.set_sensitive(true);
-        let mut response =
-            request.header(AUTHORIZATION, authorization).send().await.map_err(|error| self.unanswered(&error))?;
+        self.send(self.authorised(self.form(method.clone(), path, parameters)).await?, &method, path).await
+    }
 
+    /// Posts a body of its own type, which may take as long as a task.
+    pub async fn upload(&self, path: &str, content_type: &str, size: u64, body: Body) -> Result<Value, Refusal> {
+        let request = self
+            .http
+            .post(format!("{}{path}", self.base))
+            .header(CONTENT_TYPE, content_type)
+            .header(CONTENT_LENGTH, size);
+        self.send(self.authorised(request.timeout(limits::PROVIDER_TASK_TIME).body(body)).await?, &Method::POST, path)
+            .await
+    }
+
+    fn form(&self, method: Method, path: &str, parameters: Parameters<'_>) -> RequestBuilder {
+        let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(parameters).finish();
+        match method {
+            Method::GET | Method::DELETE if form.is_empty() => {
+                self.http.request(method, format!("{}{path}", self.base))
+            }
+            Method::GET | Method::DELETE => self.http.request(method, format!("{}{path}?{form}", self.base)),
+            _ => (self.http.request(method, format!("{}{path}", self.base)))
+                .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
+                .header(CONTENT_LENGTH, form.len())
+                .body(form),
+        }
+    }
+
+    async fn authorised(&self, request: RequestBuilder) -> Result<RequestBuilder, Refusal> {
+        let hidden = |text: &str| {
+            let mut value = HeaderValue::try_from(text).unwrap_or(HeaderValue::from_static(""));
+            value.set_sensitive(true);
+            value
+        };
+        let ticket = match (&self.login, self.login.ticket(&self.base)) {
+            (Login::Token(token), _) => return Ok(request.header("Authorization", hidden(&token.header()))),
+            (_, Some(ticket)) => ticket,
+            (Login::Password { user, password }, None) => {
+                let (path, fields) =
+                    ("access/ticket", [("username", user.clone()), ("password", password.expose().into())]);
+                let granted = self.send(self.form(Method::POST, path, &fields), &Method::POST, path).await?;
+                let part = |name: &str| Secret::new(granted[name].as_str().unwrap_or_default());
+                let ticket = Ticket { cookie: part("ticket"), csrf: part("CSRFPreventionToken") };
+                self.login.set_ticket(&self.base, Some(ticket.clone()));
+                ticket
+            }
+        };
+        let cookie = format!("PVEAuthCookie={}", escape(ticket.cookie.expose()));
+        Ok(request.header("Cookie", hidden(&cookie)).header("CSRFPreventionToken", hidden(ticket.csrf.expose())))
+    }
+
+    async fn send(&self, request: RequestBuilder, method: &Method, path: &str) -> Result<Value, Refusal> {
+        let mut response = request.send().await.map_err(|error| self.unanswered(&error))?;
         let status = response.status();
         let phrase = response
             .extensions()
@@ -140,12 +178,14 @@ impl Client {
             .unwrap_or_else(|| status.to_string());
         let error = match status.as_u16() {
             401 => {
-                ProviderError::Misconfigured { setting: Setting::Token, message: self.token.explain_refusal(&reason) }
+                self.login.set_ticket(&self.base, None);
+                ProviderError::Misconfigured { setting: Setting::Token, message: self.login.explain_refusal(&reason) }
             }
             403 => ProviderError::Misconfigured {
                 setting: Setting::Token,
                 message: format!(
-                    "the Proxmox token lacks a privilege: {reason}; grant it to the token and its user, as in docs/proxmox.md"
+                    "{} lacks a privilege: {reason}; `fleetd doctor` prints the command that grants it",
+                    self.login.described()
                 ),
             },
             200..=399 | 404 => ProviderError::Misconfigured {
@@ -163,35 +203,11 @@ impl Client {
         Err(Refusal { status: Some(status.as_u16()), error })
     }
 
-    /// Makes a request and waits for the task that it starts, if it starts one.
-    pub async fn run(&self, method: Method, path: &str, parameters: Parameters<'_>) -> Result<(), ProviderError> {
-        let started = self.request(method, path, parameters).await?;
-        let Some(upid) = started.as_str() else { return Ok(()) };
-        let parts: Vec<&str> = upid.split(':').collect();
-        let (node, kind) = (parts.get(1).unwrap_or(&""), parts.get(5).unwrap_or(&""));
-        let status_path = format!(
-            "nodes/{node}/tasks/{}/status",
-            form_urlencoded::byte_serialize(upid.as_bytes()).collect::<String>()
-        );
-        let mut poll = Poll::new(format!("the task {upid}"));
-        loop {
-            let status = self.get(&status_path).await?;
-            match status["exitstatus"].as_str().filter(|_| status["status"] == "stopped") {
-                None => poll.pause().await?,
-                Some("OK") => return Ok(()),
-                Some(warnings) if warnings.starts_with("WARNINGS") => {
-                    log::warn!("the Proxmox task {upid} ended with {warnings}; see its log in Proxmox");
-                    return Ok(());
-                }
-                Some(error) => return Err(failure(format!("the Proxmox task {kind} on {node} failed: {error}"))),
-            }
-        }
-    }
-
     fn unanswered(&self, error: &reqwest::Error) -> Refusal {
         let (address, causes) = (self.base.origin().ascii_serialization(), causes(error));
         let error = if causes.contains("certificate") {
-            let next_step = "compare it with `pvenode cert info` on the node, and set `fingerprint` to what that shows";
+            let next_step =
+                "compare it with `pvenode cert info` on the node, and set `fingerprint`, which `fleetd doctor` offers";
             ProviderError::Misconfigured {
                 setting: Setting::Url,
                 message: format!("{address} is not trusted: {causes}; {next_step}"),
@@ -203,7 +219,12 @@ impl Client {
     }
 }
 
-fn failure(message: String) -> ProviderError {
+/// Text as one part of a path.
+pub(super) fn escape(text: &str) -> String {
+    form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+}
+
+pub(super) fn failure(message: String) -> ProviderError {
     if PASSING.iter().any(|sign| message.contains(sign)) {
         ProviderError::Transient(message)
     } else {
@@ -215,30 +236,4 @@ fn failure(message: String) -> ProviderError {
 fn causes(error: &dyn Error) -> String {
     let innermost = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
     innermost.to_string().trim_start_matches("unexpected error: ").into()
-}
-
-/// Waits for something in Proxmox: briskly at first, and not for ever.
-pub(super) struct Poll {
-    what: String,
-    pause: Duration,
-    deadline: Instant,
-}
-
-impl Poll {
-    pub fn new(what: String) -> Self {
-        Self { what, pause: Duration::from_millis(20), deadline: Instant::now() + limits::PROVIDER_TASK_TIME }
-    }
-
-    pub async fn pause(&mut self) -> Result<(), ProviderError> {
-        if Instant::now() >= self.deadline {
-            let time = fleetd_shared::units::show_duration(limits::PROVIDER_TASK_TIME);
-            return Err(ProviderError::Failed(format!(
-                "{} did not end within {time}; look at it in Proxmox",
-                self.what
-            )));
-        }
-        tokio::time::sleep(self.pause).await;
-        self.pause = self.pause.mul_f32(1.5).min(Duration::from_secs(2));
-        Ok(())
-    }
 }

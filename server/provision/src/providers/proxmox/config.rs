@@ -6,6 +6,9 @@ use std::fmt;
 use fleetd_shared::units::{MIB, Size};
 use serde_json::Value;
 
+use crate::plan::Settings;
+use crate::vm::{Addressing, Firmware, Link};
+
 /// Proxmox sends numbers as numbers or as text, as it pleases.
 pub(super) fn text(value: &Value) -> Option<String> {
     match value {
@@ -42,6 +45,45 @@ impl Properties {
         self.0.retain(|part| part.split_once('=').is_none_or(|(name, _)| name != key));
         self.0.extend(value.map(|value| format!("{key}={value}")));
     }
+
+    /// Replaces the value that may be written with or without its key.
+    pub fn set_main(&mut self, key: &str, value: &str) {
+        self.0.retain(|part| part.split_once('=').is_some_and(|(name, _)| name != key));
+        self.0.insert(0, value.into());
+    }
+
+    /// A NIC's MAC is the value of its model's name.
+    fn mac(&self) -> Option<(&str, &str)> {
+        self.0.iter().filter_map(|part| part.split_once('=')).find(|(_, value)| value.matches(':').count() == 5)
+    }
+
+    pub fn link(&self) -> Link {
+        let (bridge, vlan) =
+            (self.get("bridge").unwrap_or("none").into(), self.get("tag").and_then(|tag| tag.parse().ok()));
+        Link { bridge, vlan, mac: self.mac().map(|(_, mac)| mac.to_lowercase()) }
+    }
+
+    /// Keeps the model, the other settings, and the MAC unless the link names one.
+    pub fn set_link(&mut self, link: &Link) {
+        if let Some(mac) = &link.mac {
+            let model = self.mac().map_or("virtio", |(model, _)| model).to_owned();
+            self.set_main(&model, &format!("{model}={}", mac.to_uppercase()));
+        }
+        self.set("bridge", Some(link.bridge.clone()));
+        self.set("tag", link.vlan.map(|vlan| vlan.to_string()));
+    }
+
+    pub fn volume(&self) -> &str {
+        self.main("file").unwrap_or_default()
+    }
+
+    fn size(&self) -> Option<Size> {
+        Size::parse(self.get("size")?, 1).ok()
+    }
+
+    fn is_disk(&self) -> bool {
+        self.get("media") != Some("cdrom") && !self.volume().contains("cloudinit")
+    }
 }
 
 impl fmt::Display for Properties {
@@ -63,6 +105,53 @@ impl Config {
         )
     }
 
+    /// From the answer of `pending`: the settings with their pending changes made, and the keys of those changes.
+    pub fn with_pending(data: &Value) -> (Self, Vec<String>) {
+        let entries = || data.as_array().into_iter().flatten().filter_map(|entry| Some((text(&entry["key"])?, entry)));
+        let is_deleted = |entry: &Value| number(&entry["delete"]).is_some_and(|flag| flag > 0);
+        let values = entries()
+            .filter(|(_, entry)| !is_deleted(entry))
+            .filter_map(|(key, entry)| Some((key, text(&entry["pending"]).or(text(&entry["value"]))?)));
+        let waiting = entries().filter(|(_, entry)| is_deleted(entry) || !entry["pending"].is_null());
+        (Self(values.collect()), waiting.map(|(key, _)| key).collect())
+    }
+
+    /// What the configuration itself says, with Proxmox's defaults filled in.
+    pub fn settings(&self) -> Settings {
+        let count = |key| self.get(key).and_then(|count| count.parse::<u32>().ok());
+        let boot = self.boot_disk();
+        let further =
+            self.drives().filter(|(key, drive)| drive.is_disk() && boot.as_ref().is_none_or(|(boot, ..)| boot != key));
+        let numbered = |prefix: &'static str| {
+            self.0.iter().filter_map(move |(key, value)| {
+                Some((key.strip_prefix(prefix)?.parse::<usize>().ok()?, Properties::parse(value)))
+            })
+        };
+        Settings {
+            name: Some(self.get("name").unwrap_or_default().into()),
+            uuid: self.uuid(),
+            description: self.get("description").unwrap_or_default().into(),
+            firmware: Some(if self.get("bios") == Some("ovmf") { Firmware::Uefi } else { Firmware::Bios }),
+            cores: count("cores").or(Some(1)),
+            sockets: count("sockets").or(Some(1)),
+            cpu: self.properties("cpu").and_then(|cpu| cpu.main("cputype").map(String::from)).or(Some("kvm64".into())),
+            memory: Some(self.memory()),
+            balloon: count("balloon").map(|mebibytes| Size(u64::from(mebibytes) * MIB)).or(Some(self.memory())),
+            disks: Some(further.filter_map(|(key, drive)| Some((key.into(), drive.size()?))).collect()),
+            disk: boot.as_ref().map(|(.., size)| *size),
+            slots: self.drives().map(|(key, _)| key.into()).collect(),
+            nics: Some(numbered("net").map(|(number, nic)| (number, nic.link())).collect()),
+            addressing: numbered("ipconfig")
+                .filter_map(|(number, given)| Some((number, Addressing::Static(given.get("ip")?.parse().ok()?))))
+                .collect(),
+            tags: Some(self.tags()),
+            start_at_boot: Some(count("onboot") == Some(1)),
+            options: Some(self.0.clone()),
+            protected: count("protection") == Some(1),
+            ..Settings::default()
+        }
+    }
+
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.get(key).map(String::as_str)
     }
@@ -73,12 +162,6 @@ impl Config {
 
     pub fn uuid(&self) -> Option<String> {
         self.properties("smbios1")?.get("uuid").map(String::from)
-    }
-
-    /// All of the VM's cores, over its sockets.
-    pub fn cores(&self) -> u32 {
-        let count = |key| self.get(key).and_then(|count| count.parse::<u32>().ok()).unwrap_or(1);
-        count("cores").saturating_mul(count("sockets"))
     }
 
     pub fn memory(&self) -> Size {
@@ -93,11 +176,6 @@ impl Config {
             .filter(|tag| !tag.is_empty())
             .map(str::to_lowercase)
             .collect()
-    }
-
-    pub fn link(&self) -> (String, Option<u16>) {
-        let nic = self.properties("net0").unwrap_or_else(|| Properties::parse(""));
-        (nic.get("bridge").unwrap_or("none").into(), nic.get("tag").and_then(|tag| tag.parse().ok()))
     }
 
     /// Disks and CD-ROMs, by their keys.
@@ -125,20 +203,17 @@ impl Config {
             .unwrap_or_default()
             .split(';')
             .collect();
-        let disks = self.drives().filter(|(_, drive)| drive.get("media") != Some("cdrom") && !is_cloud_init(drive));
+        let disks = self.drives().filter(|(_, drive)| drive.is_disk());
         let (key, disk) =
             disks.min_by_key(|(key, _)| order.iter().position(|listed| listed == key).unwrap_or(usize::MAX))?;
-        let size = Size::parse(disk.get("size")?, 1).ok()?;
+        let size = disk.size()?;
         Some((key, disk, size))
     }
 
-    pub fn has_cloud_init_drive(&self) -> bool {
-        self.drives().any(|(_, drive)| is_cloud_init(&drive))
+    /// The slot of Proxmox's own cloud-init drive.
+    pub fn cloud_init_drive(&self) -> Option<&str> {
+        self.drives().find(|(_, drive)| drive.volume().contains("cloudinit")).map(|(key, _)| key)
     }
-}
-
-fn is_cloud_init(drive: &Properties) -> bool {
-    drive.main("file").is_some_and(|volume| volume.contains("cloudinit"))
 }
 
 #[cfg(test)]
@@ -156,7 +231,10 @@ mod tests {
             "tags": " ", "cores": "2", "sockets": 2, "scsihw": "lsi", "boot": "order=ide2;virtio0",
             "ide2": "local:vm-1-cloudinit,media=cdrom", "scsi0": "l:a,size=1T", "virtio0": "l:b,size=2362232012",
         }));
-        assert_eq!((config.tags().len(), config.cores(), config.has_cloud_init_drive()), (0, 4, true));
+        assert_eq!(
+            (config.tags().len(), config.settings().cores, config.cloud_init_drive()),
+            (0, Some(2), Some("ide2"))
+        );
         assert_eq!(config.boot_disk().map(|(key, _, size)| (key, size)), Some(("virtio0", Size(2_362_232_012))));
     }
 }

@@ -2,23 +2,33 @@
 
 mod client;
 mod config;
+mod configure;
+mod doctor;
+mod guest;
+mod login;
+mod media;
 mod observe;
+mod sdn;
 mod snippets;
 mod steps;
+mod tasks;
+mod templates;
 mod token;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use async_trait::async_trait;
 
 use self::client::Client;
 pub use self::client::Roots;
-pub use self::snippets::SshKey;
+pub use self::configure::check_option;
+pub use self::login::Login;
 pub use self::token::ApiToken;
-use super::{Provider, ProviderError, StepInput};
+use super::{Examination, OwnNetwork, Provider, Result, SshKey, StepInput};
 use crate::fleet::ProxmoxSite;
-use crate::plan::Survey;
-use crate::vm::{FleetId, Step, Vm};
+use crate::plan::{Settings, Stranger, Survey};
+use crate::vm::{FleetId, Step, Vm, VmSpec};
 
 pub struct Proxmox {
     client: Client,
@@ -28,39 +38,54 @@ pub struct Proxmox {
 }
 
 impl Proxmox {
-    pub fn new(
-        site: ProxmoxSite,
-        token: ApiToken,
-        roots: Roots,
-        fleet: FleetId,
-        ssh_key: SshKey,
-    ) -> Result<Self, ProviderError> {
-        Ok(Self { client: Client::new(site.url.clone(), token, roots)?, site, fleet, ssh_key })
-    }
-
-    /// The line in a VM's description that says it is this one, of this fleet.
-    fn mark(&self, vm: &Vm) -> String {
-        format!("fleetd:{}:{}", self.fleet, vm.instance)
+    pub fn new(site: ProxmoxSite, login: Login, roots: Roots, fleet: FleetId, ssh_key: SshKey) -> Result<Self> {
+        Ok(Self { client: Client::new(site.url.clone(), login, roots)?, site, fleet, ssh_key })
     }
 }
 
 #[async_trait]
 impl Provider for Proxmox {
-    async fn survey(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey, ProviderError> {
+    async fn survey(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey> {
         self.observe(vms, templates).await
     }
 
-    async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<(), ProviderError> {
-        match step {
-            Step::Reserve => self.reserve(vm, &input.reserved).await,
-            Step::Seed => self.seed(vm, input.invitation.as_ref()).await,
-            Step::Clone => self.clone_template(vm).await,
-            Step::Prepare => self.prepare(vm).await,
-            Step::Configure => self.configure(vm, &input.dropped_tags).await,
-            Step::Start => self.start(vm).await,
-            Step::Stop => self.stop(vm).await,
-            Step::Remove => self.remove(vm).await,
-            Step::Unseed => self.unseed(vm).await,
-        }
+    async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()> {
+        let taking = async {
+            match step {
+                Step::Image => self.fetch_origin(vm, input).await,
+                Step::Reserve => self.reserve(vm, &input.reserved).await,
+                Step::Seed => self.seed(vm, &input.user_data).await,
+                Step::Clone => self.make(vm).await,
+                Step::Prepare => self.prepare(vm).await,
+                Step::Configure => self.configure(vm, &input.wanted, &input.dropped).await,
+                Step::Power => self.switch(vm, input.wanted.power).await,
+                Step::Eject => self.eject(vm).await,
+                Step::Mark => self.mark(vm).await,
+                Step::InstallAgent => self.install_agent(vm, input.invitation.as_ref()).await,
+                Step::Guard => self.guard(vm).await,
+                Step::Stop => self.stop(vm).await,
+                Step::Remove => self.remove(vm).await,
+                Step::Unseed => self.unseed(vm).await,
+            }
+        };
+        let (taken, warning) = tasks::noting_warnings(Box::pin(taking)).await;
+        vm.warning = warning.or(vm.warning.take());
+        taken
+    }
+
+    async fn inspect(&self, stranger: &Stranger) -> Result<Settings> {
+        self.inspect_stranger(stranger).await
+    }
+
+    async fn addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {
+        self.guest_addresses(vm).await
+    }
+
+    async fn networks(&self, wanted: &[OwnNetwork], create: bool) -> Result<Vec<String>> {
+        self.reconcile_networks(wanted, create).await
+    }
+
+    async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> Examination {
+        self.diagnose(vms, networks).await
     }
 }

@@ -2,52 +2,56 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures_util::{StreamExt, stream};
+use fleetd_shared::units::Size;
+use futures_util::{FutureExt, StreamExt, stream};
 use reqwest::Method;
 use serde_json::Value;
 
-use super::Proxmox;
 use super::config::{Config, number, text};
+use super::{ApiToken, Login, Proxmox};
 use crate::fleet::SnippetPath;
-use crate::plan::{Inventory, Observed, Settings, Survey, Template};
-use crate::providers::{ProviderError, Setting};
+use crate::plan::{Inventory, Observed, Settings, Stranger, Survey, Template};
+use crate::providers::{ProviderError, Result, Setting};
 use crate::vm::Vm;
 
 const LOOKUPS_AT_ONCE: usize = 16;
 
 /// `/cluster/resources`. It locates things; its names and statuses may be ten seconds old, or missing.
-pub(super) struct Listing(Vec<Value>);
+pub(super) struct Listing {
+    pub guests: BTreeMap<u32, Value>,
+    others: Vec<Value>,
+}
 
 impl Listing {
-    fn of_type(&self, kinds: &'static [&str]) -> impl Iterator<Item = &Value> {
-        self.0.iter().filter(move |entry| kinds.iter().any(|kind| entry["type"] == *kind))
+    pub fn of_type(&self, kind: &'static str) -> impl Iterator<Item = &Value> {
+        self.others.iter().filter(move |entry| entry["type"] == kind)
     }
 
-    fn guests(&self) -> impl Iterator<Item = (u32, &Value)> {
-        self.of_type(&["qemu", "lxc"]).filter_map(|entry| Some((number(&entry["vmid"])?, entry)))
-    }
-
-    pub fn has(&self, vmid: u32) -> bool {
-        self.guests().any(|(listed, _)| listed == vmid)
+    pub fn storage(&self, name: &str) -> Option<&Value> {
+        self.of_type("storage").find(|entry| entry["storage"] == name)
     }
 
     pub fn inventory(&self) -> Inventory {
-        let mut inventory = Inventory::default();
-        inventory.nodes.extend(
-            self.of_type(&["node"]).filter_map(|node| Some((text(&node["node"])?, node["status"] == "online"))),
-        );
-        for (vmid, guest) in self.guests() {
-            let (name, node) = (text(&guest["name"]), text(&guest["node"]).unwrap_or_default());
-            if guest["type"] == "qemu" && number(&guest["template"]) == Some(1) {
+        // The last slot is for the first-boot ISO.
+        let mut inventory =
+            Inventory { disk_slots: (1..30).map(|number| format!("scsi{number}")).collect(), ..Inventory::default() };
+        let bytes = |value: &Value| text(value).and_then(|digits| digits.parse::<u64>().ok()).unwrap_or(0);
+        let free = |node: &Value| {
+            (node["status"] == "online").then(|| Size(bytes(&node["maxmem"]).saturating_sub(bytes(&node["mem"]))))
+        };
+        inventory.nodes.extend(self.of_type("node").filter_map(|node| Some((text(&node["node"])?, free(node)))));
+        for (vmid, guest) in &self.guests {
+            let (name, vmid, node) = (text(&guest["name"]), Some(*vmid), text(&guest["node"]).unwrap_or_default());
+            let (is_qemu, is_template) = (guest["type"] == "qemu", number(&guest["template"]) == Some(1));
+            if is_qemu && is_template {
                 inventory.templates.push(Template {
                     name: name.clone().unwrap_or_default(),
                     vmid,
-                    node,
-                    disk: None,
-                    shared: false,
+                    node: node.clone(),
+                    ..Template::default()
                 });
             }
-            inventory.strangers.insert(vmid, name);
+            inventory.strangers.push(Stranger { name, vmid, node, is_vm: is_qemu && !is_template });
         }
         inventory
     }
@@ -56,7 +60,7 @@ impl Listing {
 /// What has the VM's id.
 pub(super) enum Found {
     Ours(Located),
-    /// A clone that has not got its description yet, so nobody can tell whose it is.
+    /// A clone or a new VM that has not got its description yet, so nobody can tell whose it is.
     BeingCloned {
         node: String,
     },
@@ -68,17 +72,79 @@ pub(super) struct Located {
     pub node: String,
     /// Like `nodes/pve/qemu/100`.
     pub path: String,
+    /// With its pending changes made.
     pub config: Config,
+    pub pending: Vec<String>,
+    pub pool: Option<String>,
 }
 
 impl Proxmox {
-    pub(super) async fn listing(&self) -> Result<Listing, ProviderError> {
-        let mut resources = self.client.get("cluster/resources").await?;
-        Ok(Listing(resources.as_array_mut().map(std::mem::take).unwrap_or_default()))
+    pub(super) async fn listing(&self) -> Result<Listing> {
+        let resources =
+            self.client.get("cluster/resources").await?.as_array_mut().map(std::mem::take).unwrap_or_default();
+        let (guests, others): (Vec<_>, _) =
+            resources.into_iter().partition(|entry| entry["type"] == "qemu" || entry["type"] == "lxc");
+        Ok(Listing {
+            guests: guests.into_iter().filter_map(|guest| Some((number(&guest["vmid"])?, guest))).collect(),
+            others,
+        })
+    }
+
+    /// The inventory, with the details of these templates. One that we have just built is not listed as one yet.
+    pub(super) async fn inventory(&self, listing: &Listing, wanted: &BTreeSet<&str>) -> Result<Inventory> {
+        let mut inventory = listing.inventory();
+        for name in wanted {
+            let known = |vmid: &u32| inventory.templates.iter().any(|template| template.vmid == Some(*vmid));
+            let fresh: Vec<_> = self
+                .built(listing, name, |vmid| !known(vmid))
+                .await?
+                .into_iter()
+                .filter(|(.., is_whole)| *is_whole)
+                .collect();
+            inventory.templates.extend(fresh.into_iter().map(|(vmid, node, _)| Template {
+                name: name.to_string(),
+                vmid: Some(vmid),
+                node,
+                ..Template::default()
+            }));
+        }
+        let is_shared =
+            |storage: String| listing.storage(&storage).is_some_and(|entry| number(&entry["shared"]) == Some(1));
+        for template in &mut inventory.templates {
+            let vmid = template.vmid.unwrap_or_default().to_string();
+            if (wanted.contains(template.name.as_str()) || wanted.contains(vmid.as_str()))
+                && inventory.nodes.get(&template.node).is_some_and(Option::is_some)
+            {
+                let config =
+                    Config::new(&self.client.get(&format!("nodes/{}/qemu/{vmid}/config", template.node)).await?);
+                Settings { disk: template.disk, slots: template.slots, .. } = config.settings();
+                template.shared = config.storages().chain(self.site.storage.clone()).all(is_shared);
+            }
+        }
+        Ok(inventory)
+    }
+
+    pub(super) async fn read(&self, node: &str, vmid: u32, listing: Option<&Value>) -> Result<Located> {
+        let path = format!("nodes/{node}/qemu/{vmid}");
+        match self.client.get(&format!("{path}/pending")).await {
+            Ok(answer) => {
+                let (config, pending) = Config::with_pending(&answer);
+                Ok(Located {
+                    node: node.into(),
+                    path,
+                    config,
+                    pending,
+                    pool: listing.and_then(|entry| text(&entry["pool"])),
+                })
+            }
+            // It was removed or moved since the listing.
+            Err(refusal) if refusal.status == Some(500) => Err(ProviderError::Transient(refusal.error.to_string())),
+            Err(refusal) => Err(refusal.into()),
+        }
     }
 
     /// Unlike a listing, this needs no rights on the id.
-    pub(super) async fn is_free(&self, vmid: u32) -> Result<bool, ProviderError> {
+    pub(super) async fn is_free(&self, vmid: u32) -> Result<bool> {
         match self.client.request(Method::GET, "cluster/nextid", &[("vmid", vmid.to_string())]).await {
             Ok(_) => Ok(true),
             Err(refusal) if refusal.status == Some(400) => Ok(false),
@@ -87,9 +153,9 @@ impl Proxmox {
     }
 
     /// Finds a VM on whichever node has it now, and checks that it is still the one that we made.
-    pub(super) async fn find(&self, vm: &Vm, listing: &Listing) -> Result<Found, ProviderError> {
+    pub(super) async fn find(&self, vm: &Vm, listing: &Listing) -> Result<Found> {
         let Some(vmid) = vm.vmid else { return Ok(Found::Nothing) };
-        let Some((_, entry)) = listing.guests().find(|(listed, _)| *listed == vmid) else {
+        let Some(entry) = listing.guests.get(&vmid) else {
             return match self.is_free(vmid).await? {
                 true => Ok(Found::Nothing),
                 false => Err(ProviderError::Transient(format!(
@@ -98,135 +164,127 @@ impl Proxmox {
             };
         };
         let Some(node) = text(&entry["node"]).filter(|_| entry["type"] == "qemu") else { return Ok(Found::Foreign) };
-        let path = format!("nodes/{node}/qemu/{vmid}");
-        let config = match self.client.get(&format!("{path}/config")).await {
-            Ok(config) => Config::new(&config),
-            // It was removed or moved since the listing.
-            Err(refusal) if refusal.status == Some(500) => {
-                return Err(ProviderError::Transient(ProviderError::from(refusal).to_string()));
-            }
-            Err(refusal) => return Err(refusal.into()),
-        };
-        let is_marked = config.get("description").is_some_and(|description| description.contains(&self.mark(vm)));
-        Ok(match &vm.uuid {
-            None if config.get("lock") == Some("clone") => Found::BeingCloned { node },
-            None if is_marked => Found::Ours(Located { node, path, config }),
-            Some(uuid) if config.uuid().as_ref() == Some(uuid) => {
-                if !is_marked {
-                    let mark = self.mark(vm);
-                    return Err(ProviderError::Failed(format!(
-                        "VM {vmid} has lost its mark; put the line `{mark}` back in its notes"
-                    )));
-                }
-                Found::Ours(Located { node, path, config })
+        let (located, mark) = (self.read(&node, vmid, Some(entry)).await?, self.fleet.mark(vm));
+        let is_marked = located.config.get("description").is_some_and(|description| description.contains(&mark));
+        Ok(match (&vm.uuid, vm.uuid == located.config.uuid()) {
+            (None, _) if matches!(located.config.get("lock"), Some("clone" | "create")) => Found::BeingCloned { node },
+            (None, _) | (_, true) if is_marked => Found::Ours(located),
+            (Some(_), true) => {
+                return Err(ProviderError::Failed(format!(
+                    "VM {vmid} has lost its mark; put the line `{mark}` back in its notes"
+                )));
             }
             _ => Found::Foreign,
         })
     }
 
-    pub(super) async fn is_running(&self, located: &Located) -> Result<bool, ProviderError> {
+    pub(super) async fn is_running(&self, located: &Located) -> Result<bool> {
         Ok(self.client.get(&format!("{}/status/current", located.path)).await?["status"] == "running")
     }
 
-    pub(super) async fn observe(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey, ProviderError> {
-        self.check_permissions().await?;
+    /// It takes one request for each VM, and one for each node, whose own list has the power states as they are now.
+    pub(super) async fn observe(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey> {
+        let sees_pools = self.privileges().await?.contains("Pool.Audit");
         let listing = self.listing().await?;
-        let mut inventory = listing.inventory();
+        let mut inventory = self.inventory(&listing, templates).await?;
+        let mut power: BTreeMap<u32, bool> = BTreeMap::new();
+        let mut silent = BTreeMap::new();
+        for (node, free) in &inventory.nodes {
+            match free.map(|_| self.client.get_list(format!("nodes/{node}/qemu"))) {
+                None => drop(silent.insert(node, format!("the node {node} is offline"))),
+                Some(asked) => match asked.await {
+                    Ok(live) => {
+                        for (vmid, guest) in live.iter().filter_map(|guest| Some((number(&guest["vmid"])?, guest))) {
+                            power.insert(vmid, guest["status"] == "running");
+                            let unnamed = inventory
+                                .strangers
+                                .iter_mut()
+                                .filter(|stranger| stranger.name.is_none() && stranger.vmid == Some(vmid));
+                            unnamed.for_each(|stranger| stranger.name = text(&guest["name"]));
+                        }
+                    }
+                    Err(error) => drop(silent.insert(node, error.to_string())),
+                },
+            }
+        }
+        let observe = async |vm: &Vm| {
+            let node = vm.vmid.and_then(|vmid| text(&listing.guests.get(&vmid)?["node"]));
+            if let Some(reason) = node.and_then(|node| silent.get(&node)) {
+                return Ok(Observed::Unknown(reason.clone()));
+            }
+            let Found::Ours(located) = self.find(vm, &listing).await? else { return Ok(Observed::Absent) };
+            let running = vm.vmid.is_some_and(|vmid| power.get(&vmid) == Some(&true));
+            Ok(Observed::Present(Box::new(located.settings(running, sees_pools))))
+        };
+        let unknown = |error: ProviderError| Observed::Unknown(error.to_string());
         let lookups: Vec<_> =
-            vms.iter().map(|vm| async { (vm.id.clone(), self.observe_one(vm, &listing).await) }).collect();
+            vms.iter().map(|vm| observe(vm).map(|seen| (vm.id.clone(), seen.unwrap_or_else(unknown)))).collect();
         let observed: BTreeMap<_, _> = stream::iter(lookups).buffer_unordered(LOOKUPS_AT_ONCE).collect().await;
-        for vm in vms.iter().filter(|vm| !matches!(observed[&vm.id], Observed::Absent)) {
-            vm.vmid.and_then(|vmid| inventory.strangers.remove(&vmid));
-        }
-
-        let is_shared = |storage: &str| {
-            listing
-                .of_type(&["storage"])
-                .any(|entry| entry["storage"] == storage && number(&entry["shared"]) == Some(1))
-        };
-        let is_wanted = |template: &Template| {
-            templates.contains(template.name.as_str()) || templates.contains(template.vmid.to_string().as_str())
-        };
-        for template in inventory
-            .templates
-            .iter_mut()
-            .filter(|template| is_wanted(template) && inventory.nodes.get(&template.node) == Some(&true))
-        {
-            let config =
-                Config::new(&self.client.get(&format!("nodes/{}/qemu/{}/config", template.node, template.vmid)).await?);
-            template.disk = config.boot_disk().map(|(.., size)| size);
-            template.shared = config.storages().chain(self.site.storage.clone()).all(|storage| is_shared(&storage));
-        }
+        let ours: BTreeSet<_> =
+            vms.iter().filter(|vm| !matches!(observed[&vm.id], Observed::Absent)).map(|vm| vm.vmid).collect();
+        inventory.strangers.retain(|stranger| !ours.contains(&stranger.vmid));
         if !templates.is_empty() {
-            self.check_snippets(&listing)?;
+            self.check_seed_storage(&listing)?;
         }
         Ok(Survey { vms: observed, inventory: Some(inventory) })
     }
 
-    async fn observe_one(&self, vm: &Vm, listing: &Listing) -> Observed {
-        let observe = async {
-            let located = match self.find(vm, listing).await? {
-                Found::Ours(located) => located,
-                Found::BeingCloned { .. } | Found::Foreign | Found::Nothing => return Ok(Observed::Absent),
-            };
-            let pending = self.client.get(&format!("{}/pending", located.path)).await?;
-            let pending = pending.as_array().into_iter().flatten().filter(|entry| entry.get("pending").is_some());
-            let config = &located.config;
-            Ok::<_, ProviderError>(Observed::Present(Settings {
-                running: self.is_running(&located).await?,
-                cores: Some(config.cores()),
-                memory: Some(config.memory()),
-                disk: config.boot_disk().map(|(.., size)| size),
-                link: Some(config.link()),
-                tags: Some(config.tags()),
-                pending: pending.filter_map(|entry| text(&entry["key"])).collect(),
-            }))
-        };
-        observe.await.unwrap_or_else(|error| Observed::Unknown(error.to_string()))
+    pub(super) async fn inspect_stranger(&self, stranger: &Stranger) -> Result<Settings> {
+        let (listing, vmid) = (self.listing().await?, stranger.vmid.unwrap_or_default());
+        let located = self.read(&stranger.node, vmid, listing.guests.get(&vmid)).await?;
+        let (running, sees_pools) = (self.is_running(&located).await?, located.pool.is_some());
+        Ok(located.settings(running, sees_pools))
     }
 
-    /// With no rights, Proxmox answers with empty lists, which would read as "nothing exists".
-    async fn check_permissions(&self) -> Result<(), ProviderError> {
+    /// Those that are held on any path. With none, Proxmox answers with empty lists, which would read as "nothing exists".
+    pub(super) async fn privileges(&self) -> Result<BTreeSet<String>> {
         let permissions = self.client.get("access/permissions").await?;
-        let mut granted = permissions.as_object().into_iter().flatten().map(|(_, privileges)| privileges).peekable();
-        let super::ApiToken { user, name, .. } = self.client.token();
-        let message = if granted.peek().is_none() {
-            format!(
-                "the Proxmox token {user}!{name} is valid but has no privileges, as is usual with privilege separation; \
-                 grant it a role as in docs/proxmox.md, or run `pveum user token modify {user} {name} --privsep 0`"
-            )
-        } else if granted.all(|privileges| privileges.get("VM.Audit").is_none()) {
-            format!(
-                "the Proxmox token {user}!{name} lacks VM.Audit, so it sees no VMs; grant it a role as in docs/proxmox.md"
-            )
-        } else {
-            return Ok(());
+        let on_paths =
+            permissions.as_object().into_iter().flatten().filter_map(|(_, privileges)| privileges.as_object());
+        let (held, who): (BTreeSet<String>, _) =
+            (on_paths.flat_map(|privileges| privileges.keys().cloned()).collect(), self.client.login.described());
+        let message = match &self.client.login {
+            _ if held.contains("VM.Audit") => return Ok(held),
+            Login::Token(ApiToken { user, name, .. }) if held.is_empty() => format!(
+                "{who} is valid but has no privileges, as is usual with privilege separation; \
+                 grant it those that `fleetd doctor` lists, or run `pveum user token modify {user} {name} --privsep 0`"
+            ),
+            _ => format!("{who} lacks VM.Audit, so it sees no VMs; grant it the privileges that `fleetd doctor` lists"),
         };
         Err(ProviderError::Misconfigured { setting: Setting::Token, message })
     }
 
     /// Proxmox would accept a wrong snippet storage, and fail only when the VM starts.
-    fn check_snippets(&self, listing: &Listing) -> Result<(), ProviderError> {
-        let snippets = &self.site.snippets;
-        let storage = &snippets.storage;
-        let content = listing
-            .of_type(&["storage"])
-            .filter(|entry| entry["storage"] == **storage)
-            .find_map(|entry| text(&entry["content"]));
-        let message = match (content, &snippets.path) {
-            (Some(content), _) if !content.contains("snippets") => {
-                format!(
-                    "the storage {storage} does not hold snippets; run `pvesm set {storage} --content {content},snippets`"
-                )
-            }
-            (_, SnippetPath::Directory(directory)) if !directory.is_dir() => {
-                format!(
+    pub(super) fn check_seed_storage(&self, listing: &Listing) -> Result<()> {
+        let message = match &self.site.snippets {
+            None => listing.lacks_content(&self.site.iso_storage, "iso"),
+            Some(snippets) => listing.lacks_content(&snippets.storage, "snippets").or_else(|| match &snippets.path {
+                SnippetPath::Directory(directory) if !directory.is_dir() => Some(format!(
                     "the server has no directory {}; mount the storage's snippets folder there, or use `ssh:`",
                     directory.display()
-                )
-            }
-            _ => return Ok(()),
+                )),
+                _ => None,
+            }),
         };
-        Err(ProviderError::Misconfigured { setting: Setting::Snippets, message })
+        message.map_or(Ok(()), |message| Err(ProviderError::Misconfigured { setting: Setting::Snippets, message }))
+    }
+}
+
+impl Listing {
+    /// `cause; next step`, if the storage is seen not to hold this kind of content.
+    pub fn lacks_content(&self, storage: &str, kind: &str) -> Option<String> {
+        let content =
+            text(&self.storage(storage)?["content"]).filter(|content| content.split(',').all(|held| held != kind))?;
+        Some(format!(
+            "the storage {storage} does not hold `{kind}`; run `pvesm set {storage} --content {content},{kind}`"
+        ))
+    }
+}
+
+impl Located {
+    /// Without the right to see pools, every VM would seem to be in none.
+    fn settings(self, running: bool, sees_pools: bool) -> Settings {
+        let pool = sees_pools.then(|| self.pool.unwrap_or_default());
+        Settings { running, node: Some(self.node), pool, pending: self.pending, ..self.config.settings() }
     }
 }

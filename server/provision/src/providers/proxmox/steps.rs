@@ -2,171 +2,150 @@
 
 use std::collections::BTreeSet;
 
-use fleetd_shared::units::MIB;
+use fleetd_shared::units::{GIB, Size};
 use reqwest::Method;
 
 use super::Proxmox;
-use super::client::Poll;
-use super::config::{Properties, number};
+use super::config::number;
 use super::observe::{Found, Located};
-use crate::plan::wanted_tags;
-use crate::providers::ProviderError::{self, Failed, IdTaken, Transient};
-use crate::vm::{Addressing, Vm};
+use super::tasks::Poll;
+use crate::providers::ProviderError::{Failed, IdTaken, Transient};
+use crate::providers::{Result, SHUTDOWN_SECONDS};
+use crate::vm::{Power, Vm};
 
-/// How long a guest may take to shut down before it is switched off.
-const SHUTDOWN_SECONDS: u32 = 60;
 const IDS_TRIED: usize = 1000;
+/// What a VM that is not a clone starts with. Proxmox's own default CPU cannot boot the Red Hat family.
+pub(super) const NEW_HARDWARE: [(&str, &str); 5] = [
+    ("ostype", "l26"),
+    ("scsihw", "virtio-scsi-single"),
+    ("cpu", "x86-64-v2-AES"),
+    ("agent", "1"),
+    ("serial0", "socket"),
+];
+
+/// Like `local-lvm:8`. Proxmox allocates whole GiB, and a resize then makes up the rest.
+pub(super) fn allocation(storage: &str, size: Size) -> String {
+    format!("{storage}:{}", (size.0 / GIB).max(1))
+}
 
 impl Proxmox {
     /// Proxmox reserves nothing, so the clone may still find the id taken.
-    pub(super) async fn reserve(&self, vm: &mut Vm, reserved: &BTreeSet<u32>) -> Result<(), ProviderError> {
+    pub(super) async fn reserve(&self, vm: &mut Vm, reserved: &BTreeSet<u32>) -> Result<()> {
         if vm.vmid.is_some() || vm.spec.vmid.is_some() {
             vm.vmid = vm.vmid.or(vm.spec.vmid);
             return Ok(());
         }
         let lowest = number(&self.client.get("cluster/nextid").await?).unwrap_or(100);
+        self.free_id(lowest, reserved).await.map(|vmid| vm.vmid = Some(vmid))
+    }
+
+    pub(super) async fn free_id(&self, lowest: u32, reserved: &BTreeSet<u32>) -> Result<u32> {
         let listing = self.listing().await?;
-        for vmid in (lowest..u32::MAX).filter(|vmid| !reserved.contains(vmid) && !listing.has(*vmid)).take(IDS_TRIED) {
+        for vmid in (lowest..u32::MAX)
+            .filter(|vmid| !reserved.contains(vmid) && !listing.guests.contains_key(vmid))
+            .take(IDS_TRIED)
+        {
             if self.is_free(vmid).await? {
-                vm.vmid = Some(vmid);
-                return Ok(());
+                return Ok(vmid);
             }
         }
         Err(Failed(format!("no free vmid was found above {lowest}; set `vmid`")))
     }
 
-    pub(super) async fn clone_template(&self, vm: &mut Vm) -> Result<(), ProviderError> {
+    /// Clones the template, or creates an empty VM for an installer.
+    pub(super) async fn make(&self, vm: &mut Vm) -> Result<()> {
         let vmid = vm.vmid.ok_or_else(|| Failed("the VM has no id yet".into()))?;
-        let mut cloned = false;
+        let mut is_asked = false;
         loop {
             match self.settled(vm).await? {
                 Found::Ours(located) => {
                     vm.uuid = located.config.uuid();
                     return Ok(());
                 }
-                Found::Nothing if cloned => return Err(Transient(format!("VM {vmid} was cloned, but is not listed"))),
+                Found::Nothing if is_asked => return Err(Transient(format!("VM {vmid} was made, but is not listed"))),
                 Found::Nothing => {}
                 Found::Foreign | Found::BeingCloned { .. } => return Err(IdTaken(vmid)),
             }
-            let inventory = self.listing().await?.inventory();
-            let reference = vm.spec.template.as_deref().unwrap_or_default();
-            let template = inventory
-                .template(reference, vm.node.as_deref())
-                .ok_or_else(|| Failed(format!("the template {reference} is gone")))?;
-            let description = format!("Managed by fleetd. Keep the next line.\n\n{}", self.mark(vm));
-            let mut parameters = vec![
-                ("newid", vmid.to_string()),
-                ("name", vm.spec.name.clone()),
-                ("description", description),
-                ("full", "1".into()),
-            ];
-            parameters.extend(self.site.storage.clone().map(|storage| ("storage", storage)));
-            parameters.extend(vm.node.clone().filter(|node| *node != template.node).map(|node| ("target", node)));
-            let path = format!("nodes/{}/qemu/{}/clone", template.node, template.vmid);
+            let (path, mut parameters) = self.recipe(vm, vmid).await?;
+            parameters.extend([("name", vm.spec.name.clone()), ("description", self.description("", vm))]);
+            parameters.extend(vm.spec.pool.clone().map(|pool| ("pool", pool)));
             match self.client.run(Method::POST, &path, &parameters).await {
                 // Another clone to this id got there first. It may be our own, from before a crash.
                 Err(Failed(reason)) if reason.contains("already exists") => {}
                 other => other?,
             }
-            cloned = true;
+            is_asked = true;
         }
     }
 
-    pub(super) async fn prepare(&self, vm: &mut Vm) -> Result<(), ProviderError> {
-        let located = self.ours(vm).await?;
-        let config = &located.config;
-        let mut settings = vec![("cicustom", self.cicustom(vm))];
-        if !config.has_cloud_init_drive() {
-            let slot = ["ide2", "ide0", "ide3", "ide1"].into_iter().find(|slot| config.get(slot).is_none());
-            let storage = self
-                .site
-                .storage
-                .clone()
-                .or_else(|| Some(config.boot_disk()?.1.main("file")?.split_once(':')?.0.into()));
-            let (slot, storage) = slot.zip(storage).ok_or_else(|| {
-                Failed("the template has no cloud-init drive and no room for one; add one to it".into())
-            })?;
-            settings.push((slot, format!("{storage}:cloudinit")));
+    async fn recipe(&self, vm: &Vm, vmid: u32) -> Result<(String, Vec<(&'static str, String)>)> {
+        let (spec, node) = (&vm.spec, vm.node.as_deref().unwrap_or_default());
+        let Some(reference) = &spec.template else {
+            let disk = allocation(self.site.storage.as_deref().unwrap_or_default(), spec.disk.unwrap_or(Size(GIB)));
+            let installer =
+                spec.installer.as_ref().map(|iso| ("ide2", format!("{},media=cdrom", self.image_volume(iso, "iso"))));
+            // The firmware passes over the disk for as long as that is empty.
+            let own = [
+                ("vmid", vmid.to_string()),
+                ("scsi0", disk),
+                ("boot", "order=scsi0;ide2".into()),
+                ("memory", "2048".into()),
+            ];
+            return Ok((
+                format!("nodes/{node}/qemu"),
+                NEW_HARDWARE.map(|(key, value)| (key, value.into())).into_iter().chain(own).chain(installer).collect(),
+            ));
+        };
+        let inventory = self.inventory(&self.listing().await?, &[reference.as_str()].into()).await?;
+        let template =
+            inventory.template(reference, node).ok_or_else(|| Failed(format!("the template {reference} is gone")))?;
+        let mut parameters = vec![("newid", vmid.to_string()), ("full", u8::from(!spec.linked).to_string())];
+        parameters.extend(self.site.storage.clone().filter(|_| !spec.linked).map(|storage| ("storage", storage)));
+        parameters.extend((node != template.node).then(|| ("target", node.into())));
+        Ok((format!("nodes/{}/qemu/{}/clone", template.node, template.vmid.unwrap_or_default()), parameters))
+    }
+
+    fn description(&self, before: &str, vm: &Vm) -> String {
+        format!("{before}\n\nManaged by fleetd. Keep the next line.\n\n{}", self.fleet.mark(vm)).trim().into()
+    }
+
+    pub(super) async fn mark(&self, vm: &mut Vm) -> Result<()> {
+        let (listing, vmid) = (self.listing().await?, vm.vmid.unwrap_or_default());
+        let changed = || Failed(format!("VM {vmid} is no longer the one that the plan saw"));
+        let node = listing.guests.get(&vmid).and_then(|guest| guest["node"].as_str()).ok_or_else(changed)?;
+        let located = self.read(node, vmid, None).await?;
+        match located.config.get("description").unwrap_or_default() {
+            notes if located.config.uuid() != vm.uuid || self.fleet.is_rival_of(notes) => Err(changed()),
+            notes if notes.contains(&self.fleet.mark(vm)) => Ok(()),
+            notes => self.write(&located, vec![("description".into(), self.description(notes, vm))]).await,
         }
-        // A clone inherits its template's protection, and could then never be destroyed.
-        settings.extend(config.get("protection").map(|_| ("protection", "0".into())));
-        match &vm.spec.nic {
-            None if config.get("ipconfig0").is_some() => {}
-            None => settings.push(("ipconfig0", "ip=dhcp".into())),
-            Some(nic) => {
-                let ipconfig = match nic.addressing {
-                    Addressing::Static(address) => {
-                        let version = if address.addr().is_ipv6() { "6" } else { "" };
-                        let gateway = nic.gateway.map(|gateway| format!(",gw{version}={gateway}")).unwrap_or_default();
-                        format!("ip{version}={address}{gateway}")
-                    }
-                    Addressing::Dhcp | Addressing::Pool { .. } => "ip=dhcp".into(),
-                };
-                let dns: Vec<String> = nic.dns.iter().map(ToString::to_string).collect();
-                settings.push(("ipconfig0", ipconfig));
-                settings.extend((!dns.is_empty()).then(|| ("nameserver", dns.join(" "))));
-                settings.extend(nic.search_domain.clone().map(|domain| ("searchdomain", domain)));
+    }
+
+    pub(super) async fn switch(&self, vm: &mut Vm, power: Option<Power>) -> Result<()> {
+        let located = self.ours(vm).await?;
+        match (power, self.is_running(&located).await?) {
+            (Some(Power::Stopped), true) => self.stop(vm).await,
+            (Some(Power::Running), false) => {
+                match self.client.run(Method::POST, &format!("{}/status/start", located.path), &[]).await {
+                    Err(Failed(reason)) if reason.contains("already running") => Ok(()),
+                    other => other,
+                }
             }
-        }
-        // The template's tags describe the template.
-        settings.extend((!config.tags().is_empty()).then(|| ("delete", "tags".into())));
-        self.write(&located, settings).await
-    }
-
-    /// Writes only what is declared and differs.
-    pub(super) async fn configure(&self, vm: &mut Vm, dropped_tags: &BTreeSet<String>) -> Result<(), ProviderError> {
-        let located = self.ours(vm).await?;
-        let (config, spec) = (&located.config, &vm.spec);
-        let mut settings = Vec::new();
-        if let Some(cores) = spec.cores.filter(|cores| *cores != config.cores()) {
-            settings.push(("cores", cores.to_string()));
-            settings.extend(config.get("sockets").filter(|sockets| *sockets != "1").map(|_| ("sockets", "1".into())));
-        }
-        if let Some(memory) = spec.memory.filter(|memory| *memory != config.memory()) {
-            let mebibytes = memory.0 / MIB;
-            settings.push(("memory", mebibytes.to_string()));
-            // Proxmox refuses a balloon that is larger than the memory.
-            let balloon = config.get("balloon").and_then(|balloon| balloon.parse::<u64>().ok());
-            settings.extend(balloon.filter(|balloon| *balloon > mebibytes).map(|_| ("balloon", mebibytes.to_string())));
-        }
-        if let Some(nic) = spec.nic.as_ref().filter(|nic| (nic.bridge.clone(), nic.vlan) != config.link()) {
-            let mut properties = config.properties("net0").unwrap_or_else(|| Properties::parse("virtio"));
-            properties.set("bridge", Some(nic.bridge.clone()));
-            properties.set("tag", nic.vlan.map(|vlan| vlan.to_string()));
-            settings.push(("net0", properties.to_string()));
-        }
-        match wanted_tags(&config.tags(), dropped_tags, &spec.tags) {
-            tags if tags == config.tags() => {}
-            tags if tags.is_empty() => settings.push(("delete", "tags".into())),
-            tags => settings.push(("tags", Vec::from_iter(tags).join(";"))),
-        }
-        self.write(&located, settings).await?;
-
-        let Some(wanted) = spec.disk else { return Ok(()) };
-        let (disk, _, size) = config.boot_disk().ok_or_else(|| Failed("the VM has no disk to resize".into()))?;
-        if size < wanted {
-            let parameters = [("disk", disk.into()), ("size", format!("{}M", wanted.0 / MIB))];
-            self.client.run(Method::PUT, &format!("{}/resize", located.path), &parameters).await?;
-        }
-        Ok(())
-    }
-
-    pub(super) async fn start(&self, vm: &mut Vm) -> Result<(), ProviderError> {
-        let located = self.ours(vm).await?;
-        if self.is_running(&located).await? {
-            return Ok(());
-        }
-        match self.client.run(Method::POST, &format!("{}/status/start", located.path), &[]).await {
-            Err(Failed(reason)) if reason.contains("already running") => Ok(()),
-            other => other,
+            _ => Ok(()),
         }
     }
 
-    pub(super) async fn stop(&self, vm: &mut Vm) -> Result<(), ProviderError> {
+    pub(super) async fn guard(&self, vm: &Vm) -> Result<()> {
+        match self.settled(vm).await? {
+            Found::Ours(located) if located.config.settings().protected => {
+                Err(Failed("the VM is protected in Proxmox; switch its protection off to destroy it".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn stop(&self, vm: &Vm) -> Result<()> {
         let Found::Ours(located) = self.settled(vm).await? else { return Ok(()) };
-        if located.config.get("protection") == Some("1") {
-            return Err(Failed("the VM is protected in Proxmox; switch its protection off to destroy it".into()));
-        }
         if self.is_running(&located).await? {
             let parameters = [("timeout", SHUTDOWN_SECONDS.to_string()), ("forceStop", "1".into())];
             self.client.run(Method::POST, &format!("{}/status/shutdown", located.path), &parameters).await?;
@@ -175,14 +154,18 @@ impl Proxmox {
     }
 
     /// A stranger's VM that has taken over the id is left alone.
-    pub(super) async fn remove(&self, vm: &mut Vm) -> Result<(), ProviderError> {
+    pub(super) async fn remove(&self, vm: &mut Vm) -> Result<()> {
         self.stop(vm).await?;
         let Found::Ours(located) = self.settled(vm).await? else { return Ok(()) };
-        self.client.run(Method::DELETE, &located.path, &[("purge", "1".into())]).await
+        match self.client.run(Method::DELETE, &located.path, &[("purge", "1".into())]).await {
+            // A removal from before a crash has got there first.
+            Err(Failed(reason)) if reason.contains("onfiguration file") => Err(Transient(reason)),
+            other => other,
+        }
     }
 
     /// What has the VM's id, once any clone to it has ended.
-    async fn settled(&self, vm: &Vm) -> Result<Found, ProviderError> {
+    async fn settled(&self, vm: &Vm) -> Result<Found> {
         let vmid = vm.vmid.unwrap_or_default();
         let mut poll = Poll::new(format!("the clone to VM {vmid}"));
         let mut had_task = true;
@@ -197,14 +180,12 @@ impl Proxmox {
                     "a clone to VM {vmid} was cut short; on {node}, run `qm unlock {vmid} && qm destroy {vmid}`"
                 )));
             }
-            let active = [("source", "active".into()), ("typefilter", "qmclone".into())];
-            had_task =
-                self.client.request(Method::GET, &format!("nodes/{node}/tasks"), &active).await?.get(0).is_some();
+            had_task = self.client.is_busy_with(&node, &["qmclone", "qmcreate"]).await?;
             poll.pause().await?;
         }
     }
 
-    async fn ours(&self, vm: &mut Vm) -> Result<Located, ProviderError> {
+    pub(super) async fn ours(&self, vm: &mut Vm) -> Result<Located> {
         let Found::Ours(located) = self.settled(vm).await? else {
             return Err(Failed(format!(
                 "VM {} is gone, or is not the one that fleetd made",
@@ -216,11 +197,13 @@ impl Proxmox {
     }
 
     /// The digest makes Proxmox refuse the write if the VM has changed since it was checked to be ours.
-    async fn write(&self, located: &Located, mut settings: Vec<(&str, String)>) -> Result<(), ProviderError> {
+    pub(super) async fn write(&self, located: &Located, settings: Vec<(String, String)>) -> Result<()> {
         if settings.is_empty() {
             return Ok(());
         }
-        settings.extend(located.config.get("digest").map(|digest| ("digest", digest.into())));
-        self.client.run(Method::POST, &format!("{}/config", located.path), &settings).await
+        let digest = located.config.get("digest").map(|digest| ("digest", digest.into()));
+        let parameters: Vec<(&str, String)> =
+            settings.iter().map(|(key, value)| (key.as_str(), value.clone())).chain(digest).collect();
+        self.client.run(Method::POST, &format!("{}/config", located.path), &parameters).await
     }
 }

@@ -20,7 +20,7 @@ impl ApiToken {
             return wrong(match text {
                 _ if is_uuid(text) => "is only the secret, with no token id before it",
                 _ if text.contains('!') => "has no `=secret` after its name",
-                _ => "is not an API token; a password cannot be used",
+                _ => "is not an API token; for a password, use `user` and `password`",
             });
         };
         let Some((user, name)) = id.split_once('!') else { return wrong("has no token name, which follows a `!`") };

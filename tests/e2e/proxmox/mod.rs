@@ -1,5 +1,12 @@
 //! VMs on the Proxmox stand-in. Their guests are agent processes; `lab` has real ones.
 
+mod bench;
+mod interruptions;
+mod lifecycle;
+mod property;
+mod reported;
+mod sites;
+
 use proxmox_stand_in::{Effect, Fault, TOKEN, Version, Vm};
 use serde_json::json;
 
@@ -192,13 +199,10 @@ fn changes_are_made_in_place_and_what_needs_a_rebuild_is_only_shown() {
     assert_eq!((after.pending["cores"].as_str(), after.config["tags"].as_str()), ("4", "backup;web"));
     assert_eq!(after.config["net0"], before.config["net0"].replace("br0", "br1") + ",tag=7", "the MAC is kept");
     assert_eq!(site.snippets().iter().map(|path| read(path)).collect::<Vec<_>>(), user_data);
-    fleet.ok(&["plan"]).says("restart it in Proxmox to apply: cores").says("No changes.");
+    fleet.ok(&["plan"]).says("`fleetd apply --reboot`: cores").says("1 VM left for a rebuild");
     fleet.ok(&["status"]).says("needs a rebuild for: users or cloud_init");
     fleet.edit("vms/all.yaml", "disk: 10G", "disk: 9G");
     fleet.run(&["plan"]).exits(2).says("cannot shrink");
-    site.declare("");
-    fleet.apply().says("no longer declared");
-    assert_eq!(site.vmids(), [100]);
 }
 
 #[test]

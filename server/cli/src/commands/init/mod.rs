@@ -1,19 +1,21 @@
 //! `fleetd init`.
 
+mod interview;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fleetd_provision::fleet::FLEET_FILE;
 use fleetd_shared::{fs, yaml};
 
-use crate::Context;
 use crate::exit::bad_input;
 use crate::output::progress;
+use crate::{Context, terminal};
 
 /// The files of a folder in `examples/`, compiled in.
 macro_rules! example {
     ($folder:literal: $($path:literal),+) => {
-        &[$(($path, include_str!(concat!("../../../../examples/", $folder, "/", $path)))),+]
+        &[$(($path, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/", $folder, "/", $path)))),+]
     };
 }
 pub(super) use example;
@@ -29,9 +31,12 @@ pub struct Args {
     /// The fleet's name [default: the directory's]
     #[arg(long)]
     name: Option<String>,
+    /// Ask nothing, and write an example to fill in
+    #[arg(short, long)]
+    yes: bool,
 }
 
-pub fn run(context: &Context, args: Args) -> Result<()> {
+pub async fn run(context: &Context, args: Args) -> Result<()> {
     let root = args.path.or_else(|| context.directory.clone()).unwrap_or_else(|| ".".into());
     if root.join(FLEET_FILE).exists() {
         return Err(bad_input(format!(
@@ -44,18 +49,31 @@ pub fn run(context: &Context, args: Args) -> Result<()> {
         .name
         .or_else(|| Some(root.canonicalize().ok()?.file_name()?.to_str()?.into()))
         .unwrap_or_else(|| "fleet".into());
-    let fleet_file = include_str!("../../../../examples/starter/fleet.yaml")
+    let fleet_file = include_str!("../../../../../examples/starter/fleet.yaml")
         .replace("name: starter", &format!("name: {}", yaml::quote(&name)));
     write_files(&root, &[(FLEET_FILE, &fleet_file)])?;
     // An existing Salt tree stays as it is.
     if !root.join("states").exists() && !root.join("pillar").exists() {
         write_files(&root, STARTER)?;
     }
+    if let Some(client) = (terminal::is_interactive() && !args.yes).then(|| context.client().ok()).flatten() {
+        let hypervisor =
+            terminal::answer("Proxmox's URL, or a libvirt URI like qemu:///system (none to edit an example)", "")?;
+        if !hypervisor.is_empty() {
+            interview::hold(context, &client, &root, &name, &hypervisor).await?;
+            progress(&format!(
+                "Started the fleet {name} in {}. Next, in that directory: `fleetd doctor`, then `fleetd apply`.",
+                root.display()
+            ));
+            return Ok(());
+        }
+    }
     progress(&format!(
         "Started the fleet {name} in {}. Next, in that directory:\n  \
          1. Declare your Proxmox site and a VM in fleet.yaml.\n  \
          2. fleetd secret set pve-token\n  \
-         3. fleetd apply",
+         3. fleetd doctor\n  \
+         4. fleetd apply",
         root.display()
     ));
     Ok(())

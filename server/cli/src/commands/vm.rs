@@ -1,0 +1,137 @@
+//! `fleetd vm`: what is done to one VM, besides declaring it.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use fleetd_daemon::api::{Rollout, Stage, VmInfo, VmOrder};
+use fleetd_provision::plan::Wishes;
+use fleetd_shared::names::NodeId;
+
+use super::apply::{self, Consent, Scope};
+use super::status::place;
+use super::{declare, plan, rollout};
+use crate::client::Client;
+use crate::exit::{self, bad_input};
+use crate::output::progress;
+use crate::output::stages::describe;
+use crate::{Context, block_on, terminal};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Declare(declare::Command),
+    #[command(flatten)]
+    Operate(Operation),
+}
+
+#[derive(clap::Subcommand)]
+pub enum Operation {
+    /// Start a VM, and wait until it is ready
+    Start(Switch),
+    /// Shut a VM down, and switch it off if it does not
+    Stop(Switch),
+    /// Stop a VM and start it again, which also makes its pending changes
+    Reboot(Switch),
+    /// Destroy VMs and create them again, each with a new key
+    Rebuild {
+        #[arg(required = true)]
+        names: Vec<NodeId>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Stop managing a VM, and leave it and its key as they are
+    Forget {
+        name: NodeId,
+        /// Do not ask
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Rename a VM in the fleet's files, on the server and on its hypervisor
+    Rename {
+        name: NodeId,
+        new_name: NodeId,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Print a VM's addresses
+    Address { name: NodeId },
+}
+
+#[derive(clap::Args)]
+pub struct Switch {
+    name: NodeId,
+    #[command(flatten)]
+    patience: rollout::Patience,
+}
+
+pub fn run(context: &Context, command: Command) -> Result<()> {
+    match command {
+        Command::Declare(command) => declare::run(context, command),
+        Command::Operate(operation) => block_on(operate(context, operation)),
+    }
+}
+
+async fn operate(context: &Context, operation: Operation) -> Result<()> {
+    let client = context.client()?;
+    match operation {
+        Operation::Start(args) => switch(context, &client, args, VmOrder::Start).await,
+        Operation::Stop(args) => switch(context, &client, args, VmOrder::Stop).await,
+        Operation::Reboot(args) => switch(context, &client, args, VmOrder::Reboot).await,
+        Operation::Rebuild { names, consent } => rebuild(context, &client, &names, consent).await,
+        Operation::Rename { name, new_name, consent } => rename(context, &client, &name, &new_name, consent).await,
+        Operation::Forget { name, yes } => {
+            terminal::confirm(&format!("Stop managing {name}?"), yes)?;
+            let vm: VmInfo = client.post(&format!("/v1/vms/{name}"), &VmOrder::Forget).await?;
+            let next = format!(
+                "Take it out of `vms` with `fleetd vm remove {name}`; `fleetd-key delete {name}` also shuts its agent out."
+            );
+            context.out.print(&vm, |vm| format!("Forgot {name}, which stays on {}. {next}", place(vm)));
+            Ok(())
+        }
+        Operation::Address { name } => {
+            let addresses: Vec<IpAddr> = client.get(&format!("/v1/vms/{name}/addresses")).await?;
+            context.out.print(&addresses, |addresses| addresses.iter().map(|address| format!("{address}\n")).collect());
+            Ok(())
+        }
+    }
+}
+
+async fn switch(context: &Context, client: &Client, Switch { name, patience }: Switch, order: VmOrder) -> Result<()> {
+    client.post::<VmInfo>(&format!("/v1/vms/{name}"), &order).await?;
+    let machines = rollout::wait(client, vec![name], None, patience.timeout).await?;
+    context.out.print(&machines, |machines| {
+        machines.iter().map(|machine| format!("{}: {}\n", machine.id, describe(machine))).collect()
+    });
+    if order == VmOrder::Stop {
+        progress("`fleetd apply` starts it again, unless it has `power: stopped` or `ignore: [power]`.");
+    }
+    let wanted = if order == VmOrder::Stop { Stage::Stopped } else { Stage::Ready };
+    exit::unless(machines.iter().all(|machine| machine.stage == wanted))
+}
+
+async fn rebuild(context: &Context, client: &Client, names: &[NodeId], consent: Consent) -> Result<()> {
+    let wishes = Wishes { rebuild: true, ..Wishes::default() };
+    let mut rollout = Rollout { wishes, ..apply::send_directory(context, client, Scope::of(names)).await? };
+    let plan = plan::make(client, &mut rollout).await?;
+    if let Some(name) = names.iter().find(|name| {
+        !plan.vms.iter().any(|vm| vm.id == **name && (vm.unknown || vm.node.is_some() || vm.changes.len() > 1))
+    }) {
+        return Err(bad_input(format!("the files declare no VM {name}; see `fleetd status`")));
+    }
+    apply::carry_out(context, client, rollout, plan, Consent { destruction_is_asked_for: true, ..consent }).await
+}
+
+async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, consent: Consent) -> Result<()> {
+    // With `ids: fqdn`, the files have only the first label.
+    let label = |id: &NodeId| {
+        if context.fleet().is_ok_and(|fleet| fleet.settings.fqdn_ids) { id.host().to_owned() } else { id.to_string() }
+    };
+    let edit = declare::rename(context, &label(from), &label(to))?;
+    terminal::confirm(&format!("Rename {from} to {to}, and apply it? The guest keeps its host name."), consent.yes)?;
+    let path = format!("/v1/vms/{from}");
+    client.post::<VmInfo>(&path, &VmOrder::Rename(to.clone())).await?;
+    edit.write().map_err(|error| {
+        error.context(format!("the server now knows {from} as {to}; rename it in the files by hand"))
+    })?;
+    apply::these(context, client, std::slice::from_ref(to), Consent { yes: true, ..consent }).await
+}

@@ -1,0 +1,69 @@
+//! The VMs that are never destroyed.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use fleetd_provision::vm::Vm;
+
+use crate::revision::Revision;
+
+/// What the machine that the server runs on can be known by.
+#[derive(Default)]
+pub(super) struct OwnMachine {
+    uuid: Option<String>,
+    macs: BTreeSet<String>,
+    pub addresses: BTreeSet<IpAddr>,
+}
+
+impl OwnMachine {
+    pub fn read() -> Self {
+        let line = |path: std::path::PathBuf| Some(std::fs::read_to_string(path).ok()?.trim().to_lowercase());
+        let interfaces = std::fs::read_dir("/sys/class/net").into_iter().flatten().flatten();
+        Self {
+            uuid: line("/sys/class/dmi/id/product_uuid".into()),
+            macs: interfaces.filter_map(|interface| line(interface.path().join("address"))).collect(),
+            addresses: own_addresses().into_iter().collect(),
+        }
+    }
+
+    /// Why the VM must stay, as `cause; next step`. Either the last apply or `revision` can protect it.
+    pub fn objection(&self, vm: &Vm, revision: Option<&Revision>) -> Option<String> {
+        let declared = revision.and_then(|revision| revision.fleet.machines.get(&vm.id)?.vm.as_ref());
+        let servers = revision.iter().flat_map(|revision| &revision.fleet.settings.servers);
+        let dialled: BTreeSet<IpAddr> = servers.filter_map(|server| server.host.parse().ok()).collect();
+        let is_own = vm.uuid.as_ref().is_some_and(|uuid| Some(uuid.to_lowercase()) == self.uuid)
+            || (0..vm.spec.nics.len()).any(|nic| self.macs.contains(&vm.mac(nic)))
+            || vm.spec.addresses().any(|(address, _)| self.addresses.contains(&address) || dialled.contains(&address));
+        if is_own {
+            return Some(format!("this server runs on {0}; `fleetd vm forget {0}` lets go of it", vm.id));
+        }
+        let is_protected = vm.spec.protect || declared.is_some_and(|declared| declared.spec.protect);
+        is_protected
+            .then(|| format!("{} is protected; declare it without `protect: true`, and apply that first", vm.id))
+    }
+}
+
+/// This machine's addresses, as others could reach them.
+pub fn own_addresses() -> Vec<IpAddr> {
+    let addresses = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| interface.address);
+    let ips = addresses.filter_map(|address| {
+        let six = address.as_sockaddr_in6().map(|six| six.ip()).filter(|ip| !ip.is_unicast_link_local());
+        address.as_sockaddr_in().map(|four| IpAddr::from(four.ip())).or(six.map(IpAddr::from))
+    });
+    ips.filter(|ip| !ip.is_loopback()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use fleetd_provision::vm::VmSpec;
+
+    use super::*;
+
+    #[test]
+    fn the_server_knows_its_own_machine_by_its_uuid() {
+        let vm = Vm { uuid: Some("AB-12".into()), ..Vm::new("a".parse().unwrap(), VmSpec::default()) };
+        let own = |uuid: &str| OwnMachine { uuid: Some(uuid.into()), ..OwnMachine::default() };
+        assert!(own("ab-12").objection(&vm, None).unwrap().contains("this server runs on a"));
+        assert_eq!(own("ab-13").objection(&vm, None), None);
+    }
+}

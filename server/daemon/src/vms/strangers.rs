@@ -1,0 +1,74 @@
+//! The VMs on a site that are not ours, for `status` and `import`.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use fleetd_provision::plan::{Stranger, Survey};
+use fleetd_provision::vm::Vm;
+use futures_util::future::join_all;
+
+use super::sites;
+use crate::api::{SiteQuery, Unmanaged, UnmanagedVm};
+use crate::error::Result;
+use crate::revision::Revision;
+use crate::server::Server;
+
+pub(super) const RIVAL: &str =
+    "another fleetd server manages it; remove the `fleetd:` line from its description to take it over";
+/// `status` must not hang on a site that is down.
+const LISTING_TIME: Duration = Duration::from_secs(5);
+
+pub(super) fn unmanaged(server: &Server, site: &str, survey: &Survey) -> Vec<Stranger> {
+    let key = |vmid: Option<u32>, name: Option<&String>| (vmid, name.filter(|_| vmid.is_none()).cloned());
+    let records = server.vms.all();
+    let ours = records
+        .iter()
+        .filter(|(_, record)| record.vm.spec.site == site && record.holds_its_vm())
+        .map(|(_, record)| &record.vm);
+    let ours: BTreeSet<_> = ours.map(|vm: &Vm| key(vm.vmid, Some(&vm.spec.name))).collect();
+    let strangers = survey.inventory.iter().flat_map(|inventory| &inventory.strangers);
+    strangers
+        .filter(|stranger| stranger.is_vm && !ours.contains(&key(stranger.vmid, stranger.name.as_ref())))
+        .cloned()
+        .collect()
+}
+
+pub(crate) async fn list(server: &Server, query: SiteQuery) -> Result<Vec<Unmanaged>> {
+    let Some(revision) = sites::revision_for(server, &query).await? else { return Ok(Vec::new()) };
+    let listing = async |site: &String| {
+        let (vms, error) = match on_site(server, &revision, site, &query).await {
+            Ok(vms) => (vms, None),
+            Err(error) => (Vec::new(), Some(error)),
+        };
+        Unmanaged { site: site.clone(), vms, error }
+    };
+    Ok(join_all(revision.fleet.sites.keys().filter(|site| query.covers(site)).map(listing)).await)
+}
+
+async fn on_site(
+    server: &Server,
+    revision: &Revision,
+    site: &str,
+    query: &SiteQuery,
+) -> Result<Vec<UnmanagedVm>, String> {
+    let provider =
+        sites::provider(server, revision, &revision.fleet.sites[site]).map_err(|mistake| mistake.one_line())?;
+    let survey = tokio::time::timeout(LISTING_TIME, provider.survey(&[], &BTreeSet::new())).await;
+    let survey =
+        survey.map_err(|_| "it did not answer in time; run `fleetd doctor`")?.map_err(|error| error.to_string())?;
+    let mut vms = Vec::new();
+    for stranger in unmanaged(server, site, &survey) {
+        let inspected = if query.inspect.iter().any(|word| word == "*" || stranger.is_called(word)) {
+            Some(provider.inspect(&stranger).await)
+        } else {
+            None
+        };
+        let (settings, obstacle) = match inspected {
+            Some(Ok(settings)) if server.fleet_id.is_rival_of(&settings.description) => (None, Some(RIVAL.into())),
+            Some(Err(error)) => (None, Some(error.to_string())),
+            inspected => (inspected.and_then(Result::ok), None),
+        };
+        vms.push(UnmanagedVm { stranger, settings, obstacle });
+    }
+    Ok(vms)
+}

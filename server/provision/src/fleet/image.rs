@@ -1,0 +1,73 @@
+//! `templates:`, and the `iso:` of a VM.
+
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::digest::Digest;
+use fleetd_shared::tree::Tree;
+use fleetd_shared::yaml::Node;
+use reqwest::Url;
+
+use crate::vm::Image;
+
+pub(super) const TEMPLATE_FIELDS: &[&str] = &["site", "url", "file", "sha256", "sha512"];
+pub(super) const ISO_FIELDS: &[&str] = TEMPLATE_FIELDS.split_at(1).1;
+
+/// Where a tree has the local image that the fleet file names.
+pub fn tree_path(written: &str) -> String {
+    format!("images/{}", Digest::of(written))
+}
+
+/// The local images that these documents name, as they are written.
+pub fn files(documents: &[super::Document]) -> Vec<String> {
+    let entries = |section: &'static str| {
+        documents
+            .iter()
+            .filter_map(move |document| document.node.get(section)?.entries().ok())
+            .flatten()
+            .map(|(_, value)| value)
+    };
+    let installers = entries("profiles").chain(entries("vms")).filter_map(|vm| vm.get("iso"));
+    entries("templates").chain(installers).filter_map(|image| image.get("file")?.string().ok()).collect()
+}
+
+pub(super) fn read(node: &Node, known: &[&str], tree: &dyn Tree) -> Result<Image, Diagnostic> {
+    let fields = node.fields(known)?;
+    let checksum = |key: &str, digits: usize| {
+        // `sha256sum` prints the file's name after the digits.
+        let digest = |text: &str| Some(text.split_whitespace().next()?.rsplit([':', '=']).next()?.to_lowercase());
+        let is_valid = |hex: &String| hex.len() == digits && hex.chars().all(|c| c.is_ascii_hexdigit());
+        fields.optional(key, |given| {
+            given.read(|text| {
+                digest(text).filter(is_valid).ok_or(format!("this is not a {key} checksum; it has {digits} hex digits"))
+            })
+        })
+    };
+    let (sha256, sha512) = (checksum("sha256", 64)?, checksum("sha512", 128)?);
+    match (fields.get("url"), fields.get("file")) {
+        (Some(url), None) => {
+            let is_web = |url: &Url| ["http", "https"].contains(&url.scheme());
+            let url = url.read(|text| {
+                Url::parse(text)
+                    .ok()
+                    .filter(is_web)
+                    .ok_or("this is not an http or https URL; use `file:` for a local image")
+            })?;
+            let checksum = sha256.or(sha512).ok_or_else(|| {
+                node.error("this image has no checksum").hint("add `sha256:` or `sha512:`, from its publisher")
+            })?;
+            Ok(Image { url: Some(url.into()), checksum })
+        }
+        (None, Some(file)) => {
+            let missing = |_| {
+                file.error("there is no such file").hint("write a path from the fleet directory, or an absolute one")
+            };
+            let checksum = tree.content(&tree_path(file.text()?)).map_err(missing)?.digest.to_string();
+            if sha512.is_some() || sha256.is_some_and(|declared| declared != checksum) {
+                return Err(file
+                    .error(format!("this file's SHA-256 is {checksum}"))
+                    .hint("correct `sha256`, or leave the checksum out"));
+            }
+            Ok(Image { url: None, checksum })
+        }
+        _ => Err(node.error("an image needs exactly one source").hint("give `url` or `file`")),
+    }
+}

@@ -1,0 +1,66 @@
+//! Differences in what only creation or first boot sets.
+
+use super::compare::{change, nic_field};
+use super::{Change, Impact};
+use crate::vm::{Addressing, Nic, Vm, VmSpec};
+
+/// Whether the addresses that first boot set are still the declared ones. A NIC that it never saw has none.
+pub(super) fn keeps_address(declared: &Nic, applied: Option<&Nic>) -> bool {
+    let keeps = match (declared.addressing, applied.map_or(Addressing::Dhcp, |nic| nic.addressing)) {
+        (Addressing::Pool { first, last, .. }, Addressing::Static(address)) => (first..=last).contains(&address.addr()),
+        (wanted, given) => wanted == given,
+    };
+    keeps && declared.addressing6 == applied.and_then(|nic| nic.addressing6)
+}
+
+/// The cloud-config without the host's names, which `fleetd vm rename` leaves as they are.
+fn unnamed(spec: &VmSpec) -> impl Iterator<Item = &str> {
+    spec.cloud_config.lines().filter(|line| !line.starts_with("hostname:") && !line.starts_with("fqdn:"))
+}
+
+/// Nobody knows how an imported VM was made, so nothing of that can differ.
+pub fn needs_rebuild(declared: &VmSpec, vm: &Vm) -> Vec<Change> {
+    fn compare<T: ToString>(field: &str, from: Option<T>, to: Option<T>) -> Option<Change> {
+        change(field, from.map(|from| from.to_string()), to?.to_string(), Impact::NeedsRebuild)
+    }
+    let applied = &vm.spec;
+    if applied.imported {
+        return Vec::new();
+    }
+    let edited = |field: &str, differs: bool| compare(field, None, differs.then_some("edited"));
+    let minds = |field: &str| !declared.ignore.contains(field);
+    let firmware = |spec: &VmSpec| spec.firmware.map(|firmware| format!("{firmware:?}").to_lowercase());
+    let mut changes = vec![
+        compare("site", Some(&applied.site), Some(&declared.site)),
+        compare("vmid", vm.vmid, declared.vmid),
+        compare("template", applied.template.as_ref(), declared.template.as_ref().filter(|_| minds("template"))),
+        edited("iso", declared.installer.is_some() && declared.installer != applied.installer && minds("template")),
+        edited("clone", declared.linked != applied.linked && minds("template")),
+        compare("firmware", firmware(applied), firmware(declared)),
+        compare("node", applied.node.as_ref(), declared.node.as_ref().filter(|node| Some(*node) != vm.node.as_ref())),
+    ];
+    for (number, nic) in declared.nics.iter().enumerate().filter(|_| minds("nics")) {
+        let given = applied.nics.get(number);
+        let addresses =
+            |nic: &Nic| nic.addressing6.iter().fold(nic.addressing.to_string(), |first, six| format!("{first}, {six}"));
+        let routing = |nic: &Nic| (nic.gateway, nic.gateway6, nic.dns.clone());
+        changes.push(compare(
+            &nic_field("ip", number),
+            given.map(addresses),
+            (!keeps_address(nic, given)).then(|| addresses(nic)),
+        ));
+        changes.push(
+            given.and_then(|given| compare(&nic_field("mac", number), given.link.mac.as_ref(), nic.link.mac.as_ref())),
+        );
+        changes.push(edited("gateway or dns", given.is_some_and(|given| routing(nic) != routing(given))));
+    }
+    for (name, disk) in declared.disks.iter().filter(|_| minds("disks")) {
+        changes.push(edited(
+            &format!("disks.{name}.storage"),
+            applied.disks.get(name).is_some_and(|given| given.storage != disk.storage),
+        ));
+    }
+    changes.push(edited("users or cloud_init", !unnamed(declared).eq(unnamed(applied)) && minds("users")));
+    changes.push(compare("agent", Some(!applied.agentless), Some(!declared.agentless)));
+    changes.into_iter().flatten().collect()
+}

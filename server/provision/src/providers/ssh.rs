@@ -1,0 +1,95 @@
+//! The server's way into a hypervisor's shell.
+
+use std::path::{Path, PathBuf};
+use std::process::{Output, Stdio};
+use std::time::Duration;
+
+use fleetd_shared::address::HostPort;
+use fleetd_shared::fs;
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+use super::ProviderError::{self, Failed, Transient};
+
+const SSH_TIME: Duration = Duration::from_secs(60);
+
+/// The server's own SSH key, and the host keys that it has seen.
+#[derive(Debug, Clone)]
+pub struct SshKey {
+    directory: PathBuf,
+    /// `None` if there is no `ssh-keygen` here, which matters only to sites that use ssh.
+    pub public: Option<String>,
+}
+
+impl SshKey {
+    pub async fn load_or_create(directory: &Path) -> std::io::Result<Self> {
+        fs::create_private_dir(directory)?;
+        let private = directory.join("id_ed25519");
+        if !private.exists() {
+            let _ = run(
+                Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-C", "fleetd", "-f"]).arg(&private),
+                "",
+                SSH_TIME,
+            )
+            .await;
+        }
+        let public = fs::if_exists(std::fs::read_to_string(private.with_extension("pub")))?;
+        Ok(Self { directory: directory.into(), public: public.map(|key| key.trim().into()) })
+    }
+
+    pub fn private_path(&self) -> PathBuf {
+        self.directory.join("id_ed25519")
+    }
+
+    /// A host is trusted on first use, and refused if its key changes after that.
+    pub(super) async fn run(
+        &self,
+        user: &str,
+        host: &HostPort,
+        script: &str,
+        input: &str,
+    ) -> Result<(), ProviderError> {
+        let mut ssh = Command::new("ssh");
+        ssh.arg("-i").arg(self.private_path());
+        let known_hosts = format!("UserKnownHostsFile=\"{}\"", self.directory.join("known_hosts").display());
+        for option in [
+            "BatchMode=yes",
+            "IdentitiesOnly=yes",
+            "ConnectTimeout=10",
+            "StrictHostKeyChecking=accept-new",
+            "LogLevel=ERROR",
+            &known_hosts,
+        ] {
+            ssh.args(["-o", option]);
+        }
+        ssh.args(host.port.map(|port| format!("-p{port}"))).args(["-l", user, "--", &host.host, script]);
+        let output = run(&mut ssh, input, SSH_TIME)
+            .await
+            .map_err(|error| Failed(format!("cannot run ssh: {error}; install the OpenSSH client")))?;
+        let said = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+        let failure = format!("ssh to {user}@{host} failed: {said}");
+        match output.status.code() {
+            Some(0) => Ok(()),
+            Some(255) if said.contains("Permission denied") => {
+                let key = self.public.as_deref().unwrap_or("the key that `fleetd info` shows");
+                Err(Failed(format!("{failure}; add this line to that user's ~/.ssh/authorized_keys: {key}")))
+            }
+            Some(255) if !said.contains("Host key") => Err(Transient(failure)),
+            _ => Err(Failed(failure)),
+        }
+    }
+}
+
+/// Runs a program to its end, or kills it at its deadline.
+pub(super) async fn run(command: &mut Command, input: &str, time: Duration) -> std::io::Result<Output> {
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
+    let finish = async {
+        if let Some(mut stdin) = child.stdin.take() {
+            // If it stops reading, its exit status says why.
+            let _ = stdin.write_all(input.as_bytes()).await;
+        }
+        child.wait_with_output().await
+    };
+    tokio::time::timeout(time, finish).await?
+}

@@ -1,0 +1,94 @@
+//! Create, change, rebuild and destroy, each interrupted at every request that it makes to Proxmox in turn.
+
+use std::time::Duration;
+
+use proxmox_stand_in::Effect;
+
+use crate::harness::site::Site;
+use crate::harness::wait_for;
+
+const SMALL: &str = "vm-01: {profile: auto, disks: {data: 1G, logs: 1G}}";
+const CHANGED: &str = "vm-01: {profile: auto, cores: 2, disk: 4G, disks: {data: 2G, more: 1G}, tags: [a], pool: prod}";
+const APPLY: &[&str] = &["apply", "-y", "--allow-destroy", "--reboot"];
+const REBUILD: &[&str] = &["vm", "rebuild", "-y", "vm-01"];
+
+/// Goes round the VM's life, one request further each time. Gives the number of interruptions.
+fn in_turn(mut site: Site, effect: Effect, interrupt: impl Fn(&mut Site, &[&str])) -> usize {
+    site.proxmox.with(|cluster| cluster.task_time = Duration::ZERO);
+    let (template, has_snippets) = (site.volumes(), site.fleet_file().contains("snippets"));
+    let mut interruptions = 0;
+    for request in 0.. {
+        let before = interruptions;
+        for (declared, command) in [(SMALL, APPLY), (CHANGED, APPLY), (CHANGED, REBUILD), ("", APPLY)] {
+            site.declare(declared);
+            site.proxmox.with(|cluster| cluster.tripwire = Some((request, effect.clone())));
+            interrupt(&mut site, command);
+            interruptions += usize::from(site.proxmox.with(|cluster| cluster.tripwire.take().is_none()));
+
+            let place = format!("request {request} of {command:?} for `{declared}`");
+            let next = site.fleet.run(APPLY);
+            assert_eq!(next.code, Some(0), "{place}: {}{}", next.stdout, next.stderr);
+            let vms = usize::from(!declared.is_empty());
+            assert_eq!(
+                (site.vmids().len(), site.snippets().len()),
+                (vms, if has_snippets { 2 * vms } else { 0 }),
+                "{place}"
+            );
+            let drives: Vec<String> = site
+                .vmids()
+                .into_iter()
+                .flat_map(|vmid| site.vm(vmid).config)
+                .filter(|(key, _)| key.starts_with("scsi") || key.starts_with("ide"))
+                .map(|(_, drive)| drive)
+                .collect();
+            let mut volumes = site.volumes();
+            volumes.retain(|volume| !template.contains(volume) && !volume.contains("cloudinit"));
+            assert!(
+                volumes.iter().all(|volume| drives.iter().any(|drive| drive.starts_with(volume))),
+                "{place}: {volumes:?}"
+            );
+            assert_eq!(volumes.len(), 3 * vms, "{place}: {volumes:?}");
+            site.fleet.ok(&["plan", "--check"]);
+        }
+        if interruptions == before {
+            break;
+        }
+    }
+    interruptions
+}
+
+fn kill_the_server(site: &mut Site, command: &[&str]) {
+    let mut running = site.fleet.in_background(command);
+    let look = || (site.proxmox.with(|cluster| cluster.hanging), running.child.try_wait().unwrap().is_some());
+    if wait_for("the request is reached", look, |(hangs, ended)| *hangs || *ended).0 {
+        site.fleet.server = None;
+        site.proxmox.with(|cluster| cluster.hanging = false);
+        site.fleet.start_server();
+    }
+}
+
+fn without_agents(site: Site) -> Site {
+    site.fleet.edit("fleet.yaml", "accept: auto", "agent: false");
+    site
+}
+
+#[test]
+fn a_server_that_is_killed_at_any_request_leaves_one_vm_and_nothing_stray() {
+    let interruptions = in_turn(without_agents(Site::start()), Effect::Hang, kill_the_server);
+    assert!(interruptions > 60, "{interruptions}");
+}
+
+#[test]
+#[ignore = "takes minutes; the lab runs it"]
+fn a_server_that_is_killed_at_any_request_leaves_no_iso() {
+    let interruptions = in_turn(Site::start().without_snippets(), Effect::Hang, kill_the_server);
+    assert!(interruptions > 60, "{interruptions}");
+}
+
+#[test]
+fn any_request_that_fails_leaves_one_vm_and_nothing_stray() {
+    let refusal = Effect::Refuse(400, "refused for the test".into());
+    let interruptions =
+        in_turn(Site::start().without_snippets(), refusal, |site, command| drop(site.fleet.run(command)));
+    assert!(interruptions > 60, "{interruptions}");
+}
