@@ -68,7 +68,6 @@ fn the_users_cloud_config_is_merged_and_keeps_its_meaning() {
         false,
         |_| unreachable!(),
     )
-    .unwrap()
     .unwrap();
     assert!(
         text.starts_with("#cloud-config\n")
