@@ -11,7 +11,6 @@ fleet:
 #      token: !secret pve-token       # fleetd secret set pve-token
 #      fingerprint: "00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00"
 #      storage: local-lvm
-#      snippets: {storage: local, ssh: root}
 
 #networks:
 #  lan: {bridge: vmbr0, cidr: 192.0.2.0/24, gateway: 192.0.2.1, dns: [192.0.2.1]}

@@ -110,7 +110,9 @@ class Comparison:
         self.verdicts: dict[str, Counter[Verdict]] = {"calls": Counter(), "templates": Counter()}
 
     def ask_fleetd(self, *call: str) -> Any:
-        ran = subprocess.run([*self.fleetd, *call], capture_output=True, text=True, timeout=TIME_LIMIT_SECONDS)
+        ran = subprocess.run(
+            [*self.fleetd, *call], capture_output=True, text=True, timeout=TIME_LIMIT_SECONDS, check=False
+        )
         return json.loads(ran.stdout)["local"] if ran.stdout else ran.stderr
 
     def ask_fleetd_a_second_later(self, *call: str) -> Any:

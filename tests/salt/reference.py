@@ -29,7 +29,7 @@ def in_fork(question: Callable[[], object]) -> Any:
         signal.alarm(TIME_LIMIT_SECONDS)
         try:
             answer = as_json(question())
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 (whatever Salt raises is its answer)
             answer = as_json(f"{type(error).__name__}: {error}")
         with os.fdopen(writer, "w") as pipe:
             pipe.write(answer)
@@ -59,7 +59,20 @@ class Salt:
         self.minion = salt.minion.SMinion(options)
         self.highstate = salt.state.HighState(self.minion.opts, initial_pillar=self.minion.opts["pillar"])
         # Salt imports a module when it is first used. Here that happens once, not in every fork.
-        for module in "cmd config cp defaults file grains log pillar pkg service slsutil user".split():
+        for module in [
+            "cmd",
+            "config",
+            "cp",
+            "defaults",
+            "file",
+            "grains",
+            "log",
+            "pillar",
+            "pkg",
+            "service",
+            "slsutil",
+            "user",
+        ]:
             _ = f"{module}.get" in self.highstate.state.functions, f"{module}.mod_watch" in self.highstate.state.states
 
     @property
@@ -92,7 +105,7 @@ class Salt:
                 key = f"file_|-{chunk['__id__']}_|-{chunk['name']}_|-managed"
                 try:
                     rendered[key] = {"text": self.render(chunk)}
-                except Exception as error:
+                except Exception as error:  # noqa: BLE001 (whatever Salt raises is its answer)
                     rendered[key] = {"error": str(error)}
         return rendered
 

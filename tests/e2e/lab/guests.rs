@@ -26,12 +26,18 @@ pub struct RealGuests {
 impl Guests for RealGuests {
     fn start(&self, boot: &Boot) -> Result<(), String> {
         let folder = self.folder.join(boot.vmid.to_string());
-        let seed = boot.seed.as_ref().ok_or("the lab's guests need a cloud-init drive")?;
-        for (name, text) in
-            [("user-data", &seed.user_data), ("meta-data", &seed.meta_data), ("network-config", &seed.network_config)]
-        {
-            write(&folder.join("seed").join(name), text);
+        std::fs::create_dir_all(&folder).unwrap();
+        for seed in boot.seed.iter().filter(|_| self.kind == "container" || boot.cdroms.is_empty()) {
+            for (name, text) in [
+                ("user-data", &seed.user_data),
+                ("meta-data", &seed.meta_data),
+                ("network-config", &seed.network_config),
+            ] {
+                write(&folder.join("seed").join(name), text);
+            }
         }
+        let _ = std::fs::remove_file(folder.join("seed.iso"));
+        boot.cdroms.iter().take(1).for_each(|iso| write(&folder.join("seed.iso"), iso));
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/lab/guest"));
         command.arg(self.kind).current_dir(&folder).env("STORAGE", &self.storage).env("VMID", boot.vmid.to_string());
         command

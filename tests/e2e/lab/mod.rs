@@ -81,7 +81,16 @@ impl Prometheus {
 #[test]
 #[ignore = "needs root and the lab: run tests/lab/run"]
 fn a_qemu_guest_goes_from_one_declared_line_to_prometheus() {
-    let site = site("qemu");
+    from_one_line_to_prometheus(&site("qemu"));
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_a_guest_boots_from_the_uploaded_iso_and_has_no_second_first_boot_without_it() {
+    from_one_line_to_prometheus(&site("qemu").without_snippets());
+}
+
+fn from_one_line_to_prometheus(site: &Site) {
     let fleet = &site.fleet;
     site.declare("vm-01: {profile: debian, ip: 192.0.2.99, cores: 1, memory: 1GiB, disk: 4GiB, cloud_init: lab}");
     let mut apply = fleet.in_background(&["apply", "-y", "--timeout", "15m"]);
@@ -118,6 +127,9 @@ fn a_qemu_guest_goes_from_one_declared_line_to_prometheus() {
     let managed = "/etc/default/prometheus-node-exporter";
     let (content, run) = (shell(fleet, "vm-01", &format!("cat {managed}")), fleet.status("vm-01")["last_run"].take());
     shell(fleet, "vm-01", &format!("echo '# broken' >{managed}"));
+    assert!(site.volumes().iter().all(|volume| !volume.ends_with(".iso")));
+    let identity = "cat /etc/ssh/ssh_host_ed25519_key.pub /var/lib/cloud/data/instance-id";
+    let before = shell(fleet, "vm-01", identity);
     site.proxmox.reboot(100).unwrap();
     let repaired =
         wait_within(BOOT_TIME, "it has run again", || fleet.status("vm-01"), |status| status["last_run"] != run);
@@ -128,6 +140,7 @@ fn a_qemu_guest_goes_from_one_declared_line_to_prometheus() {
     );
     assert_eq!(shell(fleet, "vm-01", &format!("cat {managed}")), content);
     assert_eq!(shell(fleet, "vm-01", "cloud-init status --wait >/dev/null; cat /first-boots"), "booted");
+    assert_eq!(shell(fleet, "vm-01", identity), before);
 
     fleet.ok(&["destroy", "-y", "vm-01"]);
     assert!(site.vmids().is_empty() && site.snippets().is_empty());

@@ -15,7 +15,7 @@ const REBUILD: &[&str] = &["vm", "rebuild", "-y", "vm-01"];
 /// Goes round the VM's life, one request further each time. Gives the number of interruptions.
 fn in_turn(mut site: Site, effect: Effect, interrupt: impl Fn(&mut Site, &[&str])) -> usize {
     site.proxmox.with(|cluster| cluster.task_time = Duration::ZERO);
-    let (template, has_snippets) = (site.volumes(), site.fleet_file().contains("snippets"));
+    let (template, has_snippets) = (site.volumes(), site.fleet_file().contains("snippets: {"));
     let mut interruptions = 0;
     for request in 0.. {
         let before = interruptions;
@@ -79,8 +79,8 @@ fn a_server_that_is_killed_at_any_request_leaves_one_vm_and_nothing_stray() {
 }
 
 #[test]
-#[ignore = "takes minutes; the lab runs it"]
-fn a_server_that_is_killed_at_any_request_leaves_no_iso() {
+#[ignore = "takes minutes: run tests/lab/run slow"]
+fn slow_a_server_that_is_killed_at_any_request_leaves_no_iso() {
     let interruptions = in_turn(Site::start().without_snippets(), Effect::Hang, kill_the_server);
     assert!(interruptions > 60, "{interruptions}");
 }

@@ -144,7 +144,11 @@ fn f10_parallel_clones_ride_out_lock_time_outs() {
         site.proxmox.with(|cluster| {
             (cluster.task_time, cluster.storage_lock_wait) = (Duration::from_millis(80), Duration::from_millis(20))
         });
-        site.declare("vm-[1:6]: {profile: bare}");
+        let lock = "can't lock file '/var/lock/pve-manager/pve-storage-local-lvm' - got timeout";
+        site.proxmox.with(|cluster| {
+            cluster.faults.push(Fault { times: 4, ..Fault::once("/clone", Effect::FailTask(lock.into())) })
+        });
+        site.declare("vm-[1:6]: {profile: bare, disks: {data: 1G}}");
         site.fleet.apply().says("6 machines ready");
         assert_eq!(site.vmids().len(), 6);
         assert!(site.writes().iter().filter(|write| write.ends_with("/clone")).count() > 6, "no clone met the lock");

@@ -189,7 +189,7 @@ fn doctor_names_each_fault_with_its_fix() {
         .says("pvesm set local")
         .says("debian-12");
     site.proxmox.with(|cluster| cluster.token.privileges.clear());
-    site.fleet.run(&["doctor"]).exits(1).says("--privsep 0");
+    site.fleet.run(&["doctor"]).exits(1).says("privilege separation").says("--tokens 'fleetd@pve!ci'");
     site.fleet.edit("fleet.yaml", "fingerprint:", "#");
     site.fleet.run(&["doctor"]).exits(1).says(site.proxmox.fingerprint());
     assert_eq!(site.writes(), [""; 0]);

@@ -21,6 +21,8 @@ use crate::error::Result;
 use crate::revision::Revision;
 use crate::server::Server;
 
+const BUSY: &str = "fleetd is working on it; any other change to it needs a later apply";
+
 /// A machine that is declared as a VM, recorded as one, or both.
 struct Subject<'a> {
     id: &'a NodeId,
@@ -159,8 +161,7 @@ impl Judge<'_> {
         if let Some(record) = record.as_ref().filter(|record| {
             record.under_way().is_some_and(|progress| progress.operation.steps().contains(&Step::Remove))
         }) {
-            let note = "it is being destroyed or rebuilt; any other change to it needs a later apply";
-            return Ok(Some(VmPlan::idle(id, &record.vm.spec.site, Some(note.into()))));
+            return Ok(Some(VmPlan::idle(id, &record.vm.spec.site, Some(BUSY.into()))));
         }
         let objection = || self.own.objection(&record.as_ref()?.vm, Some(self.revision));
         let Some(declared) = declared else {
@@ -175,6 +176,10 @@ impl Judge<'_> {
         };
         let applied = record.as_ref().map(|record| Applied { vm: &record.vm, unfinished: record.unfinished() });
         let (plan, at) = (planner.plan(id, declared, applied)?, declared.place_of("name"));
+        // A VM that comes into being between two requests of the survey looks like one that cannot be seen.
+        if plan.unknown && record.as_ref().is_some_and(|record| record.is_busy()) {
+            return Ok(Some(VmPlan::idle(id, &plan.site, Some(BUSY.into()))));
+        }
         let is_made = matches!(plan.operation, Some(Operation::Create | Operation::Rebuild));
         let downloads_agent =
             !declared.spec.agentless && !matches!(self.revision.fleet.sites.get(&plan.site), Some(Site::Local(_)));

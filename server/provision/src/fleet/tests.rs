@@ -78,7 +78,7 @@ fn the_users_cloud_config_is_merged_and_keeps_its_meaning() {
     let config = yaml::parse(&Source::new("", text)).unwrap().to_json();
     assert_eq!((&config["ssh_pwauth"], &config["fqdn"]), (&json!(true), &json!("a.lab.example")));
     assert_eq!((&config["users"][0]["groups"], &config["users"][1]), (&json!(["wheel"]), &json!("default")));
-    assert_eq!((&config["runcmd"][0], &config["runcmd"][1][0]), (&json!("echo hi"), &json!("sh")));
+    assert_eq!((&config["runcmd"][1], &config["runcmd"][2][0]), (&json!("echo hi"), &json!("sh")));
 }
 
 #[test]
@@ -109,7 +109,8 @@ fn mistakes_have_a_place_and_a_hint() {
 
 #[test]
 fn a_malformed_token_is_explained_but_not_shown() {
-    let mistakes = load(&BASE.replace("!secret pve-token", "root@pam=0123-hunter2"), &[]).unwrap_err();
-    let shown = mistakes[0].to_string();
+    let fleet = load(&BASE.replace("!secret pve-token", "root@pam=0123-hunter2"), &[]).unwrap();
+    let Some(Site::Broken(mistake)) = fleet.sites.values().next() else { panic!("the token was taken") };
+    let shown = mistake.to_string();
     assert!(shown.contains("has no token name") && !shown.contains("hunter2"), "{shown}");
 }
