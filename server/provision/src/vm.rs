@@ -251,6 +251,11 @@ impl FleetId {
         format!("fleetd:{self}:{}", vm.instance)
     }
 
+    /// A description with the mark added.
+    pub fn described(&self, before: &str, vm: &Vm) -> String {
+        format!("{before}\n\nManaged by fleetd. Keep the next line.\n\n{}", self.mark(vm)).trim().into()
+    }
+
     /// Whether a description has the mark of another server's fleet.
     pub fn is_rival_of(&self, description: &str) -> bool {
         description.lines().any(|line| line.trim().starts_with("fleetd:") && !line.contains(&self.0))

@@ -243,6 +243,8 @@ impl TestFleet {
             command.arg(flag).arg(self.path(path));
         }
         write(&self.path("server.yaml"), "");
+        // A test can put a program of its own in the server's way.
+        command.env("PATH", format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap_or_default()));
         self.server = Some(Process::start(&mut command, self.path("server.log")));
         let info =
             wait_for("the server answers", || self.run(&["info", "--out", "json"]), |ran| ran.code == Some(0)).json();

@@ -4,6 +4,7 @@ mod cases;
 mod contract;
 mod faults;
 mod guests;
+mod libvirt;
 mod twins;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -28,8 +29,8 @@ fn cache() -> PathBuf {
     std::env::var("FLEETD_LAB").expect("this test runs under tests/lab/run").into()
 }
 
-/// A site with real guests, and the fleet directory that `fleetd init` makes.
-fn site(kind: &'static str) -> Site {
+/// A server that guests can reach, and the fleet directory that `fleetd init` makes.
+fn fleet() -> TestFleet {
     let repository = http::serve(BRIDGE.into(), cache().join("repository"));
     let fleet = TestFleet::start_on((BRIDGE, 0).into());
     std::fs::copy(std::env::var("FLEETD_LAB_AGENT").unwrap(), fleet.path("agents/fleetd-agent")).unwrap();
@@ -37,6 +38,12 @@ fn site(kind: &'static str) -> Site {
     fleet.ok(&["init"]);
     let sources = format!("deb [trusted=yes] http://{repository}/ ./");
     fleet.write("cloud-init/lab.yaml", format!("#cloud-config\nwrite_files:\n- path: /etc/apt/sources.list\n  content: {sources}\nruncmd:\n- echo booted >>/first-boots\n"));
+    fleet
+}
+
+/// The Proxmox stand-in, with real guests.
+fn site(kind: &'static str) -> Site {
+    let fleet = fleet();
     let guests =
         RealGuests { kind, folder: fleet.path("guests"), storage: fleet.path("vz"), running: Mutex::default() };
     Site::with_guests(fleet, Box::new(guests))
@@ -69,6 +76,18 @@ impl Prometheus {
             address,
             _process: Process::start(command.current_dir(fleet.path("prometheus")), fleet.path("prometheus/log")),
         }
+    }
+
+    fn scrapes(&self, id: &str, instance: &str) {
+        let series = wait_for(
+            "Prometheus has scraped it",
+            || self.api("query?query=node_uname_info")["result"][0].clone(),
+            Value::is_object,
+        );
+        assert_eq!(
+            ["nodename", "node", "job", "instance"].map(|label| &series["metric"][label]),
+            [id, id, "node", instance]
+        );
     }
 
     fn api(&self, path: &str) -> Value {
@@ -112,13 +131,7 @@ fn from_one_line_to_prometheus(site: &Site) {
     );
 
     let prometheus = Prometheus::start(fleet);
-    let series = wait_for(
-        "Prometheus has scraped it",
-        || prometheus.api("query?query=node_uname_info")["result"][0].clone(),
-        Value::is_object,
-    );
-    let labels = ["nodename", "node", "job", "instance"].map(|label| &series["metric"][label]);
-    assert_eq!(labels, ["vm-01", "vm-01", "node", "192.0.2.99:9100"]);
+    prometheus.scrapes("vm-01", "192.0.2.99:9100");
 
     site.writes();
     fleet.ok(&["apply"]).says("No changes.").says("0 states changed");

@@ -104,6 +104,7 @@ pub(super) fn locate(site: &Site, error: &ProviderError) -> Diagnostic {
             Setting::Token => site.token.explain(message),
             Setting::Snippets => site.snippets.as_ref().map_or(&site.url_at, |snippets| &snippets.at).explain(message),
         },
+        (Site::Libvirt(site), ProviderError::Misconfigured { message, .. }) => site.at.explain(message),
         _ => Diagnostic::error(error.to_string()),
     }
 }

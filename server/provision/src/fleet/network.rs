@@ -81,7 +81,14 @@ impl Network {
             site,
             cidr,
             cidr6,
-            own: Some(OwnNetwork { name: name.into(), bridge: nic.link.bridge.clone(), zone, subnets, nat }),
+            own: Some(OwnNetwork {
+                name: name.into(),
+                bridge: nic.link.bridge.clone(),
+                zone,
+                subnets,
+                nat,
+                dhcp: pool.is_none(),
+            }),
             nic,
         })
     }

@@ -15,7 +15,7 @@ use super::network::NIC_FIELDS;
 use super::site::proxmox_name;
 use super::{Site, find, image};
 use crate::first_boot::{self, SECRET_PREFIX, User};
-use crate::providers::proxmox;
+use crate::providers::{libvirt, proxmox};
 use crate::vm::{Disk, Firmware, Nic, Power, VmSpec};
 
 pub(super) const IGNORABLE: &[&str] = &[
@@ -81,7 +81,7 @@ impl Resolver<'_> {
                 .optional("firmware", |kind| kind.choice(&[("bios", Firmware::Bios), ("uefi", Firmware::Uefi)]))?,
             cores: count("cores", 1, 8192)?,
             sockets: count("sockets", 1, 64)?,
-            cpu: layers.optional("cpu", |cpu| cpu.read(proxmox_name))?,
+            cpu: layers.optional("cpu", |cpu| cpu.read(|text| proxmox_name(libvirt::cpu_name(text))))?,
             memory: amount("memory", MIB, 64 * MIB)?,
             balloon: amount("balloon", MIB, 0)?,
             disk: amount("disk", GIB, MIB)?,
@@ -214,8 +214,8 @@ fn options(layers: &Layers<'_>, site: &Site) -> Result<BTreeMap<String, String>,
     let option = |(key, value): &(Node, Node)| {
         let name = key.read(|name| match site {
             Site::Proxmox(_) => proxmox::check_option(name).map(|()| name.to_owned()),
-            Site::Libvirt(_) if name != "devices" => {
-                Err(format!("libvirt has no option `{name}`; there is only `devices`, with XML"))
+            Site::Libvirt(_) => {
+                libvirt::check_option(name, value.as_text().unwrap_or_default()).map(|()| name.to_owned())
             }
             _ => Ok(name.into()),
         })?;

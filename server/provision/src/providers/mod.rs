@@ -6,6 +6,7 @@ pub mod proxmox;
 mod ssh;
 
 use std::collections::BTreeSet;
+use std::error::Error;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -79,6 +80,8 @@ pub struct OwnNetwork {
     /// Each with its gateway.
     pub subnets: Vec<(IpNet, Option<IpAddr>)>,
     pub nat: bool,
+    /// Whether it has no pool, so that its VMs ask for their addresses. Only libvirt serves them.
+    pub dhcp: bool,
 }
 
 /// One line of `fleetd doctor`.
@@ -106,6 +109,14 @@ impl Finding {
 
     pub fn failed(check: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { verdict: Verdict::Failed, fix: Some(fix.into()), ..Self::ok(check, detail) }
+    }
+
+    /// From a message like `cause; next step`.
+    fn explained(check: &str, message: &str) -> Self {
+        let (cause, next_step) = message
+            .rsplit_once("; ")
+            .unwrap_or((message, "check the site's address, and that the server can reach it"));
+        Self::failed(check, cause, next_step)
     }
 
     pub fn warning(check: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
@@ -147,4 +158,22 @@ pub trait Provider: Send + Sync {
 
     /// Tests all that these VMs and networks need of the site, and changes nothing.
     async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> Examination;
+}
+
+/// The innermost cause, which is the one that says something.
+fn causes(error: &dyn Error) -> String {
+    let innermost = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
+    innermost.to_string().trim_start_matches("unexpected error: ").into()
+}
+
+fn is_routable(address: &IpAddr) -> bool {
+    !address.is_loopback()
+        && match address {
+            IpAddr::V4(address) => !address.is_link_local(),
+            IpAddr::V6(address) => !address.is_unicast_link_local(),
+        }
+}
+
+fn not_installed(vm: &Vm, cause: &str) -> ProviderError {
+    ProviderError::Failed(format!("the agent was not installed: {cause}; try `fleetd join {} --ssh USER@HOST`", vm.id))
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use fleetd_shared::address::HostPort;
 use fleetd_shared::fs;
+use fleetd_shared::text::shell_quote;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
@@ -34,14 +35,44 @@ impl SshKey {
             .await;
         }
         let public = fs::if_exists(std::fs::read_to_string(private.with_extension("pub")))?;
-        Ok(Self { directory: directory.into(), public: public.map(|key| key.trim().into()) })
+        let key = Self { directory: directory.into(), public: public.map(|key| key.trim().into()) };
+        let options: Vec<_> = key.options().iter().map(|word| shell_quote(word).into_owned()).collect();
+        let client = format!("#!/bin/sh\nexec ssh {} \"$@\"\n", options.join(" "));
+        fs::write_atomic(&key.client_path(), client.as_bytes(), 0o700).map(|()| key)
     }
 
     pub fn private_path(&self) -> PathBuf {
         self.directory.join("id_ed25519")
     }
 
+    pub(super) fn known_hosts_path(&self) -> PathBuf {
+        self.directory.join("known_hosts")
+    }
+
+    /// `ssh` with our options, for libvirt, which takes a program but no options.
+    pub(super) fn client_path(&self) -> PathBuf {
+        self.directory.join("client")
+    }
+
     /// A host is trusted on first use, and refused if its key changes after that.
+    fn options(&self) -> [String; 8] {
+        [
+            format!("-i{}", self.private_path().display()),
+            format!("-oUserKnownHostsFile=\"{}\"", self.known_hosts_path().display()),
+            "-oBatchMode=yes".into(),
+            "-oIdentitiesOnly=yes".into(),
+            "-oConnectTimeout=10".into(),
+            "-oServerAliveInterval=15".into(),
+            "-oStrictHostKeyChecking=accept-new".into(),
+            "-oLogLevel=ERROR".into(),
+        ]
+    }
+
+    pub(super) fn how_to_admit(&self) -> String {
+        let key = self.public.as_deref().unwrap_or("the key that `fleetd info` shows");
+        format!("add this line to that user's ~/.ssh/authorized_keys: {key}")
+    }
+
     pub(super) async fn run(
         &self,
         user: &str,
@@ -50,18 +81,7 @@ impl SshKey {
         input: &str,
     ) -> Result<(), ProviderError> {
         let mut ssh = Command::new("ssh");
-        ssh.arg("-i").arg(self.private_path());
-        let known_hosts = format!("UserKnownHostsFile=\"{}\"", self.directory.join("known_hosts").display());
-        for option in [
-            "BatchMode=yes",
-            "IdentitiesOnly=yes",
-            "ConnectTimeout=10",
-            "StrictHostKeyChecking=accept-new",
-            "LogLevel=ERROR",
-            &known_hosts,
-        ] {
-            ssh.args(["-o", option]);
-        }
+        ssh.args(self.options());
         ssh.args(host.port.map(|port| format!("-p{port}"))).args(["-l", user, "--", &host.host, script]);
         let output = run(&mut ssh, input, SSH_TIME)
             .await
@@ -71,8 +91,7 @@ impl SshKey {
         match output.status.code() {
             Some(0) => Ok(()),
             Some(255) if said.contains("Permission denied") => {
-                let key = self.public.as_deref().unwrap_or("the key that `fleetd info` shows");
-                Err(Failed(format!("{failure}; add this line to that user's ~/.ssh/authorized_keys: {key}")))
+                Err(Failed(format!("{failure}; {}", self.how_to_admit())))
             }
             Some(255) if !said.contains("Host key") => Err(Transient(failure)),
             _ => Err(Failed(failure)),
@@ -81,7 +100,7 @@ impl SshKey {
 }
 
 /// Runs a program to its end, or kills it at its deadline.
-pub(super) async fn run(command: &mut Command, input: &str, time: Duration) -> std::io::Result<Output> {
+async fn run(command: &mut Command, input: &str, time: Duration) -> std::io::Result<Output> {
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
     let finish = async {

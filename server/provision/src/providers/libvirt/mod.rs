@@ -1,39 +1,83 @@
-//! libvirt, through `virsh`.
+//! libvirt, through `virsh`. A domain's lasting definition is the truth, and a running domain is brought up to it as
+//! far as QEMU allows.
 
-use super::*;
+mod configure;
+mod definition;
+mod doctor;
+mod domain;
+mod guest;
+mod images;
+mod networks;
+mod observe;
+mod steps;
+mod virsh;
+mod volumes;
+mod xml;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+
+pub use self::definition::{check_option, cpu_name};
+use self::virsh::Virsh;
+use super::{Examination, OwnNetwork, Provider, Result, SshKey, StepInput};
 use crate::fleet::LibvirtSite;
-use crate::vm::FleetId;
+use crate::plan::{Settings, Stranger, Survey};
+use crate::vm::{FleetId, Step, Vm, VmSpec};
 
-pub struct Libvirt;
-
-impl Libvirt {
-    pub fn new(_: LibvirtSite, _: FleetId, _: SshKey, _: PathBuf) -> Self {
-        Self
-    }
+pub struct Libvirt {
+    virsh: Virsh,
+    site: LibvirtSite,
+    fleet: FleetId,
 }
 
-fn lacking<T>() -> Result<T> {
-    Err(ProviderError::Failed("libvirt is not supported yet".into()))
+impl Libvirt {
+    /// `scratch` is a folder for images on their way to the host.
+    pub fn new(site: LibvirtSite, fleet: FleetId, ssh_key: SshKey, scratch: PathBuf) -> Self {
+        Self { virsh: Virsh::new(&site.uri, ssh_key, scratch), site, fleet }
+    }
 }
 
 #[async_trait]
 impl Provider for Libvirt {
-    async fn survey(&self, _: &[&Vm], _: &BTreeSet<&str>) -> Result<Survey> {
-        lacking()
+    async fn survey(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey> {
+        self.observe(vms, templates).await
     }
-    async fn take(&self, _: Step, _: &mut Vm, _: &StepInput) -> Result<()> {
-        lacking()
+
+    async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()> {
+        match step {
+            Step::Image => self.fetch_origin(vm, input.image_file.as_deref()).await,
+            // The uuid follows from the instance, and the first definition is whole.
+            Step::Reserve | Step::Prepare => Ok(()),
+            Step::Seed => self.seed(vm, &input.user_data).await,
+            Step::Clone => self.make(vm).await,
+            Step::Configure => self.configure(vm, &input.wanted, &input.dropped).await,
+            Step::Power => self.switch(vm, input.wanted.power).await,
+            Step::Eject => self.eject(vm).await,
+            Step::Mark => self.mark(vm).await,
+            Step::InstallAgent => self.install_agent(vm, input.invitation.as_ref()).await,
+            Step::Guard => self.find(vm).await.map(drop),
+            Step::Stop => self.stop(vm).await,
+            Step::Remove => self.remove(vm).await,
+            Step::Unseed => self.delete_own_volumes(vm).await,
+        }
     }
-    async fn inspect(&self, _: &Stranger) -> Result<Settings> {
-        lacking()
+
+    async fn inspect(&self, stranger: &Stranger) -> Result<Settings> {
+        self.inspect_stranger(stranger).await
     }
-    async fn addresses(&self, _: &Vm) -> Result<Vec<IpAddr>> {
-        lacking()
+
+    async fn addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {
+        self.guest_addresses(vm).await
     }
-    async fn networks(&self, _: &[OwnNetwork], _: bool) -> Result<Vec<String>> {
-        lacking()
+
+    async fn networks(&self, wanted: &[OwnNetwork], create: bool) -> Result<Vec<String>> {
+        self.reconcile_networks(wanted, create).await
     }
-    async fn examine(&self, _: &[&VmSpec], _: &[OwnNetwork]) -> Examination {
-        Examination::default()
+
+    async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> Examination {
+        self.diagnose(vms, networks).await
     }
 }

@@ -13,14 +13,14 @@ use reqwest::{Body, Certificate, Method, RequestBuilder, Url};
 use serde_json::Value;
 
 use super::login::{Login, Ticket};
-use crate::providers::{ProviderError, Setting};
+use crate::providers::{ProviderError, Setting, causes};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// Proxmox gives up on another node after 30 s, and should be the one to say so.
 const REQUEST_TIME: Duration = Duration::from_secs(45);
 /// Proxmox closes a connection after 5 s of rest.
 const IDLE_TIME: Duration = Duration::from_secs(3);
-const PASSING: &[&str] = &["got timeout", "can't lock file", "is locked", "checksum mismatch", "no quorum"];
+const PASSING: &[&str] = &["got timeout", "can't lock file", "is locked", "file change by other user", "no quorum"];
 
 pub enum Roots {
     Pinned(fleetd_shared::digest::Digest),
@@ -230,10 +230,4 @@ pub(super) fn failure(message: String) -> ProviderError {
     } else {
         ProviderError::Failed(message)
     }
-}
-
-/// The innermost cause, which is the one that says something.
-fn causes(error: &dyn Error) -> String {
-    let innermost = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
-    innermost.to_string().trim_start_matches("unexpected error: ").into()
 }

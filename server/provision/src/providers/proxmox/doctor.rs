@@ -18,13 +18,6 @@ const BASIC: &str = "VM.Audit VM.Clone VM.Allocate VM.PowerMgmt VM.Config.CPU VM
                      VM.Config.Network VM.Config.HWType VM.Config.Options VM.Config.Cloudinit Datastore.Audit \
                      Datastore.AllocateSpace SDN.Use Sys.Audit";
 
-/// From a message like `cause; next step`.
-fn failed(check: &str, message: &str) -> Finding {
-    let (cause, next_step) =
-        message.rsplit_once("; ").unwrap_or((message, "check the site's `url`, and that the server can reach it"));
-    Finding::failed(check, cause, next_step)
-}
-
 impl Proxmox {
     pub(super) async fn diagnose(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> Examination {
         let mut seen = Examination::default();
@@ -39,8 +32,10 @@ impl Proxmox {
                         "it is not trusted",
                         format!("if `pvenode cert info` on the node shows the same, write: fingerprint: \"{shown}\""),
                     ),
-                    (_, ProviderError::Misconfigured { setting: Setting::Token, message }) => failed("login", message),
-                    _ => failed("connection", &error.to_string()),
+                    (_, ProviderError::Misconfigured { setting: Setting::Token, message }) => {
+                        Finding::explained("login", message)
+                    }
+                    _ => Finding::explained("connection", &error.to_string()),
                 });
                 return seen;
             }
@@ -48,7 +43,7 @@ impl Proxmox {
         seen.findings.push(Finding::ok("connection", format!("Proxmox VE {version}, with a trusted certificate")));
         seen.findings.push(Finding::ok("login", self.client.login.described()));
         if let Err(error) = self.look_around(&version, vms, networks, &mut seen).await {
-            seen.findings.push(failed("API", &error.to_string()));
+            seen.findings.push(Finding::explained("API", &error.to_string()));
         }
         seen
     }
@@ -107,7 +102,7 @@ impl Proxmox {
                     needs.iter().filter(|(.., is_needed)| *is_needed).map(|(privileges, ..)| *privileges).collect();
                 seen.findings.push(Finding {
                     fix: Some(login.grant("Fleetd", &all.join(" "))),
-                    ..failed("privileges", &message)
+                    ..Finding::explained("privileges", &message)
                 });
                 return Ok(());
             }
@@ -185,7 +180,7 @@ impl Proxmox {
                 _ if !names.contains(storage) => {
                     Finding::failed("storage", format!("there is no storage {storage}"), did_you_mean(storage, &names))
                 }
-                Some(problem) => failed("storage", &problem),
+                Some(problem) => Finding::explained("storage", &problem),
                 None => Finding::ok("storage", format!("{storage} holds `{kind}`")),
             });
         }
@@ -197,7 +192,7 @@ impl Proxmox {
                 SnippetPath::Ssh { .. } => self.put_snippet(snippets, node, "fleetd-doctor", None).await,
             };
             seen.findings.push(reached.map_or_else(
-                |error| failed("snippets", &error.to_string()),
+                |error| Finding::explained("snippets", &error.to_string()),
                 |()| Finding::ok("snippets", format!("they can reach {node}")),
             ));
         }

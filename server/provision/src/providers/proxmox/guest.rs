@@ -9,8 +9,8 @@ use super::Proxmox;
 use super::config::{number, text};
 use super::tasks::Poll;
 use crate::first_boot::Invitation;
-use crate::providers::ProviderError::{Failed, Transient};
-use crate::providers::Result;
+use crate::providers::ProviderError::Transient;
+use crate::providers::{Result, is_routable, not_installed};
 use crate::vm::Vm;
 
 impl Proxmox {
@@ -48,9 +48,7 @@ impl Proxmox {
     pub(super) async fn install_agent(&self, vm: &mut Vm, invitation: Option<&Invitation>) -> Result<()> {
         let Some(invitation) = invitation else { return Ok(()) };
         let path = self.ours(vm).await?.path;
-        let failed = |cause: &str| {
-            Failed(format!("the agent was not installed: {cause}; try `fleetd join {} --ssh USER@HOST`", vm.id))
-        };
+        let failed = |cause: &str| not_installed(vm, cause);
         let parameters = [("command", "/bin/sh".into()), ("input-data", invitation.join_command())];
         let started = self
             .client
@@ -78,12 +76,4 @@ impl Proxmox {
             }
         }
     }
-}
-
-fn is_routable(address: &IpAddr) -> bool {
-    !address.is_loopback()
-        && match address {
-            IpAddr::V4(address) => !address.is_link_local(),
-            IpAddr::V6(address) => !address.is_unicast_link_local(),
-        }
 }

@@ -67,7 +67,7 @@ impl Proxmox {
                 Found::Foreign | Found::BeingCloned { .. } => return Err(IdTaken(vmid)),
             }
             let (path, mut parameters) = self.recipe(vm, vmid).await?;
-            parameters.extend([("name", vm.spec.name.clone()), ("description", self.description("", vm))]);
+            parameters.extend([("name", vm.spec.name.clone()), ("description", self.fleet.described("", vm))]);
             parameters.extend(vm.spec.pool.clone().map(|pool| ("pool", pool)));
             match self.client.run(Method::POST, &path, &parameters).await {
                 // Another clone to this id got there first. It may be our own, from before a crash.
@@ -105,10 +105,6 @@ impl Proxmox {
         Ok((format!("nodes/{}/qemu/{}/clone", template.node, template.vmid.unwrap_or_default()), parameters))
     }
 
-    fn description(&self, before: &str, vm: &Vm) -> String {
-        format!("{before}\n\nManaged by fleetd. Keep the next line.\n\n{}", self.fleet.mark(vm)).trim().into()
-    }
-
     pub(super) async fn mark(&self, vm: &mut Vm) -> Result<()> {
         let (listing, vmid) = (self.listing().await?, vm.vmid.unwrap_or_default());
         let changed = || Failed(format!("VM {vmid} is no longer the one that the plan saw"));
@@ -117,7 +113,7 @@ impl Proxmox {
         match located.config.get("description").unwrap_or_default() {
             notes if located.config.uuid() != vm.uuid || self.fleet.is_rival_of(notes) => Err(changed()),
             notes if notes.contains(&self.fleet.mark(vm)) => Ok(()),
-            notes => self.write(&located, vec![("description".into(), self.description(notes, vm))]).await,
+            notes => self.write(&located, vec![("description".into(), self.fleet.described(notes, vm))]).await,
         }
     }
 

@@ -1,0 +1,62 @@
+//! What goes through QEMU's guest agent.
+
+use std::net::IpAddr;
+use std::time::Instant;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use fleetd_shared::limits;
+use serde_json::{Value, json};
+
+use super::Libvirt;
+use super::steps::POLL;
+use crate::first_boot::Invitation;
+use crate::providers::ProviderError::Transient;
+use crate::providers::{Result, is_routable, not_installed};
+use crate::vm::Vm;
+
+impl Libvirt {
+    /// Without a guest agent, the leases of libvirt's own networks will do.
+    pub(super) async fn guest_addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {
+        let domain = self.ours(vm).await?.lasting;
+        let questions =
+            ["agent", "lease"].map(|source| vec!["domifaddr", "--full", "--source", source, "--domain", &domain.uuid]);
+        let answers = self.virsh.batch(&questions).await?;
+        let table = answers.iter().find(|table| !table.is_empty());
+        let table = table.ok_or_else(|| Transient("its guest agent is not running".into()))?;
+        let on_nic = |mac: &String| {
+            let rows = table.lines().filter(|row| row.split_whitespace().any(|cell| cell.eq_ignore_ascii_case(mac)));
+            let listed = rows.filter_map(|row| row.split_whitespace().last()?.split('/').next()?.parse().ok());
+            let mut addresses: Vec<IpAddr> = listed.filter(is_routable).collect();
+            addresses.sort_by_key(IpAddr::is_ipv6);
+            addresses
+        };
+        Ok(domain.nics.values().flat_map(|nic| &nic.link.mac).flat_map(on_nic).collect())
+    }
+
+    pub(super) async fn install_agent(&self, vm: &Vm, invitation: Option<&Invitation>) -> Result<()> {
+        let Some(invitation) = invitation else { return Ok(()) };
+        let uuid = self.ours(vm).await?.lasting.uuid;
+        let ask = async |command: &str, arguments: Value| {
+            let request = json!({"execute": command, "arguments": arguments}).to_string();
+            let answer = self.virsh.run_hidden(&["qemu-agent-command", "--domain", &uuid, "--cmd", &request]).await;
+            let answer = answer.map_err(|error| not_installed(vm, &error.to_string()))?;
+            Result::<Value>::Ok(serde_json::from_str::<Value>(&answer).unwrap_or_default()["return"].take())
+        };
+        let script = BASE64_STANDARD.encode(invitation.join_command());
+        let started =
+            ask("guest-exec", json!({"path": "/bin/sh", "input-data": script, "capture-output": true})).await?;
+        let deadline = Instant::now() + limits::TOKEN_LIFE;
+        while Instant::now() < deadline {
+            let status = ask("guest-exec-status", json!({"pid": started["pid"]})).await?;
+            if status["exitcode"] == 0 {
+                return Ok(());
+            } else if status["exited"] == true {
+                let said = status["err-data"].as_str().or(status["out-data"].as_str()).unwrap_or_default();
+                let said = String::from_utf8_lossy(&BASE64_STANDARD.decode(said).unwrap_or_default()).into_owned();
+                return Err(not_installed(vm, said.lines().last().unwrap_or("its installer failed")));
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        Err(not_installed(vm, "its installer did not end"))
+    }
+}

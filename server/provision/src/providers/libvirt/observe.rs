@@ -1,0 +1,164 @@
+//! Looking at a host's domains.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fleetd_shared::digest::Digest;
+use fleetd_shared::units::Size;
+
+use super::Libvirt;
+use super::domain::{Domain, Drive};
+use super::volumes::about;
+use crate::plan::{Inventory, Observed, Settings, Stranger, Survey};
+use crate::providers::ProviderError::{Failed, Transient};
+use crate::providers::Result;
+use crate::vm::Vm;
+
+/// A domain's lasting definition, and the one that it runs with. They are the same for one that is switched off.
+pub(super) struct Located {
+    pub lasting: Domain,
+    pub live: Domain,
+    /// Each disk's, by its slot.
+    pub sizes: BTreeMap<String, Size>,
+}
+
+/// That of a VM that fleetd makes is known before the VM exists, so a crash can never leave two.
+pub(super) fn uuid_of(vm: &Vm) -> String {
+    vm.uuid.clone().unwrap_or_else(|| {
+        let hex = Digest::of(&vm.instance).to_string();
+        format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..32])
+    })
+}
+
+/// The password of a display is in the definition only if it is asked for, and would be lost on the way back.
+fn dump_lasting(uuid: &str) -> Vec<&str> {
+    vec!["dumpxml", "--inactive", "--security-info", "--domain", uuid]
+}
+
+impl Libvirt {
+    async fn uuids(&self, filters: &[&str]) -> Result<Vec<String>> {
+        self.virsh.list(&[&["list", "--all", "--uuid"], filters].concat()).await
+    }
+
+    /// Every domain's lasting definition.
+    pub(super) async fn domains(&self) -> Result<Vec<Domain>> {
+        let uuids = self.uuids(&[]).await?;
+        let answers = self.virsh.batch(&uuids.iter().map(|uuid| dump_lasting(uuid)).collect::<Vec<_>>()).await?;
+        if answers.iter().any(String::is_empty) {
+            // One that was removed meanwhile is gone. One that cannot be read must not be taken for gone.
+            let left = self.uuids(&[]).await?;
+            if let Some((uuid, _)) =
+                uuids.iter().zip(&answers).find(|(uuid, xml)| xml.is_empty() && left.contains(uuid))
+            {
+                self.virsh.run(&dump_lasting(uuid)).await?;
+                return Err(Transient(format!("libvirt did not show the domain {uuid}")));
+            }
+        }
+        answers.iter().filter(|xml| !xml.is_empty()).map(|xml| Domain::parse(xml)).collect()
+    }
+
+    /// Adds what the lasting definitions do not show.
+    async fn locate(&self, domains: Vec<Domain>) -> Result<Vec<Located>> {
+        let mut questions = Vec::new();
+        for domain in &domains {
+            questions.push(vec!["dumpxml", "--domain", &domain.uuid]);
+            for disk in domain.disks() {
+                questions.push(vec!["domblkinfo", "--domain", &domain.uuid, "--device", &disk.slot]);
+                questions.push(about(&["vol-info", "--bytes"], disk.path.as_deref().unwrap_or("/")));
+            }
+        }
+        let mut answers = self.virsh.batch(&questions).await?.into_iter();
+        let locate = |lasting: Domain| {
+            let live = answers.next().filter(|xml| !xml.is_empty());
+            let live = live.ok_or_else(|| Transient(format!("{} went away while fleetd looked", lasting.name)))?;
+            // A disk may be in no pool, or not be in the running domain yet, so either answer will do.
+            let sized = |disk: &Drive| {
+                let both = [answers.next()?, answers.next()?];
+                Some((disk.slot.clone(), both.iter().find_map(|answer| capacity(answer))?))
+            };
+            Ok(Located { sizes: lasting.disks().filter_map(sized).collect(), live: Domain::parse(&live)?, lasting })
+        };
+        domains.into_iter().map(locate).collect()
+    }
+
+    pub(super) async fn read(&self, uuid: &str) -> Result<Option<Located>> {
+        if !self.uuids(&[]).await?.iter().any(|listed| listed == uuid) {
+            return Ok(None);
+        }
+        let lasting = Domain::parse(&self.virsh.run(&dump_lasting(uuid)).await?)?;
+        Ok(self.locate(vec![lasting]).await?.pop())
+    }
+
+    fn lost_mark(&self, vm: &Vm, domain: &Domain) -> Option<String> {
+        let mark = self.fleet.mark(vm);
+        let way_out = format!("put it back, or run `fleetd vm forget {}`", vm.id);
+        (!domain.description.contains(&mark)).then(|| format!("its description has lost the line `{mark}`; {way_out}"))
+    }
+
+    /// Fails for a domain that has the VM's uuid, but not our mark.
+    pub(super) async fn find(&self, vm: &Vm) -> Result<Option<Located>> {
+        let found = self.read(&uuid_of(vm)).await?;
+        found.as_ref().and_then(|found| self.lost_mark(vm, &found.lasting)).map_or(Ok(found), |lost| Err(Failed(lost)))
+    }
+
+    pub(super) async fn ours(&self, vm: &Vm) -> Result<Located> {
+        self.find(vm).await?.ok_or_else(|| Failed(format!("the domain {} is gone", vm.spec.name)))
+    }
+
+    pub(super) async fn starts_at_boot(&self) -> Result<Vec<String>> {
+        self.uuids(&["--autostart"]).await
+    }
+
+    pub(super) fn node(&self) -> String {
+        self.virsh.host().unwrap_or("localhost".into())
+    }
+
+    async fn settings(&self, domains: Vec<Domain>) -> Result<Vec<Settings>> {
+        let at_boot = if domains.is_empty() { Vec::new() } else { self.starts_at_boot().await? };
+        let settings = |Located { lasting, live, sizes }: Located| Settings {
+            node: Some(self.node()),
+            ..lasting.settings(&live, &sizes, at_boot.contains(&lasting.uuid))
+        };
+        Ok(self.locate(domains).await?.into_iter().map(settings).collect())
+    }
+
+    pub(super) async fn observe(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey> {
+        let domains = self.domains().await?;
+        let templates = if templates.is_empty() { Vec::new() } else { self.templates(&domains, templates).await? };
+        let by_uuid: BTreeMap<String, &Vm> = vms.iter().map(|vm| (uuid_of(vm), *vm)).collect();
+        let (ours, others): (Vec<_>, Vec<_>) =
+            domains.into_iter().partition(|domain| by_uuid.contains_key(&domain.uuid));
+        let owners: Vec<_> =
+            ours.iter().map(|domain| (by_uuid[&domain.uuid], self.lost_mark(by_uuid[&domain.uuid], domain))).collect();
+        let mut observed: BTreeMap<_, _> = vms.iter().map(|vm| (vm.id.clone(), Observed::Absent)).collect();
+        for ((vm, lost), settings) in owners.into_iter().zip(self.settings(ours).await?) {
+            observed.insert(vm.id.clone(), lost.map_or(Observed::Present(Box::new(settings)), Observed::Unknown));
+        }
+        let stranger = |domain: &Domain| Stranger {
+            name: Some(domain.called().clone()),
+            vmid: None,
+            node: self.node(),
+            is_vm: true,
+        };
+        let inventory = Inventory {
+            nodes: [(self.node(), Some(Size(0)))].into(),
+            templates,
+            strangers: others.iter().map(stranger).collect(),
+            disk_slots: ('b'..='z').map(|letter| format!("vd{letter}")).collect(),
+        };
+        Ok(Survey { vms: observed, inventory: Some(inventory) })
+    }
+
+    pub(super) async fn inspect_stranger(&self, stranger: &Stranger) -> Result<Settings> {
+        let name = stranger.name.as_deref().unwrap_or_default();
+        let domain = Domain::parse(&self.virsh.run(&dump_lasting(name)).await?)?;
+        if !self.uuids(&["--persistent"]).await?.contains(&domain.uuid) {
+            return Err(Failed(format!("{name} is transient, and ends when it stops; define it first")));
+        }
+        self.settings(vec![domain]).await?.pop().ok_or_else(|| Failed(format!("{name} is gone")))
+    }
+}
+
+fn capacity(answer: &str) -> Option<Size> {
+    let line = answer.lines().find_map(|line| line.strip_prefix("Capacity:"))?;
+    line.split_whitespace().next()?.parse().ok().map(Size)
+}

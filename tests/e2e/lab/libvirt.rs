@@ -1,0 +1,392 @@
+//! Real libvirtd, which `tests/lab/libvirtd` runs. Most of these VMs have an empty disk, and so need no time to boot.
+
+use std::process::Command;
+
+use fleetd_shared::digest::Digest;
+use serde_json::json;
+
+use super::{BOOT_TIME, BRIDGE, Prometheus, cache, shell};
+use crate::harness::{Process, Ran, TestFleet, http, read, wait_for, wait_within, write};
+
+struct Host {
+    libvirtd: Process,
+    fleet: TestFleet,
+    uri: String,
+}
+
+impl Host {
+    /// Its pool is empty, and the template `empty` is a local file.
+    fn start() -> Self {
+        let fleet = super::fleet();
+        std::fs::create_dir(fleet.path("libvirt")).unwrap();
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/lab/libvirtd"));
+        let libvirtd = Process::start(command.current_dir(fleet.path("libvirt")), fleet.path("libvirtd.log"));
+        let uri = format!("qemu+unix:///system?socket={}", fleet.path("libvirt/run/libvirt-sock").display());
+        fleet.write(
+            "fleet.yaml",
+            format!(
+                "fleet: {{name: test, server: {BRIDGE}}}
+sites: {{kvm: {{libvirt: {{uri: '{uri}', emulate: true}}}}}}
+networks:
+  lan: {{bridge: br0, cidr: 192.0.2.0/24, gateway: 192.0.2.1}}
+templates:
+  empty: {{file: empty.qcow2}}
+profiles:
+  bare: {{template: empty, network: lan, memory: 128MiB, agent: false}}
+"
+            ),
+        );
+        let mut host = Self { libvirtd, fleet, uri };
+        host.qemu_img("create -q -f qcow2 empty.qcow2 64M");
+        let is_settled =
+            || host.try_virsh("version").code == Some(0) || host.libvirtd.child.try_wait().unwrap().is_some();
+        wait_for("libvirtd answers, or ends", is_settled, |is_settled| *is_settled);
+        host.virsh(&format!(
+            "pool-define-as default dir --target {}; pool-start --build default",
+            host.fleet.path("pool").display()
+        ));
+        host
+    }
+
+    fn try_virsh(&self, commands: &str) -> Ran {
+        Ran::of(&mut self.fleet.command("virsh", &["-q", "-c", &self.uri, commands]), "")
+    }
+
+    #[track_caller]
+    fn virsh(&self, commands: &str) -> Ran {
+        self.try_virsh(commands).exits(0)
+    }
+
+    /// Gives the server this script as its `virsh`.
+    fn wrap_virsh(&self, script: &str) {
+        let path = self.fleet.path("bin/virsh");
+        write(&path, format!("#!/bin/sh\n{script}\n"));
+        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    }
+
+    fn qemu_img(&self, arguments: &str) {
+        Ran::of(&mut self.fleet.command("qemu-img", &arguments.split(' ').collect::<Vec<_>>()), "").exits(0);
+    }
+
+    fn declare(&self, vms: &str) {
+        self.fleet.write("vms/all.yaml", format!("vms: {{{vms}}}"));
+    }
+
+    fn domains(&self) -> Vec<String> {
+        self.virsh("list --all --name").stdout.split_whitespace().map(String::from).collect()
+    }
+
+    /// Like `cidata.iso empty vda.qcow2`: without instances and checksums.
+    fn volumes(&self) -> String {
+        let files = std::fs::read_dir(self.fleet.path("pool")).unwrap();
+        let short = |name: String| match name.strip_prefix("fleetd-") {
+            Some(rest) if rest.starts_with("installer") => "installer".into(),
+            Some(rest) => rest.split_once('-').unwrap().1.to_owned(),
+            None => name.split(".fleetd-").next().unwrap().into(),
+        };
+        let mut names: Vec<_> = files.map(|file| short(file.unwrap().file_name().into_string().unwrap())).collect();
+        names.sort();
+        names.join(" ")
+    }
+
+    #[track_caller]
+    fn is_quiet(&self) {
+        self.fleet.ok(&["plan", "--check"]).says("No changes.");
+    }
+
+    fn make_by_hand(&self, name: &str, volume: &str) {
+        let xml = format!(
+            "<domain type='qemu'><name>{name}</name><description>Ask first</description><memory unit='MiB'>96</memory>
+             <vcpu>2</vcpu><os><type arch='x86_64'>hvm</type></os><devices>
+             <disk type='volume'><driver type='qcow2'/><source pool='default' volume='{volume}'/><target dev='sda' bus='sata'/></disk>
+             <interface type='bridge'><source bridge='br0'/><model type='e1000'/></interface>
+             <graphics type='vnc' listen='127.0.0.1' passwd='hush'/></devices></domain>"
+        );
+        self.fleet.write("domain.xml", xml);
+        self.virsh("define domain.xml");
+    }
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn a_guest_boots_to_prometheus_and_changes_while_it_runs() {
+    let host = Host::start();
+    let fleet = &host.fleet;
+    std::os::unix::fs::symlink(cache().join("disk/base.raw"), fleet.path("pool/debian.raw")).unwrap();
+    let declare = |more: &str| {
+        host.declare(&format!("vm-01: {{template: debian, clone: linked, network: lan, ip: 192.0.2.99, accept: auto, cloud_init: lab, {more}}}"));
+    };
+    let apply = |flags: &[&str]| fleet.ok(&[&["apply", "-y", "--timeout", "15m"], flags].concat());
+    declare("memory: 1GiB, disk: 4GiB, disks: {old: 8MiB}");
+    println!("{}", apply(&[]).stderr);
+    Prometheus::start(fleet).scrapes("vm-01", "192.0.2.99:9100");
+    wait_for("the ISO is gone", || host.volumes(), |volumes| volumes == "debian.raw vda.qcow2 vdb.qcow2");
+    wait_for(
+        "first boot has added the guest agent",
+        || fleet.run(&["vm", "address", "vm-01"]),
+        |ran| ran.stdout.contains("192.0.2.99"),
+    );
+    host.is_quiet();
+
+    declare("memory: 1GiB, disk: 5GiB, disks: {new: 16MiB}, nics: [{network: lan, mac: '02:00:00:00:00:42'}]");
+    apply(&["--allow-destroy"]);
+    let devices =
+        "cat /sys/block/vd*/size /sys/class/net/*/address | grep -v :.*[^2]$; ls /dev/disk/by-id | grep virtio";
+    wait_for(
+        "the guest sees its new devices",
+        || shell(fleet, "vm-01", devices),
+        |seen| {
+            seen.starts_with("10485760\n32768\n") && seen.contains("02:00:00:00:00:42") && seen.ends_with("virtio-new")
+        },
+    );
+    assert_eq!(host.volumes(), "debian.raw vda.qcow2 vdc.qcow2");
+    host.is_quiet();
+
+    // With its record, its mark and its agent gone, it is a hand-made VM with a guest agent.
+    shell(
+        fleet,
+        "vm-01",
+        "cloud-init status --wait; systemd-run sh -c 'systemctl stop fleetd-agent; rm -r /var/lib/fleetd-agent /etc/fleetd'",
+    );
+    fleet.ok(&["vm", "forget", "-y", "vm-01"]);
+    fleet.keys(&["delete", "-y", "vm-01"]).exits(0);
+    host.virsh("desc vm-01 --config 'By hand'");
+    host.declare("");
+    fleet.ok(&["import", "vm-01", "--agent", "-y", "--timeout", "10m"]);
+    assert_eq!(shell(fleet, "vm-01", "cat /first-boots"), "booted");
+    host.is_quiet();
+
+    fleet.ok(&["destroy", "-y", "vm-01"]);
+    wait_within(
+        BOOT_TIME,
+        "it is gone",
+        || (host.domains(), host.volumes()),
+        |left| *left == (Vec::new(), "debian.raw".into()),
+    );
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn every_field_reaches_the_domain_and_changes_in_place() {
+    let host = Host::start();
+    let fleet = &host.fleet;
+    let fields =
+        "profile: bare, cores: 2, cpu: Nehalem, disk: 128MiB, disks: {data: 8MiB}, start_at_boot: true, firmware: uefi";
+    let options = |model: &str| {
+        format!(r#"options: {{devices: "<watchdog model='{model}'/><graphics type='vnc' listen='127.0.0.1'/>"}}"#)
+    };
+    host.declare(&format!("a: {{{fields}, {}}}", options("i6300esb")));
+    fleet.ok(&["doctor"]).says("libvirt 9");
+    fleet.apply();
+    let live = || host.virsh("dumpxml a");
+    live().says("cores='2'").says("Nehalem").says("OVMF").says("<serial>data</serial>").says("i6300esb");
+    host.virsh("domblkinfo a vda").says("134217728");
+    assert_eq!(host.virsh("list --autostart --name").stdout.trim(), "a");
+    host.is_quiet();
+
+    host.declare(
+        &format!("a: {{{fields}, sockets: 2, memory: 256MiB, {}}}", options("ib700"))
+            .replace("8MiB}", "9MiB}")
+            .replace("Nehalem", "maximum"),
+    );
+    fleet.ok(&["plan"]).says("needs reboot");
+    fleet.apply();
+    host.virsh("domblkinfo a vdb").says("9437184");
+    fleet.ok(&["vm", "rename", "-y", "a", "b"]);
+    fleet.ok(&["plan"]).says("wait for a restart").says("name, sockets, cpu, memory, options");
+    host.virsh("destroy a");
+    fleet.apply();
+    let changed = host.virsh("dumpxml b").says("sockets='2'").says("262144").says("ib700").never_says("i6300esb");
+    assert_eq!(changed.stdout.matches("<graphics").count(), 1);
+    host.is_quiet();
+
+    host.virsh("destroy b; desc b --config 'Edited'");
+    fleet.run(&["plan"]).says("has lost the line `fleetd:");
+    fleet.run(&["destroy", "-y", "b"]).exits(1);
+    assert_eq!(host.volumes(), "cidata.iso empty vda.qcow2 vdb.qcow2");
+    host.virsh("undefine --nvram b");
+    fleet.apply().says("it is gone from its site");
+    assert_eq!(host.volumes(), "cidata.iso empty vda.qcow2 vdb.qcow2");
+    host.virsh("destroy b");
+    fleet.ok(&["destroy", "-y", "b"]);
+    assert_eq!((host.domains(), host.volumes()), (Vec::new(), "empty".into()));
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn images_are_downloaded_and_checked() {
+    let host = Host::start();
+    let fleet = &host.fleet;
+    let web = http::serve([127, 0, 0, 1].into(), fleet.path("fleet"));
+    host.qemu_img("create -q -f qcow2 -F qcow2 -b empty.qcow2 overlay.qcow2");
+    fleet.write("packed.qcow2", b"\xfd7zXZ\0");
+    fleet.write("setup.iso", [0; 4096]);
+    let source = |name: &str| {
+        format!(
+            "{{url: 'http://{web}/{name}', sha256: '{}'}}",
+            Digest::of(std::fs::read(fleet.path("fleet").join(name)).unwrap())
+        )
+    };
+    host.declare("a: {profile: bare, template: web, power: stopped}");
+    for (template, complaint) in [
+        (source("packed.qcow2").replace("packed", "empty"), "checksum mismatch"),
+        (source("packed.qcow2").replace("packed", "absent"), "404"),
+        (source("packed.qcow2"), "compressed"),
+        (source("overlay.qcow2"), "depends on another file"),
+    ] {
+        fleet.write("vms/templates.yaml", format!("templates: {{web: {template}}}"));
+        fleet.run(&["apply", "-y"]).exits(1).says(complaint);
+        assert_eq!(host.volumes(), "");
+    }
+    fleet.write("vms/templates.yaml", format!("templates: {{web: {}}}", source("empty.qcow2")));
+    let installed =
+        format!("b: {{profile: bare, template: null, iso: {}, disk: 32MiB, power: stopped}}", source("setup.iso"));
+    host.declare(&format!("a: {{profile: bare, template: web, clone: linked, power: stopped}}, {installed}"));
+    fleet.apply();
+    host.virsh("dumpxml b").says("fleetd-installer").says("<boot order='2'/>");
+    host.virsh("start a; dumpxml a").says("web.fleetd-");
+    host.virsh("destroy a");
+    host.is_quiet();
+    fleet.ok(&["destroy", "-y", "*"]);
+    assert_eq!(host.volumes(), "installer web");
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn hand_made_domains_are_imported_and_what_others_need_is_spared() {
+    let host = Host::start();
+    let fleet = &host.fleet;
+    host.virsh("vol-create-as default gold.qcow2 8M --format qcow2; vol-create-as default own.qcow2 8M --format qcow2");
+    host.virsh(
+        "vol-create-as default copy.qcow2 8M --format qcow2 --backing-vol gold.qcow2 --backing-vol-format qcow2",
+    );
+    for name in ["gold", "own", "copy"] {
+        host.make_by_hand(name, &format!("{name}.qcow2"));
+    }
+    let stranger = host.virsh("dumpxml copy").stdout;
+    host.declare("copy: {profile: bare}");
+    fleet.run(&["plan"]).exits(2).says("fleetd import copy");
+    host.declare("");
+    fleet.ok(&["import", "gold", "own", "-y"]);
+    host.is_quiet();
+    fleet.ok(&["status"]).says("copy");
+    fleet.ok(&["vm", "set", "own", "cores=3", "disk=12MiB"]);
+    fleet.apply();
+    host.virsh("dumpxml --security-info own").says("Ask first").says("hush").says(">3</vcpu>").says("e1000");
+    host.is_quiet();
+    fleet.ok(&["destroy", "-y", "gold"]);
+    fleet.ok(&["destroy", "-y", "own"]);
+    assert_eq!((host.volumes(), host.virsh("dumpxml copy").stdout), ("copy.qcow2 gold.qcow2".into(), stranger));
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn a_network_is_created_and_changed_only_while_it_has_no_guests() {
+    let host = Host::start();
+    let fleet = &host.fleet;
+    fleet.write(
+        "vms/networks.yaml",
+        "networks: {inner: {create: true, bridge: inner, cidr: 198.51.100.0/24, gateway: 198.51.100.1, nat: true}}",
+    );
+    host.declare("a: {profile: bare}");
+    fleet.apply();
+    host.virsh("net-dumpxml inner").says("mode='nat'").says("start='198.51.100.129' end='198.51.100.254'");
+    host.declare("a: {profile: bare, network: inner}");
+    fleet.apply();
+    host.virsh("dumpxml a").says("network='inner'");
+    host.is_quiet();
+    fleet.edit("vms/networks.yaml", ", nat: true", "");
+    fleet.run(&["apply", "-y"]).exits(1).says("would cut its guests off");
+    host.virsh("destroy a");
+    fleet.apply();
+    host.virsh("net-dumpxml inner").never_says("nat");
+    host.is_quiet();
+    host.virsh("destroy a; net-destroy inner");
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn a_remote_host_is_reached_with_the_servers_own_ssh_key() {
+    let host = Host::start();
+    let fleet = &host.fleet;
+    fleet.edit("fleet.yaml", &format!("'{}'", host.uri), "qemu+ssh://root@127.0.0.1:2222/system, pool: fast");
+    host.declare("a: {profile: bare, power: stopped}");
+    let key = fleet.json(&["info"])["ssh_key"].as_str().unwrap().to_owned();
+    fleet.run(&["doctor"]).exits(1).says(&key);
+    write(&fleet.path("libvirt/authorized_keys"), key);
+    fleet.run(&["doctor"]).exits(1).says("pool-define-as fast dir");
+    fleet.edit("fleet.yaml", ", pool: fast", "");
+    fleet.apply();
+    assert_eq!((json!(host.domains()), host.volumes()), (json!(["a"]), "cidata.iso empty vda.qcow2".into()));
+    host.is_quiet();
+}
+
+/// In a user namespace, `virsh` has no privilege, and starts a libvirtd of its own.
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_a_guest_of_a_users_session_enrols_through_qemus_own_network() {
+    let host = Host::start();
+    let (fleet, home) = (&host.fleet, host.fleet.path("home").display().to_string());
+    let folders = ["HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"].map(|name| format!("{name}={home}"));
+    host.wrap_virsh(&format!("exec env {} unshare --map-user=65534 --map-group=65534 /usr/bin/virsh \"$@\"", folders.join(" ")));
+    fleet.edit("fleet.yaml", &host.uri, "qemu:///session");
+    fleet.write("vms/networks.yaml", "networks: {own: {bridge: user}}");
+    host.declare("vm-01: {template: debian, clone: linked, network: own, memory: 1GiB, accept: auto, cloud_init: lab}");
+    fleet.run(&["doctor"]).exits(1).says(".local/share/libvirt/images");
+    let pool = format!("pool-define-as default dir --target {}; pool-start default", fleet.path("pool").display());
+    Ran::of(Command::new(fleet.path("bin/virsh")).args(["-c", "qemu:///session", &pool]), "").exits(0);
+    std::os::unix::fs::symlink(cache().join("disk/base.raw"), fleet.path("pool/debian.raw")).unwrap();
+    fleet.ok(&["apply", "-y", "--timeout", "15m"]);
+    assert_eq!(shell(fleet, "vm-01", "hostname -I | cut -d' ' -f1"), "10.0.2.15");
+    assert!(host.domains().is_empty(), "it is not the system's");
+    host.is_quiet();
+    fleet.ok(&["destroy", "-y", "vm-01"]);
+    assert_eq!(host.volumes(), "debian.raw");
+}
+
+/// The server's `virsh` is a script that kills the server when a countdown of calls runs out.
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_a_server_that_is_killed_at_any_call_leaves_one_domain_and_nothing_stray() {
+    let mut host = Host::start();
+    let countdown = host.fleet.path("countdown");
+    let left = format!("left=$(cat {0}); echo $((left - 1)) >{0}", countdown.display());
+    let is_write = "case \"$*\" in *' vol-create'*|*' vol-upload'*|*' vol-delete'*|*' vol-resize'*|*define*) ;; *) exit $code;; esac";
+    host.wrap_virsh(&format!("/usr/bin/virsh \"$@\"; code=$?\n{is_write}\n{left}\n[ $left != 0 ] || kill -9 $PPID\nexit $code"));
+    for calls in 0.. {
+        let mut was_killed = false;
+        for (vms, volumes) in [
+            ("a: {profile: bare, power: stopped, disks: {old: 8MiB}}", "cidata.iso empty vda.qcow2 vdb.qcow2"),
+            (
+                "a: {profile: bare, power: stopped, disk: 96MiB, disks: {new: 8MiB}}",
+                "cidata.iso empty vda.qcow2 vdc.qcow2",
+            ),
+            ("", "empty"),
+        ] {
+            write(&countdown, calls.to_string());
+            host.declare(vms);
+            let mut apply = host.fleet.in_background(&["apply", "-y", "--allow-destroy"]);
+            let has_died = || read(&countdown).starts_with('-');
+            wait_for(
+                "the server dies, or the work ends",
+                || has_died() || apply.child.try_wait().unwrap().is_some(),
+                |over| *over,
+            );
+            was_killed |= has_died();
+            write(&countdown, "-1");
+            host.fleet.crash_server();
+            host.fleet.ok(&["apply", "-y", "--allow-destroy"]);
+            wait_for(
+                &format!("all is in order after {calls} calls"),
+                || (host.domains().len(), host.volumes()),
+                |seen| *seen == (usize::from(!vms.is_empty()), volumes.into()),
+            );
+        }
+        std::fs::read_dir(host.fleet.path("pool"))
+            .unwrap()
+            .for_each(|file| std::fs::remove_file(file.unwrap().path()).unwrap());
+        if !was_killed {
+            return assert!(calls > 8);
+        }
+    }
+}
