@@ -108,8 +108,8 @@ profiles:
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn a_guest_boots_to_prometheus_and_changes_while_it_runs() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_a_guest_boots_to_prometheus_and_changes_while_it_runs() {
     let host = Host::start();
     let fleet = &host.fleet;
     std::os::unix::fs::symlink(cache().join("disk/base.raw"), fleet.path("pool/debian.raw")).unwrap();
@@ -328,7 +328,10 @@ fn slow_a_guest_of_a_users_session_enrols_through_qemus_own_network() {
     let host = Host::start();
     let (fleet, home) = (&host.fleet, host.fleet.path("home").display().to_string());
     let folders = ["HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"].map(|name| format!("{name}={home}"));
-    host.wrap_virsh(&format!("exec env {} unshare --map-user=65534 --map-group=65534 /usr/bin/virsh \"$@\"", folders.join(" ")));
+    host.wrap_virsh(&format!(
+        "exec env {} unshare --map-user=65534 --map-group=65534 /usr/bin/virsh \"$@\"",
+        folders.join(" ")
+    ));
     fleet.edit("fleet.yaml", &host.uri, "qemu:///session");
     fleet.write("vms/networks.yaml", "networks: {own: {bridge: user}}");
     host.declare("vm-01: {template: debian, clone: linked, network: own, memory: 1GiB, accept: auto, cloud_init: lab}");
@@ -352,7 +355,9 @@ fn slow_a_server_that_is_killed_at_any_call_leaves_one_domain_and_nothing_stray(
     let countdown = host.fleet.path("countdown");
     let left = format!("left=$(cat {0}); echo $((left - 1)) >{0}", countdown.display());
     let is_write = "case \"$*\" in *' vol-create'*|*' vol-upload'*|*' vol-delete'*|*' vol-resize'*|*define*) ;; *) exit $code;; esac";
-    host.wrap_virsh(&format!("/usr/bin/virsh \"$@\"; code=$?\n{is_write}\n{left}\n[ $left != 0 ] || kill -9 $PPID\nexit $code"));
+    host.wrap_virsh(&format!(
+        "/usr/bin/virsh \"$@\"; code=$?\n{is_write}\n{left}\n[ $left != 0 ] || kill -9 $PPID\nexit $code"
+    ));
     for calls in 0.. {
         let mut was_killed = false;
         for (vms, volumes) in [

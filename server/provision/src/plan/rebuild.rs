@@ -44,7 +44,8 @@ pub fn needs_rebuild(declared: &VmSpec, vm: &Vm) -> Vec<Change> {
         let addresses =
             |nic: &Nic| nic.addressing6.iter().fold(nic.addressing.to_string(), |first, six| format!("{first}, {six}"));
         // A DHCP server names the gateway itself.
-        let routing = |nic: &Nic| (nic.gateway.filter(|_| nic.addressing != Addressing::Dhcp), nic.gateway6, nic.dns.clone());
+        let routing =
+            |nic: &Nic| (nic.gateway.filter(|_| nic.addressing != Addressing::Dhcp), nic.gateway6, nic.dns.clone());
         changes.push(compare(
             &nic_field("ip", number),
             given.map(addresses),
