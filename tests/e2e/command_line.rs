@@ -71,7 +71,9 @@ fn check_and_plan_show_a_mistakes_file_line_excerpt_and_hint_before_anything_cha
         ),
     ] {
         fleet.edit(file, right, wrong);
-        for command in [&["check"][..], &["plan"], &["apply", "-y"], &["publish"]] {
+        // A misdeclared site must not keep the rest of a fleet from being published.
+        let publish = (file != "fleet.yaml").then_some(&["publish"][..]);
+        for command in [&["check"][..], &["plan"], &["apply", "-y"]].into_iter().chain(publish) {
             fleet
                 .run(command)
                 .exits(2)

@@ -205,11 +205,17 @@ fn every_field_reaches_the_domain_and_changes_in_place() {
     fleet.run(&["destroy", "-y", "b"]).exits(1);
     assert_eq!(host.volumes(), "cidata.iso empty vda.qcow2 vdb.qcow2");
     host.virsh("undefine --nvram b");
-    fleet.apply().says("it is gone from its site");
+    fleet.run(&["apply", "-y"]).exits(1).says("its disks are still there").says("Nothing was destroyed");
+    assert!(host.domains().is_empty());
+    fleet.ok(&["apply", "-y", "--allow-destroy"]);
     assert_eq!(host.volumes(), "cidata.iso empty vda.qcow2 vdb.qcow2");
-    host.virsh("destroy b");
+
+    host.virsh("destroy b; domrename b renamed");
+    fleet.run(&["import", "renamed", "-y"]).says("already manages it as b");
+    let instance = fleet.status("b")["vm"]["instance"].as_str().unwrap().to_owned();
+    host.virsh(&format!("vol-clone --pool default {instance}-vdb.qcow2 {instance}-vdb.qcow2.bak"));
     fleet.ok(&["destroy", "-y", "b"]);
-    assert_eq!((host.domains(), host.volumes()), (Vec::new(), "empty".into()));
+    assert_eq!((host.domains(), host.volumes()), (Vec::new(), "empty vdb.qcow2.bak".into()));
 }
 
 #[test]

@@ -19,7 +19,7 @@ use tar::EntryType;
 use self::guests::RealGuests;
 use crate::files::tarball;
 use crate::harness::site::Site;
-use crate::harness::{Process, Ran, TestFleet, http, read, verdicts, wait_for, wait_within, write};
+use crate::harness::{FLEETD, Process, Ran, TestFleet, http, read, verdicts, wait_for, wait_within, write};
 
 /// The namespace's bridge.
 const BRIDGE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -282,24 +282,27 @@ fn a_hypervisor_joins_and_takes_snippets_over_ssh_that_cloud_init_finds_valid() 
     let node = format!("node: {{profile: debian, ip: 192.0.2.50, agent: false, cloud_init: lab, {users}}}");
     site.declare(&node);
     fleet.apply();
+    let options = [
+        "-Fnone",
+        "-i",
+        &key,
+        "-oBatchMode=yes",
+        "-oConnectTimeout=5",
+        "-oStrictHostKeyChecking=no",
+        "-oUserKnownHostsFile=/dev/null",
+    ];
     let as_root = |script: &str| {
-        let options = [
-            "-F",
-            "none",
-            "-i",
-            &key,
-            "-oBatchMode=yes",
-            "-oConnectTimeout=5",
-            "-oStrictHostKeyChecking=no",
-            "-oUserKnownHostsFile=/dev/null",
-        ];
         Ran::of(&mut fleet.command("ssh", &[&options[..], &["ops@192.0.2.50", "sudo", "sh"]].concat()), script)
     };
     wait_for("the declared user can log in", || as_root("cloud-init status --wait"), |ran| ran.code == Some(0));
 
     fleet.write("vms/hosts.yaml", "hosts: {pve-01: {tags: [hypervisor]}}");
     fleet.ok(&["publish"]);
-    as_root(&fleet.ok(&["join", "pve-01"]).stdout).exits(0);
+    let ssh = format!("#!/bin/sh\nexec /usr/bin/ssh {} \"$@\"\n", options.join(" "));
+    write(&fleet.path("operator/ssh"), ssh);
+    Ran::of(fleet.command("chmod", &["+x"]).arg(fleet.path("operator/ssh")), "").exits(0);
+    let mut join = fleet.command(FLEETD, &["join", "pve-01", "--ssh", "ops@192.0.2.50"]);
+    Ran::of(join.env("PATH", fleet.path("operator")), "").exits(0);
     wait_for(
         "it has applied its states",
         || fleet.status("pve-01"),

@@ -97,6 +97,23 @@ fn what_leaves_the_file_goes_only_after_its_own_confirmation() {
 }
 
 #[test]
+fn a_disk_whose_erasure_failed_can_be_kept_and_needs_a_new_confirmation() {
+    let site = Site::start();
+    let with_data = "a: {profile: bare, disks: {data: 1G}}";
+    site.declare(with_data);
+    site.fleet.apply();
+    let volumes = site.volumes();
+    site.declare("a: {profile: bare}");
+    let refusal = proxmox_stand_in::Fault::once("POST /config", proxmox_stand_in::Effect::Refuse(400, "no".into()));
+    site.proxmox.with(|cluster| cluster.faults.push(refusal));
+    site.fleet.run(&["apply", "-y", "--allow-destroy"]).exits(1);
+    site.fleet.run(&["apply", "-y"]).exits(1).says("Nothing was destroyed");
+    site.declare(with_data);
+    site.fleet.apply();
+    assert_eq!(site.volumes(), volumes);
+}
+
+#[test]
 fn the_machine_that_the_server_runs_on_is_never_destroyed() {
     let site = Site::start();
     site.fleet.edit("fleet.yaml", "server: 127.0.0.1", "server: 192.0.2.5");

@@ -145,7 +145,8 @@ async fn advance(server: &Server, vm: Vm, taken: &Progress, next: Option<Progres
     }
     let is_linked = server.links.ready(&id).is_some();
     let update = |record: &mut VmRecord| {
-        record.vm = vm;
+        // An apply may have recorded a new spec while it was being tidied.
+        record.vm = Vm { spec: record.vm.spec.clone(), ..vm };
         record.prepared |= is_done && matches!(taken.step, Step::Prepare | Step::Mark);
         record.stopped = power.map_or(record.stopped, |power| power == Power::Stopped);
         match (&taken.successor, next) {
@@ -161,6 +162,7 @@ async fn advance(server: &Server, vm: Vm, taken: &Progress, next: Option<Progres
             }
             (_, next) => record.progress = next,
         }
+        record.reprieve_disks();
     };
     Ok(server.vms.update(&id, |slot| slot.as_mut().map(update)).await.map(drop)?)
 }

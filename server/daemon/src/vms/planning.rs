@@ -262,10 +262,8 @@ async fn look_at_imports(
         };
         let Some(stranger) = free.iter().find(is_it) else { continue };
         let settings = provider.inspect(stranger).await?;
-        let observed = match server.fleet_id.is_rival_of(&settings.description) {
-            true => Observed::Unknown(strangers::RIVAL.into()),
-            false => Observed::Present(Box::new(settings)),
-        };
+        let observed =
+            strangers::obstacle(server, &settings).map_or(Observed::Present(Box::new(settings)), Observed::Unknown);
         survey.vms.insert((*id).clone(), observed);
     }
     Ok(())

@@ -1,7 +1,9 @@
 //! What is stored about a VM, and what a plan makes of it. There is no I/O here.
 
+use std::collections::BTreeMap;
+
 use fleetd_provision::plan::VmPlan;
-use fleetd_provision::vm::{Dropped, Operation, Power, Step, Vm, VmSpec};
+use fleetd_provision::vm::{Disk, Dropped, Operation, Power, Step, Vm, VmSpec};
 use fleetd_shared::names::NodeId;
 use fleetd_store::Record;
 use jiff::Timestamp;
@@ -40,6 +42,8 @@ pub(crate) struct Progress {
     pub error: Option<String>,
     pub author: String,
     pub dropped: Dropped,
+    /// The disks whose erasure was confirmed for this attempt.
+    pub doomed_disks: BTreeMap<String, Disk>,
     /// In place of the declared power.
     pub power: Option<Power>,
     /// What a rebuild goes on to create.
@@ -55,6 +59,7 @@ impl Progress {
             error: None,
             author: author.into(),
             dropped: Dropped::default(),
+            doomed_disks: BTreeMap::new(),
             power,
             successor: None,
         }
@@ -117,6 +122,14 @@ impl VmRecord {
         }
     }
 
+    /// A confirmation does not outlive a failure: disks that may not be erased yet are the VM's own again.
+    pub(super) fn reprieve_disks(&mut self) {
+        if let Some(progress) = self.progress.as_mut().filter(|progress| progress.error.is_some()) {
+            progress.dropped.disks.clear();
+            self.vm.spec.disks.append(&mut progress.doomed_disks);
+        }
+    }
+
     /// The record with which a rebuild goes on, once the old VM is gone. It has a first boot of its own.
     pub(super) fn succeeded_by(&self, spec: VmSpec, author: &str) -> Self {
         let vmid = self.vm.vmid.filter(|_| spec.vmid.is_none());
@@ -155,6 +168,7 @@ impl VmRecord {
                 }
                 progress.dropped =
                     old.progress.map(|earlier| earlier.dropped).unwrap_or_default().between(&old.vm.spec, &spec);
+                progress.doomed_disks = plan.doomed_disks;
                 Some(Self { vm: Vm { spec, warning: None, ..old.vm }, revision, progress: Some(progress), ..old })
             }
             (_, Some(spec), observed) => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use fleetd_provision::plan::{Stranger, Survey};
+use fleetd_provision::plan::{Settings, Stranger, Survey};
 use fleetd_provision::vm::Vm;
 use futures_util::future::join_all;
 
@@ -13,8 +13,7 @@ use crate::error::Result;
 use crate::revision::Revision;
 use crate::server::Server;
 
-pub(super) const RIVAL: &str =
-    "another fleetd server manages it; remove the `fleetd:` line from its description to take it over";
+const RIVAL: &str = "another fleetd server manages it; remove the `fleetd:` line from its description to take it over";
 /// `status` must not hang on a site that is down.
 const LISTING_TIME: Duration = Duration::from_secs(5);
 
@@ -31,6 +30,14 @@ pub(super) fn unmanaged(server: &Server, site: &str, survey: &Survey) -> Vec<Str
         .filter(|stranger| stranger.is_vm && !ours.contains(&key(stranger.vmid, stranger.name.as_ref())))
         .cloned()
         .collect()
+}
+
+/// Why a VM that seems unmanaged must not be imported. One of our own seems so after it is renamed by hand.
+pub(super) fn obstacle(server: &Server, settings: &Settings) -> Option<String> {
+    let mut records = server.vms.all().into_iter();
+    let own = records.find(|(_, record)| record.holds_its_vm() && settings.description.contains(&record.vm.instance));
+    let own = own.map(|(id, _)| format!("fleetd already manages it as {id}"));
+    own.or_else(|| server.fleet_id.is_rival_of(&settings.description).then(|| RIVAL.into()))
 }
 
 pub(crate) async fn list(server: &Server, query: SiteQuery) -> Result<Vec<Unmanaged>> {
@@ -64,9 +71,9 @@ async fn on_site(
             None
         };
         let (settings, obstacle) = match inspected {
-            Some(Ok(settings)) if server.fleet_id.is_rival_of(&settings.description) => (None, Some(RIVAL.into())),
+            Some(Ok(settings)) => obstacle(server, &settings).map_or((Some(settings), None), |why| (None, Some(why))),
             Some(Err(error)) => (None, Some(error.to_string())),
-            inspected => (inspected.and_then(Result::ok), None),
+            None => (None, None),
         };
         vms.push(UnmanagedVm { stranger, settings, obstacle });
     }

@@ -136,6 +136,12 @@ impl<'a> Planner<'a> {
             _ if unfinished == Some(Operation::Create) => {
                 self.create(noted(plan, "its creation is not finished"), declared, Some(vm))
             }
+            Some(Observed::Remains) => {
+                let plan = noted(plan, "it is gone from its site, but its disks are still there");
+                let mut plan = VmPlan { operation: Some(Operation::Rebuild), ..self.create(plan, declared, Some(vm))? };
+                plan.changes.insert(0, Change::loss("disks", "left behind", "erased"));
+                Ok(plan)
+            }
             // What it has left behind goes first.
             _ => Ok(VmPlan {
                 operation: Some(Operation::Rebuild),
@@ -188,6 +194,7 @@ impl<'a> Planner<'a> {
         settings: &Settings,
     ) -> Result<VmPlan, Diagnostic> {
         let mut spec = updated(&declared.spec, &vm.spec);
+        self.check_new_name(declared, settings)?;
         disks::check_growth(declared, &vm.spec, settings)?;
         disks::assign(declared, &mut spec, &vm.spec, self.disk_slots(), &settings.slots, settings.disks.as_ref())?;
         let wanted = spec.without_ignored();
@@ -227,6 +234,19 @@ impl<'a> Planner<'a> {
         };
         plan.changes.extend(needs_rebuild(&declared.spec, vm));
         Ok(VmPlan { spec: Some(spec), observed: Some(settings.clone()), ..plan })
+    }
+
+    /// Where VMs have no ids, their names must differ.
+    fn check_new_name(&self, declared: &DeclaredVm, settings: &Settings) -> Result<(), Diagnostic> {
+        let name = &declared.spec.name;
+        let mut strangers = self.survey.inventory.iter().flat_map(|inventory| &inventory.strangers);
+        let is_taken = settings.name.as_ref() != Some(name)
+            && strangers.any(|stranger| stranger.vmid.is_none() && stranger.is_called(name));
+        if is_taken {
+            let taken = declared.place_of("name").error(format!("another VM on its site is called {name}"));
+            return Err(taken.hint(format!("choose another name with `fleetd vm rename {name} NEW`")));
+        }
+        Ok(())
     }
 
     fn disk_slots(&self) -> &'a [String] {

@@ -60,6 +60,8 @@ impl Stranger {
 pub enum Observed {
     Present(Box<Settings>),
     Absent,
+    /// The VM is gone, but disks of its own are still there.
+    Remains,
     /// With the reason.
     Unknown(String),
 }

@@ -9,7 +9,7 @@ use super::observe::Located;
 use super::steps::POLL;
 use super::virsh::INPUT;
 use super::volumes::{Volume, about, disk_name};
-use crate::providers::ProviderError::Failed;
+use crate::providers::ProviderError::{Failed, Transient};
 use crate::providers::Result;
 use crate::vm::{Dropped, Vm, VmSpec};
 
@@ -93,7 +93,9 @@ impl Libvirt {
     async fn grow_disks(&self, Located { lasting, live, sizes }: &Located, wanted: &VmSpec) -> Result<()> {
         let further = wanted.disks.values().filter_map(|disk| Some((lasting.disk(disk.slot.as_ref()?)?, disk.size)));
         for (disk, size) in lasting.boot_disk().zip(wanted.disk).into_iter().chain(further) {
-            if sizes.get(&disk.slot).is_some_and(|present| *present >= size) {
+            // Resizing would also cut down a disk that has been grown by hand.
+            let unknown = || Transient(format!("libvirt did not tell the size of the disk {}", disk.slot));
+            if *sizes.get(&disk.slot).ok_or_else(unknown)? >= size {
                 continue;
             }
             let bytes = format!("{}b", size.0);

@@ -7,7 +7,7 @@ use fleetd_shared::units::Size;
 
 use super::Libvirt;
 use super::domain::{Domain, Drive};
-use super::volumes::about;
+use super::volumes::{about, seed_name};
 use crate::plan::{Inventory, Observed, Settings, Stranger, Survey};
 use crate::providers::ProviderError::{Failed, Transient};
 use crate::providers::Result;
@@ -132,6 +132,13 @@ impl Libvirt {
         let mut observed: BTreeMap<_, _> = vms.iter().map(|vm| (vm.id.clone(), Observed::Absent)).collect();
         for ((vm, lost), settings) in owners.into_iter().zip(self.settings(ours).await?) {
             observed.insert(vm.id.clone(), lost.map_or(Observed::Present(Box::new(settings)), Observed::Unknown));
+        }
+        for vm in vms.iter().filter(|vm| !vm.spec.imported) {
+            if matches!(observed[&vm.id], Observed::Absent)
+                && self.own_volumes(vm).await?.iter().any(|volume| volume.name != seed_name(vm))
+            {
+                observed.insert(vm.id.clone(), Observed::Remains);
+            }
         }
         let stranger = |domain: &Domain| Stranger {
             name: Some(domain.called().clone()),

@@ -70,7 +70,8 @@ impl Libvirt {
         match (power, live.is_running) {
             (Some(Power::Stopped), true) => self.stop(vm).await,
             (Some(Power::Running), false) => {
-                self.catch_up_name(&lasting).await?;
+                // A name that is taken must not keep it off. The next plan says so.
+                let _ = self.catch_up_name(&lasting).await;
                 self.virsh.run(&["start", "--domain", &lasting.uuid]).await.map(drop)
             }
             _ => Ok(()),

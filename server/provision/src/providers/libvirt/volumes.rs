@@ -6,6 +6,7 @@ use std::fs::File;
 use fleetd_shared::units::Size;
 
 use super::Libvirt;
+use super::domain::Domain;
 use super::virsh::{INPUT, misconfigured};
 use super::xml::{self, Element, element, escape};
 use crate::first_boot;
@@ -164,7 +165,12 @@ impl Libvirt {
 
     /// What the domains other than this one read, with all that those volumes are based on.
     async fn paths_in_use(&self, except: &str) -> Result<BTreeSet<String>> {
-        let others = self.domains().await?.into_iter().filter(|domain| domain.uuid != except);
+        // A running domain may have a disk that its lasting definition lacks, and a pool a file that was copied in.
+        let (running, pools) = (self.virsh.list(&["list", "--uuid"]).await?, self.pools().await?);
+        let dumps = running.iter().map(|uuid| vec!["dumpxml", "--domain", uuid]);
+        let questions: Vec<_> = dumps.chain(pools.iter().map(|pool| vec!["pool-refresh", "--pool", pool])).collect();
+        let live = self.virsh.batch(&questions).await?.into_iter().filter_map(|xml| Domain::parse(&xml).ok());
+        let others = self.domains().await?.into_iter().chain(live).filter(|domain| domain.uuid != except);
         let (mut used, mut new) = (BTreeSet::new(), others.flat_map(|domain| domain.paths).collect::<BTreeSet<_>>());
         while !new.is_empty() {
             let answers =
@@ -178,16 +184,22 @@ impl Libvirt {
         Ok(used)
     }
 
+    /// Those that fleetd made for the VM. A copy that someone keeps beside one is not among them.
+    pub(super) async fn own_volumes(&self, vm: &Vm) -> Result<Vec<Volume>> {
+        let declared = vm.spec.disks.values().filter_map(|disk| disk.storage.clone());
+        let pools: BTreeSet<String> = declared.chain([self.site.pool.clone()]).collect();
+        let disks = ('a'..='z').map(|letter| disk_name(vm, &format!("vd{letter}")));
+        let names: BTreeSet<String> = disks.chain([seed_name(vm)]).collect();
+        let mut own = Vec::new();
+        for pool in self.pools().await?.iter().filter(|pool| pools.contains(*pool)) {
+            own.extend(self.pool(pool).await?.volumes.into_iter().filter(|volume| names.contains(&volume.name)));
+        }
+        Ok(own)
+    }
+
     /// For a VM whose domain is gone, or was never defined.
     pub(super) async fn delete_own_volumes(&self, vm: &mut Vm) -> Result<()> {
-        let declared = vm.spec.disks.values().filter_map(|disk| disk.storage.clone());
-        let names: BTreeSet<String> = declared.chain([self.site.pool.clone()]).collect();
-        let mut own = Vec::new();
-        for name in self.pools().await?.iter().filter(|name| names.contains(*name)) {
-            own.extend(
-                self.pool(name).await?.volumes.into_iter().filter(|volume| volume.name.starts_with(&vm.instance)),
-            );
-        }
+        let own = self.own_volumes(vm).await?;
         self.delete_disks(vm, "", &own.iter().map(|volume| volume.path.as_str()).collect::<Vec<_>>()).await
     }
 }
