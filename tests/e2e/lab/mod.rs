@@ -309,6 +309,8 @@ fn a_hypervisor_joins_and_takes_snippets_over_ssh_that_cloud_init_finds_valid() 
         |status| status["targets"] == json!(["192.0.2.50:9100"]),
     );
 
+    // The stand-in tells where its storage is on this machine.
+    as_root(&format!("mkdir -p {0} && ln -s /var/lib/vz {0}/vz", fleet.path("").display())).exits(0);
     fleet.edit("fleet.yaml", &format!("dir: {}", fleet.path("vz/snippets").display()), "ssh: root@192.0.2.50");
     site.declare(&format!("{node}\nvm-01: {{profile: auto, cloud_init: lab, {users}}}\nvm-02: {{profile: auto, family: redhat, cloud_init: lab, {users}}}"));
     let server_key = fleet.json(&["info"])["ssh_key"].as_str().unwrap().to_owned();
