@@ -81,7 +81,11 @@ fn a_server_that_is_killed_at_any_request_leaves_one_vm_and_nothing_stray() {
 #[test]
 #[ignore = "takes minutes: run tests/lab/run slow"]
 fn slow_a_server_that_is_killed_at_any_request_leaves_no_iso() {
-    let interruptions = in_turn(Site::start().without_snippets(), Effect::Hang, kill_the_server);
+    let interruptions = in_turn(Site::start().without_snippets(), Effect::Hang, |site, command| {
+        kill_the_server(site, command);
+        let stage = || site.fleet.status("vm-01")["stage"].as_str().unwrap_or("declared").to_owned();
+        wait_for("its agent is back", stage, |stage| ["ready", "declared"].contains(&stage.as_str()));
+    });
     assert!(interruptions > 60, "{interruptions}");
 }
 
