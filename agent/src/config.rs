@@ -36,6 +36,9 @@ pub struct Flags {
     /// Holds the agent's key [default: /var/lib/fleetd-agent]
     #[arg(long, value_name = "D")]
     data_dir: Option<PathBuf>,
+    /// Also take services and checks from a Consul agent's folder, like /etc/consul.d
+    #[arg(long, value_name = "D")]
+    consul_dir: Option<PathBuf>,
     /// Serve basic host metrics to Prometheus; without this the agent listens on nothing
     #[arg(long, value_name = "IP:PORT")]
     metrics_listen: Option<SocketAddr>,
@@ -51,6 +54,7 @@ pub(crate) struct Config {
     pub token: Option<Secret>,
     pub config_dir: PathBuf,
     pub data_dir: PathBuf,
+    pub consul_dir: Option<PathBuf>,
     pub metrics_listen: Option<SocketAddr>,
     pub offline_after: Duration,
 }
@@ -65,6 +69,7 @@ impl Config {
             "id",
             "token",
             "data-dir",
+            "consul-dir",
             "metrics-listen",
             "offline-after",
         ])?;
@@ -90,6 +95,7 @@ impl Config {
             token: flags.token.or(file.optional("token", yaml::Node::string)?.map(Secret::new)),
             config_dir: flags.config_dir,
             data_dir: data_dir.unwrap_or_else(|| DEFAULT_DATA_DIR.into()),
+            consul_dir: flags.consul_dir.or(file.optional("consul-dir", yaml::Node::string)?.map(PathBuf::from)),
             metrics_listen: flags.metrics_listen.or(metrics_listen),
             offline_after: flags
                 .offline_after

@@ -55,7 +55,7 @@ async fn run(config: Config, scratch_root: Option<PathBuf>) -> Result<()> {
 
     let journal = Arc::new(Journal::open(config.data_dir.join("jobs")));
     let host = Host { scratch_root, config_dir: config.config_dir, data_dir: config.data_dir };
-    let mut machine = LocalMachine::new(config.id.clone(), host);
+    let mut machine = LocalMachine::new(config.id.clone(), host, config.consul_dir);
     machine.waits_for_cloud_init = true.into();
     if let Some(address) = config.metrics_listen {
         machine.metrics_port = Some(metrics::start(address).await?);

@@ -1,6 +1,7 @@
 //! The machine behind a link.
 
 use std::fs::{File, TryLockError};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -50,7 +51,7 @@ pub struct LocalMachine {
     id: NodeId,
     host: Host,
     boot: String,
-    catalog: Catalog,
+    catalog: Arc<Catalog>,
     kept: Kept,
     has_heard_server: AtomicBool,
     is_refused: AtomicBool,
@@ -60,14 +61,14 @@ pub struct LocalMachine {
 }
 
 impl LocalMachine {
-    pub fn new(id: NodeId, host: Host) -> Self {
+    pub fn new(id: NodeId, host: Host, consul_dir: Option<PathBuf>) -> Self {
         // A scratch machine boots when its process starts.
         let kernel_boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
         let boot = kernel_boot.filter(|_| host.scratch_root.is_none()).unwrap_or_else(|| hex(&random::<16>()));
         Self {
             id,
             boot: boot.trim().into(),
-            catalog: Catalog::new(&host),
+            catalog: Arc::new(Catalog::new(&host, consul_dir)),
             kept: Kept::new(&host.data_dir),
             host,
             has_heard_server: false.into(),
@@ -78,7 +79,7 @@ impl LocalMachine {
     }
 
     pub(crate) async fn watch_services(self: Arc<Self>) {
-        services::watch(&self.catalog).await;
+        tokio::join!(services::watch(&self.catalog), services::run_checks(self.catalog.clone()));
     }
 
     /// Applies the kept highstate if no server has answered by then.

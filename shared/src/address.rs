@@ -68,6 +68,15 @@ pub fn source_towards(peer: SocketAddr) -> std::io::Result<IpAddr> {
     Ok(socket.local_addr()?.ip())
 }
 
+/// Neither loopback nor link-local.
+pub fn is_routable(address: &IpAddr) -> bool {
+    !address.is_loopback()
+        && match address {
+            IpAddr::V4(address) => !address.is_link_local(),
+            IpAddr::V6(address) => !address.is_unicast_link_local(),
+        }
+}
+
 /// Whether an address is not reachable from the internet, as Python's `ipaddress` has it.
 pub fn is_private(ip: std::net::IpAddr) -> bool {
     const NETWORKS: &str = "0.0.0.0/8 10.0.0.0/8 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/29 192.0.0.170/31 \

@@ -1,6 +1,7 @@
 //! What the server and the agent have in common: names, keys, the wire, and how users' files are read.
 
 pub mod address;
+pub mod check;
 pub mod diagnostic;
 pub mod digest;
 pub mod fs;

@@ -34,6 +34,8 @@ limits! {
     HANDSHAKES: usize = 512 => count;
     /// Handshakes, and HTTP connections, at once from one address other than loopback
     SLOTS_PER_ADDRESS: usize = 64 => count;
+    /// Further HTTP connections from one address that may read discovery
+    ADMITTED_PER_ADDRESS: usize = 256 => count;
     /// Time for a handshake and its greeting
     HANDSHAKE_TIME: Duration = Duration::from_secs(20) => time;
     /// Pending and denied keys that no token proves
@@ -50,6 +52,14 @@ limits! {
     SERVICES: usize = 128 => count;
     /// One service, as JSON
     SERVICE: usize = 8 * KIB => bytes;
+    /// Health checks on one machine
+    CHECKS: usize = 128 => count;
+    /// Of those, checks outside any service
+    MACHINE_CHECKS: usize = 16 => count;
+    /// Characters kept of a check's output
+    CHECK_OUTPUT: usize = 1000 => count;
+    /// Addresses, and `node_meta` entries, that one machine reports
+    ADDRESSES: usize = 64 => count;
     /// A file in `services.d`
     SERVICE_FILE: usize = 256 * KIB => bytes;
     /// Files in a revision
@@ -102,7 +112,7 @@ limits! {
     ARCHIVE_ENTRIES: usize = 1_000_000 => count;
     /// The results of one state run
     RUN_RESULTS: usize = 32 * MIB => bytes;
-    /// Time for one state run, with its wait in the queue
+    /// Time for one state run with its wait in the queue, or for one playbook
     RUN_TIME: Duration = Duration::from_secs(4 * 3600) => time;
     /// Time that a plan waits for one machine's dry run
     PREVIEW_TIME: Duration = Duration::from_secs(300) => time;
@@ -118,6 +128,12 @@ limits! {
     OPERATIONS_PER_SITE: usize = 4 => count;
     /// Time from power-on until a silent VM gets a diagnosis
     CALL_HOME_TIME: Duration = Duration::from_secs(600) => time;
+    /// Time for listing a site's VMs with their addresses
+    LISTING_TIME: Duration = Duration::from_secs(45) => time;
+    /// Consul queries that wait at once; further ones are answered without waiting
+    BLOCKING_QUERIES: usize = 256 => count;
+    /// Time that a Consul query waits for a change
+    BLOCKING_TIME: Duration = Duration::from_secs(600) => time;
     /// A JSON request to the API
     API_REQUEST: usize = 32 * MIB => bytes;
     /// Open connections on each HTTP listener

@@ -49,7 +49,7 @@ fn a_new_directory_passes_check_with_and_without_its_example_vm() {
     fleet.write("fleet.yaml", text.split_once('\n').unwrap().1.replace("\n#", "\n"));
     fleet.run(&["check"]).exits(2).says("fleetd secret set pve-token");
     fleet.set_secret("pve-token", proxmox_stand_in::TOKEN);
-    fleet.ok(&["check", "--strict"]).says("1 declared machine, 4 states: no mistakes.");
+    fleet.ok(&["check", "--strict"]).says("1 declared machine, 5 states: no mistakes.");
 }
 
 #[test]

@@ -1,4 +1,5 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
+use fleetd_shared::limits;
 use serde_json::json;
 
 use crate::harness::{TestFleet, http, wait_for, write};
@@ -58,9 +59,17 @@ fn service_files_are_picked_up_live_and_a_bad_one_spoils_nothing() {
         "service {\n  name = \"db\"\n  port = 3\n  path = \"/m\"\n}\nservice {\n  name = \"plain\"\n  port = 4\n}\n",
     );
     wait_for("both are listed", jobs, |jobs| *jobs == ["app", "db"]);
-    fleet.ok(&["status"]).says("b.json:2: `labels`: `a-b` is not valid");
+    let complaint = "b.json:2: `labels`: `a-b` is not valid";
+    fleet.ok(&["status"]).says(complaint);
+    agent.process.wait_to_say(complaint);
+    fleet.server.as_ref().unwrap().wait_to_say(complaint);
     std::fs::remove_file(folder.join("a.json")).unwrap();
     wait_for("one is left", jobs, |jobs| *jobs == ["db"]);
+
+    let many: Vec<_> = (0..limits::SERVICES).map(|number| json!({"name": format!("s{number}")})).collect();
+    write(&folder.join("d.json"), json!({"services": many}).to_string());
+    agent.process.wait_to_say("d.json: s127 is past the limit of 128 services");
+    assert_eq!(jobs(), ["db"]);
 }
 
 #[test]
@@ -98,4 +107,30 @@ fn outside_the_allowed_networks_discovery_needs_a_token_which_opens_nothing_else
     fleet.ok(&["token", "list"]).says("prometheus").never_says(&token);
     fleet.ok(&["token", "revoke", "prometheus"]);
     assert_eq!(status(&bearer), 401);
+}
+
+#[test]
+fn things_with_no_agent_have_their_services_in_the_fleet_file() {
+    let fleet = TestFleet::start();
+    let switch = "switch: {agent: false, services: [{name: snmp, address: exporter.example, port: 9116, params: {target: sw1}}]}";
+    fleet.write(
+        "fleet.yaml",
+        format!("hosts:\n  {switch}\n  nas: {{agent: false, services: [{{name: node, port: 9100}}]}}"),
+    );
+    fleet.run(&["check"]).exits(2).says("fleet.yaml:3:").says("nothing says where this service is");
+    fleet.edit("fleet.yaml", "nas: {", "nas: {ip: '2001:db8::9', ");
+    fleet.apply().says("2 machines ready");
+    let targets = fleet.targets("?health=passing");
+    let seen = targets
+        .iter()
+        .map(|group| json!([group["targets"][0], group["labels"]["node"], group["labels"]["__param_target"]]));
+    assert_eq!(
+        seen.collect::<Vec<_>>(),
+        [json!(["[2001:db8::9]:9100", "nas", null]), json!(["exporter.example:9116", "switch", "sw1"])]
+    );
+    assert_eq!(fleet.json(&["members"]), json!([]));
+    fleet.ok(&["catalog", "nodes"]).says("switch");
+    fleet.write("fleet.yaml", "");
+    fleet.ok(&["publish"]);
+    assert!(fleet.targets("").is_empty());
 }

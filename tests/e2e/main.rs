@@ -3,11 +3,15 @@
 
 mod boot;
 mod command_line;
+mod consul;
 mod discovery;
 mod editing;
 mod enrolment;
 mod files;
+mod formulas;
 mod harness;
+mod health;
+mod inventory;
 mod jobs;
 mod lab;
 mod manual;

@@ -55,8 +55,8 @@ async fn links(fleet: &TestFleet, count: usize) -> Vec<Link> {
     let host = Host { scratch_root: None, config_dir: fleet.path("none"), data_dir: fleet.path("none") };
     let node =
         Service { name: "node".into(), id: "node".into(), port: Some(9100), scrape: Some(true), ..Service::default() };
-    let services = watch::Sender::new(ServiceReport { sequence: 1, services: vec![node], problems: Vec::new() });
-    let machine = Arc::new(Idle { grains: LocalMachine::new("idle".parse().unwrap(), host).grains(), services });
+    let services = watch::Sender::new(ServiceReport { sequence: 1, services: vec![node], ..ServiceReport::default() });
+    let machine = Arc::new(Idle { grains: LocalMachine::new("idle".parse().unwrap(), host, None).grains(), services });
 
     tls::install_provider();
     let api = reqwest::Client::builder().unix_socket(fleet.path("socket")).tls_certs_only([]).build().unwrap();

@@ -1,5 +1,6 @@
 //! Peers of our own making that break the rules, against the real server and the real agent.
 
+use fleetd_shared::check::{CheckResult, Health};
 use fleetd_shared::digest::Digest;
 use fleetd_shared::identity::Identity;
 use fleetd_shared::secret::Secret;
@@ -29,7 +30,7 @@ impl Peer {
             token,
             version: "test".into(),
             boot: "1".into(),
-            address: [127, 0, 0, 1].into(),
+            address: [127, 0, 0, 2].into(),
         };
         wire::send(&mut send, &hello).await.unwrap();
         Self { connection, send, receive }
@@ -40,7 +41,14 @@ impl Peer {
     }
 
     async fn claim(&mut self, grains: &Json<JsonMap>, services: Vec<Service>) {
-        let services = Json::new(&ServiceReport { sequence: 1, services, problems: Vec::new() });
+        let forged = |id: &str| CheckResult {
+            id: id.into(),
+            status: Health::Maintenance,
+            output: "hunt…".into(),
+            ..CheckResult::default()
+        };
+        let checks = ["_node_maintenance", "serfHealth", "own"].map(forged).into();
+        let services = Json::new(&ServiceReport { sequence: 1, services, checks, ..ServiceReport::default() });
         wire::send(&mut self.send, &Report::Facts { grains: Json::new(&grains.open().unwrap()), services })
             .await
             .unwrap();
@@ -93,7 +101,8 @@ async fn an_accepted_peer_gains_nothing_beyond_itself() {
     let lies = grains(json!({"id": "db", "fleetd": {"tags": ["db"]}, "broken": "a\nb: c"}));
     let forged = Service { labels: [("node".into(), "db".into())].into(), ..service("forged") };
     let freezing = Service { labels: [("a-b".into(), "c".into())].into(), ..service("freezing") };
-    peer.claim(&lies, vec![forged, freezing, service("fine")]).await;
+    let many = (0..1000).map(|number| Service { scrape: None, ..service(&format!("s{number}")) });
+    peer.claim(&lies, [forged, freezing, service("fine"), service("fine")].into_iter().chain(many).collect()).await;
 
     let (mut send, mut receive) = peer.connection.accept_bi().await.unwrap();
     let mut next = async || wire::receive::<Request>(&mut receive, limits::SERVER_FRAME).await.unwrap();
@@ -109,6 +118,11 @@ async fn an_accepted_peer_gains_nothing_beyond_itself() {
         (targets.len(), &targets[0]["labels"]["job"], &targets[0]["labels"]["node"]),
         (1, &json!("fine"), &json!("web"))
     );
+    assert_eq!(targets[0]["labels"]["__meta_fleetd_health"], "critical", "only the server says maintenance");
+    assert_eq!(fleet.targets("?all=1").len(), limits::SERVICES - 3);
+    fleet.ok(&["status"]).says("past the limit of 128 are refused");
+    fleet.ok(&["catalog", "checks"]).says("hunt…").never_says("_node_maintenance");
+    fleet.ok(&["inventory"]).says("web says that it is at 127.0.0.2").never_says("ansible_host");
 }
 
 #[tokio::test(flavor = "multi_thread")]

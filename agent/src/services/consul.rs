@@ -1,45 +1,102 @@
 //! Service files in Consul's format, as JSON or HCL.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fleetd_shared::check::{Check, Probe, is_checks_key};
 use fleetd_shared::diagnostic::{Diagnostic, Location, Source};
-use fleetd_shared::service::Service;
+use fleetd_shared::service::{self, FieldError, Service};
 use fleetd_shared::{JsonMap, limits};
 use serde_json::Value;
 
 /// Consul's fields that mean nothing for discovery. They are compared without case or underscores, as Consul does.
-const IGNORED: &[&str] =
-    &["weights", "enabletagoverride", "token", "taggedaddresses", "connect", "kind", "proxy", "namespace"];
+const IGNORED: &[&str] = &[
+    "weights",
+    "enabletagoverride",
+    "token",
+    "taggedaddresses",
+    "connect",
+    "kind",
+    "proxy",
+    "namespace",
+    "partition",
+    "locality",
+];
 
-pub(super) fn parse(source: &Arc<Source>, warnings: &mut Vec<String>) -> Result<Vec<Service>, Diagnostic> {
-    let document = document(source)?;
-    let blocks: Vec<&Value> = (document.iter())
-        .filter(|(key, _)| key.eq_ignore_ascii_case("service") || key.eq_ignore_ascii_case("services"))
-        .flat_map(|(_, value)| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
-        .collect();
-    if blocks.is_empty() && !document.is_empty() {
-        return Err(source
-            .line(1)
-            .error("the file declares no service")
-            .hint("put the fields inside `service`, or a list `services`"));
-    }
-    let service = |block: &Value| {
-        let block = block.as_object().ok_or_else(|| locate(source, "service").error("a service must be an object"))?;
-        let mut fields = JsonMap::new();
-        for (key, value) in block {
-            match key.to_ascii_lowercase() {
-                key if key == "check" || key == "checks" => {
-                    let warning =
-                        locate(source, &key).error("health checks are not run, but the service is registered");
-                    warnings.push(warning.one_line());
-                }
-                key if IGNORED.contains(&key.replace('_', "").as_str()) => {}
-                key => drop(fields.insert(key, value.clone())),
-            }
+#[derive(Debug, Default)]
+pub(super) struct Declared {
+    pub services: Vec<(Service, Vec<Check>)>,
+    /// Those outside any service.
+    pub checks: Vec<Check>,
+    pub meta: BTreeMap<String, String>,
+}
+
+pub(super) struct Reader<'a> {
+    pub source: &'a Arc<Source>,
+    pub is_consuls: bool,
+    pub may_run_commands: bool,
+    pub problems: &'a mut Vec<String>,
+}
+
+impl Reader<'_> {
+    pub fn read(mut self) -> Result<Declared, Diagnostic> {
+        let source = self.source;
+        let has_words = |words: &[&str]| words.iter().any(|word| line_with(source, word).is_some());
+        if self.is_consuls && !has_words(&["service", "services", "check", "checks", "node_meta"]) {
+            return Ok(Declared::default());
         }
-        Service::from_fields(&fields).map_err(|error| locate(source, &error.field).error(error.to_string()))
-    };
-    blocks.into_iter().map(service).collect()
+        let document = document(source)?;
+        let blocks = (document.iter())
+            .filter(|(key, _)| key.eq_ignore_ascii_case("service") || key.eq_ignore_ascii_case("services"))
+            .flat_map(|(_, value)| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+        let services: Vec<_> = blocks.map(|block| self.service(block)).collect::<Result<_, _>>()?;
+        let meta = document.get("node_meta").map(service::meta).transpose();
+        let meta = meta.map_err(|message| self.mistake(&FieldError { field: "node_meta".into(), message }))?;
+        let declares_more = meta.is_some() || document.keys().any(|key| is_checks_key(key));
+        if services.is_empty() && !declares_more && !document.is_empty() && !self.is_consuls {
+            let idle = source.line(1).error("the file declares no service");
+            return Err(idle.hint("put the fields inside `service`, or a list `services`"));
+        }
+        Ok(Declared { services, checks: self.checks(&document, None), meta: meta.unwrap_or_default() })
+    }
+
+    fn service(&mut self, block: &Value) -> Result<(Service, Vec<Check>), Diagnostic> {
+        let block =
+            block.as_object().ok_or_else(|| locate(self.source, "service").error("a service must be an object"))?;
+        let lowered = block.iter().map(|(key, value)| (key.to_ascii_lowercase(), value.clone()));
+        let fields =
+            lowered.filter(|(key, _)| !is_checks_key(key) && !IGNORED.contains(&key.replace('_', "").as_str()));
+        let service = Service::from_fields(&fields.collect()).map_err(|error| self.mistake(&error))?;
+        let checks = self.checks(block, Some(&service));
+        Ok((service, checks))
+    }
+
+    /// A check that cannot run is reported, and does not take its service out of discovery.
+    fn checks(&mut self, fields: &JsonMap, service: Option<&Service>) -> Vec<Check> {
+        let mut checks = Vec::new();
+        for check in Check::all_in(fields, service) {
+            let mistake = match check {
+                Ok(Check { probe: Probe::Command(_), .. }) if !self.may_run_commands => {
+                    let word =
+                        ["args", "command", "script"].into_iter().find(|word| line_with(self.source, word).is_some());
+                    locate(self.source, word.unwrap_or("check"))
+                        .error("this command is not run, because another user could change it")
+                        .hint("make the file and its folder root's, and writable by nobody else")
+                }
+                Ok(check) => {
+                    checks.push(check);
+                    continue;
+                }
+                Err(error) => self.mistake(&error),
+            };
+            self.problems.push(mistake.one_line());
+        }
+        checks
+    }
+
+    fn mistake(&self, error: &FieldError) -> Diagnostic {
+        locate(self.source, &error.field).error(error.to_string())
+    }
 }
 
 fn document(source: &Arc<Source>) -> Result<JsonMap, Diagnostic> {
@@ -73,9 +130,13 @@ fn document(source: &Arc<Source>) -> Result<JsonMap, Diagnostic> {
 
 /// Neither parser keeps places, so this is the first line that has the word.
 fn locate(source: &Arc<Source>, word: &str) -> Location {
+    source.line(line_with(source, word).unwrap_or(0) + 1)
+}
+
+fn line_with(source: &Source, word: &str) -> Option<usize> {
     let has_word =
         |line: &str| line.split(|c: char| !c.is_alphanumeric() && c != '_').any(|part| part.eq_ignore_ascii_case(word));
-    source.line(source.text.lines().position(has_word).unwrap_or(0) + 1)
+    source.text.lines().position(has_word)
 }
 
 #[cfg(test)]
@@ -83,7 +144,9 @@ mod tests {
     use super::*;
 
     fn read(name: &str, text: &str) -> Result<Vec<Service>, Diagnostic> {
-        parse(&Source::new(name, text), &mut Vec::new())
+        let (source, problems) = (&Source::new(name, text), &mut Vec::new());
+        let declared = Reader { source, is_consuls: false, may_run_commands: true, problems }.read()?;
+        Ok(declared.services.into_iter().map(|(service, _)| service).collect())
     }
 
     #[test]

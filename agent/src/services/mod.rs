@@ -1,6 +1,8 @@
-//! This machine's services: those that states registered, and those in `services.d`.
+//! This machine's services: those that states registered, and those in files, with their health.
 
+mod checks;
 mod consul;
+mod folders;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -8,20 +10,24 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
-use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::check::{Check, CheckResult, Health, has_room};
 use fleetd_shared::service::{Service, ServiceReport};
 use fleetd_shared::sync::lock;
 use fleetd_shared::{fs, limits};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch::{Receiver, Sender};
 
+pub(crate) use self::checks::run_checks;
+use self::folders::Folder;
 pub(crate) use self::watch::watch;
-use crate::host::Host;
+use crate::host::{Host, network};
 
 /// The services of `catalog.registered`, kept on disk so that they are there before the first run after a boot.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Registered {
     pub services: BTreeMap<String, Service>,
+    /// By their service's id.
+    pub checks: BTreeMap<String, Vec<Check>>,
     #[serde(skip)]
     path: PathBuf,
 }
@@ -41,17 +47,24 @@ impl Registered {
 }
 
 pub(crate) struct Catalog {
-    folder: PathBuf,
+    folders: Vec<Folder>,
     data_dir: PathBuf,
     report: Sender<ServiceReport>,
+    /// Changed only under the lock of `report`, whose checks are in the same order.
+    checks: Sender<Vec<Check>>,
     remarks: Mutex<BTreeMap<&'static str, String>>,
 }
 
 impl Catalog {
-    pub fn new(host: &Host) -> Self {
-        let folder = host.config_dir.join("services.d");
-        let catalog =
-            Self { folder, data_dir: host.data_dir.clone(), report: Sender::default(), remarks: Mutex::default() };
+    pub fn new(host: &Host, consul_dir: Option<PathBuf>) -> Self {
+        let own = Folder { path: host.config_dir.join("services.d"), is_consuls: false };
+        let catalog = Self {
+            folders: [own].into_iter().chain(consul_dir.map(|path| Folder { path, is_consuls: true })).collect(),
+            data_dir: host.data_dir.clone(),
+            report: Sender::default(),
+            checks: Sender::default(),
+            remarks: Mutex::default(),
+        };
         catalog.rescan();
         catalog
     }
@@ -74,7 +87,14 @@ impl Catalog {
     pub fn rescan(&self) {
         // Scanning under the channel's lock keeps an older scan from overwriting a newer one.
         self.report.send_if_modified(|report| {
-            let scanned = ServiceReport { sequence: report.sequence, ..self.scan() };
+            let (scanned, checks) = self.scan();
+            let result = |check: &Check| {
+                let known = self.checks.borrow().iter().position(|known| known == check);
+                known.and_then(|index| report.checks.get(index)).unwrap_or(&check.initial).clone()
+            };
+            let scanned =
+                ServiceReport { sequence: report.sequence, checks: checks.iter().map(result).collect(), ..scanned };
+            self.checks.send_if_modified(|known| std::mem::replace(known, checks) != *known);
             if scanned == *report {
                 return false;
             }
@@ -88,52 +108,70 @@ impl Catalog {
         });
     }
 
+    fn record(&self, check: &Check, status: Health, output: String) {
+        self.report.send_if_modified(|report| {
+            let Some(index) = self.checks.borrow().iter().position(|known| known == check) else { return false };
+            report.checks[index] = CheckResult { status, output, ..check.initial.clone() };
+            report.sequence += 1;
+            true
+        });
+    }
+
     /// A bad file is reported, and costs no other file its services.
-    fn scan(&self) -> ServiceReport {
+    fn scan(&self) -> (ServiceReport, Vec<Check>) {
         let mut problems: Vec<String> = lock(&self.remarks).values().cloned().collect();
         let registered = Registered::load(&self.data_dir).inspect_err(|error| problems.push(format!("{error:#}")));
-        let mut services = registered.unwrap_or_default().services;
-        for path in self.files() {
-            let mut found = Vec::new();
-            match read_file(&path, &mut problems) {
-                Ok(declared) => found = declared,
-                Err(mistake) => problems.push(mistake.one_line()),
-            }
-            for service in found {
-                let (file, id) = (path.display(), &service.id);
+        let Registered { mut services, checks, .. } = registered.unwrap_or_default();
+        let mut wanted_checks: Vec<(String, Check)> =
+            checks.into_values().flatten().map(|check| ("catalog.registered".into(), check)).collect();
+        let mut meta = BTreeMap::new();
+        for (file, mut declared) in
+            self.folders.iter().flat_map(|folder| folder.read(&mut problems)).collect::<Vec<_>>()
+        {
+            for (service, its_checks) in declared.services {
+                let id = &service.id;
                 if services.contains_key(id) {
                     problems.push(format!("{file}: another service has the id {id}; give this one its own `id`"));
                 } else if services.len() >= limits::SERVICES {
                     problems.push(format!("{file}: {id} is past the limit of {} services", limits::SERVICES));
                 } else {
                     services.insert(id.clone(), service);
+                    declared.checks.extend(its_checks);
                 }
             }
+            wanted_checks.extend(declared.checks.into_iter().map(|check| (file.clone(), check)));
+            meta.append(&mut declared.meta);
         }
+        let checks = admissible(wanted_checks, &services, &mut problems);
         problems.truncate(limits::SERVICES);
-        ServiceReport { sequence: 0, services: services.into_values().collect(), problems }
-    }
-
-    fn files(&self) -> Vec<PathBuf> {
-        let entries = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        let visible = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-        let mut paths: Vec<PathBuf> = visible.map(|entry| entry.path()).collect();
-        paths.retain(|path| {
-            path.extension()
-                .is_some_and(|ending| ["json", "hcl", "conf", "yaml", "yml"].iter().any(|known| ending == *known))
-        });
-        paths.sort();
-        paths
+        let (services, addresses) = (services.into_values().collect(), network::lasting_addresses());
+        (ServiceReport { services, addresses, meta, problems, ..ServiceReport::default() }, checks)
     }
 }
 
-fn read_file(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<Service>, Diagnostic> {
-    let Some(source) = Source::read(path, limits::SERVICE_FILE)? else { return Ok(Vec::new()) };
-    match path.extension().and_then(|ending| ending.to_str()) {
-        Some("json" | "hcl") => consul::parse(&source, warnings),
-        _ => Err(source
-            .line(1)
-            .error("this file is not read")
-            .hint("service files are JSON or HCL, named *.json or *.hcl")),
+/// `wanted` has each check with where it is declared.
+fn admissible(
+    wanted: Vec<(String, Check)>,
+    services: &BTreeMap<String, Service>,
+    problems: &mut Vec<String>,
+) -> Vec<Check> {
+    let mut checks: Vec<Check> = Vec::new();
+    for (origin, check) in wanted {
+        let CheckResult { id, service, .. } = &check.initial;
+        if let Some(service) = service.as_ref().filter(|service| !services.contains_key(*service)) {
+            problems.push(format!("{origin}: the check {id} is for {service}, which is no service's id"));
+        } else if checks.iter().any(|known| known.initial.id == *id) {
+            problems.push(format!("{origin}: another check has the id {id}; give this one its own `id`"));
+        } else if checks.len() >= limits::CHECKS {
+            problems.push(format!("{origin}: {id} is past the limit of {} checks", limits::CHECKS));
+        } else if !has_room(&check.initial, checks.iter().map(|known| &known.initial)) {
+            problems.push(format!(
+                "{origin}: {id} is past the limit of {} checks outside services",
+                limits::MACHINE_CHECKS
+            ));
+        } else {
+            checks.push(check);
+        }
     }
+    checks
 }

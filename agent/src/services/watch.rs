@@ -13,13 +13,13 @@ use super::Catalog;
 
 /// Lets an editor finish its renames.
 const SETTLE: Duration = Duration::from_millis(5);
-/// Catches what inotify cannot see, such as a change behind a link.
+/// Catches what inotify cannot see, such as a change behind a link, or a new address.
 const RESCAN: Duration = Duration::from_secs(60);
 
 pub(crate) async fn watch(catalog: &Catalog) {
     loop {
         if let Err(error) = watch_with_inotify(catalog).await {
-            log::warn!("cannot watch {}, so it is read once a minute: {error}", catalog.folder.display());
+            log::warn!("cannot watch the service files, so they are read once a minute: {error}");
         }
         sleep(RESCAN).await;
         catalog.rescan();
@@ -28,13 +28,18 @@ pub(crate) async fn watch(catalog: &Catalog) {
 
 async fn watch_with_inotify(catalog: &Catalog) -> io::Result<()> {
     use AddWatchFlags as Event;
-    let events =
-        Event::IN_CLOSE_WRITE | Event::IN_CREATE | Event::IN_DELETE | Event::IN_MOVED_FROM | Event::IN_MOVED_TO;
+    let events = Event::IN_CLOSE_WRITE
+        | Event::IN_ATTRIB
+        | Event::IN_CREATE
+        | Event::IN_DELETE
+        | Event::IN_MOVED_FROM
+        | Event::IN_MOVED_TO;
     let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
     let mut changes = Receiver::from_owned_fd_unchecked(inotify.as_fd().try_clone_to_owned()?)?;
     loop {
         // Watched again each time, because the folder may have been made or replaced.
-        for folder in catalog.folder.ancestors().take(2).chain([catalog.data_dir.as_path()]) {
+        let with_parents = catalog.folders.iter().flat_map(|folder| folder.path.ancestors().take(2));
+        for folder in with_parents.chain([catalog.data_dir.as_path()]) {
             let _ = inotify.add_watch(folder, events);
         }
         catalog.rescan();

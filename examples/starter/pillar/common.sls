@@ -1,2 +1,3 @@
-node_exporter:
-  port: 9100
+fleetd:
+  node_exporter:
+    port: 9100

@@ -1,3 +1,3 @@
 base:
   '*':
-    - node_exporter
+    - fleetd.node_exporter

@@ -9,12 +9,14 @@ use anyhow::Result;
 use fleetd_daemon::revision::{Entry, Manifest};
 use fleetd_daemon::secrets::SECRETS_FILE;
 use fleetd_provision::fleet::{
-    Document, FLEET_FILE, Outside, Roots, image_files, image_path, include_path, is_vms_file,
+    Document, FLEET_FILE, Outside, Roots, image_files, image_path, include_path, is_vms_file, playbook_path,
+    playbook_paths,
 };
 use fleetd_shared::tree::{Tree, keys_under};
 use fleetd_shared::yaml::Node;
 use fleetd_shared::{fs, limits};
 
+use crate::ansible;
 use crate::exit::bad_input;
 use crate::variables::Overrides;
 
@@ -84,6 +86,10 @@ impl FleetDirectory {
         directory.add_ca_files(&documents)?;
         for written in image_files(&documents).iter().filter(|written| root.join(written).is_file()) {
             directory.add(&image_path(written), root.join(written));
+        }
+        for written in playbook_paths(&documents).iter().filter(|written| root.join(written).is_file()) {
+            let digest = ansible::files::digest(root, &root.join(written))?;
+            directory.add_bytes(&playbook_path(written), root.join(written), digest.to_string().into());
         }
         Ok(directory)
     }
@@ -216,7 +222,7 @@ impl FleetDirectory {
 }
 
 /// What version control, editors and file managers leave around.
-fn is_clutter(name: &str) -> bool {
+pub fn is_clutter(name: &str) -> bool {
     [".git", ".hg", ".svn", ".DS_Store", "Thumbs.db"].contains(&name)
         || name.starts_with(".#")
         || name.starts_with("._")

@@ -1,5 +1,6 @@
 //! The programs `fleetd` and `fleetd-key`.
 
+mod ansible;
 mod client;
 mod commands;
 mod directory;
@@ -116,9 +117,14 @@ enum Command {
     Jobs(jobs::Command),
     /// List the enrolled machines
     Members,
-    /// List services, or the machines that have them
+    /// List services, the machines that have them, or their health checks
     #[command(subcommand)]
     Catalog(catalog::Command),
+    /// Silence machines or services while you work on them
+    #[command(subcommand)]
+    Maintenance(commands::maintenance::Command),
+    /// Print the fleet, and its sites' other VMs, as Ansible's dynamic inventory
+    Inventory(commands::inventory::Args),
     /// Print the command that enrols an existing machine
     Join(join::Args),
     /// Edit the encrypted values in secrets.yaml
@@ -166,6 +172,8 @@ pub fn main() -> ExitCode {
             Command::Status(args) => block_on(status::run(context, args)),
             Command::Members => block_on(catalog::members(context)),
             Command::Catalog(command) => block_on(catalog::run(context, command)),
+            Command::Maintenance(command) => block_on(commands::maintenance::run(context, command)),
+            Command::Inventory(args) => block_on(commands::inventory::run(context, args)),
             Command::Join(args) => block_on(join::run(context, args)),
             Command::Secret(args) => block_on(secret::run(context, args)),
             Command::Token(command) => block_on(token::run(context, command)),

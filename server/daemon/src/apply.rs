@@ -14,6 +14,7 @@ use crate::api::{ApplyRequest, Plan, Published, Rollout};
 use crate::check::{Findings, sample_grains};
 use crate::error::{Error, Result};
 use crate::jobs::{self, Job, Run, Work};
+use crate::playbooks;
 use crate::revision::Revision;
 use crate::server::Server;
 use crate::vms::{self, Planned};
@@ -33,9 +34,10 @@ pub(crate) async fn plan(server: Arc<Server>, rollout: Rollout) -> Result<Plan> 
     warnings.extend(mistakes);
     let is_new = |id: &NodeId| vms.iter().any(|vm| vm.id == *id && vm.operation.is_some() && vm.observed.is_none());
     let enrolled = machines.iter().filter(|id| server.is_accepted(id) && !is_new(id)).cloned().collect();
+    let playbooks = playbooks::due(&server, &revision, &machines, &vms);
     let job = Job::new(Work::Run(Run::highstate(true)), Some(revision), limits::PREVIEW_TIME);
     let states = jobs::dispatch(server, enrolled, job).collect().await;
-    Ok(Plan { machines, digest: Plan::digest_of(&vms), vms, networks, states, warnings, left_out })
+    Ok(Plan { machines, digest: Plan::digest_of(&vms), vms, networks, playbooks, states, warnings, left_out })
 }
 
 pub(crate) async fn publish(server: Arc<Server>, rollout: Rollout, author: String) -> Result<Published> {
@@ -100,7 +102,7 @@ async fn check(server: &Arc<Server>, rollout: &Rollout) -> Result<Checked> {
             let declared = compiled.fleet.machines.get(id);
             let claimed = server.facts.get(id).map(|facts| facts.grains());
             let family = match (declared, &claimed) {
-                (Some(machine), _) if machine.vm.as_ref().is_some_and(|vm| vm.spec.agentless) => continue,
+                (Some(machine), _) if machine.agentless => continue,
                 (_, Some(grains)) if grains.get("os_family").is_some_and(|family| family == "RedHat") => Family::Redhat,
                 (_, Some(_)) => Family::Debian,
                 (Some(machine), None) => machine.family,

@@ -1,6 +1,6 @@
 //! The server's flags, and `server.yaml`, which takes the same names. A flag wins.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -20,9 +20,12 @@ pub struct Flags {
     /// Holds the keys and the store [default: /var/lib/fleetd, or ~/.local/state/fleetd/server without root]
     #[arg(long, value_name = "D")]
     data_dir: Option<PathBuf>,
-    /// UDP for agents, and TCP for discovery and the agent's download [default: 0.0.0.0:7450]
+    /// UDP for agents, and TCP for discovery and the agent's download [default: [::]:7450, with IPv4]
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
+    /// Also answer Consul's clients here, like 0.0.0.0:8500; the port of --listen always does
+    #[arg(long, value_name = "IP:PORT")]
+    consul: Option<SocketAddr>,
     /// Where the CLI connects; whoever can open it administers the fleet [default: /run/fleetd/fleetd.sock]
     #[arg(long, value_name = "P")]
     socket: Option<PathBuf>,
@@ -35,6 +38,7 @@ pub struct Flags {
 pub struct Config {
     pub data_dir: PathBuf,
     pub listen: SocketAddr,
+    pub consul: Option<SocketAddr>,
     pub socket: PathBuf,
     pub agent_dir: PathBuf,
     /// Where `local` sites keep their machines. Only `fleetd dev` has one.
@@ -54,7 +58,7 @@ impl Config {
             }
         };
         let document = yaml::parse(&source)?;
-        let file = document.settings(&["data-dir", "listen", "socket", "agent-dir"])?;
+        let file = document.settings(&["data-dir", "listen", "consul", "socket", "agent-dir"])?;
         let path = |flag: Option<PathBuf>, key| {
             file.optional(key, yaml::Node::string).map(|set| flag.or(set.map(PathBuf::from)))
         };
@@ -73,12 +77,19 @@ impl Config {
             || if geteuid().is_root() { "/var/lib/fleetd".into() } else { user_state_dir().join("server") };
         Ok(Self {
             data_dir: path(flags.data_dir, "data-dir")?.unwrap_or_else(default_data_dir),
-            listen: listen.unwrap_or((Ipv4Addr::UNSPECIFIED, DEFAULT_PORT).into()),
+            listen: listen.unwrap_or_else(|| (every_address(), DEFAULT_PORT).into()),
+            consul: flags.consul.or(file.optional("consul", |at| at.parse_as("IP:PORT", "0.0.0.0:8500"))?),
             socket,
             agent_dir: path(flags.agent_dir, "agent-dir")?.unwrap_or_else(beside_us),
             local_machines: None,
         })
     }
+}
+
+/// IPv6's wildcard takes IPv4 too, unless the system has no IPv6 or keeps the two apart.
+fn every_address() -> IpAddr {
+    let is_dual = std::fs::read_to_string("/proc/sys/net/ipv6/bindv6only").is_ok_and(|only| only.trim() == "0");
+    if is_dual { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
 }
 
 pub fn user_state_dir() -> PathBuf {

@@ -12,6 +12,8 @@ pub(crate) enum Error {
     /// The fleet directory has mistakes.
     Mistakes(Vec<Diagnostic>),
     Unauthorized,
+    /// Something that the answer depends on is down.
+    Unavailable(String),
     Internal(String),
 }
 
@@ -20,7 +22,9 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 impl std::fmt::Display for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Invalid(message) | Self::Conflict(message) | Self::Internal(message) => f.write_str(message),
+            Self::Invalid(message) | Self::Conflict(message) | Self::Unavailable(message) | Self::Internal(message) => {
+                f.write_str(message)
+            }
             Self::Mistakes(mistakes) => {
                 f.write_str(&mistakes.iter().map(Diagnostic::one_line).collect::<Vec<_>>().join("\n"))
             }

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use fleetd_provision::fleet::Discovery;
 use fleetd_shared::JsonMap;
 use fleetd_shared::names::NodeId;
-use fleetd_shared::service::Service;
+use fleetd_shared::service::ServiceReport;
 use fleetd_sls::target::{Candidate, Target};
 use fleetd_sls::{Data, Subject};
 use fleetd_store::Record;
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::{Drift, Liveness, RunSummary};
+use crate::catalog::address;
 use crate::error::{Error, Result};
 use crate::revision::Revision;
 use crate::server::Server;
@@ -21,12 +23,12 @@ use crate::server::Server;
 /// What an accepted agent last said about its machine.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Facts {
+    /// On its route to the server.
     pub address: IpAddr,
     pub version: String,
     /// JSON text, which takes a tenth of the memory of its parsed form.
     pub grains: String,
-    pub services: Vec<Service>,
-    pub problems: Vec<String>,
+    pub report: ServiceReport,
     pub left: bool,
 }
 
@@ -103,11 +105,21 @@ impl Server {
         }
     }
 
-    /// A declared address beats the one that the agent reports.
+    pub fn declared_address(&self, id: &NodeId, revision: Option<&Revision>) -> Option<IpAddr> {
+        let of_host = || revision?.fleet.machines.get(id).filter(|machine| machine.vm.is_none())?.address;
+        self.vms.get(id).and_then(|record| record.vm.spec.address()).or_else(of_host)
+    }
+
+    /// The declared address, or else the best of those that the agent reports.
     pub fn address_of(&self, id: &NodeId, revision: Option<&Revision>) -> Option<IpAddr> {
-        let declared = || revision?.fleet.machines.get(id).filter(|machine| machine.vm.is_none())?.address;
-        let given = self.vms.get(id).and_then(|record| record.vm.spec.address());
-        given.or_else(declared).or_else(|| Some(self.facts.get(id)?.address))
+        let rules = revision.map_or(&[][..], |revision| &revision.fleet.settings.discovery.address);
+        let reported =
+            || self.facts.get(id).map(|facts| address::choose(rules, &facts.report.addresses, facts.address));
+        self.declared_address(id, revision).or_else(reported)
+    }
+
+    pub fn discovery(&self) -> Discovery {
+        self.revisions.for_fleet().map(|revision| revision.fleet.settings.discovery.clone()).unwrap_or_default()
     }
 
     pub fn site_of(&self, id: &NodeId, revision: Option<&Revision>) -> Option<String> {
@@ -116,7 +128,7 @@ impl Server {
     }
 
     pub fn subject(&self, id: &NodeId, revision: &Revision, claimed: JsonMap) -> Subject {
-        revision.subject(id, claimed, self.vms.get(id).as_ref().map(|record| &record.vm))
+        revision.subject_on(self.config.listen.port(), id, claimed, self.vms.get(id).as_ref().map(|record| &record.vm))
     }
 
     pub fn parse_target(&self, text: &str, working_copy: Option<&Arc<Revision>>) -> Result<Target> {

@@ -129,6 +129,18 @@ impl Vault {
         Self { secrets, masked }
     }
 
+    /// Masks only the secrets that are in a machine's own pillar. It could otherwise try guesses at the others, and
+    /// see which come back masked.
+    pub(crate) fn known_from(&self, pillar: &Value) -> Self {
+        let pillar = pillar.to_string();
+        let is_known = |form: &&String| pillar.contains(Value::from(form.as_str()).to_string().trim_matches('"'));
+        Self { masked: self.masked.iter().filter(is_known).cloned().collect(), ..Self::default() }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.masked.is_empty()
+    }
+
     pub fn mask(&self, text: &mut String) {
         for secret in &self.masked {
             if text.contains(secret) {

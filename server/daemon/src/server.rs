@@ -12,22 +12,27 @@ use fleetd_shared::digest::random;
 use fleetd_shared::identity::{Fingerprint, Identity};
 use fleetd_shared::wire::Farewell;
 use fleetd_shared::{fs, limits, quic};
-use fleetd_store::{Blobs, Record, SledStore, Store, Table};
+use fleetd_store::{Blobs, Metered, Record, SledStore, Store, Table};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
 use crate::agent_binaries::AgentBinaries;
+use crate::catalog::Views;
+use crate::catalog::maintenance::Windows;
 use crate::config::Config;
 use crate::http;
 use crate::jobs::{self, Ledger, Published};
 use crate::keys::{Alias, Enrolment};
 use crate::links::{self, Links};
 use crate::machines::{Facts, LastRun};
+use crate::playbooks::Played;
 use crate::revision::Revisions;
 use crate::secrets::SecretsKey;
+use crate::shares::Shares;
 use crate::tokens::ApiToken;
+use crate::vms::listing::Listings;
 use crate::vms::{self, Operator, VmRecord};
 
 pub(crate) struct Server {
@@ -46,12 +51,20 @@ pub(crate) struct Server {
     pub jobs: Ledger,
     pub vms: Table<VmRecord>,
     pub tokens: Table<ApiToken>,
+    pub maintenance: Table<Windows>,
+    pub playbooks: Table<Played>,
     pub revisions: Revisions,
+    pub store: Arc<Metered>,
     pub blobs: Blobs,
     /// Counts every change that `status` could show.
     pub changes: watch::Sender<u64>,
 
     pub links: Links,
+    pub views: Views,
+    pub listings: Listings,
+    pub blocking_queries: Semaphore,
+    /// The HTTP connections of those who may read discovery.
+    pub admitted: Shares,
     pub operator: Operator,
     pub agent_binaries: AgentBinaries,
     pub local: Option<Arc<Local>>,
@@ -91,11 +104,18 @@ pub struct Running {
 /// Everything is loaded before anything is answered, so the first answer after a restart is already whole.
 pub async fn start(mut config: Config) -> Result<Running> {
     fs::create_private_dir(&config.data_dir)?;
-    let store: Arc<dyn Store> = Arc::new(SledStore::open(&config.data_dir.join("store"))?);
+    let metered = Arc::new(Metered::new(SledStore::open(&config.data_dir.join("store"))?));
+    let store: Arc<dyn Store> = metered.clone();
     let identity = Identity::load_or_create(&config.data_dir.join("server.key"))?;
     let restart_secret = fs::read_or_create(&config.data_dir.join("restart.key"), || random::<32>().into())?;
     let (public, endpoint) = listen(config.listen, &identity, &restart_secret).await?;
     config.listen = endpoint.local_addr()?;
+    let consul = match config.consul {
+        Some(address) => Some(TcpListener::bind(address).await.with_context(|| {
+            format!("cannot listen on {address} for Consul's clients; stop Consul, or choose another with --consul")
+        })?),
+        None => None,
+    };
     let admin = http::bind_socket(&config.socket).await?;
 
     let changes = watch::Sender::new(0);
@@ -122,11 +142,18 @@ pub async fn start(mut config: Config) -> Result<Running> {
         jobs: Ledger::load(&store).await?,
         vms: Table::load(&store, &changes).await?,
         tokens: Table::load(&store, &changes).await?,
+        maintenance: Table::load(&store, &changes).await?,
+        playbooks: Table::load(&store, &changes).await?,
+        store: metered,
         revisions: Revisions::load(&store, &changes, blobs.clone(), secrets_key.clone()).await?,
         secrets_key,
         blobs,
         changes,
         links: Links::default(),
+        views: Views::default(),
+        listings: Listings::default(),
+        blocking_queries: Semaphore::new(limits::BLOCKING_QUERIES),
+        admitted: Shares::default(),
         operator: Operator::default(),
         agent_binaries: AgentBinaries::new(config.agent_dir.clone()),
         local: local.transpose()?,
@@ -142,6 +169,9 @@ pub async fn start(mut config: Config) -> Result<Running> {
     let mut tasks = JoinSet::new();
     tasks.spawn(links::accept(server.clone(), endpoint.clone()));
     tasks.spawn(http::serve_public(server.clone(), public));
+    if let Some(listener) = consul {
+        tasks.spawn(http::serve_consul(server.clone(), listener));
+    }
     tasks.spawn(http::serve_admin(server.clone(), admin));
     jobs::resume(&server).await?;
     log::info!(

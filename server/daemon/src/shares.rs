@@ -20,9 +20,13 @@ impl Shares {
 
     /// Loopback is not limited: it is this machine, or a proxy that speaks for many.
     pub fn take(&self, address: IpAddr) -> Option<Share> {
+        self.take_within(address, limits::SLOTS_PER_ADDRESS)
+    }
+
+    pub fn take_within(&self, address: IpAddr, limit: usize) -> Option<Share> {
         let mut held = lock(&self.0);
         let count = held.entry(address).or_default();
-        (*count < limits::SLOTS_PER_ADDRESS || address.is_loopback()).then(|| {
+        (*count < limit || address.is_loopback()).then(|| {
             *count += 1;
             Share(self.clone(), address)
         })

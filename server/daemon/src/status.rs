@@ -2,8 +2,10 @@
 
 use fleetd_provision::plan::needs_rebuild;
 use fleetd_provision::vm::{Operation, Step};
+use fleetd_shared::check::{CheckResult, Health, LINK_CHECK};
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
+use fleetd_shared::text::abridge;
 use fleetd_shared::units::show_duration;
 use jiff::Timestamp;
 
@@ -34,12 +36,13 @@ fn machine(server: &Server, id: &NodeId) -> MachineStatus {
         (server.revisions.of(id), server.vms.get(id), server.facts.get(id), server.runs.get(id));
     let revision = assigned.as_ref().map(|assigned| &*assigned.revision);
     let declared = revision.and_then(|revision| revision.fleet.machines.get(id));
-    let member = facts.as_ref().and_then(|facts| catalog::member(server, id, facts));
+    let member = catalog::member(server, id);
     let link = server.links.ready(id);
     let situation = Situation {
         id,
         record: record.as_deref(),
         is_declared_vm: declared.is_some_and(|machine| machine.vm.is_some()),
+        is_agentless_host: declared.is_some_and(|machine| machine.agentless && machine.vm.is_none()),
         key: server.keys.get(id).and_then(|enrolment| enrolment.best_state()),
         is_linked: server.links.has(id),
         is_working: link.is_none_or(|link| link.run_turn.try_lock().is_err())
@@ -50,7 +53,10 @@ fn machine(server: &Server, id: &NodeId) -> MachineStatus {
     };
     let (stage, detail) = situation.stage();
 
-    let mut notes = facts.as_ref().map(|facts| facts.problems.clone()).unwrap_or_default();
+    let mut notes = facts.as_ref().map(|facts| facts.report.problems.clone()).unwrap_or_default();
+    notes.extend(
+        member.iter().flat_map(|member| &member.checks).filter(|_| stage != Stage::Stopped).filter_map(ailment),
+    );
     match (declared.and_then(|machine| machine.vm.as_ref()), &record) {
         (Some(declared), Some(record)) => {
             let fields: Vec<String> =
@@ -80,7 +86,7 @@ fn machine(server: &Server, id: &NodeId) -> MachineStatus {
         vm: record.as_ref().map(|record| record.info()),
         address: server.address_of(id, revision),
         key: situation.key,
-        agent: member.as_ref().map(|member| member.status),
+        agent: member.as_ref().and_then(|member| member.status),
         revision: assigned.as_ref().map(|assigned| assigned.number),
         last_run: last.as_ref().map(|last| last.summary.clone()),
         drift: last.as_ref().and_then(|last| last.drift.clone()),
@@ -89,11 +95,26 @@ fn machine(server: &Server, id: &NodeId) -> MachineStatus {
     }
 }
 
+/// The stage says all there is to say about the link.
+fn ailment(CheckResult { id, service, notes, status, output, .. }: &CheckResult) -> Option<String> {
+    match status {
+        _ if id == LINK_CHECK => None,
+        Health::Passing => None,
+        Health::Maintenance => Some(format!("{} is in maintenance: {notes}", service.as_deref().unwrap_or("it"))),
+        _ => Some(format!(
+            "the check {id} is {}: {}",
+            status.name(),
+            abridge(output.lines().next().unwrap_or("it has not run"), 200)
+        )),
+    }
+}
+
 /// All that decides a machine's stage.
 struct Situation<'a> {
     id: &'a NodeId,
     record: Option<&'a VmRecord>,
     is_declared_vm: bool,
+    is_agentless_host: bool,
     key: Option<KeyState>,
     is_linked: bool,
     /// A state run is due or under way.
@@ -117,6 +138,7 @@ impl Situation<'_> {
         match (self.key, awaited_since) {
             _ if self.record.is_some_and(|record| record.stopped) => (Stage::Stopped, None),
             _ if self.record.is_some_and(|record| record.vm.spec.agentless) => (Stage::Ready, None),
+            (None, _) if self.is_agentless_host => (Stage::Ready, None),
             (Some(KeyState::Pending), _) => (Stage::WaitingForKey, None),
             (Some(KeyState::Accepted), _) if self.is_linked => match self.errors {
                 _ if self.is_working => (Stage::Applying, None),
@@ -183,6 +205,7 @@ mod tests {
                 id: &id,
                 record,
                 is_declared_vm: true,
+                is_agentless_host: false,
                 key: None,
                 is_linked: false,
                 is_working: true,

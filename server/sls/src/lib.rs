@@ -7,6 +7,7 @@ mod compiled;
 mod data;
 mod declaration;
 mod finder;
+mod formulas;
 mod high;
 mod jinja;
 mod order;
@@ -35,6 +36,7 @@ use serde_json::{Value, json};
 
 pub use self::compiled::Compiled;
 pub use self::data::Data;
+pub use self::formulas::{built_in, with_formulas};
 use self::high::High;
 pub use self::jinja::{Dialect, Vocabulary, vocabulary};
 use self::jinja::{Powers, Renderer, Templates};

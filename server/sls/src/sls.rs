@@ -46,7 +46,10 @@ pub(crate) fn locate(templates: &Templates, sls: &SlsName, depth: usize) -> Resu
         return Ok(files);
     }
     let stem = format!("{}{}", templates.root(), sls.name.replace('.', "/"));
-    let hint = match closest(sls.name.trim_end_matches(".sls"), templates.sls_names()) {
+    let hint = match closest(
+        sls.name.trim_end_matches(".sls"),
+        templates.sls_names().iter().cloned().chain(crate::formulas::names()),
+    ) {
         Some(name) => format!("did you mean `{name}`?"),
         None => format!("create {stem}.sls or {stem}/init.sls"),
     };

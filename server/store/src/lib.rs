@@ -2,6 +2,7 @@
 
 mod blobs;
 mod embedded;
+mod metered;
 mod shelf;
 mod table;
 
@@ -9,6 +10,7 @@ use async_trait::async_trait;
 
 pub use self::blobs::{Blobs, Upload};
 pub use self::embedded::SledStore;
+pub use self::metered::{Metered, Writes};
 pub use self::shelf::Shelf;
 pub use self::table::{Record, Table};
 

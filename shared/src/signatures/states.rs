@@ -51,8 +51,8 @@ pub const STATES: &[StateSignature] = &[
     state(
         "catalog.registered",
         &["id port:number address tags:list meta:any path scheme interval timeout params:any labels:any \
-             scrape:flag"],
-        "check checks",
+             scrape:flag check:any checks:any"],
+        "",
     ),
     state("cmd.run", &[COMMAND], "root use_vt bg ignore_timeout success_stdout success_stderr group password"),
     state(

@@ -10,6 +10,7 @@ use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -41,9 +42,21 @@ pub fn wait_for<T: Debug>(what: &str, look: impl FnMut() -> T, is_done: impl Fn(
     wait_within(PATIENCE, what, look, is_done)
 }
 
+/// Below the ports that the kernel hands out, so that no other socket gets one while its server restarts.
+fn next_port() -> u16 {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let number = std::process::id().wrapping_mul(500).wrapping_add(TAKEN.fetch_add(1, Ordering::Relaxed));
+    10_000 + (number % 20_000) as u16
+}
+
 pub fn write(path: &Path, content: impl AsRef<[u8]>) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, content).unwrap();
+}
+
+pub fn write_program(path: &Path, script: &str) {
+    write(path, format!("#!/bin/sh\n{script}\n"));
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
 }
 
 pub fn read(path: &Path) -> String {
@@ -231,10 +244,25 @@ impl TestFleet {
             folder: tempfile::tempdir().unwrap(),
         };
         fleet.write("fleet.yaml", "fleet: {name: test}\n");
+        write(&fleet.path("server.yaml"), "");
         fleet
     }
 
+    /// If its port is taken, a first start takes another, and a restart tries again.
     pub fn start_server(&mut self) {
+        let is_first = self.address.port() == 0;
+        let ask = || {
+            if self.server.as_mut().is_none_or(|server| server.child.try_wait().unwrap().is_some()) {
+                self.address.set_port(if is_first { next_port() } else { self.address.port() });
+                self.server = Some(self.server_process());
+            }
+            self.run(&["info", "--out", "json"])
+        };
+        let info = wait_for("the server answers", ask, |ran| ran.code == Some(0)).json();
+        self.key = info["key"].as_str().unwrap().into();
+    }
+
+    fn server_process(&self) -> Process {
         let mut command = Command::new(FLEETD);
         command.args(["server", "--listen", &self.address.to_string()]);
         for (flag, path) in
@@ -242,14 +270,9 @@ impl TestFleet {
         {
             command.arg(flag).arg(self.path(path));
         }
-        write(&self.path("server.yaml"), "");
         // A test can put a program of its own in the server's way.
         command.env("PATH", format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap_or_default()));
-        self.server = Some(Process::start(&mut command, self.path("server.log")));
-        let info =
-            wait_for("the server answers", || self.run(&["info", "--out", "json"]), |ran| ran.code == Some(0)).json();
-        (self.address, self.key) =
-            (info["listen"].as_str().unwrap().parse().unwrap(), info["key"].as_str().unwrap().into());
+        Process::start(&mut command, self.path("server.log"))
     }
 
     /// `kill -9`, then a start on the same port.
@@ -265,6 +288,11 @@ impl TestFleet {
     /// Writes a file of the fleet directory.
     pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
         write(&self.path("fleet").join(path), content);
+    }
+
+    pub fn copy_example(&self, name: &str) {
+        let example = format!("{}/../../examples/{name}/.", env!("CARGO_MANIFEST_DIR"));
+        Ran::of(&mut self.command("cp", &["-r", &example, "."]), "").exits(0);
     }
 
     pub fn edit(&self, path: &str, from: &str, to: &str) {

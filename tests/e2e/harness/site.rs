@@ -23,7 +23,7 @@ impl Site {
     }
 
     pub fn with_guests(fleet: TestFleet, guests: Box<dyn Guests>) -> Self {
-        let proxmox = StandIn::start(([127, 0, 0, 1], 0).into(), fleet.path("vz"), guests).unwrap();
+        let proxmox = StandIn::start((fleet.address.ip(), 0).into(), fleet.path("vz"), guests).unwrap();
         let (server, url, fingerprint, snippets) =
             (fleet.address.ip(), proxmox.url(), proxmox.fingerprint(), fleet.path("vz/snippets"));
         let text = format!(

@@ -1,8 +1,10 @@
 //! What every state function promises: a dry run writes nothing and predicts the run, the run converges, a second run is
 //! quiet, and tampering is repaired. `FLEETD_LAB_CASE=pkg.` picks some of the cases.
 
+use serde_json::json;
+
 use super::cases::{self, Case, guests, holds, set_up};
-use super::{BOOT_TIME, shell};
+use super::{BOOT_TIME, node_exporter_archive, shell};
 use crate::harness::{TestFleet, verdicts, wait_within};
 
 /// Where a state could write. The rest changes by itself: logs, caches, databases and the agent's record of jobs.
@@ -100,4 +102,11 @@ fn slow_with_selinux() {
     let mode = || site.fleet.run(&["call", "box", "cmd.run", "getenforce", "--timeout=20s"]).stdout;
     wait_within(BOOT_TIME, "it has booted with SELinux", mode, |mode| mode.contains("Permissive"));
     all_keep_the_contract(&site.fleet, &["selinux"]);
+
+    let settings = json!({"fleetd": {"node_exporter": {"install": "archive", "url": node_exporter_archive()}}});
+    let formula = ["state.apply", "fleetd.node_exporter", &format!("pillar={settings}")];
+    let [first, second] = [(); 2].map(|()| verdicts(&site.fleet.results("box", &formula)));
+    assert!(first.contains("label:changed") && !first.contains("failed"), "{first}");
+    assert!(second.split(' ').all(|verdict| verdict.ends_with(":ok")), "{second}");
+    assert!(holds(&site.fleet, "box", "ls -Z /opt/node_exporter/*/node_exporter | grep :bin_t"));
 }

@@ -5,8 +5,9 @@ use std::process::Command;
 use fleetd_shared::digest::Digest;
 use serde_json::json;
 
-use super::{BOOT_TIME, BRIDGE, Prometheus, cache, shell};
-use crate::harness::{Process, Ran, TestFleet, http, read, wait_for, wait_within, write};
+use super::ansible::as_operator;
+use super::{BOOT_TIME, BRIDGE, Prometheus, cache, operator_key, shell};
+use crate::harness::{FLEETD, Process, Ran, TestFleet, http, read, wait_for, wait_within, write, write_program};
 
 struct Host {
     libvirtd: Process,
@@ -59,9 +60,7 @@ profiles:
 
     /// Gives the server this script as its `virsh`.
     fn wrap_virsh(&self, script: &str) {
-        let path = self.fleet.path("bin/virsh");
-        write(&path, format!("#!/bin/sh\n{script}\n"));
-        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+        write_program(&self.fleet.path("bin/virsh"), script);
     }
 
     fn qemu_img(&self, arguments: &str) {
@@ -400,4 +399,34 @@ fn slow_a_server_that_is_killed_at_any_call_leaves_one_domain_and_nothing_stray(
             return assert!(calls > 8);
         }
     }
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_the_laptop_example_gets_its_states_and_its_playbook() {
+    let host = Host::start();
+    let fleet = &host.fleet;
+    fleet.copy_example("laptop");
+    operator_key(fleet);
+    std::os::unix::fs::symlink(cache().join("disk/base.raw"), fleet.path("pool/debian.raw")).unwrap();
+    let network = "create: true, nat: true, cidr: 192.168.122.0/24, gateway: 192.168.122.1";
+    for (from, to) in [
+        ("bridge: default", "bridge: laptop"),
+        ("qemu:///system", host.uri.as_str()),
+        ("\"${uri}\"", "\"${uri}\", emulate: true"),
+        ("server: 192.168.122.1", &format!("server: {BRIDGE}")),
+        ("\"${bridge}\"", &format!("\"${{bridge}}\", {network}")),
+        ("ssh-ed25519 AAAA-put-your-own-key-here", read(&fleet.path("operator-key.pub")).trim()),
+        ("  debian: {file: debian.qcow2}\n", ""),
+        ("    clone: linked\n", "    clone: linked\n    cloud_init: lab\n"),
+    ] {
+        fleet.edit("fleet.yaml", from, to);
+    }
+    as_operator(fleet, FLEETD, &["apply", "-y", "--timeout", "15m"])
+        .exits(0)
+        .says("changed: [play]")
+        .says("2 machines ready");
+    host.is_quiet();
+    assert!(fleet.status("work")["targets"][0].as_str().unwrap().starts_with("192.168.122."));
+    host.virsh("destroy work; destroy play; net-destroy laptop");
 }

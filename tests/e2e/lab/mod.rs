@@ -1,25 +1,29 @@
 //! Real cloud-init, systemd, apt, sshd, node_exporter and Prometheus. `tests/lab/run` sets up what these need.
 
+mod ansible;
 mod cases;
+mod consul;
 mod contract;
+mod examples;
 mod faults;
 mod guests;
 mod libvirt;
+mod prometheus;
 mod twins;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tar::EntryType;
 
 use self::guests::RealGuests;
+use self::prometheus::Prometheus;
 use crate::files::tarball;
 use crate::harness::site::Site;
-use crate::harness::{FLEETD, Process, Ran, TestFleet, http, read, verdicts, wait_for, wait_within, write};
+use crate::harness::{FLEETD, Ran, TestFleet, http, read, verdicts, wait_for, wait_within, write};
 
 /// The namespace's bridge.
 const BRIDGE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -53,48 +57,15 @@ fn shell(fleet: &TestFleet, id: &str, script: &str) -> String {
     fleet.ok(&["call", id, "cmd.run", script, "--out=json"]).json()[id].as_str().unwrap().into()
 }
 
-struct Prometheus {
-    address: SocketAddr,
-    _process: Process,
+fn node_exporter_archive() -> String {
+    format!("http://{}/node_exporter.tar.gz", http::serve(BRIDGE.into(), cache().join("repository")))
 }
 
-impl Prometheus {
-    /// One http_sd job with a discovery token, and no relabelling.
-    fn start(fleet: &TestFleet) -> Self {
-        let token = fleet.ok(&["token", "create", "prometheus"]).stdout;
-        let discovery = json!({"url": format!("http://{}/sd", fleet.address), "refresh_interval": "1s", "authorization": {"credentials": token.trim()}});
-        let config = json!({"global": {"scrape_interval": "10s"}, "scrape_configs": [{"job_name": "fleetd", "http_sd_configs": [discovery]}]});
-        write(&fleet.path("prometheus/prometheus.yml"), config.to_string());
-        let address = SocketAddr::from(([127, 0, 0, 1], 9090));
-        let mut command = Command::new(cache().join("tools/usr/bin/prometheus"));
-        command.args([
-            "--config.file=prometheus.yml",
-            "--storage.tsdb.path=data",
-            &format!("--web.listen-address={address}"),
-        ]);
-        Self {
-            address,
-            _process: Process::start(command.current_dir(fleet.path("prometheus")), fleet.path("prometheus/log")),
-        }
-    }
-
-    fn scrapes(&self, id: &str, instance: &str) {
-        let series = wait_for(
-            "Prometheus has scraped it",
-            || self.api("query?query=node_uname_info")["result"][0].clone(),
-            Value::is_object,
-        );
-        assert_eq!(
-            ["nodename", "node", "job", "instance"].map(|label| &series["metric"][label]),
-            [id, id, "node", instance]
-        );
-    }
-
-    fn api(&self, path: &str) -> Value {
-        serde_json::from_str::<Value>(&http::get(self.address, &format!("/api/v1/{path}"), "").body).unwrap_or_default()
-            ["data"]
-            .take()
-    }
+/// Makes `operator-key`, and gives the VM field that admits it as `ops`.
+fn operator_key(fleet: &TestFleet) -> String {
+    let key = fleet.path("operator-key").display().to_string();
+    Ran::of(&mut fleet.command("ssh-keygen", &["-q", "-t", "ed25519", "-N", "", "-f", &key]), "").exits(0);
+    format!("users: [{{name: ops, sudo: true, ssh_keys: ['{}']}}]", read(&fleet.path("operator-key.pub")).trim())
 }
 
 #[test]
@@ -275,10 +246,7 @@ fn states_that_build_on_each_other_are_predicted_on_a_fresh_host() {
 fn a_hypervisor_joins_and_takes_snippets_over_ssh_that_cloud_init_finds_valid() {
     let site = site("container");
     let fleet = &site.fleet;
-    let key = fleet.path("operator-key").display().to_string();
-    Ran::of(&mut fleet.command("ssh-keygen", &["-q", "-t", "ed25519", "-N", "", "-f", &key]), "").exits(0);
-    let users =
-        format!("users: [{{name: ops, sudo: true, ssh_keys: ['{}']}}]", read(format!("{key}.pub").as_ref()).trim());
+    let (users, key) = (operator_key(fleet), fleet.path("operator-key").display().to_string());
     let node = format!("node: {{profile: debian, ip: 192.0.2.50, agent: false, cloud_init: lab, {users}}}");
     site.declare(&node);
     fleet.apply();

@@ -61,6 +61,7 @@ fn live_status(vmid: u32, vm: &Vm) -> Value {
     entry["name"] = vm.config.get("name").cloned().unwrap_or_else(|| format!("VM {vmid}")).into();
     entry["status"] = if vm.running { "running" } else { "stopped" }.into();
     entry["cpus"] = (count("cores") * count("sockets")).into();
+    entry["cpu"] = if vm.running { 0.02 } else { 0.0 }.into();
     entry["maxmem"] = (memory_mib(vm.config.get("memory")) << 20).into();
     entry["maxdisk"] = disk.unwrap_or(0).into();
     if vm.is("template") {

@@ -13,6 +13,7 @@ use serde_json::json;
 
 use super::plan;
 use super::rollout::{self, Moved, Patience, is_unready};
+use crate::ansible::play;
 use crate::client::Client;
 use crate::output::{self, Format};
 use crate::{Context, exit, git, terminal};
@@ -145,6 +146,9 @@ pub(super) async fn carry_out(
 ) -> Result<()> {
     let show = if context.out == Format::Json { output::progress } else { output::data };
     show(&output::plan::text(&plan));
+    if !plan.playbooks.is_empty() {
+        play::require_ansible()?;
+    }
     terminal::confirm("Apply this?", consent.yes || output::plan::is_empty(&plan))?;
     let doomed: Vec<NodeId> = plan.vms.iter().filter(|vm| vm.is_destructive()).map(|vm| vm.id.clone()).collect();
     let names = doomed.iter().map(NodeId::as_str).collect::<Vec<_>>().join(", ");
@@ -160,12 +164,16 @@ pub(super) async fn carry_out(
     let mut unready: BTreeSet<&NodeId> =
         machines.iter().filter(|machine| is_unready(machine)).map(|machine| &machine.id).collect();
     unready.extend(plan.vms.iter().filter(|vm| vm.unknown || blocked.contains_key(&vm.site)).map(|vm| &vm.id));
+    let is_ready = |id: &NodeId| machines.iter().any(|machine| machine.id == *id && machine.stage == Stage::Ready);
+    let due: Vec<_> = plan.playbooks.iter().filter(|due| is_ready(&due.id) && !unready.contains(&due.id)).collect();
+    let unplayed = play::run(client, &context.fleet_root()?, &due, consent.patience.timeout).await?;
+    unready.extend(&unplayed);
     let ready = machines.iter().filter(|machine| machine.stage == Stage::Ready && !unready.contains(&machine.id));
     let (changed, ready) =
         (ready.clone().filter_map(|machine| machine.last_run.as_ref()).map(|run| run.changed).sum(), ready.count());
 
     context.out.print(
-        &json!({"revision": revision, "plan": plan, "machines": machines, "spared": spared, "blocked": blocked}),
+        &json!({"revision": revision, "plan": plan, "machines": machines, "spared": spared, "blocked": blocked, "failed_playbooks": unplayed}),
         |_| {
             let rest = if unready.is_empty() {
                 String::new()

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use fleetd_daemon::api::Member;
-use fleetd_shared::text::did_you_mean;
+use fleetd_shared::check::{CheckResult, Health};
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::{abridge, did_you_mean};
+use serde::Serialize;
 
 use crate::Context;
 use crate::exit::bad_input;
@@ -27,21 +30,29 @@ pub enum Command {
         #[arg(long)]
         service: Option<String>,
     },
+    /// List health checks, each with what it found when its status last changed
+    Checks {
+        /// Only this machine's
+        #[arg(long)]
+        node: Option<String>,
+        /// Leave out those that pass
+        #[arg(long)]
+        failing: bool,
+    },
 }
 
 pub async fn members(context: &Context) -> Result<()> {
-    run(context, Command::Nodes { service: None }).await
+    let mut members: Vec<Member> = context.client()?.get("/v1/members").await?;
+    members.retain(|member| member.status.is_some());
+    context.out.print(&members, |members| nodes(members));
+    Ok(())
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
     let mut members: Vec<Member> = context.client()?.get("/v1/members").await?;
     match command {
         Command::Services { node, tags } => {
-            if let Some(node) = &node {
-                let hint = did_you_mean(node, members.iter().map(|member| member.id.as_str()));
-                members.retain(|member| member.id.as_str() == node);
-                members.first().ok_or_else(|| bad_input(format!("there is no member `{node}`; {hint}")))?;
-            }
+            keep_only(&mut members, node)?;
             let width = services(&members).keys().map(|name| name.len()).max().unwrap_or(0);
             let line =
                 |(name, its_tags): (&&str, &BTreeSet<&str>)| match Vec::from_iter(its_tags.iter().copied()).join(",") {
@@ -56,23 +67,54 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
                 members.retain(|member| member.services.iter().any(|its| its.name == *service));
                 members.first().ok_or_else(|| bad_input(format!("no machine has a service `{service}`; {hint}")))?;
             }
-            let row = |member: &Member| {
-                let Member { id, address, status, version, site, tags, .. } = member;
-                [
-                    id.to_string(),
-                    address.to_string(),
-                    word(status),
-                    version.clone(),
-                    site.clone().unwrap_or_default(),
-                    tags.join(","),
-                ]
+            context.out.print(&members, |members| nodes(members));
+        }
+        Command::Checks { node, failing } => {
+            keep_only(&mut members, node)?;
+            let all =
+                members.iter().flat_map(|member| member.checks.iter().map(|check| Checked { node: &member.id, check }));
+            let checks: Vec<Checked<'_>> = all.filter(|it| !failing || it.check.status != Health::Passing).collect();
+            let row = |Checked { node, check }: &Checked<'_>| {
+                let said = if check.output.is_empty() { &check.notes } else { &check.output };
+                let (service, said) = (check.service.clone().unwrap_or_default(), abridge(said, 100).into());
+                [node.to_string(), service, check.id.clone(), check.status.name().into(), said]
             };
-            context.out.print(&members, |members| {
-                table(["NODE", "ADDRESS", "STATUS", "VERSION", "SITE", "TAGS"], members.iter().map(row))
+            context.out.print(&checks, |checks| {
+                table(["NODE", "SERVICE", "CHECK", "STATUS", "OUTPUT"], checks.iter().map(row))
             });
         }
     }
     Ok(())
+}
+
+#[derive(Serialize)]
+struct Checked<'a> {
+    node: &'a NodeId,
+    #[serde(flatten)]
+    check: &'a CheckResult,
+}
+
+fn keep_only(members: &mut Vec<Member>, node: Option<String>) -> Result<()> {
+    let Some(node) = node else { return Ok(()) };
+    let hint = did_you_mean(&node, members.iter().map(|member| member.id.as_str()));
+    members.retain(|member| member.id.as_str() == node);
+    members.first().map(drop).ok_or_else(|| bad_input(format!("there is no member `{node}`; {hint}")))
+}
+
+fn nodes(members: &[Member]) -> String {
+    let row = |Member { id, address, status, version, site, tags, checks, .. }: &Member| {
+        let health = checks.iter().map(|check| check.status).max();
+        [
+            id.to_string(),
+            address.clone(),
+            word(status),
+            word(&health),
+            version.clone(),
+            site.clone().unwrap_or_default(),
+            tags.join(","),
+        ]
+    };
+    table(["NODE", "ADDRESS", "STATUS", "HEALTH", "VERSION", "SITE", "TAGS"], members.iter().map(row))
 }
 
 /// Each service's name, with its tags from all machines.

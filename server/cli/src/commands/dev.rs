@@ -47,6 +47,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         data_dir: folder.join("server"),
         listen: SocketAddr::new(usual.ip(), if is_free { DEFAULT_PORT } else { 0 }),
         socket: if args.once { folder.join("dev.sock") } else { user_socket("dev")? },
+        consul: None,
         agent_dir: folder.into(),
         local_machines: Some(folder.join("machines")),
     };
@@ -127,7 +128,7 @@ Two machines are ready, and one waits for you. In another terminal, try:
 
 To have Prometheus scrape them, add this under scrape_configs:
 
-  - job_name: fleetd
+  - job_name: fleet
     http_sd_configs:
       - url: http://{address}/sd
 

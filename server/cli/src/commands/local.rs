@@ -62,8 +62,11 @@ pub fn run(context: &Context, Args { words, local: flags, .. }: Args) -> Result<
         .ok_or_else(|| bad_input("the host name is not a valid id; pass --id"))?;
     let data_dir =
         if nix::unistd::geteuid().is_root() { DEFAULT_DATA_DIR.into() } else { user_state_dir().join("local") };
-    let machine =
-        LocalMachine::new(id.clone(), Host { scratch_root: None, config_dir: DEFAULT_CONFIG_DIR.into(), data_dir });
+    let machine = LocalMachine::new(
+        id.clone(),
+        Host { scratch_root: None, config_dir: DEFAULT_CONFIG_DIR.into(), data_dir },
+        None,
+    );
 
     let outcome = match work {
         Work::Host(call) => machine.call(&call).into(),

@@ -14,12 +14,16 @@ pub fn text(plan: &Plan) -> String {
     let states =
         plan.states.iter().filter(|(_, outcome)| !is_quiet(outcome)).map(|(id, states)| outcome::text(id, states));
     let networks = plan.networks.iter().map(|network| format!("+ network {} on {}", network.name, network.site));
-    networks.chain(vms).chain(states).chain([summary(plan)]).collect::<Vec<_>>().join("\n")
+    let playbooks = plan.playbooks.iter().map(|due| format!("~ {}: run {}", due.id, due.playbook.path));
+    networks.chain(vms).chain(states).chain(playbooks).chain([summary(plan)]).collect::<Vec<_>>().join("\n")
 }
 
 /// Whether applying would do nothing, as far as can be seen.
 pub fn is_empty(plan: &Plan) -> bool {
-    plan.networks.is_empty() && plan.vms.iter().all(|vm| vm.operation.is_none()) && plan.states.values().all(is_quiet)
+    plan.networks.is_empty()
+        && plan.playbooks.is_empty()
+        && plan.vms.iter().all(|vm| vm.operation.is_none())
+        && plan.states.values().all(is_quiet)
 }
 
 fn is_quiet(outcome: &Outcome) -> bool {
@@ -73,6 +77,7 @@ fn summary(plan: &Plan) -> String {
         (plan.vms.iter().filter(|vm| vm.unknown).count(), "VM", "unknown"),
         (results().filter(|result| result.result.is_none()).count(), "state", "to change"),
         (results().filter(|result| StateResult::failed(result)).count(), "state", "failing"),
+        (plan.playbooks.len(), "playbook", "to run"),
         (unseen, "machine", "not previewed"),
     ];
     let parts: Vec<String> = parts

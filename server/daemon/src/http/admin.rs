@@ -23,13 +23,15 @@ use tokio::task::block_in_place;
 
 use super::{Author, history, public};
 use crate::api::{
-    ApplyRequest, CallRequest, DestroyRequest, Info, JobInfo, JoinRequest, Joining, KeyChange, KeyChanged, Plan,
-    Published, Rollout, Sealed, SiteQuery, Status, Stored, TokenInfo, TokenRequest, Unmanaged, VmInfo, VmOrder,
+    ApplyRequest, CallRequest, DestroyRequest, Info, JobInfo, JoinRequest, Joining, KeyChange, KeyChanged, Maintenance,
+    MaintenanceRequest, Plan, Published, Rollout, Sealed, SiteQuery, Status, Stored, TokenInfo, TokenRequest,
+    Unmanaged, VmInfo, VmOrder,
 };
+use crate::catalog::{View, maintenance};
 use crate::error::{Error, Result};
 use crate::revision::Manifest;
 use crate::server::Server;
-use crate::{apply, catalog, jobs, keys, status, tokens, vms};
+use crate::{apply, inventory, jobs, keys, playbooks, status, tokens, vms};
 
 /// How long `/v1/status?after=` waits for a change.
 const LONG_POLL: Duration = Duration::from_secs(2);
@@ -40,10 +42,16 @@ type Answer<T> = Result<Json<T>>;
 
 pub(super) fn routes() -> Router<Arc<Server>> {
     Router::new()
-        .route("/sd", get(public::discovery))
+        .route("/sd", get(public::services))
         .route("/v1/info", get(info))
         .route("/v1/status", get(machine_status))
-        .route("/v1/members", get(async |State(server): Shared| Json(catalog::members(&server))))
+        .route("/v1/members", get(async |State(server): Shared| Json(View::now(&server).await.members)))
+        .route(
+            "/v1/maintenance",
+            get(async |State(server): Shared| Json(maintenance::list(&server))).post(change_maintenance),
+        )
+        .route("/v1/inventory", get(async |State(server): Shared| Json(inventory::all(&server).await)))
+        .route("/v1/playbooks/{id}", post(record_playbook))
         .route("/v1/keys", get(async |State(server): Shared| Json(keys::list(&server))).post(change_keys))
         .route("/v1/join", post(join))
         .route("/v1/tokens", get(async |State(server): Shared| Json(tokens::list(&server))).post(create_token))
@@ -117,6 +125,18 @@ async fn change_keys(
     Json(change): Json<KeyChange>,
 ) -> Answer<Vec<KeyChanged>> {
     to_the_end(async move { Ok(keys::change(&server, change, &author).await) }).await
+}
+
+async fn change_maintenance(
+    State(server): Shared,
+    Extension(Author(author)): Extension<Author>,
+    Json(request): Json<MaintenanceRequest>,
+) -> Answer<Vec<Maintenance>> {
+    to_the_end(async move { maintenance::change(&server, request, &author).await }).await
+}
+
+async fn record_playbook(State(server): Shared, Path(id): Path<NodeId>, Json(digest): Json<Digest>) -> Answer<()> {
+    playbooks::record(&server, &id, digest).await.map(Json)
 }
 
 async fn join(State(server): Shared, Json(request): Json<JoinRequest>) -> Answer<Joining> {

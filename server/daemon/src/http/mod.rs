@@ -1,6 +1,8 @@
-//! Two listeners. The Unix socket has the whole API; the TCP port has only what machines and Prometheus need.
+//! The listeners. The Unix socket has the whole API; the TCP ports have only what machines and Prometheus need.
 
+mod access;
 mod admin;
+mod consul;
 mod history;
 mod public;
 
@@ -8,7 +10,7 @@ use std::fs::Permissions;
 use std::net::IpAddr;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -46,7 +48,7 @@ struct Author(String);
 #[derive(Clone)]
 struct Peer {
     address: IpAddr,
-    _share: Arc<Share>,
+    share: Arc<Mutex<Share>>,
 }
 
 pub(crate) async fn bind_socket(path: &Path) -> anyhow::Result<UnixListener> {
@@ -86,17 +88,25 @@ async fn name_sudoer(mut request: Request) -> Request {
 }
 
 pub(crate) async fn serve_public(server: Arc<Server>, listener: TcpListener) {
+    serve_tcp(public::routes().merge(consul::routes()).with_state(server), listener).await;
+}
+
+pub(crate) async fn serve_consul(server: Arc<Server>, listener: TcpListener) {
+    serve_tcp(consul::routes().with_state(server), listener).await;
+}
+
+async fn serve_tcp(router: Router, listener: TcpListener) {
     let shares = Shares::default();
     let accept = || async {
         loop {
             let (stream, peer) = listener.accept().await?;
             let address = peer.ip().to_canonical();
             if let Some(share) = shares.take(address) {
-                return Ok((stream, Peer { address, _share: Arc::new(share) }));
+                return Ok((stream, Peer { address, share: Arc::new(share.into()) }));
             }
         }
     };
-    serve(public::routes().with_state(server), PUBLIC_CONNECTION_TIME, accept).await;
+    serve(router, PUBLIC_CONNECTION_TIME, accept).await;
 }
 
 /// `accept` gives a connection, and what is known about its peer, which handlers get as an extension.
@@ -124,7 +134,12 @@ where
                 .timer(TokioTimer::new())
                 .header_read_timeout(HEADER_TIME)
                 .serve_connection(TokioIo::new(stream), service);
-            let _ = tokio::time::timeout(lifetime, connection).await;
+            let mut connection = std::pin::pin!(connection);
+            // A blocking query that has begun gets its answer.
+            if tokio::time::timeout(lifetime, &mut connection).await.is_err() {
+                connection.as_mut().graceful_shutdown();
+                let _ = tokio::time::timeout(limits::BLOCKING_TIME + HEADER_TIME, connection).await;
+            }
             drop(slot);
         });
     }
@@ -136,6 +151,7 @@ impl IntoResponse for Error {
         let (status, diagnostics) = match self {
             Self::Invalid(_) => (StatusCode::BAD_REQUEST, Vec::new()),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, Vec::new()),
+            Self::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, Vec::new()),
             Self::Conflict(_) => (StatusCode::CONFLICT, Vec::new()),
             Self::Mistakes(mistakes) => (StatusCode::UNPROCESSABLE_ENTITY, mistakes),
             Self::Internal(_) => {

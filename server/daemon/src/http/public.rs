@@ -1,33 +1,43 @@
 //! The plain HTTP port. Nothing here changes anything.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::{Path, Query, State};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::extract::{FromRequestParts, Path, Query, State};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use fleetd_provision::first_boot;
-use fleetd_provision::fleet::Discovery;
 use fleetd_shared::digest::Digest;
-use fleetd_shared::secret::Secret;
+use fleetd_shared::text::did_you_mean;
+use futures_util::future::join_all;
 use tokio_util::io::ReaderStream;
 
 use super::Peer;
-use crate::api::{Role, TargetGroup};
-use crate::catalog::{self, Filter};
+use super::access::{admit, token_in};
+use crate::api::TargetGroup;
+use crate::catalog::View;
+use crate::catalog::sd::{self, Filter, VmFilter};
 use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::tokens;
+use crate::vms::listing;
+
+/// Several jobs, or several Prometheus servers, share one listing of a site.
+const LISTING_LIFE: Duration = Duration::from_secs(10);
+
+type Shared = State<Arc<Server>>;
 
 pub(super) fn routes() -> Router<Arc<Server>> {
     Router::new()
         .route("/healthz", get("ok\n"))
+        .route("/readyz", get(readiness))
         .route("/install-agent.sh", get(first_boot::installer()))
         .route("/agent/{checksum}", get(agent))
-        .route("/sd", get(guarded_discovery))
+        .route("/sd", get(|_: Admitted, server, filter| services(server, filter)))
+        .route("/sd/vms", get(vms))
         .route("/metrics", get(metrics))
 }
 
@@ -47,54 +57,49 @@ async fn agent(
     Ok((length, Body::from_stream(ReaderStream::with_capacity(file, 64 << 10))).into_response())
 }
 
-async fn guarded_discovery(
-    server: State<Arc<Server>>,
-    Extension(peer): Extension<Peer>,
-    headers: HeaderMap,
-    filter: Query<Filter>,
-) -> Result<Json<Vec<TargetGroup>>> {
-    admit(&server, &peer, &headers)?;
-    discovery(server, filter).await
+/// Whether the server can do its work, and not only answer.
+async fn readiness(State(server): Shared) -> Result<&'static str> {
+    if !server.store.is_writable().await {
+        return Err(Error::Unavailable("the store cannot be written; see the server's log".into()));
+    }
+    if server.revisions.newest().is_some() && server.revisions.for_fleet().is_none() {
+        return Err(Error::Unavailable("the fleet's revision cannot be loaded; publish again".into()));
+    }
+    Ok("ok\n")
 }
 
-async fn metrics(
-    State(server): State<Arc<Server>>,
-    Extension(peer): Extension<Peer>,
-    headers: HeaderMap,
-) -> Result<impl IntoResponse> {
-    admit(&server, &peer, &headers)?;
-    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], crate::metrics::text(&server)))
-}
+/// A peer that may read discovery and metrics.
+struct Admitted;
 
-fn admit(server: &Server, peer: &Peer, headers: &HeaderMap) -> Result<()> {
-    let allow = server
-        .revisions
-        .for_fleet()
-        .map_or_else(|| Discovery::default().allow, |revision| revision.fleet.settings.discovery.allow.clone());
-    let has_token = || token_in(headers).and_then(|token| tokens::role_of(server, &token)) == Some(Role::Discovery);
-    if allow.iter().any(|network| network.contains(&peer.address)) || has_token() {
-        Ok(())
-    } else {
-        Err(Error::Unauthorized)
+impl FromRequestParts<Arc<Server>> for Admitted {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
+        let peer = parts.extensions.get().ok_or(Error::Unauthorized)?;
+        admit(server, peer, token_in(&parts.headers)).map(|()| Self)
     }
 }
 
-pub(super) async fn discovery(
-    State(server): State<Arc<Server>>,
-    Query(filter): Query<Filter>,
-) -> Result<Json<Vec<TargetGroup>>> {
-    catalog::targets(&server, &filter).map(Json).map_err(Error::Invalid)
+async fn metrics(_: Admitted, State(server): Shared) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], crate::metrics::text(&server).await)
 }
 
-/// Prometheus sends a token as `Bearer T`, as a bare `T`, or as a password, depending on how it is configured.
-fn token_in(headers: &HeaderMap) -> Option<Secret> {
-    let value = headers.get(header::AUTHORIZATION)?.to_str().ok()?.trim();
-    match value.split_once(' ') {
-        None => Some(Secret::new(value)),
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Some(Secret::new(token)),
-        Some((scheme, pair)) if scheme.eq_ignore_ascii_case("basic") => {
-            Some(Secret::new(String::from_utf8(BASE64_STANDARD.decode(pair).ok()?).ok()?.split_once(':')?.1))
-        }
-        Some(_) => None,
+pub(super) async fn services(State(server): Shared, Query(filter): Query<Filter>) -> Result<Json<Vec<TargetGroup>>> {
+    sd::services(&View::now(&server).await.members, &filter).map(Json).map_err(Error::Invalid)
+}
+
+/// A site that is down keeps its last listing. With none, an error makes Prometheus keep its own.
+async fn vms(_: Admitted, State(server): Shared, Query(filter): Query<VmFilter>) -> Result<Json<Vec<TargetGroup>>> {
+    let mut sites = server.revisions.site_names();
+    let hint = did_you_mean(&filter.site, &sites);
+    sites.retain(|site| filter.site.is_empty() || *site == filter.site);
+    if sites.is_empty() && !filter.site.is_empty() {
+        return Err(Error::Invalid(format!("there is no site `{}`; {hint}", filter.site)));
     }
+    let mut groups = Vec::new();
+    for listing in join_all(sites.iter().map(|site| listing::of_site(&server, site, LISTING_LIFE))).await {
+        let vms = listing.vms.ok_or_else(|| Error::Unavailable(listing.error.unwrap_or_default()))?;
+        groups.extend(sd::vms(&vms, &filter));
+    }
+    Ok(Json(groups))
 }

@@ -62,6 +62,16 @@ pub(crate) struct Ledger {
     records: Table<JobRecord>,
     results: Shelf<Outcome>,
     open: Mutex<HashMap<JobId, Arc<OpenJob>>>,
+    counts: Mutex<Counts>,
+}
+
+/// Since the server started.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counts {
+    pub unfinished: usize,
+    pub started: u64,
+    pub succeeded: u64,
+    pub failed: u64,
 }
 
 impl Ledger {
@@ -70,7 +80,13 @@ impl Ledger {
             records: Table::load(store, &watch::Sender::new(0)).await?,
             results: Shelf::new(store),
             open: Mutex::default(),
+            counts: Mutex::default(),
         })
+    }
+
+    pub fn counts(&self) -> Counts {
+        let unfinished = lock(&self.open).len();
+        Counts { unfinished, ..*lock(&self.counts) }
     }
 
     pub(super) async fn begin(&self, record: JobRecord) -> Result<Arc<OpenJob>> {
@@ -81,6 +97,7 @@ impl Ledger {
             )));
         }
         self.records.set(&record.info.id, record.clone()).await?;
+        lock(&self.counts).started += 1;
         Ok(self.track(&record))
     }
 
@@ -115,6 +132,10 @@ impl Ledger {
     pub(super) async fn settle(&self, job: &OpenJob, machine: &NodeId, outcome: &Outcome) -> bool {
         let stored = self.results.put(&job.id, machine, outcome).await;
         let tally = job.count(outcome);
+        match outcome.succeeded() {
+            true => lock(&self.counts).succeeded += 1,
+            false => lock(&self.counts).failed += 1,
+        }
         let finished = if tally.awaited == 0 { self.finish(&job.id, tally).await } else { Ok(()) };
         stored
             .and(finished)

@@ -130,7 +130,11 @@ async fn send_file(server: &Server, exchange: &mut Exchange, body: Option<&Body>
             };
             match open.await {
                 Ok((size, file)) => return exchange.send_file(size, file).await,
-                Err(error) => format!("the server cannot read {path}: {error}"),
+                // A built-in formula's file is no blob.
+                Err(error) => match fleetd_sls::built_in(path).filter(|text| Digest::of(text) == digest) {
+                    Some(text) => return exchange.send_file(text.len() as u64, text.as_bytes()).await,
+                    None => format!("the server cannot read {path}: {error}"),
+                },
             }
         }
     };

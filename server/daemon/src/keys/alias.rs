@@ -2,7 +2,7 @@
 
 use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::names::NodeId;
-use fleetd_store::Record;
+use fleetd_store::{Record, Table};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
@@ -30,8 +30,10 @@ pub(crate) fn known_as(server: &Server, key: Fingerprint, claimed: NodeId) -> No
 
 /// The old name goes last, so this is safe to repeat.
 pub(crate) async fn rename(server: &Server, from: &NodeId, to: &NodeId) -> Result<()> {
-    let Some(enrolment) = server.keys.get(from) else { return Ok(()) };
-    server.keys.set(to, (*enrolment).clone()).await?;
+    copy(&server.maintenance, from, to).await?;
+    copy(&server.playbooks, from, to).await?;
+    let Some(enrolment) = server.keys.get(from) else { return super::forget(server, from).await };
+    copy(&server.keys, from, to).await?;
     for key in &enrolment.keys {
         let redirect = |slot: &mut Option<Alias>| {
             *slot = Some(Alias {
@@ -41,12 +43,13 @@ pub(crate) async fn rename(server: &Server, from: &NodeId, to: &NodeId) -> Resul
         };
         server.aliases.update(&key.fingerprint.to_string(), redirect).await?;
     }
-    if let Some(facts) = server.facts.get(from) {
-        server.facts.set(to, (*facts).clone()).await?;
-    }
-    if let Some(run) = server.runs.get(from) {
-        server.runs.set(to, (*run).clone()).await?;
-    }
+    copy(&server.facts, from, to).await?;
+    copy(&server.runs, from, to).await?;
     server.links.close(from);
     super::forget(server, from).await
+}
+
+async fn copy<R: Record<Key = NodeId>>(table: &Table<R>, from: &NodeId, to: &NodeId) -> Result<()> {
+    let Some(record) = table.get(from) else { return Ok(()) };
+    Ok(table.set(to, (*record).clone()).await?)
 }

@@ -167,5 +167,7 @@ pub(crate) async fn retire(server: &Server, id: &NodeId) -> Result<()> {
 }
 
 pub(crate) async fn forget(server: &Server, id: &NodeId) -> Result<()> {
+    server.maintenance.remove(id).await?;
+    server.playbooks.remove(id).await?;
     update(server, id, |enrolment| *enrolment = Enrolment::default()).await
 }

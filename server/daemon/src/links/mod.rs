@@ -1,5 +1,6 @@
 //! The agents that are connected now.
 
+mod reports;
 mod session;
 
 use std::collections::{HashMap, HashSet};
@@ -15,7 +16,7 @@ use fleetd_shared::wire::Farewell;
 use quinn::{Connection, Endpoint};
 use tokio::sync::{Notify, Semaphore, watch};
 
-pub(crate) use self::session::{take_grains, take_services};
+pub(crate) use self::reports::{take_grains, take_services};
 use crate::api::KeyState;
 use crate::keys::Enrolment;
 use crate::server::Server;

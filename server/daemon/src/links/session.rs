@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use fleetd_shared::service::ServiceReport;
 use fleetd_shared::text::abridge;
 use fleetd_shared::wire::{self, Farewell, Hello, Json, MISSED_HEARTBEATS, Notice, Report, WireError};
@@ -16,10 +16,11 @@ use quinn::{Incoming, RecvStream, SendStream};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use super::reports::{checked_grains, checked_report, is_accepted, take_services, update_facts};
 use super::{Link, refusal};
 use crate::api::KeyState;
 use crate::keys::{self, Knock};
-use crate::machines::{Facts, without_line_breaks};
+use crate::machines::Facts;
 use crate::server::Server;
 use crate::shares::Share;
 use crate::{jobs, vms};
@@ -156,9 +157,9 @@ impl Session {
     async fn introduce(&self, grains: &Json<JsonMap>, services: &Json<ServiceReport>) -> Result<()> {
         let Self { server, link, .. } = self;
         let grains = serde_json::to_string(&checked_grains(link, grains)?)?;
-        let ServiceReport { sequence, services, problems } = checked_services(services)?;
+        let (sequence, report) = checked_report(server, link, services)?;
         let facts =
-            Facts { address: self.address, version: self.version.clone(), grains, services, problems, left: false };
+            Facts { address: self.address.to_canonical(), version: self.version.clone(), grains, report, left: false };
         server.facts.update(&link.id, |slot| is_accepted(server, link).then(|| *slot = Some(facts))).await?;
         *link.services_seen.lock().await = sequence;
         vms::called_home(server, &link.id).await?;
@@ -170,50 +171,4 @@ impl Session {
         log::debug!("{} is linked", link.id);
         Ok(())
     }
-}
-
-fn is_accepted(server: &Server, link: &Link) -> bool {
-    server.keys.get(&link.id).and_then(|enrolment| enrolment.state_of(link.key)) == Some(KeyState::Accepted)
-}
-
-async fn update_facts(server: &Server, link: &Link, change: impl FnOnce(&mut Facts)) -> Result<()> {
-    server.facts.update(&link.id, |slot| slot.as_mut().filter(|_| is_accepted(server, link)).map(change)).await?;
-    Ok(())
-}
-
-/// Stores the grains that an agent sent, and returns those that are fit to use.
-pub(crate) async fn take_grains(server: &Server, link: &Link, grains: &Json<JsonMap>) -> Result<JsonMap> {
-    let grains = checked_grains(link, grains)?;
-    let text = serde_json::to_string(&grains)?;
-    update_facts(server, link, |facts| facts.grains = text).await.map(|()| grains)
-}
-
-/// Reports come on more than one stream, so an older one may arrive later.
-pub(crate) async fn take_services(server: &Server, link: &Link, services: &Json<ServiceReport>) -> Result<()> {
-    let ServiceReport { sequence, services, problems } = checked_services(services)?;
-    let mut seen = link.services_seen.lock().await;
-    if sequence > *seen {
-        update_facts(server, link, |facts| (facts.services, facts.problems) = (services, problems)).await?;
-        *seen = sequence;
-    }
-    Ok(())
-}
-
-fn checked_grains(link: &Link, grains: &Json<JsonMap>) -> Result<JsonMap> {
-    ensure!(grains.size() <= limits::GRAINS, "its grains are over the limit of {}", limits::bytes(limits::GRAINS));
-    Ok(without_line_breaks(&link.id, grains.open()?))
-}
-
-/// An agent checks its own services, but it may be hostile.
-fn checked_services(report: &Json<ServiceReport>) -> Result<ServiceReport> {
-    let ServiceReport { sequence, services: claimed, mut problems } = report.open()?;
-    let mut services = Vec::new();
-    for service in claimed.iter().take(limits::SERVICES) {
-        match service.checked() {
-            Ok(service) => services.push(service),
-            Err(error) => problems.push(format!("the service {} is refused: {error}", service.id)),
-        }
-    }
-    let problems = problems.iter().take(limits::SERVICES).map(|problem| abridge(problem, 500).into()).collect();
-    Ok(ServiceReport { sequence, services, problems })
 }

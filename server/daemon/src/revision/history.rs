@@ -102,6 +102,17 @@ impl Revisions {
             .cloned()
     }
 
+    /// The machines that any revision in use declares.
+    pub fn declared_ids(&self) -> BTreeSet<NodeId> {
+        lock(&self.in_use).values().flat_map(|revision| revision.fleet.machines.keys().cloned()).collect()
+    }
+
+    /// The sites of the newest revision, and of the one for newcomers.
+    pub fn site_names(&self) -> BTreeSet<String> {
+        let newest = lock(&self.in_use).values().next_back().cloned();
+        newest.iter().chain(&self.for_fleet()).flat_map(|revision| revision.fleet.sites.keys().cloned()).collect()
+    }
+
     pub fn newest(&self) -> Option<RevisionInfo> {
         self.history.all().pop().map(|(_, info)| RevisionInfo::clone(&info))
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use fleetd_provision::fleet::{Fleet, PillarSettings, Settings};
 use fleetd_provision::vm::Vm;
 use fleetd_shared::JsonMap;
+use fleetd_shared::address::DEFAULT_PORT;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
@@ -34,6 +35,7 @@ pub struct Revision {
 impl Revision {
     /// Without a key, secrets are placeholders.
     pub fn load(tree: Arc<dyn Tree>, key: Option<&SecretsKey>) -> Result<Self, Vec<Diagnostic>> {
+        let tree = fleetd_sls::with_formulas(tree);
         let secrets = tree.contains(SECRETS_FILE).then(|| SecretsFile::parse(&tree.source(SECRETS_FILE)?)).transpose();
         let (fleet, secrets) = match (Fleet::load(&*tree), secrets) {
             (Ok(fleet), Ok(secrets)) => (fleet, secrets.unwrap_or_default()),
@@ -47,12 +49,19 @@ impl Revision {
 
     /// Lays what the server knows about a machine over what the machine claims.
     pub fn subject(&self, id: &NodeId, claimed: JsonMap, vm: Option<&Vm>) -> Subject {
+        self.subject_on(DEFAULT_PORT, id, claimed, vm)
+    }
+
+    /// For a server that listens on this port.
+    pub(crate) fn subject_on(&self, port: u16, id: &NodeId, claimed: JsonMap, vm: Option<&Vm>) -> Subject {
         let machine = self.fleet.machines.get(id);
         let site = vm.map(|vm| &vm.spec).or_else(|| Some(&machine?.vm.as_ref()?.spec)).map(|spec| &spec.site);
         let tags: Vec<&String> = machine.into_iter().flat_map(|machine| &machine.tags).collect();
         let mut trusted = machine.map(|machine| machine.grains.clone()).unwrap_or_default();
         trusted.insert("id".into(), id.as_str().into());
-        trusted.insert("fleetd".into(), json!({"tags": tags, "site": site, "vmid": vm.and_then(|vm| vm.vmid)}));
+        let (server, vmid) =
+            (self.fleet.settings.servers.first().map(|it| it.or_port(port)), vm.and_then(|vm| vm.vmid));
+        trusted.insert("fleetd".into(), json!({"tags": tags, "site": site, "vmid": vmid, "server": server}));
 
         let states = machine.into_iter().flat_map(|machine| &machine.states);
         Subject {

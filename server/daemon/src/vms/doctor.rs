@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
+use fleetd_provision::fleet::Site;
 use fleetd_provision::providers::{Examination, Finding};
 use fleetd_provision::vm::{Addressing, VmSpec};
 use fleetd_shared::address::HostPort;
+use fleetd_sls::Secrets;
 use futures_util::future::join_all;
 
 use super::{own_addresses, sites};
 use crate::api::SiteQuery;
 use crate::error::Result;
+use crate::revision::Revision;
 use crate::server::Server;
 
 const CHECK: &str = "guests reach the server";
@@ -45,9 +48,31 @@ pub(crate) async fn examine(server: &Server, query: SiteQuery) -> Result<BTreeMa
         examination.findings.extend((!has_agent).then(|| {
             Finding::failed("agent", server.agent_binaries.none_found(), "install fleetd-agent on the server")
         }));
+        examination
+            .findings
+            .extend(exporter_login(&revision).filter(|_| matches!(fleet.sites[name], Site::Proxmox(_))));
         (name.clone(), examination)
     };
     Ok(join_all(fleet.sites.keys().filter(|site| query.covers(site)).map(examine)).await.into_iter().collect())
+}
+
+/// For a fleet that uses `fleetd.pve_exporter`, whose token should be able to read and no more.
+fn exporter_login(revision: &Revision) -> Option<Finding> {
+    const FORMULA: &str = "fleetd.pve_exporter";
+    const SECRET: &str = "pve-exporter-token";
+    let mut declared = revision.fleet.machines.values().flat_map(|machine| &machine.states);
+    let is_used = declared.any(|name| name.as_text() == Some(FORMULA))
+        || revision.tree.source("states/top.sls").is_ok_and(|top| top.text.contains(FORMULA));
+    let steps = [
+        "pveum user add prometheus@pve",
+        "pveum acl modify / --users prometheus@pve --roles PVEAuditor",
+        "pveum user token add prometheus@pve exporter --privsep 0",
+        &format!("and here, with prometheus@pve!exporter=VALUE as the secret: fleetd secret set {SECRET}"),
+    ];
+    is_used.then(|| match revision.vault.reveal(SECRET) {
+        Ok(_) => Finding::ok(FORMULA, format!("the secret {SECRET} is set")),
+        Err(_) => Finding::warning(FORMULA, "it needs a read-only token; on the node, run", steps.join("\n")),
+    })
 }
 
 /// What can be told without a guest.

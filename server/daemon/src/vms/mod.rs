@@ -1,6 +1,7 @@
 //! The VMs that this server made, and what it intends to do with them.
 
 pub(crate) mod doctor;
+pub(crate) mod listing;
 mod operator;
 pub(crate) mod orders;
 mod planning;

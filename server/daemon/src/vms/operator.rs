@@ -1,6 +1,6 @@
 //! Carries out recorded operations, one step at a time. A restart and a normal run take the same path.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -34,6 +34,8 @@ pub(crate) struct Operator {
     pub(super) turns: Turns,
     /// VMs that have fetched the agent, for the diagnosis of one that then stays silent.
     downloaded: Mutex<HashSet<NodeId>>,
+    /// How many of each operation have ended, well or not.
+    ended: Mutex<BTreeMap<(Operation, bool), u64>>,
 }
 
 struct SiteLimits {
@@ -54,6 +56,10 @@ impl Operator {
     pub fn note_download(&self, server: &Server, from: IpAddr) {
         let vms = server.vms.all().into_iter().filter(|(_, record)| record.vm.spec.address() == Some(from));
         lock(&self.downloaded).extend(vms.map(|(id, _)| id));
+    }
+
+    pub fn ended(&self) -> BTreeMap<(Operation, bool), u64> {
+        lock(&self.ended).clone()
     }
 
     pub fn has_downloaded(&self, id: &NodeId) -> bool {
@@ -121,6 +127,9 @@ async fn operate(server: &Server, id: &NodeId, site: &SiteLimits) -> Result<()> 
                 Some(Progress { error: Some(error), ..progress.clone() })
             }
         };
+        if next.as_ref().is_none_or(|next| next.error.is_some()) {
+            *lock(&server.operator.ended).entry((progress.operation, next.is_none())).or_default() += 1;
+        }
         advance(server, vm, &progress, next).await?;
     }
     Ok(())

@@ -17,17 +17,21 @@ const RIVAL: &str = "another fleetd server manages it; remove the `fleetd:` line
 /// `status` must not hang on a site that is down.
 const LISTING_TIME: Duration = Duration::from_secs(5);
 
+/// A VM's id, or its name where there are no ids.
+pub(super) fn identity(vmid: Option<u32>, name: Option<&String>) -> (Option<u32>, Option<String>) {
+    (vmid, name.filter(|_| vmid.is_none()).cloned())
+}
+
 pub(super) fn unmanaged(server: &Server, site: &str, survey: &Survey) -> Vec<Stranger> {
-    let key = |vmid: Option<u32>, name: Option<&String>| (vmid, name.filter(|_| vmid.is_none()).cloned());
     let records = server.vms.all();
     let ours = records
         .iter()
         .filter(|(_, record)| record.vm.spec.site == site && record.holds_its_vm())
         .map(|(_, record)| &record.vm);
-    let ours: BTreeSet<_> = ours.map(|vm: &Vm| key(vm.vmid, Some(&vm.spec.name))).collect();
+    let ours: BTreeSet<_> = ours.map(|vm: &Vm| identity(vm.vmid, Some(&vm.spec.name))).collect();
     let strangers = survey.inventory.iter().flat_map(|inventory| &inventory.strangers);
     strangers
-        .filter(|stranger| stranger.is_vm && !ours.contains(&key(stranger.vmid, stranger.name.as_ref())))
+        .filter(|stranger| stranger.is_vm && !ours.contains(&identity(stranger.vmid, stranger.name.as_ref())))
         .cloned()
         .collect()
 }

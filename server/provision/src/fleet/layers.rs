@@ -6,7 +6,8 @@ use fleetd_shared::yaml::Node;
 use super::Section;
 
 pub(super) const FLAVOR_FIELDS: &[&str] = &["cores", "sockets", "cpu", "memory", "balloon", "disk"];
-pub(super) const HOST_FIELDS: &[&str] = &["ip", "family", "tags", "states", "pillar", "grains"];
+pub(super) const HOST_FIELDS: &[&str] =
+    &["ip", "family", "tags", "states", "pillar", "grains", "agent", "services", "ansible"];
 /// A profile names its parent with `extends`, and a VM with `profile`.
 pub(super) const PROFILE_FIELDS: &[&str] = ALL_FIELDS.split_at(1).1;
 pub(super) const VM_FIELDS: &[&str] = ALL_FIELDS.split_at(ALL_FIELDS.len() - 1).0;
@@ -49,6 +50,8 @@ const ALL_FIELDS: &[&str] = &[
     "states",
     "pillar",
     "grains",
+    "services",
+    "ansible",
     "extends",
 ];
 

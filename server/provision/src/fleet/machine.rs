@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use fleetd_shared::diagnostic::{Diagnostic, Location};
 use fleetd_shared::names::NodeId;
+use fleetd_shared::service::Service;
 use fleetd_shared::text::did_you_mean;
 use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::{self, Kind, Node};
@@ -13,9 +14,10 @@ use fleetd_shared::{JsonMap, limits};
 
 use super::layers::{HOST_FIELDS, Layers, VM_FIELDS};
 use super::network::Network;
-use super::settings::dns_name;
+use super::playbook::{self, Playbook};
+use super::settings::{dns_name, service_with};
 use super::{Mistakes, Section, Settings, Site, ranges};
-use crate::vm::{Family, Image, VmSpec};
+use crate::vm::{Addressing, Family, Image, VmSpec};
 
 /// A machine that the fleet file names.
 #[derive(Debug, Clone)]
@@ -29,6 +31,11 @@ pub struct Machine {
     pub grains: JsonMap,
     pub address: Option<IpAddr>,
     pub family: Family,
+    pub agentless: bool,
+    pub services: Vec<Service>,
+    pub playbook: Option<Playbook>,
+    /// Whom Ansible logs in as.
+    pub login: Option<String>,
     /// `None` for a host that fleetd did not create.
     pub vm: Option<DeclaredVm>,
 }
@@ -106,7 +113,13 @@ impl Resolver<'_> {
         }
         let family = layers
             .optional("family", |family| family.choice(&[("debian", Family::Debian), ("redhat", Family::Redhat)]))?;
+        let (playbook, login) = playbook::read(&layers, self.tree)?;
+        let first_user = || layers.get("users")?.items().first()?.get("name")?.string().ok();
         let mut machine = Machine {
+            agentless: layers.optional("agent", Node::flag)? == Some(false),
+            services: Vec::new(),
+            playbook,
+            login: login.or_else(first_user),
             at: key.at.clone(),
             tags: layers.items("tags").map(|tag| tag.read(tag_name)).collect::<Result<_, _>>()?,
             states: layers.items("states").map(|name| name.text().map(|_| name.clone())).collect::<Result<_, _>>()?,
@@ -130,6 +143,7 @@ impl Resolver<'_> {
         } else {
             machine.address = layers.optional("ip", |ip| ip.parse_as("an IP address", "192.0.2.10"))?;
         }
+        machine.services = services(&layers, &machine)?;
         Ok((id, machine))
     }
 
@@ -157,7 +171,10 @@ impl Resolver<'_> {
             }
             yaml::parse(&source)?
         };
-        refuse_secrets(&config)?;
+        if let Some(secret) = first_secret(&config) {
+            let exposed = secret.error("cloud-init data stays readable on the hypervisor, so it takes no secret");
+            return Err(exposed.hint("deliver it with pillar and a state"));
+        }
         // Ours are added to these lists, and would replace anything that is not one.
         for key in ["runcmd", "write_files", "users"] {
             if let Some(value) = config.get(key).filter(|value| !matches!(value.kind, Kind::List(_))) {
@@ -168,15 +185,39 @@ impl Resolver<'_> {
     }
 }
 
-fn refuse_secrets(node: &Node) -> Result<(), Diagnostic> {
+pub(super) fn first_secret(node: &Node) -> Option<&Node> {
     match &node.kind {
-        _ if node.tag.as_deref() == Some("!secret") => Err(node
-            .error("cloud-init data stays readable on the hypervisor, so it takes no secret")
-            .hint("deliver it with pillar and a state")),
-        Kind::List(items) => items.iter().try_for_each(refuse_secrets),
-        Kind::Map(entries) => entries.iter().try_for_each(|(_, value)| refuse_secrets(value)),
-        Kind::Plain(_) | Kind::Quoted(_) => Ok(()),
+        _ if node.tag.as_deref() == Some("!secret") => Some(node),
+        Kind::List(items) => items.iter().find_map(first_secret),
+        Kind::Map(entries) => entries.iter().find_map(|(_, value)| first_secret(value)),
+        Kind::Plain(_) | Kind::Quoted(_) => None,
     }
+}
+
+/// A machine's service replaces its profile's with the same id.
+fn services(layers: &Layers<'_>, machine: &Machine) -> Result<Vec<Service>, Diagnostic> {
+    let is_pooled =
+        |vm: &DeclaredVm| vm.spec.nics.first().is_some_and(|nic| matches!(nic.addressing, Addressing::Pool { .. }));
+    let has_address = !machine.agentless || machine.address.is_some() || machine.vm.as_ref().is_some_and(is_pooled);
+    let mut services = BTreeMap::new();
+    for layer in layers.all("services") {
+        let mut own = BTreeSet::new();
+        for node in layer.items() {
+            let service = service_with(node, Service::declared)?;
+            if !has_address && service.address.is_none() {
+                let lost = node.error("nothing says where this service is");
+                return Err(lost.hint("give it an `address`, or its machine a fixed `ip`"));
+            } else if !own.insert(service.id.clone()) {
+                return Err(node
+                    .error(format!("another service has the id {}", service.id))
+                    .hint("give it its own `id`"));
+            } else if services.len() >= limits::SERVICES {
+                return Err(node.error(format!("this is past the limit of {} services", limits::SERVICES)));
+            }
+            services.insert(service.id.clone(), service);
+        }
+    }
+    Ok(services.into_values().collect())
 }
 
 fn find_clashes(machines: &BTreeMap<NodeId, Machine>, mistakes: &mut Mistakes) {

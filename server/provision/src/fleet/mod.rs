@@ -5,6 +5,7 @@ mod image;
 mod layers;
 mod machine;
 pub(crate) mod network;
+mod playbook;
 mod ranges;
 mod schema;
 mod settings;
@@ -24,8 +25,9 @@ pub use self::documents::{Document, Outside, VAR_FLAGS_PATH, VmEntry, include_pa
 pub use self::image::{files as image_files, tree_path as image_path};
 pub use self::machine::{DeclaredVm, Machine, tag_name};
 pub use self::network::Network;
+pub use self::playbook::{Playbook, paths as playbook_paths, tree_path as playbook_path};
 pub use self::schema::json_schema;
-pub use self::settings::{Discovery, DriftCheck, PillarSettings, Roots, Settings, dns_name};
+pub use self::settings::{AddressRule, Discovery, DriftCheck, PillarSettings, Roots, Settings, dns_name};
 pub use self::site::{Credential, LibvirtSite, LocalSite, ProxmoxSite, Site, SnippetPath, Snippets, Trust};
 
 pub const FLEET_FILE: &str = "fleet.yaml";

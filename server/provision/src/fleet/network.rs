@@ -27,6 +27,10 @@ pub struct Network {
 }
 
 impl Network {
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.cidr.iter().chain(&self.cidr6).any(|subnet| subnet.contains(&address))
+    }
+
     pub(super) fn read(name: &str, node: &Node, sites: &BTreeMap<String, Site>) -> Result<Self, Diagnostic> {
         let fields = node.fields(FIELDS)?;
         let network = |key, example| fields.optional(key, |cidr| cidr.parse_as::<IpNet>("a network", example));

@@ -33,6 +33,7 @@ const TABLES: &[(&str, &[&[Key]])] = &[
     ("host", &[&[("ip", Text, "The address to scrape, in place of the one that its agent reports")], CONFIGURATION]),
     ("template", &[&[("site", Text, "The site to build it on")], IMAGE]),
     ("network", &[NETWORK]),
+    ("service", &[SERVICE]),
     ("proxmox", &[PROXMOX]),
     ("libvirt", &[LIBVIRT]),
 ];
@@ -159,7 +160,6 @@ const MACHINE: &[Key] = &[
     ("ignore", List(&Choice(IGNORABLE)), "Fields that are left to other automation"),
     ("protect", Flag, "Never destroy this VM"),
     ("accept", Choice(&["manual", "auto"]), "With `auto`, the VM's token alone admits its key"),
-    ("agent", Flag, "`false` for a VM that gets no agent"),
 ];
 
 const DISK: &[Key] = &[("size", Text, "Like 100GiB"), ("storage", Text, "In place of the site's storage")];
@@ -177,11 +177,22 @@ const CONFIGURATION: &[Key] = &[
     ("states", List(&Text), "SLS names, added to what the top file gives"),
     ("pillar", Named(&Any), "Pillar data, added to what the top file gives"),
     ("grains", Named(&Any), "Grains that the server sets"),
+    ("agent", Flag, "`false` for a machine that runs no agent"),
+    ("services", List(&Table("service")), "Services that no agent registers"),
+    ("ansible", Fields(ANSIBLE), "A playbook that `fleetd apply` runs"),
+];
+
+const ANSIBLE: &[Key] = &[
+    ("playbook", Text, "Its path from the fleet directory"),
+    ("vars", Named(&Any), "Variables for this machine"),
+    ("user", Text, "Whom Ansible logs in as; by default the first of `users`"),
 ];
 
 const DISCOVERY: &[Key] = &[
     ("allow", List(&Text), "Networks that need no token; by default loopback"),
-    ("services", Named(&Fields(SERVICE)), "Fields that replace a service's own, by its name"),
+    ("address", List(&Text), "Subnets or interfaces; the first that fits gives a machine's address"),
+    ("datacenter", Text, "The datacenter that Consul's clients see; by default dc1"),
+    ("services", Named(&Table("service")), "Fields that replace a service's own, by its name"),
 ];
 
 const SERVICE: &[Key] = &[

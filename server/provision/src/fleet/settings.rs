@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::str::FromStr;
 use std::time::Duration;
 
 use fleetd_shared::JsonMap;
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::{is_dns_name, is_name};
-use fleetd_shared::service::Service;
+use fleetd_shared::service::{FieldError, Service};
+use fleetd_shared::text::glob_matches;
 use fleetd_shared::units::parse_duration;
 use fleetd_shared::yaml::Node;
 use ipnet::IpNet;
@@ -69,14 +71,53 @@ pub struct Roots {
 pub struct Discovery {
     /// Networks that need no token.
     pub allow: Vec<IpNet>,
+    pub address: Vec<AddressRule>,
+    /// As Consul's clients see it.
+    pub datacenter: String,
     /// Fields that replace a service's own, by its name.
     pub services: BTreeMap<String, JsonMap>,
+}
+
+/// Picks one of a machine's addresses.
+#[derive(Debug, Clone)]
+pub enum AddressRule {
+    Subnet(IpNet),
+    /// A name or a glob.
+    Interface(String),
+}
+
+impl AddressRule {
+    pub fn matches(&self, interface: &str, address: IpAddr) -> bool {
+        match self {
+            Self::Subnet(subnet) => subnet.contains(&address),
+            Self::Interface(pattern) => glob_matches(pattern, interface),
+        }
+    }
+}
+
+impl FromStr for AddressRule {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic())
+            && !text.contains(['/', ' ', ','])
+            && text.parse::<IpAddr>().is_err();
+        text.parse().map(Self::Subnet).or_else(|_| match is_name {
+            true => Ok(Self::Interface(text.into())),
+            false => Err(format!("`{text}` is neither a subnet nor an interface; write it like 192.0.2.0/24 or eth1")),
+        })
+    }
 }
 
 impl Default for Discovery {
     fn default() -> Self {
         let loopback = IpNet::new_assert(Ipv4Addr::new(127, 0, 0, 0).into(), 8);
-        Self { allow: vec![loopback, IpAddr::from(Ipv6Addr::LOCALHOST).into()], services: BTreeMap::new() }
+        Self {
+            allow: vec![loopback, IpAddr::from(Ipv6Addr::LOCALHOST).into()],
+            address: Vec::new(),
+            datacenter: "dc1".into(),
+            services: BTreeMap::new(),
+        }
     }
 }
 
@@ -140,7 +181,11 @@ impl Settings {
                 .insert(name.string()?, if are_ids { format!("L@{}", words.join(",")) } else { words.join(" ") });
         }
         if let Some(discovery) = document.get("discovery") {
-            let discovery = discovery.fields(&["allow", "services"])?;
+            let discovery = discovery.fields(&["allow", "address", "datacenter", "services"])?;
+            settings.discovery.address = discovery.list("address", Node::parse)?;
+            if let Some(name) = discovery.get("datacenter") {
+                settings.discovery.datacenter = name.string()?.to_lowercase();
+            }
             if discovery.get("allow").is_some() {
                 settings.discovery.allow = discovery.list("allow", allowed_network)?;
             }
@@ -169,10 +214,15 @@ fn allowed_network(node: &Node) -> Result<IpNet, Diagnostic> {
 }
 
 fn service_fields(node: &Node) -> Result<JsonMap, Diagnostic> {
+    service_with(node, |fields| Service::default().with(fields).map(|_| fields.clone()))
+}
+
+/// Reads a service's fields, and points a mistake at the one that has it.
+pub(super) fn service_with<T>(node: &Node, read: impl Fn(&JsonMap) -> Result<T, FieldError>) -> Result<T, Diagnostic> {
     node.entries()?;
-    let Value::Object(fields) = node.to_json() else { return Ok(JsonMap::new()) };
-    match Service::default().with(&fields) {
-        Ok(_) => Ok(fields),
-        Err(error) => Err(node.get(&error.field).unwrap_or(node).at.explain(&error.to_string())),
+    let fields = if let Value::Object(fields) = node.to_json() { fields } else { JsonMap::new() };
+    if let Some(check) = node.get("check").or(node.get("checks")) {
+        return Err(check.error("only an agent runs checks").hint("declare this service with `catalog.registered`"));
     }
+    read(&fields).map_err(|error| node.get(&error.field).unwrap_or(node).at.explain(&error.to_string()))
 }

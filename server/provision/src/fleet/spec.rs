@@ -102,7 +102,7 @@ impl Resolver<'_> {
             protect: flag("protect")? == Some(true),
             auto_accept: layers.optional("accept", |accept| accept.choice(&[("auto", true), ("manual", false)]))?
                 == Some(true),
-            agentless: flag("agent")? == Some(false),
+            agentless: machine.agentless,
             family: machine.family,
             cloud_config,
             site,

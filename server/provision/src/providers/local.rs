@@ -13,7 +13,7 @@ use fleetd_shared::{fs, yaml};
 use serde_json::json;
 use tokio::process::{Child, Command};
 
-use super::{Examination, OwnNetwork, Provider, ProviderError, Result, StepInput};
+use super::{Examination, Guest, OwnNetwork, Provider, ProviderError, Result, StepInput, Whereabouts};
 use crate::first_boot::Invitation;
 use crate::plan::{Observed, Settings, Stranger, Survey};
 use crate::vm::{Power, Step, Vm, VmSpec};
@@ -114,6 +114,14 @@ impl Provider for Local {
 
     async fn addresses(&self, _: &Vm) -> Result<Vec<IpAddr>> {
         Ok(vec![[127, 0, 0, 1].into()])
+    }
+
+    async fn guests(&self) -> Result<Vec<Guest>> {
+        Ok(Vec::new())
+    }
+
+    async fn whereabouts(&self, _: &Guest) -> Result<Whereabouts> {
+        Ok(Whereabouts::default())
     }
 
     async fn networks(&self, _: &[OwnNetwork], _create: bool) -> Result<Vec<String>> {

@@ -84,6 +84,25 @@ pub struct OwnNetwork {
     pub dhcp: bool,
 }
 
+/// A VM as its hypervisor lists it, whoever made it.
+#[derive(Debug, Clone, Default)]
+pub struct Guest {
+    pub name: String,
+    pub vmid: Option<u32>,
+    pub uuid: Option<String>,
+    pub node: String,
+    pub running: bool,
+    pub tags: BTreeSet<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Whereabouts {
+    /// The first NIC's first.
+    pub addresses: Vec<IpAddr>,
+    /// Whom the hypervisor's own cloud-init sets up.
+    pub user: Option<String>,
+}
+
 /// One line of `fleetd doctor`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
@@ -153,6 +172,12 @@ pub trait Provider: Send + Sync {
     /// It is `Transient` while the guest cannot tell yet.
     async fn addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>>;
 
+    /// Every VM, without templates. It asks about no VM by itself.
+    async fn guests(&self) -> Result<Vec<Guest>>;
+
+    /// From its guest agent, or else from what the hypervisor gave it.
+    async fn whereabouts(&self, guest: &Guest) -> Result<Whereabouts>;
+
     /// The names of the networks that are missing or differ. With `create`, it also puts them right.
     async fn networks(&self, wanted: &[OwnNetwork], create: bool) -> Result<Vec<String>>;
 
@@ -164,14 +189,6 @@ pub trait Provider: Send + Sync {
 fn causes(error: &dyn Error) -> String {
     let innermost = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
     innermost.to_string().trim_start_matches("unexpected error: ").into()
-}
-
-fn is_routable(address: &IpAddr) -> bool {
-    !address.is_loopback()
-        && match address {
-            IpAddr::V4(address) => !address.is_link_local(),
-            IpAddr::V6(address) => !address.is_unicast_link_local(),
-        }
 }
 
 fn not_installed(vm: &Vm, cause: &str) -> ProviderError {

@@ -20,8 +20,7 @@ macro_rules! example {
 }
 pub(super) use example;
 
-const STARTER: &[(&str, &str)] =
-    example!("starter": "states/top.sls", "states/node_exporter.sls", "pillar/top.sls", "pillar/common.sls");
+const STARTER: &[(&str, &str)] = example!("starter": "states/top.sls", "pillar/top.sls", "pillar/common.sls");
 
 #[derive(clap::Args)]
 pub struct Args {

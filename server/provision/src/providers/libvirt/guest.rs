@@ -1,23 +1,46 @@
-//! What goes through QEMU's guest agent.
+//! Where guests are, and what goes through QEMU's guest agent.
 
 use std::net::IpAddr;
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use fleetd_shared::address::is_routable;
 use fleetd_shared::limits;
 use serde_json::{Value, json};
 
 use super::Libvirt;
+use super::domain::Domain;
 use super::steps::POLL;
 use crate::first_boot::Invitation;
 use crate::providers::ProviderError::Transient;
-use crate::providers::{Result, is_routable, not_installed};
+use crate::providers::{Guest, Result, Whereabouts, not_installed};
 use crate::vm::Vm;
 
 impl Libvirt {
-    /// Without a guest agent, the leases of libvirt's own networks will do.
+    pub(super) async fn list_guests(&self) -> Result<Vec<Guest>> {
+        let running = self.virsh.list(&["list", "--uuid"]).await?;
+        let guest = |domain: Domain| Guest {
+            name: domain.called().clone(),
+            node: self.node(),
+            running: running.contains(&domain.uuid),
+            uuid: Some(domain.uuid),
+            ..Guest::default()
+        };
+        Ok(self.domains().await?.into_iter().map(guest).collect())
+    }
+
+    pub(super) async fn find_guest(&self, guest: &Guest) -> Result<Whereabouts> {
+        let Some(uuid) = guest.uuid.as_ref().filter(|_| guest.running) else { return Ok(Whereabouts::default()) };
+        let domain = Domain::parse(&self.virsh.run(&["dumpxml", "--domain", uuid]).await?)?;
+        Ok(Whereabouts { addresses: self.addresses_of(&domain).await?, user: None })
+    }
+
     pub(super) async fn guest_addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {
-        let domain = self.ours(vm).await?.lasting;
+        self.addresses_of(&self.ours(vm).await?.lasting).await
+    }
+
+    /// Without a guest agent, the leases of libvirt's own networks will do.
+    async fn addresses_of(&self, domain: &Domain) -> Result<Vec<IpAddr>> {
         let questions =
             ["agent", "lease"].map(|source| vec!["domifaddr", "--full", "--source", source, "--domain", &domain.uuid]);
         let answers = self.virsh.batch(&questions).await?;

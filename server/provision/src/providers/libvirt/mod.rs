@@ -22,7 +22,7 @@ use async_trait::async_trait;
 
 pub use self::definition::{check_option, cpu_name};
 use self::virsh::Virsh;
-use super::{Examination, OwnNetwork, Provider, Result, SshKey, StepInput};
+use super::{Examination, Guest, OwnNetwork, Provider, Result, SshKey, StepInput, Whereabouts};
 use crate::fleet::LibvirtSite;
 use crate::plan::{Settings, Stranger, Survey};
 use crate::vm::{FleetId, Step, Vm, VmSpec};
@@ -71,6 +71,14 @@ impl Provider for Libvirt {
 
     async fn addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {
         self.guest_addresses(vm).await
+    }
+
+    async fn guests(&self) -> Result<Vec<Guest>> {
+        self.list_guests().await
+    }
+
+    async fn whereabouts(&self, guest: &Guest) -> Result<Whereabouts> {
+        self.find_guest(guest).await
     }
 
     async fn networks(&self, wanted: &[OwnNetwork], create: bool) -> Result<Vec<String>> {

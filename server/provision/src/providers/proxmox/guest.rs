@@ -1,22 +1,61 @@
-//! What goes through QEMU's guest agent.
+//! Where guests are, and what goes through QEMU's guest agent.
 
 use std::net::IpAddr;
 
+use fleetd_shared::address::is_routable;
 use reqwest::Method;
 use serde_json::Value;
 
 use super::Proxmox;
 use super::config::{number, text};
+use super::observe::Located;
 use super::tasks::Poll;
 use crate::first_boot::Invitation;
 use crate::providers::ProviderError::Transient;
-use crate::providers::{Result, is_routable, not_installed};
-use crate::vm::Vm;
+use crate::providers::{Guest, Result, Whereabouts, not_installed};
+use crate::vm::{Addressing, Vm};
 
 impl Proxmox {
-    /// Only the VM's own NICs count, so that Docker's bridge is never taken for its address.
+    pub(super) async fn list_guests(&self) -> Result<Vec<Guest>> {
+        self.privileges().await?;
+        let mut listing = self.listing().await?;
+        // The cluster's listing is ten seconds old, and a node's own is not.
+        for (node, _) in listing.inventory().nodes.iter().filter(|(_, free)| free.is_some()) {
+            for mut live in self.client.get_list(format!("nodes/{node}/qemu")).await.unwrap_or_default() {
+                let entry = number(&live["vmid"]).and_then(|vmid| listing.guests.get_mut(&vmid)?.as_object_mut());
+                entry.zip(live.as_object_mut()).into_iter().for_each(|(entry, live)| entry.append(live));
+            }
+        }
+        let guest = |(vmid, entry): (u32, Value)| Guest {
+            name: text(&entry["name"]).unwrap_or_else(|| format!("vm-{vmid}")),
+            vmid: Some(vmid),
+            uuid: None,
+            node: text(&entry["node"]).unwrap_or_default(),
+            running: entry["status"] == "running",
+            tags: text(&entry["tags"])
+                .iter()
+                .flat_map(|tags| tags.split_terminator(';'))
+                .map(str::to_lowercase)
+                .collect(),
+        };
+        let is_vm = |(_, entry): &(u32, Value)| entry["type"] == "qemu" && number(&entry["template"]) != Some(1);
+        Ok(listing.guests.into_iter().filter(is_vm).map(guest).collect())
+    }
+
+    pub(super) async fn find_guest(&self, guest: &Guest) -> Result<Whereabouts> {
+        let located = self.read(&guest.node, guest.vmid.unwrap_or_default(), None).await?;
+        let asked = if guest.running { self.addresses_of(&located).await.unwrap_or_default() } else { Vec::new() };
+        let given = || located.config.settings().addressing.into_values().filter_map(Addressing::address).collect();
+        let user = located.config.get("ciuser").map(String::from);
+        Ok(Whereabouts { addresses: if asked.is_empty() { given() } else { asked }, user })
+    }
+
     pub(super) async fn guest_addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {
-        let located = self.ours(&mut vm.clone()).await?;
+        self.addresses_of(&self.ours(&mut vm.clone()).await?).await
+    }
+
+    /// Only the VM's own NICs count, so that Docker's bridge is never taken for its address.
+    async fn addresses_of(&self, located: &Located) -> Result<Vec<IpAddr>> {
         let answer = match self.client.get(&format!("{}/agent/network-get-interfaces", located.path)).await {
             Err(refusal) if refusal.error.to_string().contains("guest agent is not running") => {
                 return Err(Transient("its guest agent is not running".into()));

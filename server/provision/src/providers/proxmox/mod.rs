@@ -25,7 +25,7 @@ pub use self::client::Roots;
 pub use self::configure::check_option;
 pub use self::login::Login;
 pub use self::token::ApiToken;
-use super::{Examination, OwnNetwork, Provider, Result, SshKey, StepInput};
+use super::{Examination, Guest, OwnNetwork, Provider, Result, SshKey, StepInput, Whereabouts};
 use crate::fleet::ProxmoxSite;
 use crate::plan::{Settings, Stranger, Survey};
 use crate::vm::{FleetId, Step, Vm, VmSpec};
@@ -79,6 +79,14 @@ impl Provider for Proxmox {
 
     async fn addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {
         self.guest_addresses(vm).await
+    }
+
+    async fn guests(&self) -> Result<Vec<Guest>> {
+        self.list_guests().await
+    }
+
+    async fn whereabouts(&self, guest: &Guest) -> Result<Whereabouts> {
+        self.find_guest(guest).await
     }
 
     async fn networks(&self, wanted: &[OwnNetwork], create: bool) -> Result<Vec<String>> {

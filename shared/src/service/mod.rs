@@ -1,27 +1,21 @@
 //! A service in the catalog, and the rules that keep one machine's entry from spoiling discovery for all.
 
+mod report;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::report::ServiceReport;
 use crate::address::HostPort;
+use crate::check::Check;
 use crate::names::{NAME_RULE, is_name};
 use crate::state::scalar_text;
 use crate::text::did_you_mean;
 use crate::units::{parse_duration, show_duration};
 use crate::{JsonMap, limits};
-
-/// Everything that an agent has registered.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct ServiceReport {
-    /// Rises with each change, so that the server can tell which of two reports is the later.
-    pub sequence: u64,
-    pub services: Vec<Service>,
-    /// What is wrong with files in `services.d`.
-    pub problems: Vec<String>,
-}
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -79,12 +73,20 @@ impl Service {
         Ok(service)
     }
 
-    /// The service that a `catalog.registered` state declares. It is scraped unless it says otherwise.
-    pub fn from_state(name: &str, arguments: &JsonMap) -> Result<Self, FieldError> {
-        let mut fields = JsonMap::from_iter([("name".into(), name.into()), ("scrape".into(), true.into())]);
+    /// The service that a `catalog.registered` state declares, with its checks.
+    pub fn from_state(name: &str, arguments: &JsonMap) -> Result<(Self, Vec<Check>), FieldError> {
+        let mut fields = JsonMap::from_iter([("name".into(), name.into())]);
         let given = arguments.iter().filter(|(key, value)| FIELDS.contains(&key.as_str()) && !value.is_null());
         fields.extend(given.map(|(key, value)| (key.clone(), value.clone())));
-        let service = Self::from_fields(&fields)?;
+        let service = Self::declared(&fields)?;
+        let checks = Check::all_in(arguments, Some(&service)).into_iter().collect::<Result<_, _>>()?;
+        Ok((service, checks))
+    }
+
+    /// A service of a state or of the fleet file, which is scraped unless it says otherwise.
+    pub fn declared(fields: &JsonMap) -> Result<Self, FieldError> {
+        let mut service = Self::from_fields(fields)?;
+        service.scrape.get_or_insert(true);
         if service.is_scraped() && service.port.is_none() {
             let message = "a scraped service needs one; set `scrape: False` if it has no metrics".into();
             return Err(FieldError { field: "port".into(), message });
@@ -106,7 +108,7 @@ impl Service {
     }
 
     /// Checks a service that came over the wire by the rules that a well-behaved agent has applied already.
-    pub fn checked(&self) -> Result<Self, FieldError> {
+    fn checked(&self) -> Result<Self, FieldError> {
         match serde_json::to_value(self) {
             Ok(Value::Object(fields)) => Self::from_fields(&fields),
             _ => Self::from_fields(&JsonMap::new()),
@@ -131,6 +133,7 @@ impl Service {
 
     fn set(&mut self, field: &str, value: &Value) -> Result<(), String> {
         match field {
+            "name" if value == "fleetd" => return Err("that is the job of the server itself; choose another".into()),
             "name" => self.name = checked(value, is_name, NAME_RULE)?,
             "id" => self.id = text(value)?,
             "port" => {
@@ -146,10 +149,7 @@ impl Service {
                 let tags = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
                 self.tags = tags.iter().map(text).collect::<Result<_, _>>()?;
             }
-            "meta" => {
-                let is_key = |key: &str| is_label(&format!("_{}", key.replace('-', "_")));
-                self.meta = pairs(value, is_key, "use letters, digits, `_` and `-`")?;
-            }
+            "meta" => self.meta = meta(value)?,
             "path" => self.path = Some(checked(value, |path| path.starts_with('/'), "start it with `/`")?),
             "scheme" => self.scheme = Some(checked(value, |s| s == "http" || s == "https", "use http or https")?),
             "interval" => self.interval = Some(duration(value)?),
@@ -167,7 +167,11 @@ impl Service {
     }
 }
 
-fn text(value: &Value) -> Result<String, String> {
+pub fn meta(value: &Value) -> Result<BTreeMap<String, String>, String> {
+    pairs(value, |key| is_label(&format!("_{}", key.replace('-', "_"))), "use letters, digits, `_` and `-`")
+}
+
+pub(crate) fn text(value: &Value) -> Result<String, String> {
     scalar_text(value)
         .filter(|text| !text.contains(char::is_control))
         .ok_or_else(|| "it must be one line of text".into())
@@ -220,6 +224,7 @@ mod tests {
             json!({"params": {"a b": "x"}}),
             json!({"address": "http://x"}),
             json!({"port": 70000}),
+            json!({"name": "fleetd"}),
             json!({"interval": "0s"}),
             json!({"tags": ["a\nb"]}),
             json!({"meta": {"a": "x".repeat(limits::SERVICE)}}),

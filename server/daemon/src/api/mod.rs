@@ -1,8 +1,11 @@
 //! The JSON of the HTTP API. The routes are in `http/`.
 
+mod catalog;
+
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
+use fleetd_provision::fleet::Playbook;
 use fleetd_provision::plan::{Settings, Stranger, VmPlan, Wishes};
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
@@ -11,11 +14,12 @@ use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::job::{Batch, JobId, Stream};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::secret::Secret;
-use fleetd_shared::service::Service;
 use fleetd_shared::state::{Call, StateResult};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+pub use self::catalog::{Inventory, InventoryHost, Liveness, Maintenance, MaintenanceRequest, Member, TargetGroup};
 
 pub const SUDO_USER_HEADER: &str = "fleetd-sudo-user";
 
@@ -156,7 +160,7 @@ pub struct TokenRequest {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// May read /sd
+    /// May read /sd, /metrics and Consul's API
     Discovery,
 }
 
@@ -197,11 +201,19 @@ pub struct NetworkPlan {
     pub name: String,
 }
 
+/// A playbook that has not run on a machine as it is now.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PlaybookPlan {
+    pub id: NodeId,
+    pub playbook: Playbook,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub machines: Vec<NodeId>,
     pub vms: Vec<VmPlan>,
     pub networks: Vec<NetworkPlan>,
+    pub playbooks: Vec<PlaybookPlan>,
     /// Whether a site is left out, for a reason that is among the warnings.
     pub left_out: bool,
     /// The dry run of each machine whose key is accepted.
@@ -448,15 +460,6 @@ pub enum Stage {
     Destroying,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Liveness {
-    Alive,
-    Failed,
-    /// Its agent was stopped in good order.
-    Left,
-}
-
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RunSummary {
     pub revision: u64,
@@ -478,24 +481,6 @@ pub struct Drift {
     pub ids: Vec<String>,
     /// Whether the check also put them right.
     pub enforced: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Member {
-    pub id: NodeId,
-    pub address: IpAddr,
-    pub status: Liveness,
-    pub version: String,
-    pub site: Option<String>,
-    pub tags: Vec<String>,
-    pub services: Vec<Service>,
-}
-
-/// One group of Prometheus's http_sd.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct TargetGroup {
-    pub targets: [String; 1],
-    pub labels: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

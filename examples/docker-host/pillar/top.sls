@@ -1,0 +1,3 @@
+base:
+  docker-01:
+    - stack

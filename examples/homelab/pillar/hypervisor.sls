@@ -1,0 +1,3 @@
+fleetd:
+  pve_exporter:
+    token: {{ secret('pve-exporter-token') | json }}

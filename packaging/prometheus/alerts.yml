@@ -1,0 +1,72 @@
+# Alerts for a fleet. They expect one job on /sd, and one named `fleetd` on the server's /metrics.
+# Each takes only the server's own series, and only the labels that it needs, so that no exporter can forge or break one.
+groups:
+  - name: fleetd
+    rules:
+      - alert: FleetdServerDown
+        expr: up{job="fleetd"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The fleetd server at {{ $labels.instance }} does not answer, so discovery is frozen.
+
+      - alert: FleetdTargetDown
+        expr: |
+          min by (node, job, instance) (up{node!=""}) == 0
+            unless on (node) fleetd_node_maintenance{job="fleetd"}
+            unless on (node, job) label_replace(fleetd_service_maintenance{job="fleetd"}, "job", "$1", "service", "(.+)")
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }} on {{ $labels.node }} cannot be scraped."
+
+      - alert: FleetdAgentDown
+        expr: fleetd_node_up{job="fleetd"} == 0 unless on (node) fleetd_node_maintenance{job="fleetd"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent of {{ $labels.node }} is not linked, so its states are not applied.
+
+      - alert: FleetdCheckCritical
+        expr: |
+          fleetd_check_status{job="fleetd"} == 2
+            unless on (node) fleetd_node_maintenance{job="fleetd"}
+            unless on (node, service) fleetd_service_maintenance{job="fleetd"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The check {{ $labels.check }} on {{ $labels.node }} is critical.
+
+      - alert: FleetdRunFailed
+        expr: fleetd_node_last_run_success{job="fleetd"} == 0 unless on (node) fleetd_node_maintenance{job="fleetd"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The last run on {{ $labels.node }} failed; see `fleetd status {{ $labels.node }}`.
+
+      - alert: FleetdDrift
+        expr: fleetd_node_drifted_states{job="fleetd"} > 0 unless on (node) fleetd_node_maintenance{job="fleetd"}
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} states on {{ $labels.node }} are not as declared."
+
+      - alert: FleetdKeysPending
+        expr: fleetd_keys{job="fleetd", state="pending"} > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} keys are waiting; see `fleetd-key list`."
+
+      - alert: FleetdVmOperationFailed
+        expr: fleetd_vms{job="fleetd", state="failed"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} VMs on {{ $labels.site }} have an unfinished operation; see `fleetd status`."
+
+      - alert: FleetdStoreFailing
+        expr: increase(fleetd_store_write_failures_total{job="fleetd"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The fleetd server cannot write to its store; check its disk.

@@ -1,0 +1,103 @@
+//! What the API says about members, their health, and the VMs of a site.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use fleetd_shared::JsonMap;
+use fleetd_shared::check::{CheckResult, Health};
+use fleetd_shared::names::NodeId;
+use fleetd_shared::service::Service;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Liveness {
+    Alive,
+    Failed,
+    /// Its agent was stopped in good order.
+    Left,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub id: NodeId,
+    /// A name only for a machine with no agent, whose services say where it is.
+    pub address: String,
+    /// `None` for a machine with no agent.
+    pub status: Option<Liveness>,
+    pub version: String,
+    pub site: Option<String>,
+    pub hypervisor: Option<String>,
+    pub vmid: Option<u32>,
+    pub tags: Vec<String>,
+    pub meta: BTreeMap<String, String>,
+    pub services: Vec<Service>,
+    /// With the server's own, for the link and for maintenance.
+    pub checks: Vec<CheckResult>,
+}
+
+impl Member {
+    /// The machine's own checks, and those of this service.
+    pub fn checks_of(&self, service: Option<&Service>) -> impl Iterator<Item = &CheckResult> {
+        let id = service.map(|service| &service.id);
+        self.checks.iter().filter(move |check| check.service.is_none() || check.service.as_ref() == id)
+    }
+
+    pub fn health_of(&self, service: Option<&Service>) -> Health {
+        self.checks_of(service).map(|check| check.status).max().unwrap_or(Health::Passing)
+    }
+}
+
+/// One group of Prometheus's http_sd.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TargetGroup {
+    pub targets: [String; 1],
+    pub labels: BTreeMap<String, String>,
+}
+
+/// Without `reason`, this ends maintenance.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MaintenanceRequest {
+    pub target: String,
+    /// A service's name or id.
+    pub service: Option<String>,
+    pub reason: Option<String>,
+    pub duration_ms: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Maintenance {
+    pub id: NodeId,
+    /// A service's id, or `None` for the whole machine.
+    pub service: Option<String>,
+    pub reason: String,
+    pub author: String,
+    pub since: Timestamp,
+    pub until: Option<Timestamp>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Inventory {
+    pub hosts: Vec<InventoryHost>,
+    /// Why some VMs or addresses are missing.
+    pub warnings: Vec<String>,
+}
+
+/// A machine of the fleet, or a VM that someone made by hand.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct InventoryHost {
+    pub name: String,
+    pub managed: bool,
+    pub address: Option<IpAddr>,
+    pub user: Option<String>,
+    pub site: Option<String>,
+    pub hypervisor: Option<String>,
+    pub vmid: Option<u32>,
+    /// Set for a VM that fleetd made. A rebuild changes it.
+    pub instance: Option<String>,
+    /// As its hypervisor says.
+    pub running: Option<bool>,
+    pub tags: BTreeSet<String>,
+    pub grains: JsonMap,
+}

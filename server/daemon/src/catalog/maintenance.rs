@@ -1,0 +1,103 @@
+//! Machines and services that someone is working on. They stay listed, and the shipped alerts leave them alone.
+
+use fleetd_shared::check::{CheckResult, Health};
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::{abridge, did_you_mean};
+use fleetd_store::Record;
+use futures_util::future::try_join_all;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::View;
+use crate::api::{Maintenance, MaintenanceRequest, Member};
+use crate::error::{Error, Result};
+use crate::server::Server;
+
+const REASON_LENGTH: usize = 500;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Windows(Vec<Maintenance>);
+
+impl Record for Windows {
+    type Key = NodeId;
+    const TABLE: &'static str = "maintenance";
+}
+
+impl Windows {
+    /// They take the machine's present name.
+    fn open(&self, id: &NodeId) -> Vec<Maintenance> {
+        let open = self.0.iter().filter(|window| window.until.is_none_or(|until| until > Timestamp::now()));
+        open.map(|window| Maintenance { id: id.clone(), ..window.clone() }).collect()
+    }
+}
+
+pub(crate) fn list(server: &Server) -> Vec<Maintenance> {
+    server.maintenance.all().iter().flat_map(|(id, windows)| windows.open(id)).collect()
+}
+
+/// Under the ids that Consul gives them. Nobody wants an alert about a VM that they had fleetd switch off.
+pub(super) fn checks(server: &Server, id: &NodeId, is_switched_off: bool) -> Vec<CheckResult> {
+    let windows = server.maintenance.get(id).map(|windows| windows.open(id)).unwrap_or_default();
+    let mut reasons: Vec<_> = windows.into_iter().map(|window| (window.service, window.reason)).collect();
+    if is_switched_off && reasons.iter().all(|(service, _)| service.is_some()) {
+        reasons.push((None, "fleetd switched it off".into()));
+    }
+    let check = |(service, reason): (Option<String>, String)| CheckResult {
+        id: service.as_ref().map_or("_node_maintenance".into(), |id| format!("_service_maintenance:{id}")),
+        name: "Maintenance".into(),
+        service,
+        kind: "maintenance".into(),
+        notes: reason,
+        status: Health::Maintenance,
+        output: String::new(),
+    };
+    reasons.into_iter().map(check).collect()
+}
+
+/// Gives the windows that it opened, or else those that it closed.
+pub(crate) async fn change(server: &Server, request: MaintenanceRequest, author: &str) -> Result<Vec<Maintenance>> {
+    let MaintenanceRequest { target, service, reason, duration_ms } = request;
+    let view = View::now(server).await;
+    let mut known = server.known_ids(server.revisions.for_fleet().as_deref());
+    known.extend(view.members.iter().map(|member| member.id.clone()));
+    known.extend(server.maintenance.all().into_iter().map(|(id, _)| id));
+    let ids = server.select(known, &server.parse_target(&target, None)?, None);
+    if ids.is_empty() {
+        return Err(Error::Invalid(format!("no machine matches `{target}`; see `fleetd status`")));
+    }
+    let matched: Vec<&Member> = view.members.iter().filter(|member| ids.binary_search(&member.id).is_ok()).collect();
+    let meant = |id: &NodeId| -> Vec<Option<String>> {
+        let Some(wanted) = &service else { return vec![None] };
+        let member = matched.binary_search_by_key(&id, |member| &member.id).ok().map(|index| matched[index]);
+        let its = member.into_iter().flat_map(|member| &member.services);
+        its.filter(|its| its.id == *wanted || its.name == *wanted).map(|its| Some(its.id.clone())).collect()
+    };
+    if let (Some(wanted), Some(_)) = (&service, &reason)
+        && ids.iter().all(|id| meant(id).is_empty())
+    {
+        let hint = did_you_mean(wanted, matched.iter().flat_map(|member| &member.services).map(|its| &its.name));
+        return Err(Error::Invalid(format!("no machine that matches has a service `{wanted}`; {hint}")));
+    }
+
+    let since = Timestamp::now();
+    let until = duration_ms.and_then(|ms| since.checked_add(std::time::Duration::from_millis(ms)).ok());
+    let edit = |id: &NodeId, slot: &mut Option<Windows>| {
+        let (meant, mut windows) = (meant(id), slot.take().unwrap_or_default().open(id));
+        let ends_all = reason.is_none() && service.is_none();
+        let is_meant =
+            |window: &mut Maintenance| ends_all || meant.contains(&window.service) || window.service == service;
+        let mut changed: Vec<Maintenance> = windows.extract_if(.., is_meant).collect();
+        if let Some(reason) = &reason {
+            let (reason, author) = (abridge(reason, REASON_LENGTH).into_owned(), author.to_owned());
+            let window = Maintenance { id: id.clone(), service: None, reason, author, since, until };
+            changed = meant.into_iter().map(|service| Maintenance { service, ..window.clone() }).collect();
+            windows.extend(changed.iter().cloned());
+        }
+        *slot = (!windows.is_empty()).then_some(Windows(windows));
+        changed
+    };
+    let edit = &edit;
+    let changed = try_join_all(ids.iter().map(|id| server.maintenance.update(id, move |slot| edit(id, slot)))).await?;
+    log::info!("{author}: {} maintenance of {target}", if reason.is_some() { "begin" } else { "end" });
+    Ok(changed.concat())
+}

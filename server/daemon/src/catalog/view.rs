@@ -1,0 +1,58 @@
+//! The catalog as it was last worked out, shared by all who ask, with an index to wait on.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
+
+use crate::api::Member;
+use crate::server::Server;
+
+/// Time alone ends maintenance, and the grace after a restart.
+const LIFE: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub(crate) struct View {
+    /// Rises with each change. It starts from the clock, so that it also rises across a restart.
+    pub index: u64,
+    pub members: Arc<Vec<Member>>,
+    version: u64,
+    made: Instant,
+    cost: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Views(Mutex<Option<View>>);
+
+impl View {
+    pub async fn now(server: &Server) -> Self {
+        let mut last = server.views.0.lock().await;
+        let (version, made) = (*server.changes.borrow(), Instant::now());
+        if let Some(view) = last.as_ref().filter(|view| view.version == version && view.made.elapsed() < LIFE) {
+            return view.clone();
+        }
+        let members = Arc::new(super::members(server));
+        let index = match &*last {
+            Some(last) => last.index + u64::from(last.members != members),
+            None => Timestamp::now().as_millisecond().max(1).cast_unsigned(),
+        };
+        last.insert(Self { index, members, version, made, cost: made.elapsed() }).clone()
+    }
+
+    /// The first view whose index is not `seen`, or the present one once `patience` is over.
+    pub async fn after(server: &Server, seen: u64, patience: Duration) -> Self {
+        let (mut changes, started) = (server.changes.subscribe(), Instant::now());
+        loop {
+            changes.mark_unchanged();
+            let (view, left) = (Self::now(server).await, patience.saturating_sub(started.elapsed()));
+            if view.index != seen || left.is_zero() {
+                return view;
+            }
+            // However busy the fleet is, those who wait take a fifth of a core at most.
+            sleep(view.cost * 4).await;
+            let _ = timeout(left.min(LIFE.max(view.cost * 100)), changes.changed()).await;
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! What an agent says about its services, and how much of that the server takes.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::de::{IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::json;
+
+use super::Service;
+use crate::check::{CheckResult, Health, has_room, is_reserved};
+use crate::limits;
+use crate::text::abridge;
+
+const LINE: usize = 500;
+
+/// Everything that an agent has registered.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServiceReport {
+    /// Rises with each change, so that the server can tell which of two reports is the later.
+    pub sequence: u64,
+    #[serde(deserialize_with = "first_few")]
+    pub services: Vec<Service>,
+    #[serde(deserialize_with = "first_few")]
+    pub checks: Vec<CheckResult>,
+    /// Each interface's lasting addresses, the primary one first, without loopback and containers' bridges.
+    pub addresses: Vec<(String, IpAddr)>,
+    /// The `node_meta` of a Consul agent's configuration.
+    pub meta: BTreeMap<String, String>,
+    /// What is wrong with files in `services.d`.
+    pub problems: Vec<String>,
+}
+
+impl ServiceReport {
+    /// An agent keeps these rules itself, but it may be hostile.
+    pub fn within_rules(self) -> Self {
+        let Self { sequence, services: claimed, checks: mut results, mut addresses, meta, problems: said } = self;
+        let (mut services, mut problems) = (Vec::<Service>::new(), Vec::new());
+        if claimed.len() > limits::SERVICES {
+            problems.push(format!("the services past the limit of {} are refused", limits::SERVICES));
+        }
+        for service in claimed.iter().take(limits::SERVICES) {
+            match service.checked() {
+                Ok(service) if services.iter().any(|known| known.id == service.id) => {}
+                Ok(service) => services.push(service),
+                Err(error) => problems.push(format!("the service {} is refused: {error}", service.id)),
+            }
+        }
+        let cut = |text: &mut String, length| {
+            *text = abridge(text, length).replace(|c: char| c.is_control() && c != '\n', " ")
+        };
+        let mut checks: Vec<CheckResult> = Vec::new();
+        results.truncate(limits::CHECKS);
+        for mut check in results {
+            for text in [&mut check.id, &mut check.name, &mut check.kind, &mut check.notes] {
+                cut(text, LINE);
+            }
+            cut(&mut check.output, limits::CHECK_OUTPUT);
+            check.status = check.status.min(Health::Critical);
+            let has_service = check.service.iter().all(|id| services.iter().any(|service| service.id == *id));
+            if has_service
+                && has_room(&check, checks.iter())
+                && !is_reserved(&check.id)
+                && checks.iter().all(|known| known.id != check.id)
+            {
+                checks.push(check);
+            }
+        }
+        addresses.truncate(limits::ADDRESSES);
+        addresses.retain(|(interface, _)| interface.len() <= LINE);
+        let is_fit = |(key, value): &(String, String)| {
+            key.len().max(value.len()) <= LINE && super::meta(&json!({key: value})).is_ok()
+        };
+        let meta = meta.into_iter().take(limits::ADDRESSES).filter(is_fit).collect();
+        problems.extend(said);
+        problems.truncate(limits::SERVICES);
+        problems.iter_mut().for_each(|problem| cut(problem, LINE));
+        Self { sequence, services, checks, addresses, meta, problems }
+    }
+}
+
+/// Keeps one more than any limit allows. A message full of empty items would take a hundred times its size in memory.
+fn first_few<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
+    struct FirstFew<T>(Vec<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for FirstFew<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("a list")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Vec<T>, A::Error> {
+            while self.0.len() <= limits::SERVICES.max(limits::CHECKS) {
+                let Some(item) = items.next_element()? else { return Ok(self.0) };
+                self.0.push(item);
+            }
+            while items.next_element::<IgnoredAny>()?.is_some() {}
+            Ok(self.0)
+        }
+    }
+
+    list.deserialize_seq(FirstFew(Vec::new()))
+}
