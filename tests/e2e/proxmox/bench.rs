@@ -1,4 +1,4 @@
-//! Benchmarks, for docs/performance.md: `cargo test --release --test e2e proxmox::bench -- --ignored --nocapture --test-threads 1`.
+//! Benchmarks for docs/performance.md, which says how to run them.
 
 use std::time::{Duration, Instant};
 
