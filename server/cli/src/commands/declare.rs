@@ -139,7 +139,7 @@ fn assignment(text: &str) -> Result<(Vec<String>, Node)> {
     })?;
     let source = Source::new(format!("the value of {field}"), typed);
     let value = yaml::parse_with_references(&source)?;
-    // YAML would silently drop the rest of `#fff` or `issue #4`.
+    // YAML would silently drop the rest of `#fff` or `rack #4`.
     if matches!(value.kind, Kind::Plain(_)) && typed.split_whitespace().any(|word| word.starts_with('#')) {
         let comment = source.line(1).error("YAML takes this `#` for the start of a comment");
         return Err(comment.hint(format!("put the value in quotes, like '{field}=\"…\"'")).into());

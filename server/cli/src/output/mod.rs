@@ -9,7 +9,7 @@ pub mod stages;
 use std::io::{Write, stderr, stdout};
 
 use fleetd_shared::diagnostic::Diagnostic;
-use fleetd_shared::text::printable;
+use fleetd_shared::text::{json_name, printable};
 use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -66,9 +66,9 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect()
 }
 
-/// The name that a plain enum has in JSON.
+/// A plain enum's name, for people.
 pub fn word(value: &impl Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|value| Some(value.as_str()?.replace('_', " "))).unwrap_or_default()
+    json_name(value).replace('_', " ")
 }
 
 pub fn ago(time: jiff::Timestamp) -> String {

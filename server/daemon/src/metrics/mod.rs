@@ -5,7 +5,7 @@ mod page;
 use std::collections::BTreeMap;
 
 use fleetd_shared::check::{Health, is_reserved};
-use serde::Serialize;
+use fleetd_shared::text::json_name;
 
 use self::page::Page;
 use crate::api::{KeyState, Liveness, Member};
@@ -52,21 +52,16 @@ pub(crate) async fn text(server: &Server) -> String {
     page.text
 }
 
-/// The name that a plain enum has in JSON.
-fn word(value: impl Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
-}
-
 fn fleet(page: &mut Page, server: &Server, members: &[Member]) {
     page.family("members", "Machines with an agent.");
     for status in [Liveness::Alive, Liveness::Failed, Liveness::Left] {
-        page.sample(&[("status", &word(status))], members.iter().filter(|it| it.status == Some(status)).count());
+        page.sample(&[("status", &json_name(status))], members.iter().filter(|it| it.status == Some(status)).count());
     }
     page.family("keys", "Agents' keys.");
     let keys = server.keys.all();
     for state in [KeyState::Accepted, KeyState::Pending, KeyState::Denied, KeyState::Rejected, KeyState::Revoked] {
         let count = keys.iter().flat_map(|(_, enrolment)| &enrolment.keys).filter(|key| key.state == state).count();
-        page.sample(&[("state", &word(state))], count);
+        page.sample(&[("state", &json_name(state))], count);
     }
     page.family("node_info", "Where each member is, for joining with its own series.");
     for Member { id, site, hypervisor, vmid, version, .. } in members {
@@ -121,7 +116,7 @@ fn work(page: &mut Page, server: &Server) {
     let result = |succeeded: bool| if succeeded { "success" } else { "failure" };
     page.family("vm_operations_total", "VM operations that have ended.");
     for ((operation, succeeded), count) in server.operator.ended() {
-        page.sample(&[("operation", &word(operation)), ("result", result(succeeded))], count);
+        page.sample(&[("operation", &json_name(operation)), ("result", result(succeeded))], count);
     }
 
     let jobs = server.jobs.counts();

@@ -83,7 +83,7 @@ impl Proxmox {
             ("Sys.AccessNetwork", "downloading images", has_images),
             ("Pool.Audit Pool.Allocate", "`pool`", vms.iter().any(|vm| vm.pool.is_some())),
             ("SDN.Audit SDN.Allocate", "creating networks", !networks.is_empty()),
-            (guest_agent, "`vm address` and `import --agent`", false),
+            (guest_agent, "guests' own addresses, and `import --agent`", false),
         ]
     }
 
