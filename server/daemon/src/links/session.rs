@@ -162,8 +162,9 @@ impl Session {
             Facts { address: self.address.to_canonical(), version: self.version.clone(), grains, report, left: false };
         server.facts.update(&link.id, |slot| is_accepted(server, link).then(|| *slot = Some(facts))).await?;
         *link.services_seen.lock().await = sequence;
-        vms::called_home(server, &link.id).await?;
+        // In this order, an operation that ends just now either sees the link, or has ended before the call home.
         link.ready.store(true, SeqCst);
+        vms::called_home(server, &link.id).await?;
         fleetd_shared::sync::lock(&server.links.seen).insert(link.id.clone());
         fleetd_shared::sync::lock(&server.links.expected).remove(&link.id);
         link.converge.notify_one();

@@ -152,8 +152,8 @@ async fn advance(server: &Server, vm: Vm, taken: &Progress, next: Option<Progres
             return Ok(server.vms.remove(&id).await?);
         }
     }
-    let is_linked = server.links.ready(&id).is_some();
     let update = |record: &mut VmRecord| {
+        let is_linked = server.links.ready(&id).is_some();
         // An apply may have recorded a new spec while it was being tidied.
         record.vm = Vm { spec: record.vm.spec.clone(), ..vm };
         record.prepared |= is_done && matches!(taken.step, Step::Prepare | Step::Mark);
