@@ -18,13 +18,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Result;
-use fleetd_shared::identity::Identity;
-use fleetd_shared::{fs, logging, process, quic};
+use fleetd_shared::address::DEFAULT_PORT;
+use fleetd_shared::wire::Bearings;
+use fleetd_shared::{fs, logging, process};
 
 use self::config::Config;
 pub use self::config::{DEFAULT_CONFIG_DIR, DEFAULT_DATA_DIR, Flags, default_id};
 use self::host::Host;
-use self::link::{Journal, Link};
+use self::link::{Credentials, Journal, Link};
 pub use self::machine::{LocalMachine, Machine, Turn};
 
 /// Runs an agent until it is told to stop. With `scratch_root`, that folder stands for the machine's `/`.
@@ -50,8 +51,9 @@ pub fn main(flags: Flags, scratch_root: Option<PathBuf>) -> ExitCode {
 async fn run(config: Config, scratch_root: Option<PathBuf>) -> Result<()> {
     let stop = process::stop_signal()?;
     fs::create_private_dir(&config.data_dir)?;
-    let identity = Identity::load_or_create(&config.data_dir.join("agent.key"))?;
-    log::info!("agent {} has the key {}", config.id, identity.fingerprint());
+    let servers = config.servers.iter().map(|server| server.or_port(DEFAULT_PORT)).collect();
+    let credentials = Arc::new(Credentials::load(&config.data_dir, Bearings { key: config.server_key, servers })?);
+    log::info!("agent {} has the key {}", config.id, credentials.identity().fingerprint());
 
     let journal = Arc::new(Journal::open(config.data_dir.join("jobs")));
     let host = Host { scratch_root, config_dir: config.config_dir, data_dir: config.data_dir };
@@ -64,9 +66,6 @@ async fn run(config: Config, scratch_root: Option<PathBuf>) -> Result<()> {
     tokio::spawn(machine.clone().watch_services());
     tokio::spawn(machine.clone().fall_back_after(config.offline_after));
 
-    let tls = quic::client(&identity, config.server_key)?;
-    Link { id: config.id, servers: config.servers, token: config.token, tls, shared_endpoint: None, machine, journal }
-        .run(stop)
-        .await;
+    Link { id: config.id, credentials, token: config.token, shared_endpoint: None, machine, journal }.run(stop).await;
     Ok(())
 }

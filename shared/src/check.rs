@@ -30,6 +30,7 @@ const LACKING: &str = "ttl grpc grpc_use_tls h2ping h2ping_use_tls udp docker_co
 
 /// From the best to the worst. Only the server says `Maintenance`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Health {
     Passing,
@@ -53,6 +54,7 @@ impl Health {
 
 /// A check, and what it found when its status last changed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct CheckResult {
     pub id: String,

@@ -56,6 +56,7 @@ crate::serde_as_text!(Digest);
 
 /// What identifies a file's bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Content {
     pub digest: Digest,
     pub size: u64,

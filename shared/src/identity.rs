@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rcgen::{CertificateParams, KeyPair, PKCS_ED25519};
@@ -10,6 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use rustls::server::ParsedCertificate;
 
 use crate::digest::{Digest, hex};
+use crate::secret::Secret;
 
 /// The SHA-256 of a SubjectPublicKeyInfo.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,30 +45,39 @@ impl fmt::Display for Fingerprint {
 
 crate::serde_as_text!(Fingerprint);
 
+#[derive(Clone)]
 pub struct Identity {
     certificate: CertificateDer<'static>,
-    key: PrivatePkcs8KeyDer<'static>,
+    key: Arc<KeyPair>,
     fingerprint: Fingerprint,
 }
 
 impl Identity {
     pub fn generate() -> Self {
-        Self::from_key(&generate_key()).expect("a fresh key can sign its certificate")
+        let key = KeyPair::generate_for(&PKCS_ED25519).expect("ring supports Ed25519");
+        Self::from_key(key).expect("a fresh key can sign its certificate")
     }
 
     /// Only the key is stored: the certificate is a wrapper that TLS needs, and is made again at each start.
     pub fn load_or_create(path: &Path) -> Result<Self> {
-        let pem = crate::fs::read_or_create(path, || generate_key().serialize_pem().into_bytes())?;
-        let key = KeyPair::from_pem(&String::from_utf8_lossy(&pem)).with_context(|| {
+        let pem = crate::fs::read_or_create(path, || Self::generate().pem().expose().into())?;
+        Self::from_pem(&String::from_utf8_lossy(&pem)).with_context(|| {
             format!("{} is not a private key; restore it, or delete it to start as a new peer", path.display())
-        })?;
-        Self::from_key(&key)
+        })
     }
 
-    fn from_key(key: &KeyPair) -> Result<Self> {
-        let certificate = CertificateParams::new(["fleetd".to_owned()])?.self_signed(key)?.der().clone();
+    pub fn from_pem(pem: &str) -> Result<Self> {
+        Self::from_key(KeyPair::from_pem(pem)?)
+    }
+
+    fn from_key(key: KeyPair) -> Result<Self> {
+        let certificate = CertificateParams::new(["fleetd".to_owned()])?.self_signed(&key)?.der().clone();
         let fingerprint = Fingerprint::of_certificate(&certificate)?;
-        Ok(Self { certificate, key: key.serialize_der().into(), fingerprint })
+        Ok(Self { certificate, key: Arc::new(key), fingerprint })
+    }
+
+    pub fn pem(&self) -> Secret {
+        Secret::new(self.key.serialize_pem())
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
@@ -78,10 +89,6 @@ impl Identity {
     }
 
     pub(crate) fn private_key(&self) -> PrivateKeyDer<'static> {
-        self.key.clone_key().into()
+        PrivatePkcs8KeyDer::from(self.key.serialize_der()).into()
     }
-}
-
-fn generate_key() -> KeyPair {
-    KeyPair::generate_for(&PKCS_ED25519).expect("ring supports Ed25519")
 }

@@ -136,6 +136,16 @@ limits! {
     BLOCKING_TIME: Duration = Duration::from_secs(600) => time;
     /// A JSON request to the API
     API_REQUEST: usize = 32 * MIB => bytes;
+    /// Tokens for the API
+    TOKENS: usize = 1000 => count;
+    /// Console sessions of one token; a further one ends the oldest
+    SESSIONS: usize = 20 => count;
+    /// Life of a console session
+    SESSION_LIFE: Duration = Duration::from_secs(12 * 3600) => time;
+    /// Entries that the audit log keeps
+    AUDIT_ENTRIES: usize = 100_000 => count;
+    /// Server keys, and secrets keys, that are held during rotations
+    KEYS_HELD: usize = 8 => count;
     /// Open connections on each HTTP listener
     HTTP_CONNECTIONS: usize = 512 => count;
 }

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::crypto::rustls::{HandshakeData, QuicClientConfig, QuicServerConfig};
 use quinn::{ClientConfig, Connection, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig};
 use quinn_proto::{ConnectionId, ConnectionIdGenerator, InvalidCid};
 use ring::hmac;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 use rustls::{NamedGroup, version::TLS13};
 use socket2::{Domain, Socket, Type};
 
@@ -27,17 +29,7 @@ const UDP_BUFFER: usize = 4 << 20;
 const JOB_STREAMS: u32 = 32;
 
 /// `restart_secret` must outlive the process: with it, a restarted server resets old links at their next packet.
-pub fn server(identity: &Identity, restart_secret: &[u8], listen: SocketAddr) -> Result<Endpoint> {
-    let mut tls = rustls::ServerConfig::builder_with_provider(provider())
-        .with_protocol_versions(&[&TLS13])?
-        .with_client_cert_verifier(Verifier::new(Pin::AnyKey))
-        .with_single_cert(vec![identity.certificate()], identity.private_key())?;
-    tls.alpn_protocols = protocols();
-    // Without tickets there is no resumption and no 0-RTT, so nothing can be replayed.
-    tls.send_tls13_tickets = 0;
-    let mut server = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
-    server.transport_config(transport(1)?).max_incoming(limits::HANDSHAKES * 4);
-
+pub fn server(identities: &[Identity], restart_secret: &[u8], listen: SocketAddr) -> Result<Endpoint> {
     let derive =
         |purpose: &[u8]| hmac::Key::new(hmac::HMAC_SHA256, Digest::of([restart_secret, purpose].concat()).as_bytes());
     let mut endpoint = EndpointConfig::new(Arc::new(derive(b"reset")));
@@ -46,7 +38,47 @@ pub fn server(identity: &Identity, restart_secret: &[u8], listen: SocketAddr) ->
     endpoint.min_reset_interval(Duration::from_micros(50));
 
     let socket = bind(listen).with_context(|| format!("cannot listen on {listen} (UDP)"))?;
-    Ok(Endpoint::new(endpoint, Some(server), socket, Arc::new(TokioRuntime))?)
+    Ok(Endpoint::new(endpoint, Some(server_config(identities)?), socket, Arc::new(TokioRuntime))?)
+}
+
+/// Each agent is shown the key that it pins, if that is among these, and otherwise the first.
+pub fn server_config(identities: &[Identity]) -> Result<ServerConfig> {
+    let certified = |identity: &Identity| {
+        let key = CertifiedKey::from_der(vec![identity.certificate()], identity.private_key(), &provider());
+        key.map(|key| (server_name(identity.fingerprint()), Arc::new(key)))
+    };
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&TLS13])?
+        .with_client_cert_verifier(Verifier::new(Pin::AnyKey))
+        .with_cert_resolver(Arc::new(KeysByName(identities.iter().map(certified).collect::<Result<_, _>>()?)));
+    tls.alpn_protocols = protocols();
+    // Without tickets there is no resumption and no 0-RTT, so nothing can be replayed.
+    tls.send_tls13_tickets = 0;
+    let mut server = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
+    server.transport_config(transport(1)?).max_incoming(limits::HANDSHAKES * 4);
+    Ok(server)
+}
+
+#[derive(Debug)]
+struct KeysByName(Vec<(String, Arc<CertifiedKey>)>);
+
+impl ResolvesServerCert for KeysByName {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let asked = self.0.iter().find(|(name, _)| Some(name.as_str()) == hello.server_name());
+        asked.or(self.0.first()).map(|(_, key)| key.clone())
+    }
+}
+
+/// What an agent dials by, so that a server that has several keys knows which one to show.
+pub fn server_name(pinned: Fingerprint) -> String {
+    let digits = pinned.to_string();
+    format!("{}.{}.fleetd", &digits[..32], &digits[32..])
+}
+
+/// The key that the agent said it pins.
+pub fn pinned_key(connection: &Connection) -> Option<Fingerprint> {
+    let name = connection.handshake_data()?.downcast::<HandshakeData>().ok()?.server_name?;
+    name.strip_suffix(".fleetd")?.replace('.', "").parse().ok()
 }
 
 /// Ids that a restarted server recognises as its own, and so answers with a reset.
@@ -145,13 +177,13 @@ fn bind(address: SocketAddr) -> std::io::Result<std::net::UdpSocket> {
 
 #[cfg(test)]
 mod tests {
-    use rustls::sign::{CertifiedKey, SingleCertAndKey};
+    use rustls::sign::SingleCertAndKey;
 
     use super::*;
 
     async fn handshake(server_identity: &Identity, client: ClientConfig) -> Option<Fingerprint> {
         let loopback = "127.0.0.1:0".parse().unwrap();
-        let server = server(server_identity, b"secret", loopback).unwrap();
+        let server = server(std::slice::from_ref(server_identity), b"secret", loopback).unwrap();
         let endpoint = Endpoint::client(loopback).unwrap();
         let dialling = endpoint.connect_with(client, server.local_addr().unwrap(), "fleetd").unwrap();
         let (_dialled, accepted) = tokio::join!(dialling, async { server.accept().await.unwrap().await });

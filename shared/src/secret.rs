@@ -8,6 +8,7 @@ use crate::digest::{self, Digest};
 
 /// A token or a password. It has no `Display` and no `==`: compare digests, or `expose` it where it is used.
 #[derive(Clone, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Secret(String);
 
 impl Secret {

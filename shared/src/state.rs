@@ -96,6 +96,7 @@ impl RequisiteKind {
 
 /// What one state did, in Salt's JSON shape, with its function added.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct StateResult {
     pub name: String,
     /// `None` in a dry run that would change something.
@@ -136,6 +137,7 @@ impl StateResult {
 
 /// A call of an execution function, such as `cmd.run`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Call {
     pub function: String,
     #[serde(default)]

@@ -84,8 +84,8 @@ macro_rules! verify_signatures {
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
             match self.pin {
-                Pin::Certificate(_) => self.algorithms.supported_schemes(),
-                Pin::Key(_) | Pin::AnyKey => vec![SignatureScheme::ED25519],
+                Pin::Key(_) | Pin::Certificate(_) => self.algorithms.supported_schemes(),
+                Pin::AnyKey => vec![SignatureScheme::ED25519],
             }
         }
     };

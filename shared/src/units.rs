@@ -10,6 +10,7 @@ pub const GIB: u64 = 1 << 30;
 
 /// A number of bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Size(pub u64);
 
 impl Size {

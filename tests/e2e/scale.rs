@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use fleetd_agent::engine::Session;
 use fleetd_agent::host::Host;
-use fleetd_agent::link::Link;
+use fleetd_agent::link::{Credentials, Link};
 use fleetd_agent::{LocalMachine, Machine, Turn};
 use fleetd_daemon::api::Joining;
-use fleetd_shared::identity::Identity;
 use fleetd_shared::service::{Service, ServiceReport};
 use fleetd_shared::state::{Call, Returned, StateRun};
-use fleetd_shared::{JsonMap, quic, tls};
+use fleetd_shared::wire::Bearings;
+use fleetd_shared::{JsonMap, tls};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 use tokio::sync::watch;
@@ -70,9 +70,8 @@ async fn links(fleet: &TestFleet, count: usize) -> Vec<Link> {
         .collect();
     let link = |(index, Joining { id, servers, server_key, token, .. }): (usize, Joining)| Link {
         id,
-        servers,
+        credentials: Arc::new(Credentials::temporary(Bearings { key: server_key, servers })),
         token: Some(token),
-        tls: quic::client(&Identity::generate(), server_key).unwrap(),
         shared_endpoint: Some(sockets[index % sockets.len()].clone()),
         machine: machine.clone(),
         journal: Arc::default(),

@@ -128,7 +128,7 @@ async fn an_accepted_peer_gains_nothing_beyond_itself() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_server_with_the_wrong_key_never_gets_a_link_or_the_token() {
     let fleet = TestFleet::start();
-    let impostor = quic::server(&Identity::generate(), b"restart", ([127, 0, 0, 1], 0).into()).unwrap();
+    let impostor = quic::server(&[Identity::generate()], b"restart", ([127, 0, 0, 1], 0).into()).unwrap();
     let mut settings = fleet.agent_settings("a", Some(&fleet.token_for("a")));
     settings["server"] = json!([impostor.local_addr().unwrap(), fleet.address]);
     let agent = fleet.agent("a", settings);

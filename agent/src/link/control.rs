@@ -1,19 +1,18 @@
 //! One connection: the greeting, heartbeats, reports, and the door for jobs.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Error, Result, bail};
 use fleetd_shared::limits;
-use fleetd_shared::wire::{self, Hello, Json, MISSED_HEARTBEATS, Notice, Report};
+use fleetd_shared::wire::{self, Bearings, Hello, Json, MISSED_HEARTBEATS, Notice, Report};
 use quinn::{Connection, RecvStream, SendStream};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Journal, jobs};
-use crate::Machine;
+use super::{Link, jobs};
 
 /// What the server last said.
 #[derive(Clone, Copy)]
@@ -24,14 +23,16 @@ struct Standing {
 
 pub(super) struct Control<'a> {
     connection: &'a Connection,
-    machine: &'a Arc<dyn Machine>,
-    journal: &'a Arc<Journal>,
+    link: &'a Link,
+    /// Set until the server has been told.
+    was_displaced: &'a AtomicBool,
     standing: watch::Sender<Option<Standing>>,
+    has_new_pin: Notify,
 }
 
 impl<'a> Control<'a> {
-    pub fn new(connection: &'a Connection, machine: &'a Arc<dyn Machine>, journal: &'a Arc<Journal>) -> Self {
-        Self { connection, machine, journal, standing: watch::Sender::new(None) }
+    pub fn new(connection: &'a Connection, link: &'a Link, was_displaced: &'a AtomicBool) -> Self {
+        Self { connection, link, was_displaced, standing: watch::Sender::new(None), has_new_pin: Notify::new() }
     }
 
     /// The pace that the server set, if it answered the greeting.
@@ -58,28 +59,46 @@ impl<'a> Control<'a> {
     async fn listen(&self, mut stream: RecvStream, hello: &Hello) -> Result<Infallible> {
         let mut admitted = false;
         loop {
-            let heartbeat_ms = match wire::receive(&mut stream, limits::STRANGER_FRAME).await? {
+            let limit = if admitted { limits::SERVER_FRAME } else { limits::STRANGER_FRAME };
+            let heartbeat_ms = match wire::receive(&mut stream, limit).await? {
                 Notice::Pending { heartbeat_ms } => {
-                    self.machine.judged(false);
+                    self.link.machine.judged(false);
                     log::info!("waiting for `fleetd-key accept {}` on the server", hello.id);
                     heartbeat_ms
                 }
                 Notice::Admitted { heartbeat_ms } => {
                     log::info!("linked to {}", self.connection.remote_address());
-                    self.machine.judged(true);
+                    self.link.machine.judged(true);
                     admitted = true;
                     heartbeat_ms
                 }
                 Notice::Pace { heartbeat_ms } => heartbeat_ms,
+                Notice::Bearings(bearings) => {
+                    self.learn(bearings.open()?).await?;
+                    continue;
+                }
             };
             let heartbeat = Duration::from_millis(heartbeat_ms.max(100).into());
             self.standing.send_replace(Some(Standing { admitted, heartbeat }));
         }
     }
 
+    async fn learn(&self, bearings: Bearings) -> Result<()> {
+        let (credentials, key) = (self.link.credentials.clone(), bearings.key);
+        match spawn_blocking(move || credentials.learn(bearings)).await? {
+            Ok(true) => {
+                log::info!("the server's key is now {key}");
+                self.has_new_pin.notify_one();
+            }
+            Ok(false) => {}
+            Err(error) => log::warn!("cannot keep the server's key and addresses: {error:#}"),
+        }
+        Ok(())
+    }
+
     async fn report(&self, mut stream: SendStream) -> Result<Infallible> {
         let mut standing = self.standing.subscribe();
-        let mut services = self.machine.services();
+        let mut services = self.link.machine.services();
         let mut introduced = false;
         let mut last_report = Instant::now();
         loop {
@@ -89,11 +108,14 @@ impl<'a> Control<'a> {
             };
             let report = if admitted && !introduced {
                 introduced = true;
-                let machine = self.machine.clone();
+                let machine = self.link.machine.clone();
                 let grains = Json::new(&spawn_blocking(move || machine.grains()).await?);
                 Report::Facts { grains, services: Json::new(&*services.borrow_and_update()) }
+            } else if introduced && self.was_displaced.swap(false, SeqCst) {
+                Report::Displaced
             } else {
                 tokio::select! {
+                    () = self.has_new_pin.notified(), if introduced => Report::Pinned(self.link.credentials.bearings().key),
                     () = sleep_until(last_report + heartbeat) => Report::Heartbeat,
                     Ok(()) = services.changed(), if introduced => Report::Services(Json::new(&*services.borrow_and_update())),
                     _ = standing.changed() => continue,
@@ -119,9 +141,10 @@ impl<'a> Control<'a> {
 
     /// QUIC caps the streams that are open at once, and so the jobs.
     async fn accept_jobs(&self) -> Result<Infallible> {
+        let Link { machine, journal, credentials, .. } = self.link;
         loop {
             let (send, receive) = self.connection.accept_bi().await?;
-            tokio::spawn(jobs::serve(self.machine.clone(), self.journal.clone(), send, receive));
+            tokio::spawn(jobs::serve(machine.clone(), journal.clone(), credentials.clone(), send, receive));
         }
     }
 }

@@ -17,6 +17,7 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::Credentials;
 use super::journal::{Entry, Journal};
 use crate::Machine;
 use crate::control::Control;
@@ -25,7 +26,13 @@ use crate::engine::Session;
 /// How long one message, or one piece of a file, may take.
 const STALL_TIME: Duration = Duration::from_secs(120);
 
-pub(super) async fn serve(machine: Arc<dyn Machine>, journal: Arc<Journal>, send: SendStream, receive: RecvStream) {
+pub(super) async fn serve(
+    machine: Arc<dyn Machine>,
+    journal: Arc<Journal>,
+    credentials: Arc<Credentials>,
+    send: SendStream,
+    receive: RecvStream,
+) {
     let abandoned = send.stopped();
     let voice = Voice { send: Arc::new(Mutex::new(Some(send))), runtime: Handle::current() };
     let mut stream = JobStream { voice, receive, entry: None };
@@ -53,6 +60,14 @@ pub(super) async fn serve(machine: Arc<dyn Machine>, journal: Arc<Journal>, send
                 journal.forget(&id);
                 Ok(())
             }
+            Request::HasBegun(id) => {
+                stream.voice.say(&Reply::Begun(spawn_blocking(move || journal.has(&id)).await?)).await
+            }
+            Request::NewKey => stream.voice.say(&Reply::NewKey(credentials.prepare_key())).await,
+            Request::UseKey(key) => match spawn_blocking(move || credentials.switch_key(key)).await? {
+                Err(error) => stream.voice.say(&Reply::Failed(format!("{error:#}"))).await,
+                switched => switched,
+            },
             // A template's question is of no use once nobody waits for the answer.
             request @ Request::Call(_) => {
                 let cancelled = Arc::new(AtomicBool::new(false));

@@ -82,6 +82,11 @@ impl Journal {
         (entry, true)
     }
 
+    /// It may block.
+    pub(super) fn has(&self, id: &JobId) -> bool {
+        lock(&self.begun).contains(id)
+    }
+
     pub(super) fn forget(&self, id: &JobId) {
         lock(&self.held).retain(|(held, _)| held != id);
     }

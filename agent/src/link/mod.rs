@@ -2,25 +2,29 @@
 
 mod backoff;
 mod control;
+mod credentials;
 mod jobs;
 mod journal;
 
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use fleetd_shared::address::{self, DEFAULT_PORT, HostPort};
 use fleetd_shared::digest::random_fraction;
 use fleetd_shared::names::NodeId;
+use fleetd_shared::quic;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::wire::{Farewell, Hello};
-use quinn::{ClientConfig, Connection, Endpoint};
+use quinn::{Connection, ConnectionError, Endpoint};
 use tokio::time::{sleep, timeout};
 
 use self::backoff::Backoff;
 use self::control::Control;
+pub use self::credentials::Credentials;
 pub use self::journal::Journal;
 use crate::Machine;
 
@@ -29,10 +33,9 @@ const GOODBYE_TIME: Duration = Duration::from_millis(200);
 
 pub struct Link {
     pub id: NodeId,
-    /// Tried in turn. There must be at least one.
-    pub servers: Vec<HostPort>,
+    /// Its servers are tried in turn. There must be at least one.
+    pub credentials: Arc<Credentials>,
     pub token: Option<Secret>,
-    pub tls: ClientConfig,
     /// Lets many links share one socket. Without it, each attempt gets a new one.
     pub shared_endpoint: Option<Endpoint>,
     pub machine: Arc<dyn Machine>,
@@ -50,15 +53,26 @@ impl Link {
         let mut stop = pin!(stop);
         let mut backoff = Backoff::default();
         let mut last_complaint = String::new();
-        for server in self.servers.iter().cycle() {
+        let (mut turn, was_displaced) = (0, AtomicBool::new(false));
+        loop {
+            let servers = self.credentials.bearings().servers;
+            let Some(server) = servers.iter().cycle().nth(turn) else { return };
+            let next_turn = (turn + 1) % servers.len();
             let dialled = tokio::select! {
                 dialled = async { sleep(backoff.wait(random_fraction())).await; self.dial(server).await } => dialled,
                 () = &mut stop => return,
             };
             let complaint = match dialled {
                 Ok(Dialled { endpoint, connection, hello }) => {
-                    let control = Control::new(&connection, &self.machine, &self.journal);
+                    let control = Control::new(&connection, &self, &was_displaced);
                     let error = tokio::select! {
+                        biased;
+                        () = self.credentials.rekeyed.notified() => {
+                            log::info!("the agent now has the key {}", self.credentials.identity().fingerprint());
+                            Farewell::Broken.close(&connection);
+                            backoff = Backoff::default();
+                            continue;
+                        }
                         error = control.serve(hello) => error,
                         () = &mut stop => {
                             Farewell::Leaving.close(&connection);
@@ -73,6 +87,11 @@ impl Link {
                     ) {
                         self.machine.judged(false);
                     }
+                    was_displaced.fetch_or(farewell == Some(Farewell::Replaced), SeqCst);
+                    // A server that has restarted resets the link, and is the best one to dial.
+                    if connection.close_reason() != Some(ConnectionError::Reset) {
+                        turn = next_turn;
+                    }
                     Farewell::Broken.close(&connection);
                     match (farewell, control.heartbeat()) {
                         (Some(farewell), _) if farewell.is_refusal() => backoff.refused(),
@@ -85,6 +104,7 @@ impl Link {
                     format!("the link to {server} ended: {}", farewell.map_or(error.to_string(), |why| why.to_string()))
                 }
                 Err(error) => {
+                    turn = next_turn;
                     backoff.failed();
                     format!("cannot reach {server}: {error:#}")
                 }
@@ -122,9 +142,12 @@ impl Link {
             boot: self.machine.boot(),
             address: address::source_towards(address)?,
         };
-        let connection = timeout(DIAL_TIME, endpoint.connect_with(self.tls.clone(), address, "fleetd")?)
-            .await
-            .map_err(|_| anyhow!("no answer from {address}; is the server running, and its UDP port open?"))??;
+        let pinned = self.credentials.bearings().key;
+        let tls = quic::client(&self.credentials.identity(), pinned)?;
+        let connection =
+            timeout(DIAL_TIME, endpoint.connect_with(tls, address, &quic::server_name(pinned))?)
+                .await
+                .map_err(|_| anyhow!("no answer from {address}; is the server running, and its UDP port open?"))??;
         Ok(Dialled { endpoint, connection, hello })
     }
 }

@@ -1,7 +1,7 @@
-//! The server's API, over its Unix socket.
+//! The server's API, over its Unix socket or over HTTPS.
 
 use std::collections::HashMap;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::ops::ControlFlow;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -12,39 +12,80 @@ use fleetd_daemon::api::{Failure, SUDO_USER_HEADER, Stored};
 use fleetd_daemon::config::{SYSTEM_SOCKET, user_socket};
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
+use fleetd_shared::secret::Secret;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use reqwest::{Method, RequestBuilder, Response};
+use reqwest::redirect::Policy;
+use reqwest::{ClientBuilder, Method, RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::directory::FleetDirectory;
 use crate::exit::{bad_input, mistakes};
+use crate::login::{self, Login, Logins};
 
 const UPLOADS_AT_ONCE: usize = 8;
 const READ_TIME: Duration = Duration::from_secs(60);
+const CONNECT_TIME: Duration = Duration::from_secs(10);
 
 pub struct Client {
     http: reqwest::Client,
-    socket: PathBuf,
+    place: Place,
+}
+
+enum Place {
+    Socket(PathBuf),
+    Https { origin: String, token: Secret },
 }
 
 impl Client {
+    /// `given` is a socket or a URL.
     pub fn connect(given: Option<&Path>) -> Result<Self> {
-        let socket = match given {
-            Some(url) if url.to_string_lossy().contains("://") => {
-                return Err(bad_input(
-                    "the server is reached only through its socket; pass that path, and forward it with `ssh -L` if it is remote",
-                ));
-            }
-            Some(socket) => socket.into(),
-            None => find_socket()?,
+        let origin = match given {
+            Some(url) if url.to_string_lossy().contains("://") => login::origin(&url.to_string_lossy())?,
+            Some(socket) => return Self::on_socket(socket.into()),
+            None => match find_socket() {
+                Some(socket) => return Self::on_socket(socket),
+                None => match Logins::load()?.last {
+                    Some(origin) => origin,
+                    // A system server that this user may not use is named only if there is no other.
+                    None if is_forbidden(SYSTEM_SOCKET) => return Self::on_socket(SYSTEM_SOCKET.into()),
+                    None => bail!(
+                        "no server is running here; start `fleetd server` or `fleetd dev`, or run `fleetd login URL`"
+                    ),
+                },
+            },
         };
+        let known = Logins::load()?.servers.remove(&origin);
+        let login = known
+            .ok_or_else(|| bad_input(format!("you are not logged in to {origin}; run `fleetd login {origin}`")))?;
+        Self::over_https(origin, login)
+    }
+
+    /// It uses no proxy, follows no redirect, and so sends a token only where it was meant to go.
+    pub fn builder() -> ClientBuilder {
         fleetd_shared::tls::install_provider();
-        let http = reqwest::Client::builder()
-            .unix_socket(socket.clone())
-            .tls_certs_only([])
-            .pool_idle_timeout(Duration::from_secs(5));
-        Ok(Self { http: http.build()?, socket })
+        let http = reqwest::Client::builder().no_proxy().redirect(Policy::none());
+        http.connect_timeout(CONNECT_TIME).pool_idle_timeout(Duration::from_secs(5))
+    }
+
+    fn on_socket(socket: PathBuf) -> Result<Self> {
+        Ok(Self {
+            http: Self::builder().unix_socket(socket.clone()).tls_certs_only([]).build()?,
+            place: Place::Socket(socket),
+        })
+    }
+
+    pub fn over_https(origin: String, Login { token, trust }: Login) -> Result<Self> {
+        Ok(Self { http: trust.configure(Self::builder())?.build()?, place: Place::Https { origin, token } })
+    }
+
+    /// Into a file that is already open.
+    pub async fn download(&self, path: &str, file: &mut impl Write) -> Result<()> {
+        let mut response = self.send(self.request(Method::POST, path)).await?;
+        while let Some(piece) = response.chunk().await.map_err(|error| self.unreachable(&error))? {
+            file.write_all(&piece)?;
+        }
+        Ok(())
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
@@ -98,8 +139,17 @@ impl Client {
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
         // A plan or a call lasts as long as the machines take, which the server bounds.
         let time = if method == Method::GET { READ_TIME } else { limits::RUN_TIME * 6 };
-        let request = self.http.request(method, format!("http://fleetd{path}")).timeout(time);
-        std::env::var("SUDO_USER").iter().fold(request, |request, name| request.header(SUDO_USER_HEADER, escape(name)))
+        match &self.place {
+            Place::Https { origin, token } => {
+                self.http.request(method, format!("{origin}{path}")).timeout(time).bearer_auth(token.expose().trim())
+            }
+            Place::Socket(_) => {
+                let request = self.http.request(method, format!("http://fleetd{path}")).timeout(time);
+                std::env::var("SUDO_USER")
+                    .iter()
+                    .fold(request, |request, name| request.header(SUDO_USER_HEADER, escape(name)))
+            }
+        }
     }
 
     async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
@@ -126,25 +176,34 @@ impl Client {
     }
 
     fn unreachable(&self, error: &dyn std::error::Error) -> anyhow::Error {
-        let cause = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string();
-        let next_step = if cause.contains("Permission denied") {
-            "run this as the server's user"
-        } else {
-            "is `fleetd server` running?"
+        let cause = root_cause(error);
+        let (place, next_step) = match &self.place {
+            Place::Socket(socket) if cause.contains("Permission denied") => {
+                (socket.to_string_lossy(), "run this as the server's user")
+            }
+            Place::Socket(socket) => (socket.to_string_lossy(), "is `fleetd server` running?"),
+            Place::Https { origin, .. } if cause.contains("pinned") || cause.contains("certificate") => (
+                origin.into(),
+                "compare that with `fleetd info` on the server, and if it is right, run `fleetd login` again",
+            ),
+            Place::Https { origin, .. } => (origin.into(), "is the server running, and its port open?"),
         };
-        anyhow!("cannot reach the server at {}: {cause}; {next_step}", self.socket.display())
+        anyhow!("cannot reach the server at {place}: {cause}; {next_step}")
     }
 }
 
-/// A system server that this user may not use is named only if the user has no server of their own.
-fn find_socket() -> Result<PathBuf> {
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    let root = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
+    root.to_string().trim_start_matches("unexpected error: ").into()
+}
+
+pub fn find_socket() -> Option<PathBuf> {
     let own = ["server", "dev"].into_iter().filter_map(|name| user_socket(name).ok());
-    let mut candidates = std::iter::once(PathBuf::from(SYSTEM_SOCKET)).chain(own);
-    match (candidates.find(|socket| UnixStream::connect(socket).is_ok()), UnixStream::connect(SYSTEM_SOCKET)) {
-        (Some(socket), _) => Ok(socket),
-        (None, Err(error)) if error.kind() == ErrorKind::PermissionDenied => Ok(SYSTEM_SOCKET.into()),
-        (None, _) => bail!("no server is running here; start `fleetd server` or `fleetd dev`, or pass --server SOCKET"),
-    }
+    std::iter::once(PathBuf::from(SYSTEM_SOCKET)).chain(own).find(|socket| UnixStream::connect(socket).is_ok())
+}
+
+fn is_forbidden(socket: &str) -> bool {
+    UnixStream::connect(socket).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
 }
 
 /// Text as one part of a path or a query.

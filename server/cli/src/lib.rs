@@ -6,6 +6,7 @@ mod commands;
 mod directory;
 mod exit;
 mod git;
+mod login;
 mod output;
 mod salt_tree;
 mod saved_text;
@@ -40,8 +41,8 @@ struct Fleetd {
 #[derive(Default, clap::Args)]
 #[command(next_help_heading = "Common options")]
 struct Context {
-    /// The server's socket [default: the system's, else this user's, else that of `fleetd dev`]
-    #[arg(long, global = true, env = "FLEETD_SERVER", value_name = "SOCKET")]
+    /// The server's socket or URL [default: one that runs here, else that of the last `fleetd login`]
+    #[arg(long, global = true, env = "FLEETD_SERVER", value_name = "SOCKET|URL")]
     server: Option<PathBuf>,
     /// The fleet directory [default: the nearest one with a fleet.yaml]
     #[arg(short = 'C', global = true, env = "FLEETD_DIR", value_name = "DIR")]
@@ -112,7 +113,7 @@ enum Command {
     Call(call::Args),
     /// Run a command on machines, with live output
     Run(run::Args),
-    /// List, show and cancel what `call` and `run` started
+    /// List, show and cancel what `call`, `run` and schedules started
     #[command(subcommand)]
     Jobs(jobs::Command),
     /// List the enrolled machines
@@ -129,9 +130,22 @@ enum Command {
     Join(join::Args),
     /// Edit the encrypted values in secrets.yaml
     Secret(secret::Args),
-    /// Manage tokens for discovery
+    /// Manage tokens for discovery, the API and the console
     #[command(subcommand)]
     Token(token::Command),
+    /// Use a server over HTTPS from now on
+    Login(commands::login::Args),
+    /// Forget a server's token [default: that of the last login]
+    Logout { url: Option<String> },
+    /// Show who did what
+    Audit(commands::audit::Args),
+    /// Save all that the server knows to a file, while it runs
+    Backup(commands::backup::BackupArgs),
+    /// Fill an empty store from a backup
+    Restore(commands::backup::RestoreArgs),
+    /// Replace a key, with no machine to accept again
+    #[command(subcommand)]
+    Rotate(commands::rotate::Command),
     /// Show the server's keys and addresses
     Info,
     /// One machine of `fleetd dev`
@@ -177,6 +191,12 @@ pub fn main() -> ExitCode {
             Command::Join(args) => block_on(join::run(context, args)),
             Command::Secret(args) => block_on(secret::run(context, args)),
             Command::Token(command) => block_on(token::run(context, command)),
+            Command::Login(args) => block_on(commands::login::login(context, args)),
+            Command::Logout { url } => commands::login::logout(url),
+            Command::Audit(args) => block_on(commands::audit::run(context, args)),
+            Command::Backup(args) => block_on(commands::backup::back_up(context, args)),
+            Command::Restore(args) => on_server_runtime(commands::backup::restore(context, args)),
+            Command::Rotate(command) => block_on(commands::rotate::run(context, command)),
             Command::Info => block_on(info::run(context)),
         },
     )

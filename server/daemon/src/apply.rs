@@ -3,17 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fleetd_provision::plan::VmPlan;
 use fleetd_provision::vm::Family;
 use fleetd_shared::diagnostic::Diagnostic;
-use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
-use fleetd_shared::text::did_you_mean;
+use fleetd_shared::state::Call;
+use fleetd_shared::text::{counted, did_you_mean};
+use fleetd_shared::{JsonMap, limits};
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 
-use crate::api::{ApplyRequest, Plan, Published, Rollout};
+use crate::api::words::vm_change;
+use crate::api::{Action, ApplyRequest, Caller, Plan, Published, Rollout};
 use crate::check::{Findings, sample_grains};
 use crate::error::{Error, Result};
-use crate::jobs::{self, Job, Run, Work};
+use crate::jobs::{self, Job, Order};
 use crate::playbooks;
 use crate::revision::Revision;
 use crate::server::Server;
@@ -26,8 +30,8 @@ struct Checked {
     warnings: Vec<Diagnostic>,
 }
 
-pub(crate) async fn plan(server: Arc<Server>, rollout: Rollout) -> Result<Plan> {
-    let Checked { revision, machines, mut warnings } = check(&server, &rollout).await?;
+pub(crate) async fn plan(server: Arc<Server>, rollout: Rollout, caller: Caller) -> Result<Plan> {
+    let Checked { revision, machines, mut warnings } = check(&server, &rollout, &caller).await?;
     let Planned { vms, networks, mistakes } = vms::plan(&server, &revision, &machines, &rollout).await?;
     let left_out = !mistakes.is_empty();
     warnings.retain(|warning| mistakes.iter().all(|mistake| mistake.message != warning.message));
@@ -35,30 +39,31 @@ pub(crate) async fn plan(server: Arc<Server>, rollout: Rollout) -> Result<Plan> 
     let is_new = |id: &NodeId| vms.iter().any(|vm| vm.id == *id && vm.operation.is_some() && vm.observed.is_none());
     let enrolled = machines.iter().filter(|id| server.is_accepted(id) && !is_new(id)).cloned().collect();
     let playbooks = playbooks::due(&server, &revision, &machines, &vms);
-    let job = Job::new(Work::Run(Run::highstate(true)), Some(revision), limits::PREVIEW_TIME);
+    // A dry run executes `unless` and `onlyif`, so it belongs in the log.
+    server.audit.record(&caller, Action::Plan, scope(&rollout), "").await;
+    let call = Call { kwargs: JsonMap::from_iter([("test".into(), true.into())]), ..Call::new("state.highstate") };
+    let order = Order { call, snapshot: Some(rollout.snapshot), timeout: Some(limits::PREVIEW_TIME), batch: None };
+    let job = Job::prepare(&server, order).await?;
     let states = jobs::dispatch(server, enrolled, job).collect().await;
     Ok(Plan { machines, digest: Plan::digest_of(&vms), vms, networks, playbooks, states, warnings, left_out })
 }
 
-pub(crate) async fn publish(server: Arc<Server>, rollout: Rollout, author: String) -> Result<Published> {
-    let _turn = server.applying.lock().await;
-    let checked = check(&server, &rollout).await?;
-    let revision = move_machines(&server, rollout, &checked.machines, &author, false).await?;
-    // Nothing is due, but the intervals may be new.
-    checked.machines.iter().filter_map(|id| server.links.ready(id)).for_each(|link| link.converge.notify_one());
-    server.revisions.keep(vms::revisions_in_use(&server)).await?;
+pub(crate) async fn publish(server: Arc<Server>, rollout: Rollout, caller: Caller) -> Result<Published> {
+    let _turn = server.apply_lock(limits::PREVIEW_TIME).await?;
+    let checked = check(&server, &rollout, &caller).await?;
+    let revision = move_machines(&server, rollout, &checked.machines, &caller, Action::Publish).await?;
     Ok(Published { revision, machines: checked.machines, warnings: checked.warnings, blocked: BTreeMap::new() })
 }
 
 /// Records what is to be done, and returns. The links and the VM operator do the work.
 pub(crate) async fn apply(
     server: Arc<Server>,
-    ApplyRequest { rollout, plan, destroy }: ApplyRequest,
-    author: String,
+    ApplyRequest { rollout, plan, destroy, newest }: ApplyRequest,
+    caller: Caller,
 ) -> Result<Published> {
-    let Checked { revision, machines, warnings } = check(&server, &rollout).await?;
+    let Checked { revision, machines, warnings } = check(&server, &rollout, &caller).await?;
     let sites = machines.iter().filter_map(|id| server.site_of(id, Some(&revision))).collect();
-    let _sites = vms::turns::take(&server, sites, &author)?;
+    let _sites = vms::turns::take(&server, sites, &caller.name).await?;
     let busy = vms::busy(&server);
     let Planned { vms, networks, .. } = vms::plan(&server, &revision, &machines, &rollout).await?;
     if Plan::digest_of(&vms) != plan {
@@ -69,24 +74,49 @@ pub(crate) async fn apply(
     let blocked = vms::create_networks(&server, &revision, &networks).await;
     vms.retain(|vm| !blocked.contains_key(&vm.site));
 
-    let _turn = server.applying.lock().await;
-    let revision = move_machines(&server, rollout, &machines, &author, true).await?;
-    vms::begin(&server, vms, revision, &author).await?;
-    machines.iter().filter_map(|id| server.links.ready(id)).for_each(|link| link.converge.notify_one());
-    server.revisions.keep(vms::revisions_in_use(&server)).await?;
+    let _turn = server.apply_lock(limits::PREVIEW_TIME).await?;
+    if let Some(newer) = server.revisions.newest().filter(|it| newest.is_some_and(|expected| expected != it.number)) {
+        return Err(Error::Conflict(format!(
+            "{} has since published revision {}; make a new plan",
+            newer.author, newer.number
+        )));
+    }
+    let revision = move_machines(&server, rollout, &machines, &caller, Action::Apply).await?;
+    let operations: Vec<_> = vms.iter().filter(|vm| vm.operation.is_some()).map(operation).collect();
+    vms::begin(&server, vms, revision, &caller.name).await?;
+    join_all(operations.iter().map(|(action, id, what)| server.audit.record(&caller, *action, id, what))).await;
+    server.take_up_revisions().await?;
     Ok(Published { revision, machines, warnings, blocked })
 }
 
-async fn move_machines(server: &Server, rollout: Rollout, machines: &[NodeId], author: &str, run: bool) -> Result<u64> {
-    let only = (rollout.target.is_some() || rollout.site.is_some()).then_some(machines);
-    let revision = server.revisions.publish(rollout.snapshot, author, rollout.commit, only, run).await?;
-    let whom =
-        only.map_or("the whole fleet".into(), |machines| fleetd_shared::text::counted(machines.len(), "machine"));
-    log::info!("{author}: {} revision {revision} to {whom}", if run { "applied" } else { "published" });
-    Ok(revision)
+fn operation(vm: &VmPlan) -> (Action, NodeId, String) {
+    let action = if vm.is_destructive() { Action::Destroy } else { Action::Vm };
+    (action, vm.id.clone(), format!("{}, on {}", vm_change(vm).1, vm.site))
 }
 
-async fn check(server: &Arc<Server>, rollout: &Rollout) -> Result<Checked> {
+fn scope(Rollout { target, site, .. }: &Rollout) -> String {
+    let site = site.as_ref().map(|site| format!(" on {site}")).unwrap_or_default();
+    format!("{}{site}", target.as_deref().unwrap_or("every machine"))
+}
+
+async fn move_machines(
+    server: &Server,
+    rollout: Rollout,
+    machines: &[NodeId],
+    caller: &Caller,
+    action: Action,
+) -> Result<u64> {
+    let (scope, only) = (scope(&rollout), (rollout.target.is_some() || rollout.site.is_some()).then_some(machines));
+    let run = action == Action::Apply;
+    let revision = server.revisions.publish(rollout.snapshot, &caller.name, rollout.commit, only, run).await?;
+    let detail = format!("revision {revision}, to {}", counted(machines.len(), "machine"));
+    server.audit.record(caller, action, scope, detail).await;
+    server.take_up_revisions().await?;
+    server.revisions.trim().await.map(|()| revision)
+}
+
+async fn check(server: &Arc<Server>, rollout: &Rollout, caller: &Caller) -> Result<Checked> {
+    vms::credentials::guard(server, caller, Some(rollout.snapshot)).await?;
     let revision = server.revisions.open(rollout.snapshot).await?;
     if !rollout.force {
         server.revisions.refuse_other_fleet(&revision)?;
@@ -98,6 +128,7 @@ async fn check(server: &Arc<Server>, rollout: &Rollout) -> Result<Checked> {
     let find = move || {
         let mut findings = Findings::default();
         findings.passwords(&compiled);
+        findings.schedules(&compiled);
         for id in &ids {
             let declared = compiled.fleet.machines.get(id);
             let claimed = server.facts.get(id).map(|facts| facts.grains());

@@ -1,16 +1,40 @@
 //! The server's flags, and `server.yaml`, which takes the same names. A flag wins.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use fleetd_shared::address::DEFAULT_PORT;
 use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::units::parse_duration;
 use fleetd_shared::{limits, yaml};
+use fleetd_store::DatabaseUrl;
 use nix::unistd::geteuid;
 
+use crate::backup::{AgeRecipient, Schedule};
+
 pub const SYSTEM_SOCKET: &str = "/run/fleetd/fleetd.sock";
+pub const HTTPS_PORT: u16 = 7451;
 const SYSTEM_CONFIG: &str = "/etc/fleetd/server.yaml";
+const SETTINGS: &[&str] = &[
+    "data-dir",
+    "store",
+    "listen",
+    "https",
+    "tls-cert",
+    "tls-key",
+    "consul",
+    "socket",
+    "agent-dir",
+    "backup-dir",
+    "backup-every",
+    "backup-keep",
+    "backup-recipient",
+];
+const USUAL_BACKUP_INTERVAL: Duration = Duration::from_secs(24 * 3600);
+const USUAL_BACKUPS_KEPT: usize = 14;
 
 #[derive(Debug, clap::Args)]
 pub struct Flags {
@@ -20,9 +44,21 @@ pub struct Flags {
     /// Holds the keys and the store [default: /var/lib/fleetd, or ~/.local/state/fleetd/server without root]
     #[arg(long, value_name = "D")]
     data_dir: Option<PathBuf>,
+    /// A PostgreSQL database, which several servers can share [default: the embedded store]
+    #[arg(long, value_name = "URL", env = "FLEETD_STORE", hide_env_values = true)]
+    store: Option<String>,
     /// UDP for agents, and TCP for discovery and the agent's download [default: [::]:7450, with IPv4]
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
+    /// The API and the console [default: the port after that of --listen]
+    #[arg(long, value_name = "IP:PORT")]
+    https: Option<SocketAddr>,
+    /// Your own certificate with its chain, as PEM; it is read again when it changes [default: a self-made one]
+    #[arg(long, value_name = "F")]
+    tls_cert: Option<PathBuf>,
+    /// That certificate's private key
+    #[arg(long, value_name = "F")]
+    tls_key: Option<PathBuf>,
     /// Also answer Consul's clients here, like 0.0.0.0:8500; the port of --listen always does
     #[arg(long, value_name = "IP:PORT")]
     consul: Option<SocketAddr>,
@@ -32,12 +68,29 @@ pub struct Flags {
     /// Holds `fleetd-agent`, and `fleetd-agent-ARCH` for other architectures [default: beside this program]
     #[arg(long, value_name = "D")]
     agent_dir: Option<PathBuf>,
+    /// Make backups into this folder
+    #[arg(long, value_name = "D")]
+    backup_dir: Option<PathBuf>,
+    /// The time between backups [default: 24h]
+    #[arg(long, value_name = "TIME", value_parser = backup_interval)]
+    backup_every: Option<Duration>,
+    /// How many backups to keep [default: 14]
+    #[arg(long, value_name = "N")]
+    backup_keep: Option<NonZeroUsize>,
+    /// Encrypt backups to this age recipient; it can be given several times
+    #[arg(long, value_name = "age1…")]
+    backup_recipient: Vec<String>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Config {
     pub data_dir: PathBuf,
+    pub store: Option<DatabaseUrl>,
     pub listen: SocketAddr,
+    pub https: SocketAddr,
+    /// The files of a certificate and of its key.
+    pub own_certificate: Option<(PathBuf, PathBuf)>,
+    pub backups: Option<Schedule>,
     pub consul: Option<SocketAddr>,
     pub socket: PathBuf,
     pub agent_dir: PathBuf,
@@ -58,11 +111,37 @@ impl Config {
             }
         };
         let document = yaml::parse(&source)?;
-        let file = document.settings(&["data-dir", "listen", "consul", "socket", "agent-dir"])?;
+        let file = document.settings(SETTINGS)?;
         let path = |flag: Option<PathBuf>, key| {
             file.optional(key, yaml::Node::string).map(|set| flag.or(set.map(PathBuf::from)))
         };
         let listen = flags.listen.or(file.optional("listen", |listen| listen.parse_as("IP:PORT", "0.0.0.0:7450"))?);
+        let listen = listen.unwrap_or_else(|| (every_address(), DEFAULT_PORT).into());
+        let https = flags.https.or(file.optional("https", |https| https.parse_as("IP:PORT", "0.0.0.0:7451"))?);
+        let next_port = listen.port().checked_add(1).filter(|_| listen.port() != 0).unwrap_or(0);
+        let own_certificate = match (path(flags.tls_cert, "tls-cert")?, path(flags.tls_key, "tls-key")?) {
+            (None, None) => None,
+            (Some(certificate), Some(key)) => Some((certificate, key)),
+            _ => return Err(Diagnostic::error("a certificate needs its key").hint("give both tls-cert and tls-key")),
+        };
+        // These errors show no line of the file, which may hold a password or a private key.
+        let store = flags.store.or(file.optional("store", yaml::Node::string)?);
+        let recipients = Some(flags.backup_recipient).filter(|given| !given.is_empty());
+        let recipients = recipients.unwrap_or(file.list("backup-recipient", yaml::Node::string)?);
+        let recipients: Result<Vec<AgeRecipient>, _> = recipients.iter().map(|text| text.parse()).collect();
+        let recipients = recipients.map_err(|error| Diagnostic::error(format!("backup-recipient: {error}")))?;
+        let interval = flags.backup_every.or(file.optional("backup-every", |every| every.read(backup_interval))?);
+        let keep = flags.backup_keep.or(file.optional("backup-keep", |keep| keep.parse_as("a count above 0", "14"))?);
+        let backups = match path(flags.backup_dir, "backup-dir")? {
+            Some(directory) => Some(Schedule {
+                directory,
+                interval: interval.unwrap_or(USUAL_BACKUP_INTERVAL),
+                keep: keep.map_or(USUAL_BACKUPS_KEPT, usize::from),
+                recipients,
+            }),
+            None if interval.is_none() && keep.is_none() && recipients.is_empty() => None,
+            None => return Err(Diagnostic::error("backups are set up, but have no folder").hint("give backup-dir")),
+        };
         let socket = match path(flags.socket, "socket")? {
             Some(socket) => socket,
             None if geteuid().is_root() => SYSTEM_SOCKET.into(),
@@ -77,13 +156,22 @@ impl Config {
             || if geteuid().is_root() { "/var/lib/fleetd".into() } else { user_state_dir().join("server") };
         Ok(Self {
             data_dir: path(flags.data_dir, "data-dir")?.unwrap_or_else(default_data_dir),
-            listen: listen.unwrap_or_else(|| (every_address(), DEFAULT_PORT).into()),
+            store: store.map(|url| url.parse()).transpose().map_err(Diagnostic::error)?,
+            listen,
+            https: https.unwrap_or((listen.ip(), next_port).into()),
+            own_certificate,
+            backups,
             consul: flags.consul.or(file.optional("consul", |at| at.parse_as("IP:PORT", "0.0.0.0:8500"))?),
             socket,
             agent_dir: path(flags.agent_dir, "agent-dir")?.unwrap_or_else(beside_us),
             local_machines: None,
         })
     }
+}
+
+fn backup_interval(text: &str) -> Result<Duration, String> {
+    let interval = Some(parse_duration(text)?).filter(|interval| interval.as_secs() > 0);
+    interval.ok_or_else(|| "backups must be at least a second apart; write it like 6h".into())
 }
 
 /// IPv6's wildcard takes IPv4 too, unless the system has no IPv6 or keeps the two apart.

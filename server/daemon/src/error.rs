@@ -11,7 +11,11 @@ pub(crate) enum Error {
     Conflict(String),
     /// The fleet directory has mistakes.
     Mistakes(Vec<Diagnostic>),
-    Unauthorized,
+    /// The caller is not known.
+    Unauthorized(&'static str),
+    /// The caller is known, and may not do this.
+    Forbidden(String),
+    NotFound(String),
     /// Something that the answer depends on is down.
     Unavailable(String),
     Internal(String),
@@ -22,15 +26,16 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 impl std::fmt::Display for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Invalid(message) | Self::Conflict(message) | Self::Unavailable(message) | Self::Internal(message) => {
-                f.write_str(message)
-            }
+            Self::Invalid(message)
+            | Self::Conflict(message)
+            | Self::Forbidden(message)
+            | Self::NotFound(message)
+            | Self::Unavailable(message)
+            | Self::Internal(message) => f.write_str(message),
             Self::Mistakes(mistakes) => {
                 f.write_str(&mistakes.iter().map(Diagnostic::one_line).collect::<Vec<_>>().join("\n"))
             }
-            Self::Unauthorized => {
-                f.write_str("this needs a token; make one with `fleetd token create`, or widen `discovery.allow`")
-            }
+            Self::Unauthorized(advice) => f.write_str(advice),
         }
     }
 }
@@ -39,7 +44,10 @@ impl std::error::Error for Error {}
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
-        Self::Internal(error.to_string())
+        match error {
+            StoreError::Unreachable(_) => Self::Unavailable(error.to_string()),
+            _ => Self::Internal(error.to_string()),
+        }
     }
 }
 

@@ -3,14 +3,17 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fleetd_provision::fleet::Discovery;
 use fleetd_shared::JsonMap;
+use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::service::ServiceReport;
 use fleetd_sls::target::{Candidate, Target};
 use fleetd_sls::{Data, Subject};
 use fleetd_store::Record;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -30,6 +33,26 @@ pub(crate) struct Facts {
     pub grains: String,
     pub report: ServiceReport,
     pub left: bool,
+    /// The server's key that it pins.
+    pub pinned: Option<Fingerprint>,
+    pub twin: Option<Twin>,
+}
+
+/// The last time that two running machines were seen to have this one's key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Twin {
+    pub seen: Timestamp,
+    pub addresses: BTreeSet<IpAddr>,
+}
+
+impl Twin {
+    pub fn describe(&self, id: &NodeId) -> String {
+        let addresses = self.addresses.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(" and ");
+        format!(
+            "two running machines have its key, at {addresses}; on the copy, stop the agent, delete its agent.key and \
+             give it another id, then run `fleetd rotate agent-key {id}`"
+        )
+    }
 }
 
 impl Record for Facts {
@@ -38,6 +61,12 @@ impl Record for Facts {
 }
 
 impl Facts {
+    /// Twins take the link from each other every minute or so, for as long as both run.
+    pub fn twin(&self) -> Option<&Twin> {
+        const QUIET_TIME: Duration = Duration::from_secs(600);
+        self.twin.as_ref().filter(|twin| Timestamp::now() < twin.seen + QUIET_TIME)
+    }
+
     pub fn grains(&self) -> JsonMap {
         serde_json::from_str(&self.grains).unwrap_or_default()
     }
@@ -98,7 +127,7 @@ impl Server {
     }
 
     pub fn liveness(&self, id: &NodeId, facts: &Facts) -> Liveness {
-        match self.links.ready(id) {
+        match self.reach(id) {
             Some(_) => Liveness::Alive,
             None if facts.left => Liveness::Left,
             None => Liveness::Failed,

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::{counted, did_you_mean};
 
-use crate::api::{HistoryEntry, RevisionInfo, Rollback, RollbackRequest};
+use crate::api::{Action, Caller, HistoryEntry, RevisionInfo, Rollback, RollbackRequest};
 use crate::error::{Error, Result};
 use crate::server::Server;
-use crate::vms;
 
 /// The newest first.
 pub(crate) fn history(server: &Server) -> Vec<HistoryEntry> {
@@ -24,8 +24,8 @@ pub(crate) fn history(server: &Server) -> Vec<HistoryEntry> {
     server.revisions.all().into_iter().rev().map(entry).collect()
 }
 
-pub(crate) async fn rollback(server: Arc<Server>, request: RollbackRequest, author: String) -> Result<Rollback> {
-    let _turn = server.applying.lock().await;
+pub(crate) async fn rollback(server: Arc<Server>, request: RollbackRequest, caller: Caller) -> Result<Rollback> {
+    let _turn = server.apply_lock(limits::PREVIEW_TIME).await?;
     let RollbackRequest { revision: number, target, machines: confirmed } = request;
     let info = find(&server, number)?;
     let revision = server.revisions.open(info.snapshot).await?;
@@ -53,10 +53,10 @@ pub(crate) async fn rollback(server: Arc<Server>, request: RollbackRequest, auth
         if confirmed != machines {
             return Err(Error::Conflict("the machines have changed meanwhile; run `fleetd rollback` again".into()));
         }
-        server.revisions.return_to(number, revision, target.is_some().then_some(&machines), &left).await?;
-        log::info!("{author}: rolled {} back to revision {number}", counted(machines.len(), "machine"));
-        machines.iter().filter_map(|id| server.links.ready(id)).for_each(|link| link.converge.notify_one());
-        server.revisions.keep(vms::revisions_in_use(&server)).await?;
+        server.revisions.return_to(number, target.is_some().then_some(&machines), &left).await?;
+        let detail = format!("{}, to revision {number}", counted(machines.len(), "machine"));
+        server.audit.record(&caller, Action::Rollback, target.as_deref().unwrap_or("every machine"), detail).await;
+        server.take_up_revisions().await?;
     }
     Ok(Rollback { revision: info, machines, left })
 }

@@ -3,7 +3,7 @@
 // age prefers post-quantum keys, but cannot mix them in one file with the X25519 keys that operators have.
 #![allow(deprecated)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::secret::Secret;
 use fleetd_shared::text::closest;
-use fleetd_shared::{fs, yaml};
+use fleetd_shared::{fs, limits, yaml};
 use serde_json::Value;
 
 pub const SECRETS_FILE: &str = "secrets.yaml";
@@ -24,33 +24,53 @@ const MASK: &str = "<secret>";
 /// Anything shorter would match all over innocent text.
 const SHORTEST_MASKED: usize = 4;
 
-/// An age identity, in the format of `age-keygen`.
-pub struct SecretsKey(Identity);
+/// Age identities, in the format of `age-keygen`. The first is the current one, and any of them may open a secret.
+pub struct SecretsKey(Vec<Identity>);
 
 impl SecretsKey {
     pub fn generate() -> Self {
-        Self(Identity::generate())
+        Self(vec![Identity::generate()])
     }
 
-    pub(crate) fn load_or_create(path: &Path) -> Result<Self> {
-        fs::read_or_create(path, || format!("{}\n", Identity::generate().to_string().expose_secret()).into_bytes())?;
-        Self::load(path)
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let identities: Vec<Identity> = text.lines().filter_map(|line| line.trim().parse().ok()).collect();
+        (!identities.is_empty()).then_some(Self(identities))
     }
 
     pub fn load(path: &Path) -> Result<Self> {
-        let text = std::fs::read_to_string(path).map_err(|error| fs::at(path, "read", error))?;
-        let identity = text.lines().find_map(|line| line.trim().parse().ok());
-        identity
-            .map(Self)
-            .with_context(|| format!("{} holds no age identity, which starts with AGE-SECRET-KEY-1", path.display()))
+        let bytes = fs::read_limited(path, limits::TEXT)?;
+        let key = fleetd_shared::text::decode(&bytes).ok().and_then(|text| Self::parse(&text));
+        key.with_context(|| format!("{} holds no age identity, which starts with AGE-SECRET-KEY-1", path.display()))
+    }
+
+    /// The current identity, as a line of a file.
+    pub fn text(&self) -> Secret {
+        Secret::new(format!("{}\n", self.0[0].to_string().expose_secret()))
     }
 
     pub fn recipient(&self) -> String {
-        self.0.to_public().to_string()
+        self.0[0].to_public().to_string()
+    }
+
+    pub(crate) fn former_recipients(&self) -> Vec<String> {
+        self.0[1..].iter().map(|identity| identity.to_public().to_string()).collect()
+    }
+
+    pub(crate) fn identities(&self) -> impl Iterator<Item = &dyn age::Identity> {
+        self.0.iter().map(|identity| identity as &dyn age::Identity)
+    }
+
+    /// Whether the file has a secret that only a former identity opens.
+    pub(crate) fn needs_former(&self, file: &SecretsFile) -> bool {
+        file.sealed
+            .values()
+            .any(|sealed| age::decrypt(&self.0[0], sealed.as_bytes()).is_err() && self.open(sealed).is_ok())
     }
 
     pub fn open(&self, sealed: &str) -> Result<Secret, String> {
-        match age::decrypt(&self.0, sealed.as_bytes()) {
+        let mut attempts = self.0.iter().map(|identity| age::decrypt(identity, sealed.as_bytes()));
+        let opened = attempts.find(|attempt| !matches!(attempt, Err(age::DecryptError::NoMatchingKeys)));
+        match opened.unwrap_or(Err(age::DecryptError::NoMatchingKeys)) {
             Ok(bytes) => String::from_utf8(bytes).map(Secret::new).map_err(|_| "it is not text".into()),
             Err(age::DecryptError::NoMatchingKeys) => Err("it is not encrypted to the key in use".into()),
             Err(error) => Err(format!("it is damaged ({error})")),
@@ -102,13 +122,15 @@ impl SecretsFile {
 #[derive(Default)]
 pub struct Vault {
     secrets: BTreeMap<String, Result<Secret, String>>,
+    /// The names of the sites' credentials, which no machine is given.
+    credentials: BTreeSet<String>,
     /// Longest first.
     masked: Vec<String>,
 }
 
 impl Vault {
     /// Without a key, each secret is a placeholder.
-    pub fn open(file: &SecretsFile, key: Option<&SecretsKey>) -> Self {
+    pub fn open(file: &SecretsFile, key: Option<&SecretsKey>, credentials: BTreeSet<String>) -> Self {
         let open = |name: &str, sealed: &str| {
             key.map_or_else(|| Ok(Secret::new(format!("placeholder-for-{name}"))), |key| key.open(sealed))
         };
@@ -126,7 +148,33 @@ impl Vault {
         masked.extend(secrets.values().flatten().filter(|_| key.is_some()).flat_map(in_base64));
         masked.sort_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
         masked.dedup();
-        Self { secrets, masked }
+        Self { secrets, credentials, masked }
+    }
+
+    /// For the server's own use.
+    pub(crate) fn credential(&self, name: &str) -> Result<Secret, String> {
+        match self.secrets.get(name) {
+            Some(Ok(secret)) => Ok(secret.clone()),
+            Some(Err(why)) => Err(format!(
+                "the secret `{name}` cannot be opened: {why}; set it again or run `fleetd secret rekey`, or with --local pass --identity"
+            )),
+            None => Err(match closest(name, self.secrets.keys()) {
+                Some(near) => format!("there is no secret `{name}`; did you mean `{near}`?"),
+                None => format!("there is no secret `{name}`; run `fleetd secret set {name}`"),
+            }),
+        }
+    }
+
+    /// A secret through which a machine could get one of the credentials in `published`, and cannot there.
+    pub(crate) fn leaks_credential_of(&self, published: &Self) -> Option<&String> {
+        let value = |vault: &Self, name: &String| Some(vault.secrets.get(name)?.as_ref().ok()?.digest());
+        let guarded: Vec<_> = published.credentials.iter().filter_map(|name| value(published, name)).collect();
+        let is_open = |vault: &Self, name: &String| {
+            !vault.credentials.contains(name) && value(vault, name).is_some_and(|value| guarded.contains(&value))
+        };
+        self.secrets.keys().find(|name| {
+            is_open(self, name) && !(is_open(published, name) && value(self, name) == value(published, name))
+        })
     }
 
     /// Masks only the secrets that are in a machine's own pillar. It could otherwise try guesses at the others, and
@@ -202,15 +250,11 @@ fn in_base64(secret: &Secret) -> impl Iterator<Item = String> {
 
 impl fleetd_sls::Secrets for Vault {
     fn reveal(&self, name: &str) -> Result<Secret, String> {
-        match self.secrets.get(name) {
-            Some(Ok(secret)) => Ok(secret.clone()),
-            Some(Err(why)) => Err(format!(
-                "the secret `{name}` cannot be opened: {why}; set it again or run `fleetd secret rekey`, or with --local pass --identity"
-            )),
-            None => Err(match closest(name, self.secrets.keys()) {
-                Some(near) => format!("there is no secret `{name}`; did you mean `{near}`?"),
-                None => format!("there is no secret `{name}`; run `fleetd secret set {name}`"),
-            }),
+        if self.credentials.contains(name) {
+            return Err(format!(
+                "the secret `{name}` is a site's credential, which no machine is given; set another secret for this"
+            ));
         }
+        self.credential(name)
     }
 }

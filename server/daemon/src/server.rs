@@ -1,7 +1,7 @@
 //! The server's state, and how it starts and stops.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -9,37 +9,45 @@ use fleetd_provision::providers::SshKey;
 use fleetd_provision::providers::local::Local;
 use fleetd_provision::vm::FleetId;
 use fleetd_shared::digest::random;
-use fleetd_shared::identity::{Fingerprint, Identity};
+use fleetd_shared::identity::Identity;
 use fleetd_shared::wire::Farewell;
 use fleetd_shared::{fs, limits, quic};
-use fleetd_store::{Blobs, Metered, Record, SledStore, Store, Table};
+use fleetd_store::{Cluster, Record, Store, Table};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
 use crate::agent_binaries::AgentBinaries;
+use crate::api::BackupInfo;
+use crate::audit::Audit;
 use crate::catalog::Views;
 use crate::catalog::maintenance::Windows;
 use crate::config::Config;
-use crate::http;
-use crate::jobs::{self, Ledger, Published};
+use crate::console::Console;
+use crate::http::{self, Certificate};
+use crate::jobs::{Errands, Ledger, Published};
+use crate::keyring::Keyring;
 use crate::keys::{Alias, Enrolment};
+use crate::links::presence::Presence;
 use crate::links::{self, Links};
 use crate::machines::{Facts, LastRun};
 use crate::playbooks::Played;
 use crate::revision::Revisions;
-use crate::secrets::SecretsKey;
+use crate::schedules::Served;
 use crate::shares::Shares;
-use crate::tokens::ApiToken;
+use crate::tokens::{ApiToken, Session};
+use crate::upkeep;
 use crate::vms::listing::Listings;
-use crate::vms::{self, Operator, VmRecord};
+use crate::vms::{Operator, VmRecord};
 
 pub(crate) struct Server {
     pub config: Config,
-    pub key: Fingerprint,
+    pub store: Store,
+    pub cluster: Arc<Cluster>,
     pub fleet_id: FleetId,
-    pub secrets_key: Arc<SecretsKey>,
+    pub keyring: Arc<Keyring>,
+    pub certificate: Arc<Certificate>,
     pub ssh_key: SshKey,
     pub started: Instant,
 
@@ -54,12 +62,17 @@ pub(crate) struct Server {
     pub maintenance: Table<Windows>,
     pub playbooks: Table<Played>,
     pub revisions: Revisions,
-    pub store: Arc<Metered>,
-    pub blobs: Blobs,
+    pub presence: Table<Presence>,
+    pub sessions: Table<Session>,
+    pub schedules: Table<Served>,
+    pub audit: Audit,
     /// Counts every change that `status` could show.
     pub changes: watch::Sender<u64>,
 
+    pub endpoint: quinn::Endpoint,
     pub links: Links,
+    pub errands: Errands,
+    pub console: Console,
     pub views: Views,
     pub listings: Listings,
     pub blocking_queries: Semaphore,
@@ -72,14 +85,8 @@ pub(crate) struct Server {
     pub running: Semaphore,
     /// Held while a key with no token is added, so that their number stays within its limit.
     pub admitting_stranger: tokio::sync::Mutex<()>,
-    /// Held while a revision is published and its intentions are recorded.
-    pub applying: tokio::sync::Mutex<()>,
-}
-
-impl Server {
-    pub fn changed(&self) {
-        self.changes.send_modify(|count| *count += 1);
-    }
+    pub backing_up: tokio::sync::Mutex<()>,
+    pub last_backup: Mutex<Option<BackupInfo>>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -97,103 +104,115 @@ pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 
 pub struct Running {
     server: Arc<Server>,
-    endpoint: quinn::Endpoint,
     tasks: JoinSet<()>,
 }
 
 /// Everything is loaded before anything is answered, so the first answer after a restart is already whole.
 pub async fn start(mut config: Config) -> Result<Running> {
-    fs::create_private_dir(&config.data_dir)?;
-    let metered = Arc::new(Metered::new(SledStore::open(&config.data_dir.join("store"))?));
-    let store: Arc<dyn Store> = metered.clone();
-    let identity = Identity::load_or_create(&config.data_dir.join("server.key"))?;
+    let store = Store::open(&config.data_dir, config.store.as_ref()).await?;
+    let keyring = Arc::new(Keyring::load(&store).await?);
     let restart_secret = fs::read_or_create(&config.data_dir.join("restart.key"), || random::<32>().into())?;
-    let (public, endpoint) = listen(config.listen, &identity, &restart_secret).await?;
-    config.listen = endpoint.local_addr()?;
+    let (public, endpoint) = listen(config.listen, &keyring.keys().identities, &restart_secret).await?;
+    let https = TcpListener::bind(config.https).await;
+    let https = https.with_context(|| format!("cannot listen on {}; choose another with --https", config.https))?;
+    (config.listen, config.https) = (endpoint.local_addr()?, https.local_addr()?);
     let consul = match config.consul {
         Some(address) => Some(TcpListener::bind(address).await.with_context(|| {
             format!("cannot listen on {address} for Consul's clients; stop Consul, or choose another with --consul")
         })?),
         None => None,
     };
-    let admin = http::bind_socket(&config.socket).await?;
+    let socket = http::bind_socket(&config.socket).await?;
+    let server = Arc::new(Server::load(config, store, keyring, endpoint).await?);
 
-    let changes = watch::Sender::new(0);
-    let fleet_ids = Table::<FleetIdRecord>::load(&store, &changes).await?;
-    let fleet_id = fleet_ids
-        .update(&"id".into(), |id| id.get_or_insert_with(|| FleetIdRecord(FleetId::generate())).0.clone())
-        .await?;
-    let blobs = Blobs::open(&config.data_dir.join("files"))?;
-    let secrets_key = Arc::new(SecretsKey::load_or_create(&config.data_dir.join("secrets.key"))?);
-    let local = config
-        .local_machines
-        .clone()
-        .map(|folder| std::env::current_exe().map(|program| Arc::new(Local::new(folder, program))));
-    let server = Arc::new(Server {
-        key: identity.fingerprint(),
-        fleet_id,
-        ssh_key: SshKey::load_or_create(&config.data_dir.join("ssh")).await?,
-        started: Instant::now(),
-        keys: Table::load(&store, &changes).await?,
-        aliases: Table::load(&store, &changes).await?,
-        facts: Table::load(&store, &changes).await?,
-        runs: Table::load(&store, &changes).await?,
-        mine: Table::load(&store, &changes).await?,
-        jobs: Ledger::load(&store).await?,
-        vms: Table::load(&store, &changes).await?,
-        tokens: Table::load(&store, &changes).await?,
-        maintenance: Table::load(&store, &changes).await?,
-        playbooks: Table::load(&store, &changes).await?,
-        store: metered,
-        revisions: Revisions::load(&store, &changes, blobs.clone(), secrets_key.clone()).await?,
-        secrets_key,
-        blobs,
-        changes,
-        links: Links::default(),
-        views: Views::default(),
-        listings: Listings::default(),
-        blocking_queries: Semaphore::new(limits::BLOCKING_QUERIES),
-        admitted: Shares::default(),
-        operator: Operator::default(),
-        agent_binaries: AgentBinaries::new(config.agent_dir.clone()),
-        local: local.transpose()?,
-        compiling: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from) * 2),
-        running: Semaphore::new(limits::RUNS_AT_ONCE),
-        admitting_stranger: tokio::sync::Mutex::default(),
-        applying: tokio::sync::Mutex::default(),
-        config,
-    });
-    server.revisions.keep(vms::revisions_in_use(&server)).await?;
-
-    vms::resume(&server).await?;
     let mut tasks = JoinSet::new();
-    tasks.spawn(links::accept(server.clone(), endpoint.clone()));
-    tasks.spawn(http::serve_public(server.clone(), public));
+    upkeep::start(&server, &mut tasks);
+    tasks.spawn(links::accept(server.clone(), server.endpoint.clone()));
+    tasks.spawn(http::serve_plain(server.clone(), public));
+    tasks.spawn(http::serve_https(server.clone(), https)?);
     if let Some(listener) = consul {
         tasks.spawn(http::serve_consul(server.clone(), listener));
     }
-    tasks.spawn(http::serve_admin(server.clone(), admin));
-    jobs::resume(&server).await?;
-    log::info!(
-        "listening on {} and {}, with the key {}",
-        server.config.listen,
-        server.config.socket.display(),
-        server.key
-    );
-    Ok(Running { server, endpoint, tasks })
+    tasks.spawn(http::serve_socket(server.clone(), socket));
+    let Config { listen, https, socket, .. } = &server.config;
+    log::info!("listening on {listen} and {}, with the key {}", socket.display(), server.keyring.keys().current());
+    log::info!("the API and the console are at https://{https}, with the key {}", server.certificate.fingerprint());
+    Ok(Running { server, tasks })
+}
+
+impl Server {
+    async fn load(config: Config, store: Store, keyring: Arc<Keyring>, endpoint: quinn::Endpoint) -> Result<Self> {
+        let keep_id =
+            |id: &mut Option<FleetIdRecord>| id.get_or_insert_with(|| FleetIdRecord(FleetId::generate())).0.clone();
+        let local = config
+            .local_machines
+            .clone()
+            .map(|folder| std::env::current_exe().map(|program| Arc::new(Local::new(folder, program))));
+        let name = format!("{}:{}", nix::unistd::gethostname()?.display(), config.listen.port());
+        let presence = Table::load(&store).await?;
+        let server = Self {
+            cluster: store.join(&name).await?,
+            fleet_id: Table::load(&store).await?.update(&"id".into(), keep_id).await?,
+            certificate: Arc::new(Certificate::load(&config, &keyring).await?),
+            ssh_key: keyring.ssh_key(&config.data_dir.join("ssh")).await?,
+            started: Instant::now(),
+            keys: Table::load(&store).await?,
+            aliases: Table::load(&store).await?,
+            facts: Table::load(&store).await?,
+            runs: Table::load(&store).await?,
+            mine: Table::load(&store).await?,
+            jobs: Ledger::load(&store).await?,
+            vms: Table::load(&store).await?,
+            tokens: Table::load(&store).await?,
+            maintenance: Table::load(&store).await?,
+            playbooks: Table::load(&store).await?,
+            revisions: Revisions::load(&store, keyring.clone()).await?,
+            sessions: Table::load(&store).await?,
+            schedules: Table::load(&store).await?,
+            audit: Audit::new(&store),
+            changes: store.changes.clone(),
+            links: Links::new(presence.watch()),
+            errands: Errands::default(),
+            console: Console::default(),
+            views: Views::default(),
+            listings: Listings::default(),
+            blocking_queries: Semaphore::new(limits::BLOCKING_QUERIES),
+            admitted: Shares::default(),
+            operator: Operator::default(),
+            agent_binaries: AgentBinaries::new(config.agent_dir.clone()),
+            local: local.transpose()?,
+            compiling: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from) * 2),
+            running: Semaphore::new(limits::RUNS_AT_ONCE),
+            admitting_stranger: tokio::sync::Mutex::default(),
+            backing_up: tokio::sync::Mutex::default(),
+            last_backup: Mutex::default(),
+            config,
+            store,
+            keyring,
+            presence,
+            endpoint,
+        };
+        server.take_up_revisions().await?;
+        server.certificate.refresh(&server)?;
+        Ok(server)
+    }
+
+    pub fn changed(&self) {
+        self.changes.send_modify(|count| *count += 1);
+    }
 }
 
 /// TCP and UDP share one port number. For port 0, that can take more than one try.
 async fn listen(
     address: SocketAddr,
-    identity: &Identity,
+    identities: &[Identity],
     restart_secret: &[u8],
 ) -> Result<(TcpListener, quinn::Endpoint)> {
     let mut tries_left = if address.port() == 0 { 20 } else { 0 };
     loop {
         let tcp = TcpListener::bind(address).await;
         let tcp = tcp.with_context(|| format!("cannot listen on {address} (TCP); choose another with --listen"))?;
-        match quic::server(identity, restart_secret, tcp.local_addr()?) {
+        match quic::server(identities, restart_secret, tcp.local_addr()?) {
             Err(_) if tries_left > 0 => tries_left -= 1,
             udp => return Ok((tcp, udp?)),
         }
@@ -205,6 +224,10 @@ impl Running {
         self.server.config.listen
     }
 
+    pub fn https_address(&self) -> SocketAddr {
+        self.server.config.https
+    }
+
     pub async fn stop(mut self) {
         const GOODBYE_TIME: Duration = Duration::from_millis(500);
         self.tasks.shutdown().await;
@@ -212,7 +235,7 @@ impl Running {
         if let Some(local) = &self.server.local {
             local.stop_all().await;
         }
-        self.endpoint.close((Farewell::Leaving as u32).into(), b"");
-        let _ = tokio::time::timeout(GOODBYE_TIME, self.endpoint.wait_idle()).await;
+        self.server.endpoint.close((Farewell::Leaving as u32).into(), b"");
+        let _ = tokio::time::timeout(GOODBYE_TIME, self.server.endpoint.wait_idle()).await;
     }
 }

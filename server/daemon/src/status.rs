@@ -1,5 +1,7 @@
 //! Each machine, from its VM to its scrape targets.
 
+use std::collections::BTreeSet;
+
 use fleetd_provision::plan::needs_rebuild;
 use fleetd_provision::vm::{Operation, Step};
 use fleetd_shared::check::{CheckResult, Health, LINK_CHECK};
@@ -17,8 +19,7 @@ use crate::vms::{Progress, VmRecord};
 
 pub(crate) fn status(server: &Server, target: Option<&str>) -> Result<Status> {
     let version = *server.changes.borrow();
-    let mut ids = server.known_ids(server.revisions.for_fleet().as_deref());
-    ids.extend(server.keys.all().into_iter().filter(|(_, enrolment)| !enrolment.keys.is_empty()).map(|(id, _)| id));
+    let ids = ids(server);
     let ids = match target {
         None => ids.into_iter().collect(),
         Some(target) => match server.select(ids, &server.parse_target(target, None)?, None) {
@@ -31,21 +32,27 @@ pub(crate) fn status(server: &Server, target: Option<&str>) -> Result<Status> {
     Ok(Status { version, machines: ids.iter().map(|id| machine(server, id)).collect() })
 }
 
-fn machine(server: &Server, id: &NodeId) -> MachineStatus {
+/// Every machine that is declared, has a VM, or has shown a key.
+pub(crate) fn ids(server: &Server) -> BTreeSet<NodeId> {
+    let mut ids = server.known_ids(server.revisions.for_fleet().as_deref());
+    ids.extend(server.keys.all().into_iter().filter(|(_, enrolment)| !enrolment.keys.is_empty()).map(|(id, _)| id));
+    ids
+}
+
+pub(crate) fn machine(server: &Server, id: &NodeId) -> MachineStatus {
     let (assigned, record, facts, last) =
         (server.revisions.of(id), server.vms.get(id), server.facts.get(id), server.runs.get(id));
     let revision = assigned.as_ref().map(|assigned| &*assigned.revision);
     let declared = revision.and_then(|revision| revision.fleet.machines.get(id));
     let member = catalog::member(server, id);
-    let link = server.links.ready(id);
     let situation = Situation {
         id,
         record: record.as_deref(),
         is_declared_vm: declared.is_some_and(|machine| machine.vm.is_some()),
         is_agentless_host: declared.is_some_and(|machine| machine.agentless && machine.vm.is_none()),
         key: server.keys.get(id).and_then(|enrolment| enrolment.best_state()),
-        is_linked: server.links.has(id),
-        is_working: link.is_none_or(|link| link.run_turn.try_lock().is_err())
+        is_linked: server.links.has(id) || server.reach(id).is_some(),
+        is_working: server.is_running_states(id).unwrap_or(true)
             || assigned.as_ref().is_some_and(|assigned| assigned.is_due(last.as_deref())),
         errors: last.as_ref().map_or(&[], |last| &last.summary.errors),
         has_downloaded: server.operator.has_downloaded(id),
@@ -54,6 +61,7 @@ fn machine(server: &Server, id: &NodeId) -> MachineStatus {
     let (stage, detail) = situation.stage();
 
     let mut notes = facts.as_ref().map(|facts| facts.report.problems.clone()).unwrap_or_default();
+    notes.extend(facts.as_ref().and_then(|facts| facts.twin()).map(|twin| twin.describe(id)));
     notes.extend(
         member.iter().flat_map(|member| &member.checks).filter(|_| stage != Stage::Stopped).filter_map(ailment),
     );

@@ -9,6 +9,7 @@ use fleetd_shared::hashing::Algorithm;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::units::Size;
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A declaration with its profile, flavor and networks filled in. What is `None` stays as the template has it.
@@ -69,7 +70,7 @@ pub enum Family {
     Redhat,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Firmware {
     Bios,
@@ -120,7 +121,7 @@ pub struct Nic {
 }
 
 /// What the hypervisor knows of a NIC.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Link {
     pub bridge: String,
     pub vlan: Option<u16>,
@@ -135,13 +136,13 @@ impl Link {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Addressing {
     Dhcp,
     /// IPv6's own configuration from the router's announcements.
     Auto,
-    Static(IpNet),
+    Static(#[schemars(with = "String")] IpNet),
     /// The next free address from `first` to `last`. The plan turns this into `Static`.
     Pool {
         first: IpAddr,
@@ -336,7 +337,7 @@ pub enum Step {
     Unseed,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
     Create,

@@ -63,12 +63,18 @@ pub struct Upload {
     blobs: Blobs,
 }
 
-impl Upload {
-    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+impl Write for Upload {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.hasher.update(bytes);
-        self.staged.file().write_all(bytes)
+        self.staged.file().write_all(bytes).map(|()| bytes.len())
     }
 
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Upload {
     pub fn finish(self) -> io::Result<Content> {
         let content = self.hasher.finish();
         self.staged.commit(&self.blobs.path(content.digest), 0o600).map(|()| content)

@@ -1,71 +1,75 @@
 //! The embedded store.
 //!
 //! sled's flush is not an fsync, it never syncs large pages, and it can deadlock under concurrent use. So one thread
-//! owns it, writes are committed in groups and followed by an fsync, and large values go to synced files of our own.
+//! uses it at a time, each commit is followed by an fsync, and large values go to synced files of our own.
 
 use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use fleetd_shared::digest::{hex, random};
 use fleetd_shared::fs;
-use tokio::sync::{mpsc, oneshot};
+use fleetd_shared::sync::lock;
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 
-use crate::{Store, StoreError};
+use crate::backend::{Backend, Change, Committed, Condition, Position, Range, Row};
+use crate::{Result, StoreError};
 
+/// The table of private keys. Here its rows are files in the data folder, in their usual formats, so that a copy of
+/// the store holds none, and so that a key that is dropped is gone.
+pub const KEYRING: &str = "keyring";
+const KEY_FILES: [&str; 4] = [SSH_KEY, "server.key", "secrets.key", "https.key"];
+const SSH_KEY: &str = "ssh.key";
+
+pub(crate) const FOLDER: &str = "store";
 const CACHE_BYTES: u64 = 8 << 20;
-const QUEUE: usize = 1024;
 /// Sixteen of these make a page, which must stay under the 128 KiB at which sled moves it to an unsynced file.
 const INLINE_BYTES: usize = 6 << 10;
 /// The first byte of a stored value says what the rest is.
 const INLINE: u8 = 0;
 const FILE_NAME: u8 = 1;
 
-type Done<T> = oneshot::Sender<Result<T, StoreError>>;
+pub(crate) struct Embedded(Arc<Mutex<Sled>>);
 
-enum Command {
-    Scan(String, Done<Vec<(String, Vec<u8>)>>),
-    Put(String, Option<Vec<u8>>, Done<()>),
-}
-
-pub struct SledStore {
-    commands: Option<mpsc::Sender<Command>>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl SledStore {
-    pub fn open(directory: &Path) -> Result<Self, StoreError> {
-        let owner = Owner::open(directory)?;
-        let (commands, queue) = mpsc::channel(QUEUE);
-        let thread = std::thread::Builder::new().name("store".into()).spawn(move || owner.serve(queue))?;
-        Ok(Self { commands: Some(commands), thread: Some(thread) })
+impl Embedded {
+    pub fn open(data_dir: &Path) -> Result<Self> {
+        Sled::open(data_dir).map(|sled| Self(Arc::new(sled.into())))
     }
 
-    async fn ask<T>(&self, command: impl FnOnce(Done<T>) -> Command) -> Result<T, StoreError> {
-        let stopped = || StoreError::Backend("its thread has stopped".into());
-        let (done, answer) = oneshot::channel();
-        self.commands.as_ref().ok_or_else(stopped)?.send(command(done)).await.map_err(|_| stopped())?;
-        answer.await.map_err(|_| stopped())?
-    }
-}
-
-impl Drop for SledStore {
-    fn drop(&mut self) {
-        self.commands = None;
-        let _ = self.thread.take().map(JoinHandle::join);
+    async fn with<T: Send + 'static>(&self, work: impl FnOnce(&Sled) -> Result<T> + Send + 'static) -> Result<T> {
+        let sled = self.0.clone();
+        spawn_blocking(move || work(&lock(&sled))).await?
     }
 }
 
 #[async_trait]
-impl Store for SledStore {
-    async fn scan(&self, table: &str) -> Result<Vec<(String, Vec<u8>)>, StoreError> {
-        self.ask(|done| Command::Scan(format!("{table}/"), done)).await
+impl Backend for Embedded {
+    async fn read(&self, range: Range) -> Result<Vec<(String, Vec<u8>)>> {
+        self.with(move |sled| if range.table == KEYRING { sled.key_files() } else { sled.read(&range) }).await
     }
 
-    async fn put(&self, table: &str, key: &str, value: Option<Vec<u8>>) -> Result<(), StoreError> {
-        self.ask(|done| Command::Put(format!("{table}/{key}"), value, done)).await
+    async fn commit(&self, writes: Vec<(Change, Condition)>, since: Position, _: &[&str]) -> Result<Committed> {
+        if writes.is_empty() {
+            return Ok(Committed { made: Vec::new(), position: since, changes: Some(Vec::new()) });
+        }
+        let (made, changes) = self.with(|sled| sled.commit(writes)).await?;
+        Ok(Committed { made, position: since + 1, changes: Some(changes) })
+    }
+
+    async fn export(&self, rows: mpsc::Sender<Row>) -> Result<()> {
+        let export = move |sled: &Sled| {
+            let keys = sled.key_files()?.into_iter().map(|(key, value)| Ok(Row { table: KEYRING.into(), key, value }));
+            for row in keys.chain(sled.db.iter().map(|entry| sled.row(entry))) {
+                if rows.blocking_send(row?).is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        self.with(export).await
     }
 }
 
@@ -75,15 +79,17 @@ impl From<sled::Error> for StoreError {
     }
 }
 
-struct Owner {
+struct Sled {
     db: sled::Db,
     /// sled's own log, opened again only to be synced.
     log: File,
     large: PathBuf,
+    data_dir: PathBuf,
 }
 
-impl Owner {
-    fn open(directory: &Path) -> Result<Self, StoreError> {
+impl Sled {
+    fn open(data_dir: &Path) -> Result<Self> {
+        let directory = &data_dir.join(FOLDER);
         let large = directory.join("large");
         fs::create_private_dir(&large)?;
         let db = sled::Config::new().path(directory).cache_capacity(CACHE_BYTES).flush_every_ms(None).open();
@@ -92,13 +98,13 @@ impl Owner {
             message => StoreError::Backend(format!("cannot open {}: {message}", directory.display())),
         })?;
         fs::sync_directory(directory)?;
-        let owner = Self { db, log: File::open(directory.join("db"))?, large };
-        owner.remove_orphans()?;
-        Ok(owner)
+        let sled = Self { db, log: File::open(directory.join("db"))?, large, data_dir: data_dir.into() };
+        sled.remove_orphans()?;
+        Ok(sled)
     }
 
     /// A crash can leave a large value's file with no record that names it.
-    fn remove_orphans(&self) -> Result<(), StoreError> {
+    fn remove_orphans(&self) -> Result<()> {
         let values = self.db.iter().values().collect::<Result<Vec<_>, _>>()?;
         let named: HashSet<PathBuf> = values.iter().filter_map(|value| self.file_of(value)).collect();
         for entry in std::fs::read_dir(&self.large)? {
@@ -110,60 +116,86 @@ impl Owner {
         Ok(())
     }
 
-    fn serve(self, mut queue: mpsc::Receiver<Command>) {
-        let mut commands = Vec::new();
-        while queue.blocking_recv_many(&mut commands, QUEUE) > 0 {
-            let (mut writes, mut waiting) = (Vec::new(), Vec::new());
-            for command in commands.drain(..) {
-                match command {
-                    Command::Scan(prefix, done) => drop(done.send(self.scan(&prefix))),
-                    Command::Put(key, value, done) => {
-                        writes.push((key, value));
-                        waiting.push(done);
-                    }
-                }
-            }
-            let committed = if writes.is_empty() { Ok(()) } else { self.commit(writes) };
-            waiting.into_iter().for_each(|done| drop(done.send(committed.clone())));
-        }
+    fn read(&self, Range { table, before, limit }: &Range) -> Result<Vec<(String, Vec<u8>)>> {
+        // `0` follows `/`.
+        let end = before.as_ref().map_or_else(|| format!("{table}0"), |key| format!("{table}/{key}"));
+        let entries = self.db.range(format!("{table}/")..end).rev().take(*limit);
+        entries.map(|entry| self.row(entry).map(|row| (row.key, row.value))).collect()
     }
 
-    fn scan(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, StoreError> {
-        let entry = |(key, value): (sled::IVec, sled::IVec)| {
-            let value = match self.file_of(&value) {
-                Some(path) => std::fs::read(&path).map_err(|error| fs::at(&path, "read", error))?,
-                None => value.get(1..).unwrap_or_default().to_vec(),
-            };
-            Ok((String::from_utf8_lossy(&key[prefix.len()..]).into_owned(), value))
+    fn row(&self, entry: sled::Result<(sled::IVec, sled::IVec)>) -> Result<Row> {
+        let (name, stored) = entry?;
+        let value = match self.file_of(&stored) {
+            Some(path) => std::fs::read(&path).map_err(|error| fs::at(&path, "read", error))?,
+            None => stored.get(1..).unwrap_or_default().to_vec(),
         };
-        self.db.scan_prefix(prefix).map(|found| entry(found?)).collect()
+        let name = String::from_utf8_lossy(&name);
+        let (table, key) = name.rsplit_once('/').unwrap_or_default();
+        Ok(Row { table: table.into(), key: key.into(), value })
     }
 
-    fn commit(&self, writes: Vec<(String, Option<Vec<u8>>)>) -> Result<(), StoreError> {
-        let mut batch = sled::Batch::default();
-        let mut replaced = Vec::new();
-        for (key, value) in writes {
-            replaced.extend(self.db.get(&key)?.and_then(|old| self.file_of(&old)));
-            match value {
-                None => batch.remove(key.as_str()),
-                Some(value) if value.len() <= INLINE_BYTES => {
-                    batch.insert(key.as_str(), [&[INLINE], &value[..]].concat())
-                }
-                Some(value) => {
-                    let name = hex(&random::<16>());
-                    fs::write_atomic(&self.large.join(&name), &value, 0o600)?;
-                    batch.insert(key.as_str(), [&[FILE_NAME], name.as_bytes()].concat());
-                }
+    /// Nobody else writes here, so only [`Condition::Absent`] can fail.
+    fn commit(&self, writes: Vec<(Change, Condition)>) -> Result<(Vec<bool>, Vec<Change>)> {
+        let (mut batch, mut in_batch, mut replaced) = (sled::Batch::default(), HashSet::new(), Vec::new());
+        let (mut made, mut changes) = (Vec::new(), Vec::new());
+        for (change, condition) in writes {
+            let name = format!("{}/{}", change.table, change.key);
+            let old = self.db.get(&name)?;
+            let is_present = old.is_some() || !in_batch.insert(name.clone());
+            made.push(condition != Condition::Absent || !is_present);
+            if made.last() == Some(&false) {
+                continue;
             }
+            replaced.extend(old.and_then(|old| self.file_of(&old)));
+            match &change.value {
+                _ if change.table == KEYRING => self.write_key_file(&change)?,
+                None => batch.remove(name.as_str()),
+                Some(value) => batch.insert(name.as_str(), self.stored_form(value)?),
+            }
+            changes.push(change);
         }
         self.db.apply_batch(batch)?;
         self.db.flush()?;
         self.log.sync_all()?;
         replaced.into_iter().for_each(|path| drop(std::fs::remove_file(path)));
-        Ok(())
+        Ok((made, changes))
+    }
+
+    fn stored_form(&self, value: &[u8]) -> Result<Vec<u8>> {
+        if value.len() <= INLINE_BYTES {
+            return Ok([&[INLINE], value].concat());
+        }
+        let name = hex(&random::<16>());
+        fs::write_atomic(&self.large.join(&name), value, 0o600)?;
+        Ok([&[FILE_NAME], name.as_bytes()].concat())
     }
 
     fn file_of(&self, stored: &[u8]) -> Option<PathBuf> {
         stored.strip_prefix(&[FILE_NAME]).map(|name| self.large.join(&*String::from_utf8_lossy(name)))
+    }
+
+    fn key_path(&self, name: &str) -> PathBuf {
+        self.data_dir.join(if name == SSH_KEY { "ssh/id_ed25519" } else { name })
+    }
+
+    fn key_files(&self) -> Result<Vec<(String, Vec<u8>)>> {
+        let read = |name: &str| {
+            let path = self.key_path(name);
+            let found = fs::if_exists(std::fs::read(&path)).map_err(|error| fs::at(&path, "read", error));
+            found.map(|found| found.map(|text| (name.to_owned(), text))).transpose()
+        };
+        Ok(KEY_FILES.into_iter().filter_map(read).collect::<Result<_, _>>()?)
+    }
+
+    fn write_key_file(&self, Change { key, value, .. }: &Change) -> Result<()> {
+        if !KEY_FILES.contains(&key.as_str()) {
+            return Err(StoreError::TooNew(format!("the private key `{key}`")));
+        }
+        let path = self.key_path(key);
+        path.parent().map_or(Ok(()), fs::create_private_dir)?;
+        match value {
+            Some(text) => Ok(fs::write_atomic(&path, text, 0o600)?),
+            None => Ok(fs::if_exists(std::fs::remove_file(path)).map(drop)?),
+        }
     }
 }

@@ -1,30 +1,47 @@
 //! What the server must not forget: small records behind one interface, and file content by hash.
+//!
+//! sled serves one server. PostgreSQL serves several, which also meet there as a [`Cluster`].
 
+mod backend;
 mod blobs;
+mod cluster;
 mod embedded;
-mod metered;
+mod files;
+mod postgres;
+mod scribe;
 mod shelf;
+mod store;
 mod table;
 
-use async_trait::async_trait;
-
+pub use self::backend::Row;
 pub use self::blobs::{Blobs, Upload};
-pub use self::embedded::SledStore;
-pub use self::metered::{Metered, Writes};
+pub use self::cluster::{Cluster, Held, Members, ServerId};
+pub use self::embedded::KEYRING;
+pub use self::files::Files;
+pub use self::postgres::DatabaseUrl;
+pub use self::scribe::Writes;
 pub use self::shelf::Shelf;
-pub use self::table::{Record, Table};
+pub use self::store::{FORMAT, Restoration, Store};
+pub use self::table::{Record, Table, Touched};
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum StoreError {
     #[error("the store failed: {0}")]
     Backend(String),
+    #[error("the database does not answer ({0}); nothing can be changed until it is back")]
+    Unreachable(String),
     #[error("{0} is in use; is another fleetd server running?")]
     InUse(String),
-    #[error("the record {0} was written by a newer fleetd; run that version")]
+    #[error("{0} was written by a newer fleetd; run that version")]
     TooNew(String),
     #[error("the record {name} is damaged: {cause}")]
     Damaged { name: String, cause: String },
+    /// The store works, but is not the one that was meant.
+    #[error("{0}")]
+    Unfit(String),
 }
+
+pub(crate) type Result<T, E = StoreError> = std::result::Result<T, E>;
 
 impl From<std::io::Error> for StoreError {
     fn from(error: std::io::Error) -> Self {
@@ -32,13 +49,10 @@ impl From<std::io::Error> for StoreError {
     }
 }
 
-#[async_trait]
-pub trait Store: Send + Sync {
-    /// Every key and value of a table.
-    async fn scan(&self, table: &str) -> Result<Vec<(String, Vec<u8>)>, StoreError>;
-
-    /// Sets or removes one value. Once this returns, the change survives a crash or a power cut.
-    async fn put(&self, table: &str, key: &str, value: Option<Vec<u8>>) -> Result<(), StoreError>;
+impl From<tokio::task::JoinError> for StoreError {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::Backend(error.to_string())
+    }
 }
 
 #[cfg(test)]

@@ -1,48 +1,61 @@
-//! Records that are too many or too large to hold in memory. They are read a group at a time.
+//! Records that are too many or too large to hold in memory. They are written once, and read a group at a time.
 
 use std::fmt::Display;
 use std::marker::PhantomData;
-use std::sync::Arc;
 
-use tokio::task::JoinSet;
+use futures_util::future::try_join_all;
 
-use crate::table::{decode, encode};
-use crate::{Record, Store, StoreError};
+use crate::backend::{Change, Condition, Range};
+use crate::scribe::Task;
+use crate::table::key_of;
+use crate::{Record, Result, Store};
 
 /// Removals that share an fsync.
 const REMOVALS_AT_ONCE: usize = 256;
 
 pub struct Shelf<R> {
-    store: Arc<dyn Store>,
+    store: Store,
     record: PhantomData<R>,
 }
 
 impl<R: Record> Shelf<R> {
-    pub fn new(store: &Arc<dyn Store>) -> Self {
+    pub fn new(store: &Store) -> Self {
         Self { store: store.clone(), record: PhantomData }
     }
 
-    fn table(group: &impl Display) -> String {
-        format!("{}/{group}", R::TABLE)
+    fn range(group: &impl Display) -> Range {
+        Range::all(&format!("{}/{group}", R::TABLE))
     }
 
-    pub async fn put(&self, group: &impl Display, key: &R::Key, record: &R) -> Result<(), StoreError> {
-        self.store.put(&Self::table(group), &key.to_string(), Some(encode(record)?)).await
+    /// The first record under a key stays. Returns whether that is this one.
+    pub async fn add(&self, group: &impl Display, key: &R::Key, record: &R) -> Result<bool> {
+        let change = Change { table: Self::range(group).table, key: key.to_string(), value: Some(record.encode()?) };
+        self.store.scribe.ask(Task::Write(change, Condition::Absent, None)).await
     }
 
-    pub async fn list(&self, group: &impl Display) -> Result<Vec<(R::Key, Arc<R>)>, StoreError> {
-        self.store.scan(&Self::table(group)).await?.into_iter().map(|(key, json)| decode::<R>(&key, &json)).collect()
+    pub async fn list(&self, group: &impl Display) -> Result<Vec<(R::Key, R)>> {
+        self.read(Self::range(group)).await
     }
 
-    pub async fn clear(&self, group: &impl Display) -> Result<(), StoreError> {
-        let keys: Vec<String> = self.store.scan(&Self::table(group)).await?.into_iter().map(|(key, _)| key).collect();
-        for keys in keys.chunks(REMOVALS_AT_ONCE) {
-            let removal = |key: &String| {
-                let (store, table, key) = (self.store.clone(), Self::table(group), key.clone());
-                async move { store.put(&table, &key, None).await }
-            };
-            keys.iter().map(removal).collect::<JoinSet<_>>().join_all().await.into_iter().collect::<Result<(), _>>()?;
+    /// By the text of their keys, the greatest first.
+    pub async fn page(&self, group: &impl Display, before: Option<&R::Key>, limit: usize) -> Result<Vec<(R::Key, R)>> {
+        self.read(Range { before: before.map(ToString::to_string), limit, ..Self::range(group) }).await
+    }
+
+    async fn read(&self, range: Range) -> Result<Vec<(R::Key, R)>> {
+        let rows = self.store.backend.read(range).await?;
+        rows.into_iter().map(|(key, value)| Ok((key_of::<R>(&key)?, R::decode(&key, &value)?))).collect()
+    }
+
+    /// Removes the group, or only its records before a key.
+    pub async fn clear(&self, group: &impl Display, before: Option<&R::Key>) -> Result<()> {
+        let range = Range { before: before.map(ToString::to_string), limit: REMOVALS_AT_ONCE, ..Self::range(group) };
+        loop {
+            let rows = self.store.backend.read(range.clone()).await?;
+            try_join_all(rows.iter().map(|(key, _)| self.store.put(&range.table, key, None))).await?;
+            if rows.len() < range.limit {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 }

@@ -1,27 +1,46 @@
 //! A table of typed records. Reads come from memory, which holds only what is already on disk.
 
 use std::borrow::Borrow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::str::FromStr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use fleetd_shared::sync::lock;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex as AsyncMutex, watch};
+use tokio::sync::{Mutex as AsyncMutex, Notify, watch};
 
-use crate::{Store, StoreError};
+use crate::backend::{Change, Condition};
+use crate::scribe::{Replica, Scribe, Task};
+use crate::{Result, Store, StoreError};
 
 /// Updates of different keys run side by side, and so share an fsync.
 const WRITERS: usize = 512;
+/// How often an update starts again because another server wrote the record first.
+const RACES: usize = 200;
 
 pub trait Record: Serialize + DeserializeOwned + Clone + PartialEq + Send + Sync + 'static {
+    /// Its text has no `/`.
     type Key: Ord + Hash + Clone + Display + FromStr + Send + Sync + 'static;
     const TABLE: &'static str;
     /// Raised when an older fleetd would misread the record.
     const VERSION: u32 = 1;
+
+    fn encode(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(&Envelope { version: Self::VERSION, record: self })
+            .map_err(|error| StoreError::Backend(error.to_string()))
+    }
+
+    fn decode(key: &str, json: &[u8]) -> Result<Self> {
+        let damaged = |error: serde_json::Error| damaged::<Self>(key, &error.to_string());
+        let head: Envelope<serde::de::IgnoredAny> = serde_json::from_slice(json).map_err(damaged)?;
+        if head.version > Self::VERSION {
+            return Err(StoreError::TooNew(format!("the record {}/{key}", Self::TABLE)));
+        }
+        serde_json::from_slice(json).map(|whole: Envelope<Self>| whole.record).map_err(damaged)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -30,89 +49,138 @@ struct Envelope<T> {
     record: T,
 }
 
+fn damaged<R: Record>(key: &str, cause: &str) -> StoreError {
+    StoreError::Damaged { name: format!("{}/{key}", R::TABLE), cause: cause.into() }
+}
+
+pub(crate) fn key_of<R: Record>(key: &str) -> Result<R::Key> {
+    key.parse().map_err(|_| damaged::<R>(key, "its key is not valid"))
+}
+
+/// A store has at most one of these for each type of record.
 pub struct Table<R: Record> {
-    store: Arc<dyn Store>,
-    records: Arc<Mutex<BTreeMap<R::Key, Arc<R>>>>,
+    scribe: Scribe,
+    memory: Arc<Memory<R>>,
     writers: Vec<Arc<AsyncMutex<()>>>,
     hasher: RandomState,
-    changes: watch::Sender<u64>,
 }
 
 impl<R: Record> Table<R> {
-    /// `changes` is counted up after every write.
-    pub async fn load(store: &Arc<dyn Store>, changes: &watch::Sender<u64>) -> Result<Self, StoreError> {
-        let records =
-            store.scan(R::TABLE).await?.iter().map(|(key, json)| decode::<R>(key, json)).collect::<Result<_, _>>()?;
-        Ok(Self {
-            store: store.clone(),
-            records: Arc::new(Mutex::new(records)),
-            writers: (0..WRITERS).map(|_| Arc::default()).collect(),
-            hasher: RandomState::new(),
-            changes: changes.clone(),
-        })
+    pub async fn load(store: &Store) -> Result<Self> {
+        let changes = store.changes.clone();
+        let memory = Arc::new(Memory { records: Mutex::default(), watchers: Mutex::default(), changes });
+        store.scribe.ask(Task::Follow(R::TABLE, memory.clone())).await?;
+        let writers = (0..WRITERS).map(|_| Arc::default()).collect();
+        Ok(Self { scribe: store.scribe.clone(), memory, writers, hasher: RandomState::new() })
     }
 
     pub fn get<Q: Ord + ?Sized>(&self, key: &Q) -> Option<Arc<R>>
     where
         R::Key: Borrow<Q>,
     {
-        lock(&self.records).get(key).cloned()
+        lock(&self.memory.records).get(key).cloned()
     }
 
     /// In key order.
     pub fn all(&self) -> Vec<(R::Key, Arc<R>)> {
-        lock(&self.records).iter().map(|(key, record)| (key.clone(), record.clone())).collect()
+        lock(&self.memory.records).iter().map(|(key, record)| (key.clone(), record.clone())).collect()
+    }
+
+    /// Gathers the keys that any server changes from now on.
+    pub fn watch(&self) -> Arc<Touched<R::Key>> {
+        let touched = Arc::default();
+        lock(&self.memory.watchers).push(Arc::downgrade(&touched));
+        touched
     }
 
     /// Changes one record, with no other change to it in between. `None` is a record that does not exist.
-    /// Nothing is written if `change` leaves it as it was.
-    pub async fn update<T>(&self, key: &R::Key, change: impl FnOnce(&mut Option<R>) -> T) -> Result<T, StoreError> {
-        let turn = self.writers[self.hasher.hash_one(key) as usize % WRITERS].clone().lock_owned().await;
-        let before = self.get(key);
-        let mut record = before.as_deref().cloned();
-        let outcome = change(&mut record);
-        if record.as_ref() == before.as_deref() {
-            return Ok(outcome);
+    /// Nothing is written if `change` leaves it as it was, and `change` runs again if another server was quicker.
+    pub async fn update<T>(&self, key: &R::Key, mut change: impl FnMut(&mut Option<R>) -> T) -> Result<T> {
+        for _ in 0..RACES {
+            let turn = self.writers[self.hasher.hash_one(key) as usize % WRITERS].clone().lock_owned().await;
+            let (seen, before) = (self.scribe.standing().position, self.get(key));
+            let mut record = before.as_deref().cloned();
+            let outcome = change(&mut record);
+            if record.as_ref() == before.as_deref() {
+                return Ok(outcome);
+            }
+            let value = record.as_ref().map(R::encode).transpose()?;
+            let change = Change { table: R::TABLE.into(), key: key.to_string(), value };
+            if self.scribe.ask(Task::Write(change, Condition::UnchangedSince(seen), Some(turn))).await? {
+                return Ok(outcome);
+            }
         }
-        let json = record.as_ref().map(encode).transpose()?;
-        let (store, records, changes, key) =
-            (self.store.clone(), self.records.clone(), self.changes.clone(), key.clone());
-        // In a task of its own, so that a caller who gives up cannot leave memory behind the disk.
-        let write = tokio::spawn(async move {
-            store.put(R::TABLE, &key.to_string(), json).await?;
-            match record {
-                Some(record) => lock(&records).insert(key, Arc::new(record)),
-                None => lock(&records).remove(&key),
-            };
-            changes.send_modify(|count| *count += 1);
-            drop(turn);
-            Ok(())
-        });
-        write.await.unwrap_or_else(|error| Err(StoreError::Backend(error.to_string()))).map(|()| outcome)
+        Err(StoreError::Backend(format!("other servers keep changing {}/{key}; try again", R::TABLE)))
     }
 
-    pub async fn set(&self, key: &R::Key, record: R) -> Result<(), StoreError> {
-        self.update(key, |slot| *slot = Some(record)).await
+    pub async fn set(&self, key: &R::Key, record: R) -> Result<()> {
+        self.update(key, |slot| *slot = Some(record.clone())).await
     }
 
-    pub async fn remove(&self, key: &R::Key) -> Result<(), StoreError> {
+    pub async fn remove(&self, key: &R::Key) -> Result<()> {
         self.update(key, |slot| *slot = None).await
     }
 }
 
-pub(crate) fn encode<R: Record>(record: &R) -> Result<Vec<u8>, StoreError> {
-    serde_json::to_vec(&Envelope { version: R::VERSION, record })
-        .map_err(|error| StoreError::Backend(error.to_string()))
+/// Keys that are due for a look. However often one is added, it waits only once.
+pub struct Touched<K> {
+    keys: Mutex<BTreeSet<K>>,
+    added: Notify,
 }
 
-pub(crate) fn decode<R: Record>(key: &str, json: &[u8]) -> Result<(R::Key, Arc<R>), StoreError> {
-    let name = || format!("{}/{key}", R::TABLE);
-    let damaged = |cause: String| StoreError::Damaged { name: name(), cause };
-    let head: Envelope<serde::de::IgnoredAny> =
-        serde_json::from_slice(json).map_err(|error| damaged(error.to_string()))?;
-    if head.version > R::VERSION {
-        return Err(StoreError::TooNew(name()));
+impl<K> Default for Touched<K> {
+    fn default() -> Self {
+        Self { keys: Mutex::default(), added: Notify::new() }
     }
-    let whole: Envelope<R> = serde_json::from_slice(json).map_err(|error| damaged(error.to_string()))?;
-    Ok((key.parse().map_err(|_| damaged("its key is not valid".into()))?, Arc::new(whole.record)))
+}
+
+impl<K: Ord> Touched<K> {
+    pub fn add(&self, key: K) {
+        lock(&self.keys).insert(key);
+        self.added.notify_one();
+    }
+
+    /// Waits for some. It is for one task at a time, and is safe to cancel.
+    pub async fn take(&self) -> BTreeSet<K> {
+        loop {
+            let keys = std::mem::take(&mut *lock(&self.keys));
+            if !keys.is_empty() {
+                return keys;
+            }
+            self.added.notified().await;
+        }
+    }
+}
+
+struct Memory<R: Record> {
+    records: Mutex<BTreeMap<R::Key, Arc<R>>>,
+    watchers: Mutex<Vec<Weak<Touched<R::Key>>>>,
+    changes: watch::Sender<u64>,
+}
+
+impl<R: Record> Memory<R> {
+    fn announce(&self, key: &R::Key) {
+        lock(&self.watchers).retain(|watcher| watcher.upgrade().map(|watcher| watcher.add(key.clone())).is_some());
+        self.changes.send_modify(|count| *count += 1);
+    }
+}
+
+impl<R: Record> Replica for Memory<R> {
+    fn apply(&self, name: &str, value: Option<&[u8]>) -> Result<()> {
+        let key = key_of::<R>(name)?;
+        match value.map(|value| R::decode(name, value)).transpose()? {
+            Some(record) => lock(&self.records).insert(key.clone(), Arc::new(record)),
+            None => lock(&self.records).remove(&key),
+        };
+        self.announce(&key);
+        Ok(())
+    }
+
+    fn replace(&self, rows: Vec<(String, Vec<u8>)>) -> Result<()> {
+        let read = |(key, value): (String, Vec<u8>)| Ok((key_of::<R>(&key)?, Arc::new(R::decode(&key, &value)?)));
+        let new: BTreeMap<_, _> = rows.into_iter().map(read).collect::<Result<_>>()?;
+        let old = std::mem::replace(&mut *lock(&self.records), new.clone());
+        old.keys().chain(new.keys()).filter(|key| old.get(key) != new.get(key)).for_each(|key| self.announce(key));
+        Ok(())
+    }
 }

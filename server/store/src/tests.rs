@@ -1,67 +1,20 @@
-use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
+//! What only the embedded store does. The suite for both stores is `tests/e2e/store.rs`.
 
-use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use std::time::Duration;
 
 use super::*;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Note(String);
-
-impl Record for Note {
-    type Key = String;
-    const TABLE: &'static str = "notes";
-}
-
-fn open(directory: &Path) -> Arc<dyn Store> {
-    Arc::new(SledStore::open(directory).unwrap())
-}
-
-async fn notes(store: &Arc<dyn Store>) -> Result<Table<Note>, StoreError> {
-    Table::load(store, &watch::Sender::new(0)).await
-}
-
 #[tokio::test]
-async fn small_and_large_records_come_back_and_leave_nothing_behind() {
+async fn large_records_leave_no_file_behind_and_none_that_sled_does_not_sync() {
     let directory = tempfile::tempdir().unwrap();
-    let store = open(directory.path());
-    let table = notes(&store).await.unwrap();
-    let large = |letter: &str| Note(letter.repeat(300_000));
-    for (key, note) in [("a", Note("x".into())), ("b", large("x")), ("b", large("y")), ("c", large("z"))] {
-        table.set(&key.into(), note).await.unwrap();
+    let store = Store::open(directory.path(), None).await.unwrap();
+    let large = |letter: u8| Some(vec![letter; 300_000]);
+    for (key, value) in [("a", Some(vec![1])), ("b", large(1)), ("b", large(2)), ("c", large(3)), ("c", None)] {
+        store.put("notes", key, value).await.unwrap();
     }
-    table.remove(&"c".into()).await.unwrap();
-
-    let reloaded = notes(&store).await.unwrap().all();
-    assert_eq!(reloaded, [("a".into(), Note("x".into()).into()), ("b".into(), large("y").into())]);
-    let files = |folder| std::fs::read_dir(directory.path().join(folder)).unwrap().count();
-    assert_eq!((files("large"), files("blobs")), (1, 0), "sled must keep nothing in files that it does not sync");
-}
-
-#[tokio::test]
-async fn updates_of_one_key_take_turns() {
-    let directory = tempfile::tempdir().unwrap();
-    let table = Arc::new(notes(&open(directory.path())).await.unwrap());
-    let mut tasks = tokio::task::JoinSet::new();
-    for _ in 0..20 {
-        let table = table.clone();
-        tasks.spawn(async move {
-            table.update(&"a".into(), |note| note.get_or_insert(Note(String::new())).0.push('x')).await.unwrap()
-        });
-    }
-    tasks.join_all().await;
-    assert_eq!(table.get("a").unwrap().0.len(), 20);
-}
-
-#[tokio::test]
-async fn a_newer_record_and_a_second_server_are_refused() {
-    let directory = tempfile::tempdir().unwrap();
-    let store = open(directory.path());
-    store.put("notes", "a", Some(br#"{"version": 2, "record": {}}"#.to_vec())).await.unwrap();
-    assert!(matches!(notes(&store).await, Err(StoreError::TooNew(_))));
-    assert!(matches!(SledStore::open(directory.path()), Err(StoreError::InUse(_))));
+    let files = |folder| std::fs::read_dir(directory.path().join("store").join(folder)).unwrap().count();
+    assert_eq!((files("large"), files("blobs")), (1, 0));
+    assert!(matches!(Store::open(directory.path(), None).await, Err(StoreError::InUse(_))));
 }
 
 #[test]

@@ -18,6 +18,7 @@ use crate::units::{parse_duration, show_duration};
 use crate::{JsonMap, limits};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct Service {
     pub name: String,

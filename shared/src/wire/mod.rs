@@ -16,7 +16,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::codec::{WireError, receive, receive_within, send};
 use crate::JsonMap;
+use crate::address::HostPort;
 use crate::digest::{Content, Digest};
+use crate::identity::Fingerprint;
 use crate::job::{JobId, JobStart, Stream};
 use crate::names::NodeId;
 use crate::secret::Secret;
@@ -51,14 +53,33 @@ pub enum Report {
         services: Json<ServiceReport>,
     },
     Services(Json<ServiceReport>),
+    /// The agent has stored the new key of [`Notice::Bearings`].
+    Pinned(Fingerprint),
+    /// Its last link ended with [`Farewell::Replaced`], so another machine that is running has its key.
+    Displaced,
 }
 
 /// From the server, on the control stream.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
-    Pending { heartbeat_ms: u32 },
-    Admitted { heartbeat_ms: u32 },
-    Pace { heartbeat_ms: u32 },
+    Pending {
+        heartbeat_ms: u32,
+    },
+    Admitted {
+        heartbeat_ms: u32,
+    },
+    Pace {
+        heartbeat_ms: u32,
+    },
+    /// Only for an agent that is admitted.
+    Bearings(Json<Bearings>),
+}
+
+/// Where the servers are, and the key to pin.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Bearings {
+    pub key: Fingerprint,
+    pub servers: Vec<HostPort>,
 }
 
 /// From the server, on a job's stream.
@@ -84,6 +105,12 @@ pub enum Request {
     Forget(JobId),
     /// Answered by [`Reply::Ready`], with no run after it.
     Grains,
+    /// Answered by [`Reply::Begun`].
+    HasBegun(JobId),
+    /// Asks the agent to make a key, and not to use it yet. Answered by [`Reply::NewKey`].
+    NewKey,
+    /// The server has recorded that key. The agent keeps it in place of its own, and dials again.
+    UseKey(Fingerprint),
 }
 
 /// From the agent, on a job's stream.
@@ -103,6 +130,8 @@ pub enum Reply {
     Failed(String),
     /// Whole lines, as they come.
     Output(Stream, String),
+    Begun(bool),
+    NewKey(Fingerprint),
 }
 
 /// Why a link was closed. It travels as QUIC's close code.

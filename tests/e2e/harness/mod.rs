@@ -43,9 +43,10 @@ pub fn wait_for<T: Debug>(what: &str, look: impl FnMut() -> T, is_done: impl Fn(
 }
 
 /// Below the ports that the kernel hands out, so that no other socket gets one while its server restarts.
-fn next_port() -> u16 {
+/// The port after it is for HTTPS.
+pub fn next_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
-    let number = std::process::id().wrapping_mul(500).wrapping_add(TAKEN.fetch_add(1, Ordering::Relaxed));
+    let number = std::process::id().wrapping_mul(1000).wrapping_add(TAKEN.fetch_add(2, Ordering::Relaxed));
     10_000 + (number % 20_000) as u16
 }
 
@@ -264,7 +265,7 @@ impl TestFleet {
 
     fn server_process(&self) -> Process {
         let mut command = Command::new(FLEETD);
-        command.args(["server", "--listen", &self.address.to_string()]);
+        command.args(["server", "--listen", &self.address.to_string()]).env_remove("FLEETD_STORE");
         for (flag, path) in
             [("--config", "server.yaml"), ("--data-dir", "data"), ("--socket", "socket"), ("--agent-dir", "agents")]
         {
@@ -316,6 +317,7 @@ impl TestFleet {
             .env_remove("FLEETD_DIR")
             .env_remove("SUDO_USER");
         command.env("XDG_STATE_HOME", self.path("state")).env("XDG_RUNTIME_DIR", self.folder.path());
+        command.env("XDG_CONFIG_HOME", self.path("config")).env_remove("FLEETD_STORE");
         command
     }
 

@@ -149,7 +149,7 @@ pub(super) async fn carry_out(
     if !plan.playbooks.is_empty() {
         play::require_ansible()?;
     }
-    terminal::confirm("Apply this?", consent.yes || output::plan::is_empty(&plan))?;
+    terminal::confirm("Apply this?", consent.yes || plan.is_empty())?;
     let doomed: Vec<NodeId> = plan.vms.iter().filter(|vm| vm.is_destructive()).map(|vm| vm.id.clone()).collect();
     let names = doomed.iter().map(NodeId::as_str).collect::<Vec<_>>().join(", ");
     let question = format!("This loses data on {}.", abridge(&names, 400));
@@ -158,7 +158,7 @@ pub(super) async fn carry_out(
         || (!consent.yes && terminal::is_confirmed_by("destroy", &question)?);
     let (destroy, spared) = if destroys { (doomed, Vec::new()) } else { (Vec::new(), doomed) };
 
-    let request = ApplyRequest { rollout, plan: plan.digest, destroy };
+    let request = ApplyRequest { rollout, plan: plan.digest, destroy, newest: None };
     let Moved { revision, machines, blocked } =
         rollout::run(client, request, &plan, consent.batch, consent.patience.timeout).await?;
     let mut unready: BTreeSet<&NodeId> =

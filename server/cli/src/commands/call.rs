@@ -1,21 +1,14 @@
 //! `fleetd call`.
 
 use anyhow::Result;
-use fleetd_daemon::jobs::Work;
-use fleetd_shared::diagnostic::Source;
-use fleetd_shared::signatures::FunctionSignature;
+use fleetd_daemon::jobs::{Work, parse_call};
 use fleetd_shared::state::Call;
-use fleetd_shared::yaml::{self, Kind};
-use serde_json::Value;
 
 use super::{apply, jobs, local};
 use crate::Context;
 use crate::directory::{self, FleetDirectory};
 use crate::exit::bad_input;
 use crate::output::results::Layout;
-
-/// A required argument is text, except these.
-const DATA: &[&str] = &["val", "grains", "cmds", "groups"];
 
 #[derive(clap::Args)]
 #[command(
@@ -60,38 +53,6 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     args.job.follow(context, &client, request, Layout::Call).await
 }
 
-/// `key=value` names an argument, unless it stands where the command itself is expected, as in `cmd.run 'A=1 env'`.
 pub(super) fn parse(function: &str, arguments: &[String]) -> Result<Call> {
-    let signature = FunctionSignature::find(function).map_err(bad_input)?;
-    let mut call = Call::new(function);
-    for argument in arguments {
-        let is_name = |key: &str| {
-            let is_word = !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-            signature.parameters.contains(&key)
-                || (is_word && (call.args.len() >= signature.required || signature.parameters.contains(&"**")))
-        };
-        match argument.split_once('=').filter(|(key, _)| is_name(key)) {
-            Some((key, value)) => {
-                drop(call.kwargs.insert(key.into(), if key == "cmd" { value.into() } else { typed(value) }))
-            }
-            None if call.args.len() < signature.required && !DATA.contains(&signature.parameters[call.args.len()]) => {
-                call.args.push(argument.as_str().into())
-            }
-            None => call.args.push(typed(argument)),
-        }
-    }
-    Ok(call)
-}
-
-/// As in Salt, a number, a boolean or YAML in brackets is that, and anything else is text.
-fn typed(text: &str) -> Value {
-    match yaml::parse(&Source::new("", text)) {
-        Ok(node)
-            if text.starts_with(['[', '{'])
-                || matches!(&node.kind, Kind::Plain(plain) if plain == text && !text.is_empty()) =>
-        {
-            node.to_json()
-        }
-        _ => text.into(),
-    }
+    parse_call(function, arguments).map_err(bad_input)
 }

@@ -7,11 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args as _, FromArgMatches};
+use fleetd_daemon::Running;
 use fleetd_daemon::api::{
-    ApplyRequest, KeyAction, KeyInfo, KeyState, MachineStatus, Plan, Published, Stage, TargetGroup,
+    ApplyRequest, KeyAction, KeyInfo, KeyState, MachineStatus, Plan, Published, Role, Stage, TargetGroup, TokenInfo,
+    TokenRequest,
 };
-use fleetd_daemon::config::{Config, user_socket};
+use fleetd_daemon::config::{Config, HTTPS_PORT, user_socket};
 use fleetd_shared::address::DEFAULT_PORT;
+use fleetd_shared::secret::Secret;
 use fleetd_shared::text::shell_quote;
 use fleetd_shared::{logging, process};
 use landlock::{ABI, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, path_beneath_rules};
@@ -42,10 +45,17 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let folder = scratch.path();
     write_files(&folder.join("fleet"), EXAMPLE)?;
     let usual = SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT));
-    let is_free = !args.once && TcpListener::bind(usual).is_ok() && UdpSocket::bind(usual).is_ok();
+    let is_free = !args.once
+        && TcpListener::bind(usual).is_ok()
+        && UdpSocket::bind(usual).is_ok()
+        && TcpListener::bind((usual.ip(), HTTPS_PORT)).is_ok();
     let config = Config {
         data_dir: folder.join("server"),
         listen: SocketAddr::new(usual.ip(), if is_free { DEFAULT_PORT } else { 0 }),
+        https: SocketAddr::new(usual.ip(), if is_free { HTTPS_PORT } else { 0 }),
+        store: None,
+        own_certificate: None,
+        backups: None,
         socket: if args.once { folder.join("dev.sock") } else { user_socket("dev")? },
         consul: None,
         agent_dir: folder.into(),
@@ -71,7 +81,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
             });
             return Ok(());
         }
-        output::data(&what_next(folder, context.server.as_deref().unwrap_or(folder), server.address())?);
+        let request = TokenRequest { name: "dev".into(), role: Role::Admin, life_ms: None };
+        let token = client.post::<TokenInfo>("/v1/tokens", &request).await?.token.unwrap_or_else(|| Secret::new(""));
+        output::data(&what_next(folder, context.server.as_deref().unwrap_or(folder), &server, token.expose())?);
         std::future::pending().await
     };
     let outcome = tokio::select! {
@@ -87,8 +99,9 @@ async fn bring_up(context: &Context, client: &Client, accept: bool) -> Result<()
     let rollout = apply::send_directory(context, client, apply::Scope::default()).await?;
     let plan: Plan = client.post("/v1/plan", &rollout).await?;
     progress(&output::plan::text(&plan));
-    let published: Published =
-        client.post("/v1/apply", &ApplyRequest { rollout, plan: plan.digest, destroy: Vec::new() }).await?;
+    let published: Published = client
+        .post("/v1/apply", &ApplyRequest { rollout, plan: plan.digest, destroy: Vec::new(), newest: None })
+        .await?;
     let mut follower = Follower::new(client, published.machines);
     loop {
         let machines = follower.next(|_| true).await?;
@@ -107,7 +120,8 @@ async fn bring_up(context: &Context, client: &Client, accept: bool) -> Result<()
 }
 
 /// `cargo run` builds only this program, so it is linked under both of its names.
-fn what_next(folder: &Path, socket: &Path, address: SocketAddr) -> Result<String> {
+fn what_next(folder: &Path, socket: &Path, server: &Running, token: &str) -> Result<String> {
+    let (address, https) = (server.address(), server.https_address());
     std::fs::create_dir(folder.join("bin"))?;
     for name in ["fleetd", "fleetd-key"] {
         std::os::unix::fs::symlink(std::env::current_exe()?, folder.join("bin").join(name))?;
@@ -125,6 +139,8 @@ Two machines are ready, and one waits for you. In another terminal, try:
   fleetd call '*' cmd.run 'cat etc/motd'
   echo 'greeting: Hello.' >pillar/common.sls && fleetd apply
   curl http://{address}/sd
+
+The console is at https://{https}, with a self-made certificate. Sign in with {token}
 
 To have Prometheus scrape them, add this under scrape_configs:
 

@@ -1,10 +1,13 @@
 //! `fleetd info`.
 
+use std::fmt::Display;
+
 use anyhow::Result;
-use fleetd_daemon::api::{Info, RevisionInfo};
+use fleetd_daemon::api::{BackupInfo, Info, RevisionInfo, ServerInfo};
+use fleetd_shared::text::counted;
 
 use crate::Context;
-use crate::output::ago;
+use crate::output::{ago, indent, word};
 
 pub async fn run(context: &Context) -> Result<()> {
     context.out.print(&context.client()?.get("/v1/info").await?, text);
@@ -19,10 +22,16 @@ fn text(info: &Info) -> String {
     let lines = [
         ("version", info.version.clone()),
         ("listening", info.listen.to_string()),
+        ("https", info.https.to_string()),
+        ("you", format!("{}, {}", info.caller.name, word(&info.caller.role))),
         ("data", info.data_dir.clone()),
-        ("key", info.key.to_string()),
+        ("store", info.store.clone()),
+        ("servers", info.servers.iter().map(server).collect::<Vec<_>>().join("\n")),
+        ("backups", info.backups.as_ref().map_or("none by the clock; see --backup-dir".into(), backups)),
+        ("key", with_former(&info.key, &info.former_keys)),
+        ("https key", info.https_key.to_string()),
         ("fleet id", info.fleet_id.clone()),
-        ("age recipient", info.age_recipient.clone()),
+        ("age recipient", with_former(&info.age_recipient, &info.former_age_recipients)),
         (
             "ssh key",
             info.ssh_key.clone().unwrap_or_else(|| "none; install the OpenSSH client and restart the server".into()),
@@ -38,5 +47,19 @@ fn text(info: &Info) -> String {
         ("linked agents", info.linked.to_string()),
         ("revision", info.revision.as_ref().map_or("none yet".into(), revision)),
     ];
-    lines.iter().map(|(name, value)| format!("{name:<14} {value}\n")).collect()
+    lines.iter().map(|(name, value)| format!("{name:<14} {}\n", indent(value, 15).trim())).collect()
+}
+
+fn server(ServerInfo { name, leader, this, linked }: &ServerInfo) -> String {
+    let marks = [this.then_some(", this one"), leader.then_some(", leads")];
+    format!("{name}, {}{}", counted(*linked, "agent"), marks.into_iter().flatten().collect::<String>())
+}
+
+fn backups(BackupInfo { directory, last, error }: &BackupInfo) -> String {
+    let failure = error.as_ref().map(|error| format!("\nthe last attempt failed: {error}")).unwrap_or_default();
+    format!("in {directory}, the last {}{failure}", last.map_or("still to come".into(), ago))
+}
+
+fn with_former<T: Display>(current: &T, former: &[T]) -> String {
+    former.iter().fold(current.to_string(), |text, key| format!("{text}\n{key} (former)"))
 }

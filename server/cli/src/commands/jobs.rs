@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::Result;
-use fleetd_daemon::api::{CallEvent, CallRequest, JobDetails, JobInfo, Outcome, Tally};
+use fleetd_daemon::api::{CallEvent, CallRequest, JobDetails, JobInfo, Outcome, ScheduleInfo, ScheduleRun, Tally};
 use fleetd_shared::job::{Batch, JobId};
 use fleetd_shared::state::Call;
 use fleetd_shared::text::{abridge, counted};
@@ -16,7 +16,7 @@ use crate::output::results::{Layout, Results};
 use crate::output::{self, Format, ago, outcome, table};
 use crate::{Context, exit};
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[group(id = "job")]
 pub struct Flags {
     /// End the job on a machine after this long, with all that it started
@@ -33,15 +33,7 @@ pub struct Flags {
 impl Flags {
     pub fn request(&self, target: &str, call: Call) -> CallRequest {
         let timeout_ms = self.timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX));
-        CallRequest {
-            target: target.into(),
-            call,
-            snapshot: None,
-            force: false,
-            timeout_ms,
-            batch: self.batch,
-            live: false,
-        }
+        CallRequest { timeout_ms, batch: self.batch, ..CallRequest::new(target, call) }
     }
 
     pub async fn follow(&self, context: &Context, client: &Client, request: CallRequest, layout: Layout) -> Result<()> {
@@ -91,12 +83,15 @@ pub enum Command {
     Show { id: JobId },
     /// End a job with all that it started, and skip the machines that it has not reached
     Cancel { id: JobId },
+    /// List the schedules, with their next and last jobs
+    Schedules,
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
     let client = context.client()?;
     match command {
         Command::List => context.out.print(&client.get::<Vec<JobInfo>>("/v1/jobs").await?, |jobs| list(jobs)),
+        Command::Schedules => context.out.print(&client.get::<Vec<_>>("/v1/schedules").await?, |all| schedules(all)),
         Command::Show { id } => return show(context, client.get(&format!("/v1/jobs/{id}")).await?),
         Command::Cancel { id } => {
             let job: JobInfo = client.post(&format!("/v1/jobs/{id}/cancel"), &()).await?;
@@ -108,14 +103,24 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
     Ok(())
 }
 
-fn standing(job: &JobInfo) -> &'static str {
-    match job.tally {
-        Tally { awaited: 1.., .. } if job.cancelled => "cancelling",
-        Tally { awaited: 1.., .. } => "running",
-        Tally { failed: 0, .. } => "succeeded",
-        _ if job.cancelled => "cancelled",
-        _ => "failed",
+fn schedules(schedules: &[ScheduleInfo]) -> String {
+    if schedules.is_empty() {
+        return "There are no schedules. They go under `schedules:` in fleet.yaml.".into();
     }
+    let last = |run: &ScheduleRun| run.error.clone().or(run.job.as_ref().map(JobId::to_string)).unwrap_or_default();
+    let row = |it: &ScheduleInfo| {
+        let (call, next) =
+            (format!("{} {}", it.function, abridge(&it.arguments, 50)), it.next.map(ago).unwrap_or_default());
+        [
+            it.name.clone(),
+            it.when.clone(),
+            abridge(&it.target, 30).into(),
+            call,
+            next,
+            it.last.as_ref().map(last).unwrap_or_default(),
+        ]
+    };
+    table(["NAME", "WHEN", "TARGET", "CALL", "NEXT", "LAST"], schedules.iter().map(row))
 }
 
 fn list(jobs: &[JobInfo]) -> String {
@@ -132,7 +137,7 @@ fn list(jobs: &[JobInfo]) -> String {
             job.id.to_string(),
             ago(job.started),
             job.author.clone(),
-            standing(job).into(),
+            job.standing().into(),
             done,
             abridge(&job.target, 30).into(),
             call,
@@ -152,7 +157,7 @@ fn show(context: &Context, JobDetails { job, results }: JobDetails) -> Result<()
         let JobInfo { id, function, arguments, target, author, .. } = &job;
         output::data(&format!(
             "Job {id} ({}), by {author} {}, on {target}: {function} {arguments}",
-            standing(&job),
+            job.standing(),
             ago(job.started)
         ));
         let mut shown = Results::new(

@@ -39,8 +39,8 @@ pub struct Args {
     /// Do not ask
     #[arg(short, long, global = true)]
     yes: bool,
-    /// The server's socket
-    #[arg(long, global = true, env = "FLEETD_SERVER", value_name = "SOCKET")]
+    /// The server's socket, or the URL of a `fleetd login`
+    #[arg(long, global = true, env = "FLEETD_SERVER", value_name = "SOCKET|URL")]
     server: Option<PathBuf>,
     /// How data is printed
     #[arg(long, global = true, value_enum, default_value_t, value_name = "FORMAT")]

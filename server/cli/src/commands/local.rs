@@ -137,6 +137,7 @@ fn perform(
     }
     Ok(match work {
         Work::Host(call) | Work::ReadMine(call) => ask(machine, &call).into(),
+        Work::RotateKey => Outcome::Error("rotating a key needs a server".into()),
         Work::UpdateMine => Outcome::Error("the mine needs a server".into()),
         Work::Show(query, pillar) => {
             subject.pillar.extend(pillar);

@@ -1,6 +1,8 @@
 //! One module for each command.
 
 pub mod apply;
+pub mod audit;
+pub mod backup;
 pub mod call;
 pub mod catalog;
 pub mod check;
@@ -18,9 +20,11 @@ pub mod jobs;
 pub mod join;
 pub mod keys;
 pub mod local;
+pub mod login;
 pub mod maintenance;
 pub mod plan;
 mod rollout;
+pub mod rotate;
 pub mod run;
 pub mod schema;
 pub mod secret;

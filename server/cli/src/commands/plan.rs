@@ -42,7 +42,7 @@ struct Saved {
 pub(super) async fn make(client: &Client, rollout: &mut Rollout) -> Result<Plan> {
     let plan: Plan = client.post("/v1/plan", rollout).await?;
     output::diagnostics(&plan.warnings);
-    rollout.wishes.nodes = plan.vms.iter().filter_map(|vm| Some((vm.id.clone(), vm.node.clone()?))).collect();
+    rollout.wishes.nodes = plan.chosen_nodes();
     Ok(plan)
 }
 
@@ -65,7 +65,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     exit::unless(
         plan.states.values().all(Outcome::succeeded) && plan.vms.iter().all(|vm| !vm.unknown) && !plan.left_out,
     )?;
-    let differs = !output::plan::is_empty(&plan) || plan.vms.iter().any(|vm| !vm.changes.is_empty());
+    let differs = !plan.is_empty() || plan.vms.iter().any(|vm| !vm.changes.is_empty());
     if args.check && differs { Err(exit::differences()) } else { Ok(()) }
 }
 

@@ -88,6 +88,7 @@ pub(super) async fn run(
             rollout: Rollout { target: Some(target), ..rollout.clone() },
             plan: digest,
             destroy: destroy.clone(),
+            newest: None,
         };
         moved.add(client, &request, plan, timeout).await?;
         if moved.machines.iter().any(|machine| is_unready(machine) && !was_offline(plan, &machine.id)) {

@@ -137,6 +137,7 @@ async fn include_server(context: &Context, editor: &mut Editor, yes: bool) -> Re
         }
         Err(_) => return Ok(()),
     };
+    info.former_age_recipients.iter().try_for_each(|former| editor.replace_recipient(former, &info.age_recipient))?;
     if editor.file.recipients.contains(&info.age_recipient) {
         return Ok(());
     }
@@ -163,6 +164,12 @@ impl Editor {
     fn add_recipient(&mut self, recipient: String) -> Result<()> {
         self.file.recipients.push(recipient.clone());
         self.splice("recipients", None, &format!("- {recipient}  # the server"))
+    }
+
+    fn replace_recipient(&mut self, former: &str, current: &str) -> Result<()> {
+        self.text = self.text.replace(former, current);
+        self.file.recipients.iter_mut().filter(|it| *it == former).for_each(|it| *it = current.into());
+        self.check()
     }
 
     fn set(&mut self, name: &str, sealed: Option<String>) -> Result<()> {

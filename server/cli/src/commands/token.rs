@@ -1,7 +1,10 @@
 //! `fleetd token`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use fleetd_daemon::api::{Role, TokenInfo, TokenRequest};
+use fleetd_shared::units::parse_duration;
 
 use crate::Context;
 use crate::client::escape;
@@ -14,6 +17,9 @@ pub enum Command {
         name: String,
         #[arg(long, value_enum, default_value = "discovery")]
         role: Role,
+        /// Let it work only for this long, like 90d [default: until it is revoked]
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        expires: Option<Duration>,
     },
     /// List tokens by name
     List,
@@ -24,15 +30,23 @@ pub enum Command {
 pub async fn run(context: &Context, command: Command) -> Result<()> {
     let client = context.client()?;
     match command {
-        Command::Create { name, role } => {
-            let created: TokenInfo = client.post("/v1/tokens", &TokenRequest { name, role }).await?;
-            progress("The token is shown only now. In Prometheus, it goes under `authorization: {credentials: …}`.");
+        Command::Create { name, role, expires } => {
+            let life_ms = expires.map(|life| life.as_millis().try_into().unwrap_or(u64::MAX));
+            let created: TokenInfo = client.post("/v1/tokens", &TokenRequest { name, role, life_ms }).await?;
+            progress(match role {
+                Role::Discovery => {
+                    "The token is shown only now. In Prometheus, it goes under `authorization: {credentials: …}`."
+                }
+                _ => "The token is shown only now. It is for `fleetd login`, the console and the API.",
+            });
             context.out.print(&created, |created| created.token.iter().map(|token| token.expose()).collect());
         }
         Command::List => {
-            let row = |token: &TokenInfo| [token.name.clone(), word(&token.role), ago(token.created)];
+            let row = |token: &TokenInfo| {
+                [token.name.clone(), word(&token.role), ago(token.created), token.expires.map(ago).unwrap_or_default()]
+            };
             context.out.print(&client.get::<Vec<TokenInfo>>("/v1/tokens").await?, |tokens| {
-                table(["NAME", "ROLE", "CREATED"], tokens.iter().map(row))
+                table(["NAME", "ROLE", "CREATED", "EXPIRES"], tokens.iter().map(row))
             });
         }
         Command::Revoke { name } => {

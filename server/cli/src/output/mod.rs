@@ -8,8 +8,9 @@ pub mod stages;
 
 use std::io::{Write, stderr, stdout};
 
+pub use fleetd_daemon::api::words::{ago, word};
 use fleetd_shared::diagnostic::Diagnostic;
-use fleetd_shared::text::{json_name, printable};
+use fleetd_shared::text::printable;
 use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -64,18 +65,4 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     let line =
         |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
     rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect()
-}
-
-/// A plain enum's name, for people.
-pub fn word(value: &impl Serialize) -> String {
-    json_name(value).replace('_', " ")
-}
-
-pub fn ago(time: jiff::Timestamp) -> String {
-    match jiff::Timestamp::now().duration_since(time).as_secs().max(0) {
-        seconds @ ..120 => format!("{seconds}s ago"),
-        seconds @ ..7200 => format!("{}m ago", seconds / 60),
-        seconds @ ..172_800 => format!("{}h ago", seconds / 3600),
-        seconds => format!("{}d ago", seconds / 86400),
-    }
 }

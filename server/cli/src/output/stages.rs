@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use fleetd_daemon::api::{MachineStatus, RunSummary, Stage, Status};
+pub use fleetd_daemon::api::words::run_text;
+use fleetd_daemon::api::{MachineStatus, Stage, Status};
 use fleetd_shared::names::NodeId;
-use fleetd_shared::text::counted;
 use indicatif::ProgressBar;
 
 use super::{indent, progress, word};
@@ -21,11 +21,6 @@ pub fn describe(machine: &MachineStatus) -> String {
         (Stage::Ready, Some(run)) => format!("ready: {}", run_text(run)),
         (stage, _) => word(&stage),
     }
-}
-
-pub fn run_text(run: &RunSummary) -> String {
-    let failed = if run.failed > 0 { format!(", {} failed", run.failed) } else { String::new() };
-    format!("{}, {} changed{failed}", counted(run.states, "state"), run.changed)
 }
 
 pub struct Follower<'a> {

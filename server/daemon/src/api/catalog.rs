@@ -8,9 +8,12 @@ use fleetd_shared::check::{CheckResult, Health};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::service::Service;
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+use super::Time;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Liveness {
     Alive,
@@ -19,7 +22,7 @@ pub enum Liveness {
     Left,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Member {
     pub id: NodeId,
     /// A name only for a machine with no agent, whose services say where it is.
@@ -50,14 +53,14 @@ impl Member {
 }
 
 /// One group of Prometheus's http_sd.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct TargetGroup {
     pub targets: [String; 1],
     pub labels: BTreeMap<String, String>,
 }
 
 /// Without `reason`, this ends maintenance.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MaintenanceRequest {
     pub target: String,
     /// A service's name or id.
@@ -66,18 +69,20 @@ pub struct MaintenanceRequest {
     pub duration_ms: Option<u64>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Maintenance {
     pub id: NodeId,
     /// A service's id, or `None` for the whole machine.
     pub service: Option<String>,
     pub reason: String,
     pub author: String,
+    #[schemars(with = "Time")]
     pub since: Timestamp,
+    #[schemars(with = "Option<Time>")]
     pub until: Option<Timestamp>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Inventory {
     pub hosts: Vec<InventoryHost>,
     /// Why some VMs or addresses are missing.
@@ -85,7 +90,7 @@ pub struct Inventory {
 }
 
 /// A machine of the fleet, or a VM that someone made by hand.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct InventoryHost {
     pub name: String,
     pub managed: bool,

@@ -1,6 +1,8 @@
 //! The JSON of the HTTP API. The routes are in `http/`.
 
+mod administration;
 mod catalog;
+pub mod words;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -16,30 +18,52 @@ use fleetd_shared::names::NodeId;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::state::{Call, StateResult};
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::administration::{
+    Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, Caller, Role, RotatedKey, Rotation, RotationRequest,
+    ScheduleInfo, ScheduleRun, ServerInfo, TokenInfo, TokenRequest,
+};
 pub use self::catalog::{Inventory, InventoryHost, Liveness, Maintenance, MaintenanceRequest, Member, TargetGroup};
 
 pub const SUDO_USER_HEADER: &str = "fleetd-sudo-user";
 
+// Describes a `Timestamp`, which has no schema of its own.
+#[derive(JsonSchema)]
+#[schemars(inline, extend("format" = "date-time"))]
+struct Time(#[expect(dead_code)] String);
+
 /// The body of every answer that is not a success.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Failure {
     pub error: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub diagnostics: Vec<Diagnostic>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Info {
     pub version: String,
     /// The fingerprint that agents pin.
     pub key: Fingerprint,
+    /// Those that still work, during a rotation.
+    pub former_keys: Vec<Fingerprint>,
     pub fleet_id: String,
     pub listen: SocketAddr,
+    pub https: SocketAddr,
+    /// The fingerprint that `fleetd login` pins.
+    pub https_key: Fingerprint,
     pub data_dir: String,
+    /// `embedded`, or the database's URL without its password.
+    pub store: String,
+    pub servers: Vec<ServerInfo>,
+    /// Set if this server makes backups by the clock.
+    pub backups: Option<BackupInfo>,
+    pub caller: Caller,
     pub age_recipient: String,
+    pub former_age_recipients: Vec<String>,
     pub ssh_key: Option<String>,
     /// The architectures that the server has an agent for.
     pub agents: Vec<String>,
@@ -50,17 +74,18 @@ pub struct Info {
     pub revision: Option<RevisionInfo>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RevisionInfo {
     pub number: u64,
     pub snapshot: Digest,
     pub fleet: Option<String>,
     pub author: String,
     pub commit: Option<String>,
+    #[schemars(with = "Time")]
     pub time: Timestamp,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct HistoryEntry {
     #[serde(flatten)]
     pub revision: RevisionInfo,
@@ -69,14 +94,14 @@ pub struct HistoryEntry {
 }
 
 /// Without `machines`, this only says what would move. With them, they must be what that answer listed.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RollbackRequest {
     pub revision: u64,
     pub target: Option<String>,
     pub machines: Option<Vec<NodeId>>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Rollback {
     pub revision: RevisionInfo,
     pub machines: Vec<NodeId>,
@@ -84,7 +109,7 @@ pub struct Rollback {
     pub left: Vec<NodeId>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum KeyState {
     Accepted,
@@ -95,7 +120,7 @@ pub enum KeyState {
     Revoked,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct KeyInfo {
     pub id: NodeId,
     pub fingerprint: Fingerprint,
@@ -105,10 +130,11 @@ pub struct KeyInfo {
     /// Set for a key that claims a declared VM's name and showed no token.
     pub needs_fingerprint: bool,
     pub from: IpAddr,
+    #[schemars(with = "Time")]
     pub first_seen: Timestamp,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum KeyAction {
     Accept,
@@ -118,7 +144,7 @@ pub enum KeyAction {
 }
 
 /// Keys are named by fingerprint, so that what changes is what the operator was shown.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct KeyChange {
     pub action: KeyAction,
     pub keys: Vec<(NodeId, Fingerprint)>,
@@ -127,62 +153,40 @@ pub struct KeyChange {
     pub vouched: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct KeyChanged {
     pub id: NodeId,
     pub error: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct JoinRequest {
     pub id: NodeId,
     /// What the machine should dial, in place of `fleet.server`.
     pub address: Option<HostPort>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Joining {
     pub id: NodeId,
     pub servers: Vec<HostPort>,
     pub server_key: Fingerprint,
     pub token: Secret,
+    #[schemars(with = "Time")]
     pub expires: Timestamp,
     /// Installs and starts the agent. `None` if the server has no agent to hand out.
     pub command: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct TokenRequest {
-    pub name: String,
-    pub role: Role,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    /// May read /sd, /metrics and Consul's API
-    Discovery,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct TokenInfo {
-    pub name: String,
-    pub role: Role,
-    pub created: Timestamp,
-    /// Only in the answer that creates it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub token: Option<Secret>,
-}
-
 /// The answer to a manifest: its digest, or else the files that must be sent first.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Stored {
     pub snapshot: Option<Digest>,
     pub missing: Vec<Digest>,
 }
 
 /// A working copy, and the machines that a request is about. With no target and no site, that is all of them.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Rollout {
     pub snapshot: Digest,
     pub target: Option<String>,
@@ -195,20 +199,20 @@ pub struct Rollout {
 }
 
 /// A network that is missing or differs.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NetworkPlan {
     pub site: String,
     pub name: String,
 }
 
 /// A playbook that has not run on a machine as it is now.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PlaybookPlan {
     pub id: NodeId,
     pub playbook: Playbook,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Plan {
     pub machines: Vec<NodeId>,
     pub vms: Vec<VmPlan>,
@@ -224,13 +228,18 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// For `Wishes::nodes`, so that the apply puts each VM where the plan said.
+    pub fn chosen_nodes(&self) -> BTreeMap<NodeId, String> {
+        self.vms.iter().filter_map(|vm| Some((vm.id.clone(), vm.node.clone()?))).collect()
+    }
+
     /// Covers what is to be changed, and not how far an unfinished operation has come.
     pub fn digest_of<'a>(vms: impl IntoIterator<Item = &'a VmPlan>) -> Digest {
         Digest::of(vms.into_iter().filter_map(|vm| Some(vm.intent?.to_string())).collect::<String>())
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ApplyRequest {
     #[serde(flatten)]
     pub rollout: Rollout,
@@ -238,9 +247,12 @@ pub struct ApplyRequest {
     /// The VMs whose destructive changes are confirmed. Any other's are left undone.
     #[serde(default)]
     pub destroy: Vec<NodeId>,
+    /// If it is set, nothing is done unless this is still the newest revision.
+    #[serde(default)]
+    pub newest: Option<u64>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Published {
     pub revision: u64,
     pub machines: Vec<NodeId>,
@@ -249,7 +261,7 @@ pub struct Published {
     pub blocked: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum VmOrder {
     Start,
@@ -261,7 +273,7 @@ pub enum VmOrder {
 }
 
 /// The sites of a working copy, or else of the published revision.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SiteQuery {
     pub snapshot: Option<Digest>,
@@ -276,7 +288,7 @@ impl SiteQuery {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Unmanaged {
     pub site: String,
     pub vms: Vec<UnmanagedVm>,
@@ -284,7 +296,7 @@ pub struct Unmanaged {
     pub error: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct UnmanagedVm {
     #[serde(flatten)]
     pub stranger: Stranger,
@@ -294,14 +306,14 @@ pub struct UnmanagedVm {
 }
 
 /// Without `instances`, this only lists what the target would destroy.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct DestroyRequest {
     pub target: String,
     pub site: Option<String>,
     pub instances: Option<Vec<String>>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct VmInfo {
     pub id: NodeId,
     pub site: String,
@@ -310,7 +322,7 @@ pub struct VmInfo {
     pub instance: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CallRequest {
     pub target: String,
     #[serde(flatten)]
@@ -328,10 +340,16 @@ pub struct CallRequest {
     pub live: bool,
 }
 
+impl CallRequest {
+    pub fn new(target: &str, call: Call) -> Self {
+        Self { target: target.into(), call, snapshot: None, timeout_ms: None, force: false, batch: None, live: false }
+    }
+}
+
 /// One line of a call's answer. `Started` comes first, and each target ends with one `Returned`.
 ///
 /// A reader that falls behind gets no more `Output` or `State` from that machine. Its outcome still has everything.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum CallEvent {
     /// A ping, or a question that changes nothing, is no job.
@@ -356,7 +374,7 @@ pub enum CallEvent {
     },
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct JobInfo {
     pub id: JobId,
     pub function: String,
@@ -364,6 +382,7 @@ pub struct JobInfo {
     pub arguments: String,
     pub target: String,
     pub author: String,
+    #[schemars(with = "Time")]
     pub started: Timestamp,
     pub cancelled: bool,
     #[serde(flatten)]
@@ -371,7 +390,7 @@ pub struct JobInfo {
 }
 
 /// A job's machines, by how far they are.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tally {
     pub awaited: usize,
     pub succeeded: usize,
@@ -379,7 +398,7 @@ pub struct Tally {
     pub failed: usize,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct JobDetails {
     #[serde(flatten)]
     pub job: JobInfo,
@@ -388,7 +407,7 @@ pub struct JobDetails {
 }
 
 /// What a job came to on one machine.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Value {
@@ -415,14 +434,14 @@ impl Outcome {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     /// Pass this as `after` to wait for the next change.
     pub version: u64,
     pub machines: Vec<MachineStatus>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct MachineStatus {
     pub id: NodeId,
     pub stage: Stage,
@@ -441,7 +460,7 @@ pub struct MachineStatus {
 }
 
 /// How far a machine is on the way from its declaration to being scraped.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
     Declared,
@@ -460,9 +479,10 @@ pub enum Stage {
     Destroying,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RunSummary {
     pub revision: u64,
+    #[schemars(with = "Time")]
     pub finished: Timestamp,
     pub states: usize,
     pub changed: usize,
@@ -472,8 +492,9 @@ pub struct RunSummary {
 }
 
 /// What the last check at the interval found.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Drift {
+    #[schemars(with = "Time")]
     pub checked: Timestamp,
     /// The number of states that were not as declared, or that could not be judged.
     pub states: usize,
@@ -483,7 +504,7 @@ pub struct Drift {
     pub enforced: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Sealed {
     /// An armored age file.
     pub sealed: String,

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::View;
-use crate::api::{Maintenance, MaintenanceRequest, Member};
+use crate::api::{Action, Caller, Maintenance, MaintenanceRequest, Member};
 use crate::error::{Error, Result};
 use crate::server::Server;
 
@@ -55,7 +55,7 @@ pub(super) fn checks(server: &Server, id: &NodeId, is_switched_off: bool) -> Vec
 }
 
 /// Gives the windows that it opened, or else those that it closed.
-pub(crate) async fn change(server: &Server, request: MaintenanceRequest, author: &str) -> Result<Vec<Maintenance>> {
+pub(crate) async fn change(server: &Server, request: MaintenanceRequest, caller: &Caller) -> Result<Vec<Maintenance>> {
     let MaintenanceRequest { target, service, reason, duration_ms } = request;
     let view = View::now(server).await;
     let mut known = server.known_ids(server.revisions.for_fleet().as_deref());
@@ -88,7 +88,7 @@ pub(crate) async fn change(server: &Server, request: MaintenanceRequest, author:
             |window: &mut Maintenance| ends_all || meant.contains(&window.service) || window.service == service;
         let mut changed: Vec<Maintenance> = windows.extract_if(.., is_meant).collect();
         if let Some(reason) = &reason {
-            let (reason, author) = (abridge(reason, REASON_LENGTH).into_owned(), author.to_owned());
+            let (reason, author) = (abridge(reason, REASON_LENGTH).into_owned(), caller.name.clone());
             let window = Maintenance { id: id.clone(), service: None, reason, author, since, until };
             changed = meant.into_iter().map(|service| Maintenance { service, ..window.clone() }).collect();
             windows.extend(changed.iter().cloned());
@@ -98,6 +98,8 @@ pub(crate) async fn change(server: &Server, request: MaintenanceRequest, author:
     };
     let edit = &edit;
     let changed = try_join_all(ids.iter().map(|id| server.maintenance.update(id, move |slot| edit(id, slot)))).await?;
-    log::info!("{author}: {} maintenance of {target}", if reason.is_some() { "begin" } else { "end" });
+    let subject = service.as_ref().map_or(target.clone(), |service| format!("{service} on {target}"));
+    let detail = reason.as_ref().map_or("ended".into(), |reason| format!("began: {reason}"));
+    server.audit.record(caller, Action::Maintenance, subject, detail).await;
     Ok(changed.concat())
 }

@@ -6,8 +6,6 @@ pub(crate) mod maintenance;
 pub(crate) mod sd;
 mod view;
 
-use std::time::Duration;
-
 use fleetd_shared::address::HostPort;
 use fleetd_shared::check::{CheckResult, Health, LINK_CHECK};
 use fleetd_shared::names::NodeId;
@@ -16,9 +14,6 @@ use fleetd_shared::service::Service;
 pub(crate) use self::view::{View, Views};
 use crate::api::{Liveness, Member};
 use crate::server::Server;
-
-/// After a restart, agents get this long to return before discovery calls them critical.
-const RETURN_TIME: Duration = Duration::from_secs(60);
 
 /// Every accepted machine that has reported, dead or alive, and those with no agent that have declared services.
 fn members(server: &Server) -> Vec<Member> {
@@ -64,10 +59,9 @@ pub(crate) fn member(server: &Server, id: &NodeId) -> Option<Member> {
 }
 
 fn link_check(server: &Server, id: &NodeId, status: Liveness) -> CheckResult {
-    let is_returning = || server.started.elapsed() < RETURN_TIME && !server.links.has_seen(id);
     let (status, output) = match status {
         Liveness::Alive => (Health::Passing, "The agent is linked"),
-        Liveness::Failed if is_returning() => (Health::Passing, "The server has just started"),
+        Liveness::Failed if server.is_returning(id) => (Health::Passing, "Its server has just started or stopped"),
         Liveness::Failed => (Health::Critical, "The agent does not answer"),
         Liveness::Left => (Health::Critical, "The agent was stopped"),
     };

@@ -6,6 +6,7 @@ use fleetd_shared::address::HostPort;
 use fleetd_shared::check::Health;
 use fleetd_shared::service::Service;
 use fleetd_shared::units::show_duration;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::target_of;
@@ -14,7 +15,7 @@ use crate::api::{InventoryHost, Member, TargetGroup};
 const NODE_EXPORTER_PORT: u16 = 9100;
 
 /// The query of `/sd`. An empty value counts as not given.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Filter {
     service: String,
@@ -27,7 +28,7 @@ pub(crate) struct Filter {
 }
 
 /// The query of `/sd/vms`.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct VmFilter {
     pub site: String,

@@ -8,11 +8,13 @@ use fleetd_provision::fleet::Site;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::counted;
+use fleetd_sls::target::Target;
 use fleetd_sls::{Answers, Secrets, Selection, Stop, Subject};
 use indexmap::IndexMap;
 
 pub use self::offline::{Report, Scope, offline};
 pub use self::samples::sample_grains;
+use crate::jobs::Work;
 use crate::revision::Revision;
 
 /// What a check found, each thing once, with the machines that it concerns.
@@ -92,6 +94,22 @@ impl Findings {
         }
     }
 
+    /// Checks what reading the file could not: each schedule's target, and that its call leaves a job to look at.
+    pub fn schedules(&mut self, revision: &Revision) {
+        for schedule in revision.fleet.schedules.values() {
+            if let Err(message) = Target::parse(&schedule.target, &revision.fleet.settings.nodegroups) {
+                self.add(schedule.target_at.explain(&message), None);
+            }
+            match Work::parse(schedule.call.clone()) {
+                Ok(work) if work.is_job() => {}
+                Ok(_) => {
+                    self.add(schedule.call_at.explain("this function leaves no job to look at; choose another"), None)
+                }
+                Err(message) => self.add(schedule.call_at.explain(&message), None),
+            }
+        }
+    }
+
     /// Checks that each site is declared well, and that its credentials can be had.
     pub fn sites(&mut self, revision: &Revision) {
         for site in revision.fleet.sites.values() {
@@ -104,7 +122,7 @@ impl Findings {
                     "this credential is in the clear; run `fleetd secret set pve-token`, and write `!secret pve-token`",
                 );
                 self.add(in_the_clear.into_warning(), None);
-            } else if let Err(message) = revision.vault.reveal(site.token.text.expose()) {
+            } else if let Err(message) = revision.vault.credential(site.token.text.expose()) {
                 self.add(site.token.explain(&message), None);
             }
         }

@@ -42,6 +42,7 @@ pub fn offline(revision: &Revision, scope: Scope) -> Report {
     let mut report = Report::default();
     report.findings.sites(revision);
     report.findings.passwords(revision);
+    report.findings.schedules(revision);
     let sample = |id: NodeId, family: Family| (sample_grains(revision, &id, family), id);
     let declared = revision.fleet.machines.iter().map(|(id, machine)| sample(id.clone(), machine.family));
     let mut machines: Vec<(JsonMap, NodeId)> = scope.machines.into_iter().map(|(id, grains)| (grains, id)).collect();

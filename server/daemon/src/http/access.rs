@@ -1,22 +1,150 @@
-//! Who may read discovery and metrics.
+//! Who may use which route.
 
-use axum::http::{HeaderMap, header};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use fleetd_shared::limits;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::sync::lock;
+use fleetd_shared::text::{abridge, json_name};
 
-use super::Peer;
-use crate::api::Role;
+use super::{Channel, browser, consul};
+use crate::api::{Caller, Failure, Role, SUDO_USER_HEADER};
 use crate::error::{Error, Result};
 use crate::server::Server;
 use crate::tokens;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    Anyone,
+    /// The networks of `discovery.allow`, and any token. Without TLS, only a discovery token.
+    Discovery,
+    /// The same, with Consul's ways to send a token and to refuse one.
+    Consul,
+    /// The Unix socket, or over HTTPS a token with at least this role. Never a cookie.
+    Token(Role),
+    /// A browser, before it has signed in.
+    Browser,
+    /// A browser that has signed in with at least this role.
+    Session(Role),
+}
+
+pub(super) async fn guard(
+    State((server, access)): State<(Arc<Server>, Access)>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let Some(channel) = request.extensions().get::<Channel>().cloned() else {
+        return StatusCode::FORBIDDEN.into_response();
+    };
+    let admitted = match access {
+        Access::Anyone => Ok(()),
+        Access::Discovery => admit(&server, &channel, token_in(request.headers())),
+        Access::Consul => {
+            return match admit(&server, &channel, consul::token_in(&request).or_else(|| token_in(request.headers()))) {
+                Ok(()) => next.run(request).await,
+                Err(refusal) => (StatusCode::FORBIDDEN, format!("Permission denied: {refusal}")).into_response(),
+            };
+        }
+        Access::Token(role) => {
+            let freshness = catch_up(&server, request.method()).await;
+            let caller = identify(&server, &channel, request.headers()).and_then(|caller| require(caller, role));
+            caller.map(|caller| drop(request.extensions_mut().insert(caller))).and(freshness)
+        }
+        Access::Browser => return browser::guard(&server, &channel, None, request, next).await,
+        Access::Session(role) => return browser::guard(&server, &channel, Some(role), request, next).await,
+    };
+    let response = match admitted {
+        Ok(()) => next.run(request).await,
+        Err(refusal) => return refusal.into_response(),
+    };
+    match response.status() {
+        status if status.is_client_error() && !has_type(&response, "application/json") => {
+            (status, Json(failure_in(response).await)).into_response()
+        }
+        _ => response,
+    }
+}
+
+/// While the database is down, questions are answered from memory. Anything else could not be put on record.
+pub(super) async fn catch_up(server: &Server, method: &Method) -> Result<()> {
+    server.catch_up().await.or_else(|error| if method.is_safe() { Ok(()) } else { Err(error) })
+}
+
+pub(super) fn has_type(response: &Response, media_type: &str) -> bool {
+    response
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|value| value.as_bytes().starts_with(media_type.as_bytes()))
+}
+
+/// axum refuses a request that it cannot read in plain text.
+pub(super) async fn failure_in(response: Response) -> Failure {
+    let body = axum::body::to_bytes(response.into_body(), limits::API_REQUEST).await.unwrap_or_default();
+    let from_text =
+        |_| Failure { error: abridge(&String::from_utf8_lossy(&body), 1000).into(), diagnostics: Vec::new() };
+    serde_json::from_slice(&body).unwrap_or_else(from_text)
+}
+
+fn identify(server: &Server, channel: &Channel, headers: &HeaderMap) -> Result<Caller> {
+    match channel {
+        // Operators who share an account through sudo are told apart by their word, beside what the socket proves.
+        Channel::Socket(user) => {
+            let sudoer = headers.get(SUDO_USER_HEADER).and_then(|name| name.to_str().ok());
+            let name = sudoer.map_or(user.clone(), |sudoer| format!("{} (as {user})", abridge(sudoer, 32)));
+            Ok(Caller { name, role: Role::Admin, via: "socket".into() })
+        }
+        Channel::Plain(_) => Err(only_https(server)),
+        Channel::Https(peer) => {
+            // A browser repeats a password unasked, even for another site, so the API takes none.
+            let token = token_in(headers).filter(|_| !is_password(headers));
+            let token = token
+                .ok_or(Error::Unauthorized("this needs a token, as `Authorization: Bearer …`; see `fleetd login`"))?;
+            let caller = tokens::holder(server, token.digest(), format!("https {}", peer.address));
+            let caller = caller.ok_or(Error::Unauthorized(tokens::UNKNOWN))?;
+            peer.is_known.fetch_or(caller.role > Role::Discovery, SeqCst);
+            Ok(caller)
+        }
+    }
+}
+
+pub(super) fn only_https(server: &Server) -> Error {
+    Error::Forbidden(format!("this is served only over HTTPS; use port {}", server.config.https.port()))
+}
+
+pub(super) fn require(caller: Caller, role: Role) -> Result<Caller> {
+    if caller.role < role {
+        let (name, has, needs) = (&caller.name, json_name(caller.role), json_name(role));
+        return Err(Error::Forbidden(format!(
+            "the token {name} has the role {has}, and this takes {needs}; ask an admin"
+        )));
+    }
+    Ok(caller)
+}
+
 /// A connection that is admitted moves to a larger share, because Prometheus keeps one for each service.
-pub(super) fn admit(server: &Server, peer: &Peer, token: Option<Secret>) -> Result<()> {
-    let has_token = || token.and_then(|token| tokens::role_of(server, &token)) == Some(Role::Discovery);
-    if !server.discovery().allow.iter().any(|network| network.contains(&peer.address)) && !has_token() {
-        return Err(Error::Unauthorized);
+fn admit(server: &Server, channel: &Channel, token: Option<Secret>) -> Result<()> {
+    let Some(peer) = channel.peer() else { return Ok(()) };
+    if !server.discovery().allow.iter().any(|network| network.contains(&peer.address)) {
+        match token.and_then(|token| tokens::holder(server, token.digest(), String::new())) {
+            Some(caller) if caller.role == Role::Discovery || matches!(channel, Channel::Https(_)) => {}
+            Some(_) => {
+                return Err(Error::Forbidden(
+                    "that token was sent without TLS; revoke it, and use a discovery token".into(),
+                ));
+            }
+            None => {
+                return Err(Error::Unauthorized(
+                    "this needs a token; make one with `fleetd token create`, or widen `discovery.allow`",
+                ));
+            }
+        }
     }
     if let Some(larger) = server.admitted.take_within(peer.address, limits::ADMITTED_PER_ADDRESS) {
         *lock(&peer.share) = larger;
@@ -24,8 +152,13 @@ pub(super) fn admit(server: &Server, peer: &Peer, token: Option<Secret>) -> Resu
     Ok(())
 }
 
+fn is_password(headers: &HeaderMap) -> bool {
+    let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    value.is_some_and(|value| value.trim().to_lowercase().starts_with("basic "))
+}
+
 /// Prometheus sends a token as `Bearer T`, as a bare `T`, or as a password, depending on how it is configured.
-pub(super) fn token_in(headers: &HeaderMap) -> Option<Secret> {
+fn token_in(headers: &HeaderMap) -> Option<Secret> {
     let value = headers.get(header::AUTHORIZATION)?.to_str().ok()?.trim();
     match value.split_once(' ') {
         None => Some(Secret::new(value)),

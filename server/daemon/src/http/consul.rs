@@ -1,23 +1,19 @@
 //! Consul's read API, with its blocking queries.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{Path, Query, State};
-use axum::http::{HeaderMap, StatusCode};
-use axum::response::{IntoResponse, Response};
-use axum::routing::get;
-use axum::{Extension, Json, Router};
+use axum::Json;
+use axum::extract::{Path, Query, Request, State};
+use axum::http::{Method, StatusCode};
 use fleetd_shared::limits;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::units::parse_duration;
 use serde_json::{Value, json};
 
-use super::Peer;
-use super::access::{admit, token_in};
+use super::route::api;
+use super::{Access, Route, Shared};
 use crate::catalog::View;
 use crate::catalog::consul::{Answers, Wanted};
-use crate::server::Server;
 
 const USUAL_WAIT: Duration = Duration::from_secs(300);
 
@@ -42,29 +38,28 @@ const QUESTIONS: &[(&str, Question)] = &[
     ("/v1/health/state/{name}", |answers, state| answers.checks_in_state(state)),
 ];
 
-pub(super) fn routes() -> Router<Arc<Server>> {
-    let route = |router: Router<_>, (path, question): &(&str, Question)| {
-        let question = *question;
-        router.route(
-            path,
-            get(move |server, peer, name, query, headers| answer(question, server, peer, name, query, headers)),
-        )
+pub(super) fn routes() -> Vec<Route> {
+    let route = |&(path, question): &(&'static str, Question)| {
+        let handler = move |server, name, query| answer(question, server, name, query);
+        api(Method::GET, path, Access::Consul, handler, "As in Consul's API")
     };
-    QUESTIONS.iter().fold(Router::new(), route)
+    QUESTIONS.iter().map(route).collect()
+}
+
+pub(super) fn token_in(request: &Request) -> Option<Secret> {
+    let in_header = request.headers().get("x-consul-token").and_then(|token| token.to_str().ok());
+    let mut parameters = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
+    let in_query = parameters.find(|(name, value)| name == "token" && !value.is_empty());
+    in_header.map(Secret::new).or(in_query.map(|(_, token)| Secret::new(token)))
 }
 
 async fn answer(
     question: Question,
-    State(server): State<Arc<Server>>,
-    Extension(peer): Extension<Peer>,
+    State(server): Shared,
     name: Option<Path<String>>,
     Query(parameters): Query<Vec<(String, String)>>,
-    headers: HeaderMap,
-) -> Result<Response, (StatusCode, String)> {
+) -> Result<([(&'static str, String); 3], Json<Value>), (StatusCode, String)> {
     let asked = Asked::read(parameters).map_err(|message| (StatusCode::BAD_REQUEST, message))?;
-    let own_header = headers.get("x-consul-token").and_then(|token| token.to_str().ok());
-    let token = own_header.map(|token| Secret::new(token.trim())).or(asked.token).or_else(|| token_in(&headers));
-    admit(&server, &peer, token).map_err(|refusal| (StatusCode::FORBIDDEN, format!("Permission denied: {refusal}")))?;
     let datacenter = &server.discovery().datacenter;
     if let Some(other) = asked.datacenter.filter(|other| !other.eq_ignore_ascii_case(datacenter)) {
         let message = format!("No path to datacenter {other}; this is {datacenter}, as `discovery.datacenter` says");
@@ -81,7 +76,7 @@ async fn answer(
         ("x-consul-knownleader", "true".into()),
         ("x-consul-lastcontact", "0".into()),
     ];
-    Ok((headers, Json(question(&answers, name.as_ref().map_or("", |Path(name)| name)))).into_response())
+    Ok((headers, Json(question(&answers, name.as_ref().map_or("", |Path(name)| name)))))
 }
 
 #[derive(Default)]
@@ -89,7 +84,6 @@ struct Asked {
     index: u64,
     wait: Duration,
     datacenter: Option<String>,
-    token: Option<Secret>,
     wanted: Wanted,
 }
 
@@ -104,7 +98,6 @@ impl Asked {
                 "index" => asked.index = value.parse().map_err(|_| "Invalid index; it must be a number")?,
                 "wait" => asked.wait = parse_duration(&value)?.min(limits::BLOCKING_TIME),
                 "dc" => asked.datacenter = Some(value),
-                "token" => asked.token = Some(Secret::new(value)),
                 "tag" => asked.wanted.tags.push(value),
                 "node-meta" => {
                     let (key, value) = value.split_once(':').unwrap_or((&value, ""));

@@ -1,95 +1,89 @@
-//! The plain HTTP port. Nothing here changes anything.
+//! What machines and Prometheus need, which is also served without TLS. Nothing here changes anything.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
-use axum::extract::{FromRequestParts, Path, Query, State};
-use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use axum::routing::get;
-use axum::{Extension, Json, Router};
+use axum::extract::{Path, Query, State};
+use axum::http::Method;
+use axum::{Extension, Json};
 use fleetd_provision::first_boot;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::text::did_you_mean;
 use futures_util::future::join_all;
-use tokio_util::io::ReaderStream;
 
-use super::Peer;
-use super::access::{admit, token_in};
+use super::Access::{Anyone, Discovery};
+use super::route::{Download, Text, api};
+use super::{Channel, Route, Shared, openapi};
 use crate::api::TargetGroup;
 use crate::catalog::View;
 use crate::catalog::sd::{self, Filter, VmFilter};
 use crate::error::{Error, Result};
-use crate::server::Server;
+use crate::metrics;
 use crate::vms::listing;
 
 /// Several jobs, or several Prometheus servers, share one listing of a site.
 const LISTING_LIFE: Duration = Duration::from_secs(10);
 
-type Shared = State<Arc<Server>>;
-
-pub(super) fn routes() -> Router<Arc<Server>> {
-    Router::new()
-        .route("/healthz", get("ok\n"))
-        .route("/readyz", get(readiness))
-        .route("/install-agent.sh", get(first_boot::installer()))
-        .route("/agent/{checksum}", get(agent))
-        .route("/sd", get(|_: Admitted, server, filter| services(server, filter)))
-        .route("/sd/vms", get(vms))
-        .route("/metrics", get(metrics))
+pub(super) fn routes() -> Vec<Route> {
+    vec![
+        api(Method::GET, "/healthz", Anyone, async || Text("ok\n".into()), "Whether the server answers"),
+        api(Method::GET, "/readyz", Anyone, readiness, "Whether the server can do its work"),
+        api(
+            Method::GET,
+            "/openapi.json",
+            Anyone,
+            async || Json(openapi::document(super::table())),
+            "This API, described",
+        ),
+        api(
+            Method::GET,
+            "/install-agent.sh",
+            Anyone,
+            async || Text(first_boot::installer().into()),
+            "The agent's installer",
+        ),
+        api(Method::GET, "/agent/{checksum}", Anyone, agent, "The agent's program"),
+        api(Method::GET, "/sd", Discovery, services, "Services, for Prometheus"),
+        api(Method::GET, "/sd/vms", Discovery, vms, "Every VM of the sites, for Prometheus"),
+        api(
+            Method::GET,
+            "/metrics",
+            Discovery,
+            async |State(server): Shared| Text(metrics::text(&server).await),
+            "The server's metrics",
+        ),
+    ]
 }
 
 async fn agent(
-    State(server): State<Arc<Server>>,
-    Extension(peer): Extension<Peer>,
+    State(server): Shared,
+    Extension(channel): Extension<Channel>,
     Path(checksum): Path<Digest>,
-) -> Result<Response> {
-    let Some((path, _)) = server.agent_binaries.list().await.into_values().find(|(_, digest)| *digest == checksum)
-    else {
-        return Ok((StatusCode::NOT_FOUND, "The server has no agent with this checksum. It may have been upgraded.\n")
-            .into_response());
-    };
-    let file = tokio::fs::File::open(path).await?;
-    server.operator.note_download(&server, peer.address);
-    let length = [(header::CONTENT_LENGTH, file.metadata().await?.len())];
-    Ok((length, Body::from_stream(ReaderStream::with_capacity(file, 64 << 10))).into_response())
+) -> Result<Download> {
+    let found = server.agent_binaries.list().await.into_values().find(|(_, digest)| *digest == checksum);
+    let (path, _) = found.ok_or_else(|| {
+        Error::NotFound("the server has no agent with this checksum; it may have been upgraded".into())
+    })?;
+    let download = Download::of(tokio::fs::File::open(path).await?).await?;
+    channel.peer().into_iter().for_each(|peer| server.operator.note_download(&server, peer.address));
+    Ok(download)
 }
 
-/// Whether the server can do its work, and not only answer.
-async fn readiness(State(server): Shared) -> Result<&'static str> {
-    if !server.store.is_writable().await {
+async fn readiness(State(server): Shared) -> Result<Text> {
+    if server.store.check().await.is_err() {
         return Err(Error::Unavailable("the store cannot be written; see the server's log".into()));
     }
     if server.revisions.newest().is_some() && server.revisions.for_fleet().is_none() {
         return Err(Error::Unavailable("the fleet's revision cannot be loaded; publish again".into()));
     }
-    Ok("ok\n")
+    Ok(Text("ok\n".into()))
 }
 
-/// A peer that may read discovery and metrics.
-struct Admitted;
-
-impl FromRequestParts<Arc<Server>> for Admitted {
-    type Rejection = Error;
-
-    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
-        let peer = parts.extensions.get().ok_or(Error::Unauthorized)?;
-        admit(server, peer, token_in(&parts.headers)).map(|()| Self)
-    }
-}
-
-async fn metrics(_: Admitted, State(server): Shared) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], crate::metrics::text(&server).await)
-}
-
-pub(super) async fn services(State(server): Shared, Query(filter): Query<Filter>) -> Result<Json<Vec<TargetGroup>>> {
+async fn services(State(server): Shared, Query(filter): Query<Filter>) -> Result<Json<Vec<TargetGroup>>> {
     sd::services(&View::now(&server).await.members, &filter).map(Json).map_err(Error::Invalid)
 }
 
 /// A site that is down keeps its last listing. With none, an error makes Prometheus keep its own.
-async fn vms(_: Admitted, State(server): Shared, Query(filter): Query<VmFilter>) -> Result<Json<Vec<TargetGroup>>> {
+async fn vms(State(server): Shared, Query(filter): Query<VmFilter>) -> Result<Json<Vec<TargetGroup>>> {
     let mut sites = server.revisions.site_names();
     let hint = did_you_mean(&filter.site, &sites);
     sites.retain(|site| filter.site.is_empty() || *site == filter.site);

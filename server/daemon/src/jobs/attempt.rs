@@ -8,13 +8,13 @@ use fleetd_shared::job::{JobStart, Stream};
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::state::StateResult;
-use fleetd_shared::sync::lock;
 use fleetd_shared::wire::Request;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::exchange::{self, Halt, Results};
 use super::ledger::OpenJob;
+use super::{Job, delivery};
 use crate::api::{CallEvent, Outcome};
 use crate::links::Link;
 use crate::revision::Revision;
@@ -22,6 +22,8 @@ use crate::server::Server;
 
 /// Both streams of a command at their limit, with room for the agent's notices.
 const LIVE_BYTES: usize = 3 * limits::COMMAND_OUTPUT;
+/// How long a machine that has lost its link is waited for, and may still start a job that it never got.
+pub(super) const RELINK_TIME: Duration = Duration::from_secs(60);
 /// Keeps an agent that breaks off every stream from making us spin.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -56,6 +58,12 @@ impl Watcher {
 }
 
 impl Attempt {
+    /// With no time to start anything.
+    pub fn new(server: &Server, job: Arc<OpenJob>, id: &NodeId, working_copy: Option<Arc<Revision>>) -> Self {
+        let revisions = working_copy.into_iter().chain([server.revisions.of_or_empty(id)]).collect();
+        Self { job, id: id.clone(), deadline: Instant::now(), revisions, watcher: None, before_loss: Mutex::default() }
+    }
+
     pub fn start(&self) -> JobStart {
         JobStart {
             id: self.job.id.clone(),
@@ -82,11 +90,20 @@ impl Attempt {
         self.watcher.iter().for_each(|watcher| watcher.pass(0, event));
     }
 
+    /// For an event from the server that has the link.
+    pub fn pass_on(&self, event: CallEvent) {
+        match event {
+            CallEvent::Output { stream, text, .. } => self.pass_output(stream, &text),
+            CallEvent::State { result, .. } => self.pass_state(&result),
+            CallEvent::Started { .. } | CallEvent::Returned { .. } => {}
+        }
+    }
+
     /// Does the work, and meanwhile passes a cancellation on to the agent.
     pub async fn over<T>(&self, link: &Link, work: impl Future<Output = T>) -> T {
         let cancel = async {
             self.job.cancelled().await;
-            exchange::tell(link, Request::Cancel(self.job.id.clone())).await;
+            let _ = exchange::ask(link, Request::Cancel(self.job.id.clone())).await;
             std::future::pending().await
         };
         tokio::select! {
@@ -95,23 +112,34 @@ impl Attempt {
         }
     }
 
-    /// Waits for the machine to come back, and asks it what became of the job.
-    pub async fn recover(&self, server: &Server) -> Outcome {
+    /// Waits for the machine to come back, and asks it what became of the job. If it is back soon and never got the
+    /// job, it is given `job` now.
+    pub async fn recover(self: &Arc<Self>, server: &Server, job: Option<&Job>) -> Outcome {
+        let last_start = Instant::now() + RELINK_TIME;
+        let may_start = |job: &&Job| {
+            Instant::now() < last_start.min(self.deadline) && !self.job.is_cancelled() && !job.has_failed.load(SeqCst)
+        };
         let collect = async {
             loop {
-                let news = server.links.news_of(&self.id);
-                match server.links.ready(&self.id) {
+                let mut news = std::pin::pin!(server.links.news_of(&self.id));
+                let outcome = match (server.reach(&self.id), job.filter(may_start)) {
                     _ if !server.is_accepted(&self.id) => {
                         return Outcome::NoAnswer("its key is no longer accepted".into());
                     }
-                    None => news.await,
-                    Some(link) => match self.over(&link, exchange::collect(&link, self.job.id.clone())).await {
-                        Err(Halt::Lost) => sleep(RETRY_PAUSE).await,
-                        Err(Halt::Error(error)) => {
-                            return std::mem::take(&mut *lock(&self.before_loss)).ended_by(error);
+                    (Some(reach), Some(job)) => delivery::start(server, &reach, &self.id, job, Some(self), true).await,
+                    (Some(reach), None) => delivery::collect(server, &reach, self).await,
+                    (None, _) => {
+                        if timeout_at(last_start, &mut news).await.is_err() {
+                            self.job.strays.fetch_add(1, SeqCst);
+                            news.await;
+                            self.job.strays.fetch_sub(1, SeqCst);
                         }
-                        collected => return collected.unwrap_or_else(Outcome::from),
-                    },
+                        continue;
+                    }
+                };
+                match outcome {
+                    Outcome::NoAnswer(_) => sleep(RETRY_PAUSE).await,
+                    outcome => return outcome,
                 }
             }
         };
@@ -119,14 +147,21 @@ impl Attempt {
         timeout_at(Instant::now() + limits::LATE_RESULT_TIME, collect).await.unwrap_or_else(gone)
     }
 
-    /// Masks the outcome and stores it. Only then may the agent let go of it.
-    pub async fn settle(&self, server: &Server, outcome: &mut Outcome) {
-        self.revisions.iter().for_each(|revision| revision.mask(outcome));
-        let is_stored = server.jobs.settle(&self.job, &self.id, outcome).await;
-        if let Some(link) = server.links.ready(&self.id).filter(|_| is_stored) {
-            let forget = Request::Forget(self.job.id.clone());
-            tokio::spawn(async move { exchange::tell(&link, forget).await });
-        }
+    /// Masks the outcome and stores it, if need be once the store is back. Only then may the agent let go of it.
+    pub async fn settle(self: &Arc<Self>, server: &Arc<Server>, mut outcome: Outcome) -> Outcome {
+        self.revisions.iter().for_each(|revision| revision.mask(&mut outcome));
+        let mut unsaved = server.jobs.settle(&self.job, &self.id, &outcome).await.is_err().then(|| outcome.clone());
+        let (server, job, id) = (server.clone(), self.job.clone(), self.id.clone());
+        tokio::spawn(async move {
+            while let Some(outcome) = unsaved.take() {
+                sleep(RETRY_PAUSE).await;
+                unsaved = server.jobs.settle(&job, &id, &outcome).await.err().map(|_| outcome);
+            }
+            if let Some(reach) = server.reach(&id) {
+                delivery::release(&server, &reach, &id, job.id.clone()).await;
+            }
+        });
+        outcome
     }
 }
 

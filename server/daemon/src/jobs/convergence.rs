@@ -78,7 +78,9 @@ async fn look_for_drift(server: &Server, link: &Link, check: DriftCheck) {
     };
     let shown = ids.iter().take(ERRORS_KEPT).map(|id| abridge(id, 200).into()).collect();
     let drift = Drift { checked: Timestamp::now(), states: ids.len(), ids: shown, enforced: check.enforces };
-    if let Err(error) = server.runs.update(&link.id, |slot| slot.as_mut().map(|last| last.drift = Some(drift))).await {
+    if let Err(error) =
+        server.runs.update(&link.id, |slot| slot.as_mut().map(|last| last.drift = Some(drift.clone()))).await
+    {
         log::error!("cannot record the drift of {}: {error}", link.id);
     }
 }
@@ -123,7 +125,7 @@ pub(super) async fn record(server: &Server, link: &Link, assigned: &Assigned, ou
     }
     let run = LastRun { boot: link.boot.clone(), order: assigned.order, summary, drift: None };
     if let Err(error) =
-        server.runs.update(&link.id, |slot| server.is_accepted(&link.id).then(|| *slot = Some(run))).await
+        server.runs.update(&link.id, |slot| server.is_accepted(&link.id).then(|| *slot = Some(run.clone()))).await
     {
         log::error!("cannot record the run of {}: {error}", link.id);
     }

@@ -1,91 +1,122 @@
-//! Takes a piece of work to its machines, a batch at a time.
+//! Takes a piece of work to its machines, a batch at a time, whichever servers they are linked to.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use fleetd_shared::job::Batch;
+use fleetd_shared::digest::Digest;
+use fleetd_shared::job::{self, Batch};
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
+use fleetd_shared::state::Call;
 use fleetd_shared::units::show_duration;
 use futures_util::{Stream, StreamExt, stream};
+use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout};
 
-use super::attempt::{Attempt, Watcher};
+use super::attempt::{Attempt, RELINK_TIME, Watcher};
 use super::ledger::OpenJob;
-use super::{Work, answer, exchange, mine, run};
+use super::{Work, delivery};
 use crate::api::{CallEvent, Outcome};
-use crate::links::Link;
+use crate::error::{Error, Result};
+use crate::links::Reach;
 use crate::revision::Revision;
 use crate::server::Server;
 
 /// How long an agent has to end a job that is out of time, and to say so.
 const WIND_DOWN_TIME: Duration = Duration::from_secs(10);
-/// How long whoever started a job waits for a lost link. The server itself waits much longer.
-const RELINK_TIME: Duration = Duration::from_secs(60);
+
+/// What is to be done, in a form that one server can hand to another.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Order {
+    pub call: Call,
+    /// A working copy to use in place of each machine's own revision.
+    pub snapshot: Option<Digest>,
+    pub timeout: Option<Duration>,
+    pub batch: Option<Batch>,
+}
 
 pub(crate) struct Job {
+    pub(super) order: Order,
     pub(super) work: Work,
-    /// Used in place of each machine's own revision.
     pub(super) working_copy: Option<Arc<Revision>>,
     pub(super) timeout: Duration,
-    pub(super) batch: Option<Batch>,
     /// Set if the ledger has it.
     pub(super) open: Option<Arc<OpenJob>>,
     pub(super) live_events: Option<mpsc::WeakSender<CallEvent>>,
+    /// Set if another server began it, so that any machine may have it already.
+    pub(super) is_inherited: bool,
+    pub(super) has_failed: AtomicBool,
 }
 
 impl Job {
-    pub fn new(work: Work, working_copy: Option<Arc<Revision>>, timeout: Duration) -> Self {
-        Self { work, working_copy, timeout, batch: None, open: None, live_events: None }
+    pub async fn prepare(server: &Server, order: Order) -> Result<Self> {
+        let mut work = Work::parse(order.call.clone()).map_err(Error::Invalid)?;
+        if order.timeout.is_some_and(|time| time > limits::RUN_TIME) {
+            let limit = show_duration(limits::RUN_TIME);
+            return Err(Error::Invalid(format!("the time-out is over the limit of {limit}")));
+        }
+        order.timeout.into_iter().for_each(|time| work.allow(time));
+        let working_copy = match order.snapshot {
+            Some(snapshot) => Some(server.revisions.open(snapshot).await?),
+            None => None,
+        };
+        let longest = if order.call.function == "test.ping" { limits::HANDSHAKE_TIME } else { limits::RUN_TIME };
+        let (timeout, has_failed) = (order.timeout.unwrap_or(longest).min(longest), false.into());
+        Ok(Self { order, work, working_copy, timeout, open: None, live_events: None, is_inherited: false, has_failed })
     }
 
-    fn attempt(&self, server: &Server, id: &NodeId) -> Option<Arc<Attempt>> {
-        Some(Arc::new(Attempt {
-            job: self.open.clone()?,
-            id: id.clone(),
-            before_loss: Default::default(),
-            deadline: Instant::now() + self.timeout,
-            revisions: self.working_copy.iter().cloned().chain([server.revisions.of_or_empty(id)]).collect(),
-            watcher: self.live_events.clone().map(|events| Watcher::new(events, matches!(self.work, Work::Host(_)))),
-        }))
+    pub(super) fn attempt(&self, server: &Server, id: &NodeId) -> Option<Arc<Attempt>> {
+        let attempt = Attempt::new(server, self.open.clone()?, id, self.working_copy.clone());
+        let watcher = self.live_events.clone().map(|events| Watcher::new(events, matches!(self.work, Work::Host(_))));
+        Some(Arc::new(Attempt { deadline: Instant::now() + self.timeout, watcher, ..attempt }))
     }
 }
 
 /// Every target gets exactly one outcome. One that is offline gets it at once, and does not stop a batch.
 pub(crate) fn dispatch(server: Arc<Server>, targets: Vec<NodeId>, job: Job) -> impl Stream<Item = (NodeId, Outcome)> {
-    let at_once = job.batch.map_or(usize::MAX, |batch| batch.of(targets.len())).min(limits::FAN_OUT);
-    let (online, offline): (Vec<_>, Vec<_>) = targets.into_iter().partition(|id| server.links.ready(id).is_some());
-    let (job, has_failed) = (Arc::new(job), Arc::new(AtomicBool::new(false)));
-    let each = move |(id, is_online): (NodeId, bool)| {
-        let (server, job, has_failed) = (server.clone(), job.clone(), has_failed.clone());
-        async move {
-            let attempt = job.attempt(&server, &id);
-            let mut passed_over = match server.links.ready(&id).filter(|_| is_online) {
-                None => Outcome::NoAnswer("it is not connected".into()),
-                Some(_) if job.open.as_ref().is_some_and(|job| job.is_cancelled()) => {
-                    Outcome::Skipped("the job was cancelled".into())
-                }
-                Some(_) if has_failed.load(SeqCst) => Outcome::Skipped("an earlier machine of the batch failed".into()),
-                Some(link) => {
-                    let outcome = first_word(server, link, job.clone(), attempt).await;
-                    has_failed.fetch_or(job.batch.is_some() && !outcome.succeeded(), SeqCst);
-                    return (id, outcome);
-                }
-            };
-            if let Some(attempt) = attempt {
-                attempt.settle(&server, &mut passed_over).await;
-            }
-            (id, passed_over)
-        }
-    };
+    let at_once = job.order.batch.map_or(usize::MAX, |batch| batch.of(targets.len())).min(limits::FAN_OUT);
+    let (online, offline): (Vec<_>, Vec<_>) =
+        targets.into_iter().partition(|id| job.is_inherited || server.reach(id).is_some());
+    let job = Arc::new(job);
+    let each = move |(id, is_online): (NodeId, bool)| take_turn(server.clone(), job.clone(), id, is_online);
     let turns = |ids: Vec<NodeId>, is_online| stream::iter(ids).map(move |id| (id, is_online)).map(each.clone());
     turns(offline, false).buffer_unordered(limits::FAN_OUT).chain(turns(online, true).buffer_unordered(at_once))
 }
 
+async fn take_turn(server: Arc<Server>, job: Arc<Job>, id: NodeId, was_online: bool) -> (NodeId, Outcome) {
+    let (attempt, reach) = (job.attempt(&server, &id), server.reach(&id).filter(|_| !job.is_inherited));
+    // A machine whose server has died under the job is on its way to another.
+    let is_online = was_online && (reach.is_some() || (attempt.is_some() && server.is_between_servers(&id)));
+    let passed_over = match () {
+        () if job.is_inherited => None,
+        () if !is_online => Some(Outcome::NoAnswer("it is not connected".into())),
+        () if job.open.as_ref().is_some_and(|job| job.is_cancelled()) => {
+            Some(Outcome::Skipped("the job was cancelled".into()))
+        }
+        () => job.has_failed.load(SeqCst).then(|| Outcome::Skipped("an earlier machine of the batch failed".into())),
+    };
+    let outcome = match (passed_over, attempt) {
+        (Some(outcome), Some(attempt)) => attempt.settle(&server, outcome).await,
+        (Some(outcome), None) => outcome,
+        (None, attempt) => {
+            let outcome = first_word(server, id.clone(), reach, job.clone(), attempt).await;
+            job.has_failed.fetch_or(job.order.batch.is_some() && !outcome.succeeded(), SeqCst);
+            outcome
+        }
+    };
+    (id, outcome)
+}
+
 /// The outcome, or the reason why it is late. The work has a task of its own, so giving up on it does not end it.
-async fn first_word(server: Arc<Server>, link: Arc<Link>, job: Arc<Job>, attempt: Option<Arc<Attempt>>) -> Outcome {
+async fn first_word(
+    server: Arc<Server>,
+    id: NodeId,
+    reach: Option<Reach>,
+    job: Arc<Job>,
+    attempt: Option<Arc<Attempt>>,
+) -> Outcome {
     let (patience, allowed) =
         (job.timeout + attempt.as_ref().map_or(Duration::ZERO, |_| WIND_DOWN_TIME), show_duration(job.timeout));
     let advice = attempt
@@ -95,47 +126,28 @@ async fn first_word(server: Arc<Server>, link: Arc<Link>, job: Arc<Job>, attempt
     let (tell, told) = oneshot::channel();
     let lost = Outcome::NoAnswer(format!("the link was lost{advice}"));
     tokio::spawn(async move {
-        let Some(attempt) = attempt else { return drop(tell.send(perform(&server, &link, &job, None).await)) };
-        let (mut outcome, mut tell) =
-            (attempt.over(&link, perform(&server, &link, &job, Some(&attempt))).await, Some(tell));
-        drop(link);
+        let mut outcome = match reach {
+            Some(reach) => delivery::start(&server, &reach, &id, &job, attempt.as_ref(), false).await,
+            None => lost.clone(),
+        };
+        let Some(attempt) = attempt else { return drop(tell.send(outcome)) };
+        let mut tell = Some(tell);
         if matches!(outcome, Outcome::NoAnswer(_)) {
-            attempt.pass_output(
-                fleetd_shared::job::Stream::Notice,
-                "the link was lost; waiting for the machine to come back\n",
-            );
-            let mut recovery = Box::pin(attempt.recover(&server));
+            attempt.pass_output(job::Stream::Notice, "the link was lost; waiting for the machine to come back\n");
+            let mut recovery = Box::pin(attempt.recover(&server, Some(&job)));
             outcome = match timeout(RELINK_TIME, &mut recovery).await {
                 Ok(outcome) => outcome,
                 Err(_) => {
-                    tell.take_if(|_| server.links.ready(&attempt.id).is_none()).map(|tell| tell.send(lost));
+                    tell.take_if(|_| server.reach(&id).is_none()).map(|tell| tell.send(lost));
                     recovery.await
                 }
             };
         }
-        attempt.settle(&server, &mut outcome).await;
+        let outcome = attempt.settle(&server, outcome).await;
         tell.map(|tell| tell.send(outcome));
     });
     match timeout(patience, told).await {
         Ok(told) => told.unwrap_or_else(|_| Outcome::Error("the server hit a bug; see its log".into())),
         Err(_) => Outcome::NoAnswer(format!("it did not answer within {allowed}, and may still be working{advice}")),
     }
-}
-
-async fn perform(server: &Server, link: &Link, job: &Job, attempt: Option<&Arc<Attempt>>) -> Outcome {
-    let own = server.revisions.of_or_empty(&link.id);
-    let mut outcome = match job.work.clone() {
-        Work::Run(wanted) => Box::pin(run::run(server, link, job.working_copy.clone(), wanted, attempt)).await,
-        Work::UpdateMine => Box::pin(mine::update(server, link)).await.map(|()| true.into()).into(),
-        Work::Host(call) => {
-            let returned = exchange::call(link, attempt, &call).await;
-            if ["grains.", "saltutil."].iter().any(|module| call.function.starts_with(module)) {
-                Box::pin(exchange::refresh_grains(server, link)).await;
-            }
-            returned.map_or_else(Outcome::from, Outcome::from)
-        }
-        work => answer(server, link, job.working_copy.as_ref().unwrap_or(&own), work).await,
-    };
-    own.mask(&mut outcome);
-    outcome
 }

@@ -167,15 +167,14 @@ pub(super) async fn collect(link: &Link, job: JobId) -> Result<Outcome, Halt> {
     }
 }
 
-/// For a request that has no answer.
-pub(super) async fn tell(link: &Link, request: Request) {
-    let _ = timeout(STALL_TIME, async { Exchange::open(link, None, &request).await?.next().await }).await;
+/// A request that has no answer ends as a lost link does.
+pub(super) async fn ask(link: &Link, request: Request) -> Result<Reply, Halt> {
+    timeout(STALL_TIME, async { Exchange::open(link, None, &request).await?.next().await }).await?
 }
 
 /// After something that may have changed the machine's grains, so that the next target sees them.
 pub(super) async fn refresh_grains(server: &Server, link: &Link) {
-    let asked = timeout(STALL_TIME, async { Exchange::open(link, None, &Request::Grains).await?.next().await }).await;
-    if let Ok(Ok(Reply::Ready { grains })) = asked
+    if let Ok(Reply::Ready { grains }) = ask(link, Request::Grains).await
         && let Err(error) = links::take_grains(server, link, &grains).await
     {
         log::warn!("{}: {error:#}", link.id);

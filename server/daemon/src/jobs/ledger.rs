@@ -1,19 +1,24 @@
-//! The record of jobs, and of what each came to on each machine.
+//! The record of jobs, and of what each came to on each machine. Each unfinished job has one server that sees to it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use fleetd_shared::digest::Digest;
 use fleetd_shared::job::JobId;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::sync::lock;
-use fleetd_store::{Record, Shelf, Store, StoreError, Table};
+use fleetd_store::{Record, ServerId, Shelf, Store, StoreError, Table, Touched};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::Order;
 use crate::api::{JobDetails, JobInfo, Outcome, Tally};
 use crate::error::{Error, Result};
+use crate::server::Server;
+use crate::upkeep::complain;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct JobRecord {
@@ -22,6 +27,9 @@ pub(super) struct JobRecord {
     pub targets: Vec<NodeId>,
     /// The working copy, whose secrets a late result may hold.
     pub snapshot: Option<Digest>,
+    pub owner: Option<ServerId>,
+    /// For another server to go on with. It may hold secrets, so only an encrypted store has it, and only until the end.
+    pub order: Option<Order>,
 }
 
 impl Record for JobRecord {
@@ -37,35 +45,54 @@ impl Record for Outcome {
 /// A job that still awaits a result.
 pub(super) struct OpenJob {
     pub id: JobId,
-    cancel: watch::Sender<bool>,
+    cancelled: watch::Receiver<HashSet<JobId>>,
     tally: Mutex<Tally>,
+    /// The machines that have been out of reach for so long that nobody waits for them.
+    pub strays: AtomicUsize,
 }
 
 impl OpenJob {
     pub fn is_cancelled(&self) -> bool {
-        *self.cancel.borrow()
+        self.cancelled.borrow().contains(&self.id)
     }
 
     pub async fn cancelled(&self) {
-        let _ = self.cancel.subscribe().wait_for(|cancelled| *cancelled).await;
+        let _ = self.cancelled.clone().wait_for(|cancelled| cancelled.contains(&self.id)).await;
+    }
+}
+
+impl Tally {
+    fn of<'a>(targets: usize, results: impl IntoIterator<Item = &'a Outcome>) -> Self {
+        let mut tally = Self { awaited: targets, ..Self::default() };
+        results.into_iter().for_each(|outcome| tally.count(outcome));
+        tally
     }
 
-    fn count(&self, outcome: &Outcome) -> Tally {
-        let mut tally = lock(&self.tally);
-        tally.awaited = tally.awaited.saturating_sub(1);
-        *if outcome.succeeded() { &mut tally.succeeded } else { &mut tally.failed } += 1;
-        *tally
+    fn count(&mut self, outcome: &Outcome) {
+        self.awaited = self.awaited.saturating_sub(1);
+        *if outcome.succeeded() { &mut self.succeeded } else { &mut self.failed } += 1;
     }
+}
+
+/// A job that its server has left unfinished.
+pub(super) struct Inheritance {
+    pub job: Arc<OpenJob>,
+    /// As it was, but with only the targets that have no result.
+    pub record: JobRecord,
+    pub has_failed: bool,
 }
 
 pub(crate) struct Ledger {
     records: Table<JobRecord>,
+    touched: Arc<Touched<JobId>>,
     results: Shelf<Outcome>,
-    open: Mutex<HashMap<JobId, Arc<OpenJob>>>,
+    /// Those that this server sees to.
+    own: Mutex<HashMap<JobId, Arc<OpenJob>>>,
+    cancelled: watch::Sender<HashSet<JobId>>,
     counts: Mutex<Counts>,
 }
 
-/// Since the server started.
+/// Of this server, since it started.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Counts {
     pub unfinished: usize,
@@ -74,23 +101,62 @@ pub(crate) struct Counts {
     pub failed: u64,
 }
 
+/// Passes on cancellations that were given to other servers, and lets those see how far this one's jobs are.
+pub(crate) async fn keep_records(server: Arc<Server>) {
+    let (ledger, mut tick) = (&server.jobs, tokio::time::interval(Duration::from_secs(1)));
+    loop {
+        tokio::select! {
+            _ = ledger.touched.take() => ledger.note_cancellations(),
+            _ = tick.tick() => {
+                let own: Vec<_> = lock(&ledger.own).values().cloned().collect();
+                for job in own.iter().filter(|job| server.store.is_shared() || lock(&job.tally).awaited == 0) {
+                    complain("record a job's progress", ledger.record_progress(job).await.map_err(Into::into));
+                }
+            }
+        }
+    }
+}
+
 impl Ledger {
-    pub async fn load(store: &Arc<dyn Store>) -> Result<Self, StoreError> {
-        Ok(Self {
-            records: Table::load(store, &watch::Sender::new(0)).await?,
-            results: Shelf::new(store),
-            open: Mutex::default(),
+    pub async fn load(store: &Store) -> Result<Self, StoreError> {
+        let records = Table::load(store).await?;
+        let (touched, results) = (records.watch(), Shelf::new(store));
+        let ledger = Self {
+            records,
+            touched,
+            results,
+            own: Mutex::default(),
+            cancelled: Default::default(),
             counts: Mutex::default(),
-        })
+        };
+        ledger.note_cancellations();
+        Ok(ledger)
+    }
+
+    fn note_cancellations(&self) {
+        self.cancelled.send_if_modified(|known| {
+            let cancelled = self.records.all().into_iter().filter(|(_, record)| record.info.cancelled);
+            std::mem::replace(known, cancelled.map(|(id, _)| id).collect()) != *known
+        });
     }
 
     pub fn counts(&self) -> Counts {
-        let unfinished = lock(&self.open).len();
+        let unfinished = lock(&self.own).len();
         Counts { unfinished, ..*lock(&self.counts) }
     }
 
+    pub(super) fn unfinished(&self) -> impl Iterator<Item = Arc<JobRecord>> + use<> {
+        self.records.all().into_iter().map(|(_, record)| record).filter(|record| !record.targets.is_empty())
+    }
+
+    /// Whether a machine that can be reached has yet to finish it.
+    pub fn is_at_work(&self, id: &JobId) -> bool {
+        let strays = lock(&self.own).get(id).map_or(0, |job| job.strays.load(SeqCst));
+        self.records.get(id).is_some_and(|record| self.info(&record).tally.awaited > strays)
+    }
+
     pub(super) async fn begin(&self, record: JobRecord) -> Result<Arc<OpenJob>> {
-        if lock(&self.open).len() >= limits::JOBS {
+        if self.unfinished().count() >= limits::JOBS {
             return Err(Error::Conflict(format!(
                 "{} jobs are unfinished; see `fleetd jobs list`, and cancel some",
                 limits::JOBS
@@ -98,70 +164,81 @@ impl Ledger {
         }
         self.records.set(&record.info.id, record.clone()).await?;
         lock(&self.counts).started += 1;
-        Ok(self.track(&record))
+        Ok(self.track(record.info.id, record.info.tally))
     }
 
-    fn track(&self, JobRecord { info, .. }: &JobRecord) -> Arc<OpenJob> {
-        let job = Arc::new(OpenJob {
-            id: info.id.clone(),
-            cancel: watch::Sender::new(info.cancelled),
-            tally: Mutex::new(info.tally),
-        });
-        lock(&self.open).insert(info.id.clone(), job.clone());
+    /// For a part of a job that another server sees to.
+    pub(super) fn visit(&self, id: JobId) -> Arc<OpenJob> {
+        Arc::new(OpenJob { id, cancelled: self.cancelled.subscribe(), tally: Mutex::default(), strays: 0.into() })
+    }
+
+    fn track(&self, id: JobId, tally: Tally) -> Arc<OpenJob> {
+        let job = self.visit(id.clone());
+        *lock(&job.tally) = tally;
+        lock(&self.own).insert(id, job.clone());
         job
     }
 
-    /// After a restart: the unfinished jobs, each with only the targets that have no result.
-    pub(super) async fn reopen(&self) -> Result<Vec<(Arc<OpenJob>, JobRecord)>, StoreError> {
-        let mut unfinished = Vec::new();
-        for (id, record) in self.records.all().into_iter().filter(|(_, record)| !record.targets.is_empty()) {
-            let (job, mut record) = (self.track(&record), JobRecord::clone(&record));
-            let results: BTreeMap<_, _> = self.results.list(&id).await?.into_iter().collect();
-            record.targets.retain(|target| !results.contains_key(target));
-            if let Some(tally @ Tally { awaited: 0, .. }) =
-                results.values().map(|outcome| job.count(outcome)).collect::<Vec<_>>().pop()
-            {
-                self.finish(&id, tally).await?;
-            }
-            unfinished.push((job, record));
-        }
-        Ok(unfinished)
+    pub(super) fn is_own(&self, id: &JobId) -> bool {
+        lock(&self.own).contains_key(id)
     }
 
-    /// Returns whether the outcome is on disk.
-    pub(super) async fn settle(&self, job: &OpenJob, machine: &NodeId, outcome: &Outcome) -> bool {
-        let stored = self.results.put(&job.id, machine, outcome).await;
-        let tally = job.count(outcome);
+    /// `None` if the job has changed hands or ended since `record` was read.
+    pub(super) async fn inherit(&self, record: &JobRecord, heir: ServerId) -> Result<Option<Inheritance>> {
+        let id = &record.info.id;
+        let results: BTreeMap<_, _> = self.results.list(id).await?.into_iter().collect();
+        let take = |slot: &mut Option<JobRecord>| {
+            let stored = slot.as_mut().filter(|stored| stored.owner == record.owner && !stored.targets.is_empty());
+            stored.map(|stored| stored.owner = Some(heir))
+        };
+        if self.records.update(id, take).await?.is_none() {
+            return Ok(None);
+        }
+        let job = self.track(id.clone(), Tally::of(record.targets.len(), results.values()));
+        let has_failed =
+            results.values().any(|outcome| !outcome.succeeded() && !matches!(outcome, Outcome::NoAnswer(_)));
+        let targets = record.targets.iter().filter(|target| !results.contains_key(*target)).cloned().collect();
+        Ok(Some(Inheritance { job, record: JobRecord { targets, ..record.clone() }, has_failed }))
+    }
+
+    /// The first result for a machine stays, so two servers that both see to a job for a moment do no harm.
+    pub(super) async fn settle(&self, job: &OpenJob, machine: &NodeId, outcome: &Outcome) -> Result<(), StoreError> {
+        self.results.add(&job.id, machine, outcome).await?;
         match outcome.succeeded() {
             true => lock(&self.counts).succeeded += 1,
             false => lock(&self.counts).failed += 1,
         }
-        let finished = if tally.awaited == 0 { self.finish(&job.id, tally).await } else { Ok(()) };
-        stored
-            .and(finished)
-            .inspect_err(|error| log::error!("cannot record job {} of {machine}: {error}", job.id))
-            .is_ok()
+        lock(&job.tally).count(outcome);
+        if lock(&job.tally).awaited == 0 {
+            // If this fails, `keep_records` tries again.
+            let _ = self.record_progress(job).await;
+        }
+        Ok(())
     }
 
-    async fn finish(&self, id: &JobId, tally: Tally) -> Result<(), StoreError> {
-        let closed = self
-            .records
-            .update(id, |slot| {
-                slot.iter_mut().for_each(|record| (record.info.tally, record.targets) = (tally, Vec::new()))
-            })
-            .await;
-        lock(&self.open).remove(id);
-        closed?;
+    async fn record_progress(&self, job: &OpenJob) -> Result<(), StoreError> {
+        let tally = *lock(&job.tally);
+        let progress = |slot: &mut Option<JobRecord>| {
+            let Some(record) = slot.as_mut().filter(|record| !record.targets.is_empty()) else { return };
+            record.info.tally = tally;
+            if tally.awaited == 0 {
+                (record.targets, record.order) = (Vec::new(), None);
+            }
+        };
+        self.records.update(&job.id, progress).await?;
+        if tally.awaited > 0 || lock(&self.own).remove(&job.id).is_none() {
+            return Ok(());
+        }
         let finished = self.records.all().into_iter().rev().filter(|(_, record)| record.targets.is_empty());
-        for (old, _) in finished.skip(limits::JOBS).filter(|(old, _)| old != id).collect::<Vec<_>>() {
-            self.results.clear(&old).await?;
+        for (old, _) in finished.skip(limits::JOBS).filter(|(old, _)| *old != job.id).collect::<Vec<_>>() {
+            self.results.clear(&old, None).await?;
             self.records.remove(&old).await?;
         }
         Ok(())
     }
 
     fn info(&self, record: &JobRecord) -> JobInfo {
-        let tally = lock(&self.open).get(&record.info.id).map_or(record.info.tally, |job| *lock(&job.tally));
+        let tally = lock(&self.own).get(&record.info.id).map_or(record.info.tally, |job| *lock(&job.tally));
         JobInfo { tally, ..record.info.clone() }
     }
 
@@ -171,31 +248,27 @@ impl Ledger {
     }
 
     fn find(&self, id: &JobId) -> Result<Arc<JobRecord>> {
-        self.records.get(id).ok_or_else(|| Error::Invalid(format!("there is no job {id}; see `fleetd jobs list`")))
+        self.records.get(id).ok_or_else(|| Error::NotFound(format!("there is no job {id}; see `fleetd jobs list`")))
     }
 
     pub async fn details(&self, id: &JobId) -> Result<JobDetails> {
         let record = self.find(id)?;
-        let job = self.info(&record);
-        let stored = self
-            .results
-            .list(id)
-            .await?
-            .into_iter()
-            .map(|(machine, outcome)| (machine, Some(Arc::unwrap_or_clone(outcome))));
-        Ok(JobDetails {
-            job,
-            results: record.targets.iter().map(|machine| (machine.clone(), None)).chain(stored).collect(),
-        })
+        let stored = self.results.list(id).await?.into_iter().map(|(machine, outcome)| (machine, Some(outcome)));
+        let results: BTreeMap<_, _> =
+            record.targets.iter().map(|machine| (machine.clone(), None)).chain(stored).collect();
+        let tally = Tally::of(results.len(), results.values().flatten());
+        Ok(JobDetails { job: JobInfo { tally, ..record.info.clone() }, results })
     }
 
     /// A machine that is away hears of it when it returns.
     pub async fn cancel(&self, id: &JobId) -> Result<JobInfo> {
         self.find(id)?;
-        let job =
-            lock(&self.open).get(id).cloned().ok_or_else(|| Error::Conflict(format!("job {id} has already ended")))?;
-        self.records.update(id, |slot| slot.iter_mut().for_each(|record| record.info.cancelled = true)).await?;
-        job.cancel.send_replace(true);
-        Ok(self.info(&*self.find(id)?))
+        let cancel = |slot: &mut Option<JobRecord>| {
+            slot.as_mut().filter(|record| !record.targets.is_empty()).map(|record| record.info.cancelled = true)
+        };
+        self.records.update(id, cancel).await?.ok_or_else(|| Error::Conflict(format!("job {id} has already ended")))?;
+        let info = self.info(&*self.find(id)?);
+        self.note_cancellations();
+        Ok(info)
     }
 }

@@ -88,7 +88,8 @@ pub(super) async fn update(server: &Server, link: &Link) -> Result<(), String> {
         };
         problems.push(format!("{name} is left out of the mine: {problem}"));
     }
-    let stored = server.mine.update(&link.id, |slot| server.is_accepted(&link.id).then(|| *slot = Some(published)));
+    let stored =
+        server.mine.update(&link.id, |slot| server.is_accepted(&link.id).then(|| *slot = Some(published.clone())));
     stored.await.map_err(|error| error.to_string())?;
     if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
 }

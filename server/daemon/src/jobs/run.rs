@@ -86,7 +86,12 @@ async fn execute(
     results: &mut Results,
 ) -> Result<(), Halt> {
     let mut exchange = Exchange::open(link, attempt, &Request::BeginRun).await?;
-    let Reply::Ready { grains } = exchange.next().await? else { return Err(WireError::Unexpected.into()) };
+    let grains = match exchange.next().await? {
+        Reply::Ready { grains } => grains,
+        // The agent has had this job from another server, so its results are to be collected.
+        Reply::Result(_) | Reply::Finished(_) if attempt.is_some() => return Err(Halt::Lost),
+        _ => return Err(WireError::Unexpected.into()),
+    };
     let mut subject = server.subject(&link.id, revision, links::take_grains(server, link, &grains).await?);
     let (full, Run { selection, test, pillar }) = (wanted.is_full(), wanted);
     subject.pillar.extend(pillar);
@@ -125,7 +130,7 @@ async fn send_file(server: &Server, exchange: &mut Exchange, body: Option<&Body>
         Some(Body::Rendered(bytes)) => return exchange.send_file(bytes.len() as u64, &bytes[..]).await,
         Some(Body::File(path)) => {
             let open = async {
-                let file = tokio::fs::File::open(server.blobs.path(digest)).await?;
+                let file = tokio::fs::File::open(server.store.files.local.path(digest)).await?;
                 std::io::Result::Ok((file.metadata().await?.len(), file))
             };
             match open.await {

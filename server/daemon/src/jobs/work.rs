@@ -16,6 +16,7 @@ pub enum Work {
     Run(Run),
     ReadMine(Call),
     UpdateMine,
+    RotateKey,
 }
 
 #[derive(Debug, Clone)]
@@ -121,6 +122,7 @@ impl Work {
         let run = |selection| Ok(Self::Run(Run { selection, test, pillar: pillar.clone() }));
         let store = if call.function.starts_with("grains.") { Store::Grains } else { Store::Pillar };
         let query = match call.function.as_str() {
+            "agent.rotate_key" => return Ok(Self::RotateKey),
             "mine.get" => return Ok(Self::ReadMine(call)),
             "mine.update" => return Ok(Self::UpdateMine),
             "state.apply" | "state.highstate" | "state.sls" => return run(selection),

@@ -28,6 +28,12 @@ pub(crate) fn known_as(server: &Server, key: Fingerprint, claimed: NodeId) -> No
         .map_or(claimed, |alias| alias.id.clone())
 }
 
+/// A new key gets its predecessor's alias. False if it has another machine's, which it must not be able to undo.
+pub(super) async fn pass_on(server: &Server, from: Fingerprint, to: Fingerprint) -> Result<bool> {
+    let Some(alias) = server.aliases.get(&from.to_string()) else { return Ok(true) };
+    Ok(server.aliases.update(&to.to_string(), |slot| *slot.get_or_insert_with(|| (*alias).clone()) == *alias).await?)
+}
+
 /// The old name goes last, so this is safe to repeat.
 pub(crate) async fn rename(server: &Server, from: &NodeId, to: &NodeId) -> Result<()> {
     copy(&server.maintenance, from, to).await?;
@@ -45,7 +51,7 @@ pub(crate) async fn rename(server: &Server, from: &NodeId, to: &NodeId) -> Resul
     }
     copy(&server.facts, from, to).await?;
     copy(&server.runs, from, to).await?;
-    server.links.close(from);
+    crate::jobs::hang_up(server, from).await?;
     super::forget(server, from).await
 }
 

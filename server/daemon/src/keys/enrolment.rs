@@ -34,6 +34,8 @@ pub(crate) struct Key {
     pub proven: bool,
     pub from: IpAddr,
     pub first_seen: Timestamp,
+    /// The key that takes its place as soon as that is shown.
+    pub successor: Option<Fingerprint>,
 }
 
 /// A token that no key has shown yet. The first key to show it is marked as proven, and the token is gone.
@@ -78,6 +80,10 @@ impl Enrolment {
     /// The key's state, or `None` if it is a new stranger and there is no room for one.
     pub fn knock(&mut self, knock: Knock, room_for_stranger: bool) -> Option<KeyState> {
         let Knock { fingerprint, from, now, .. } = knock;
+        if let Some(key) = self.keys.iter_mut().find(|key| key.state == Accepted && key.successor == Some(fingerprint))
+        {
+            (key.fingerprint, key.successor) = (fingerprint, None);
+        }
         let known = self.state_of(fingerprint);
         if let Some(state @ (Accepted | Rejected | Revoked)) = known {
             return Some(state);
@@ -90,7 +96,7 @@ impl Enrolment {
             if token.is_none() && (!room_for_stranger || strangers >= limits::UNPROVEN_KEYS_PER_ID) {
                 return None;
             }
-            self.keys.push(Key { fingerprint, state: Denied, proven: false, from, first_seen: now });
+            self.keys.push(Key { fingerprint, state: Denied, proven: false, from, first_seen: now, successor: None });
         }
         if token.is_some() {
             self.keys.iter_mut().filter(|key| key.state == Pending).for_each(|key| key.state = Denied);
@@ -136,10 +142,17 @@ impl Enrolment {
             }
             (KeyAction::Reject, Accepted) => return Err("this key is accepted; revoke it instead"),
             (KeyAction::Reject, _) => key.state = Rejected,
-            (KeyAction::Revoke, _) => key.state = Revoked,
+            (KeyAction::Revoke, _) => (key.state, key.successor) = (Revoked, None),
             (KeyAction::Delete, _) => drop(self.keys.remove(position)),
         }
         Ok(())
+    }
+
+    /// `None` if `current` is not the accepted key.
+    pub fn name_successor(&mut self, current: Fingerprint, successor: Fingerprint) -> Option<()> {
+        let key = self.keys.iter_mut().find(|key| key.fingerprint == current && key.state == Accepted)?;
+        key.successor = Some(successor);
+        Some(())
     }
 
     /// The machine behind this id is gone or is being replaced.
@@ -221,6 +234,22 @@ mod tests {
         assert!(id.change(KeyAction::Accept, key(2), false).is_err());
         id.change(KeyAction::Revoke, key(1), false).unwrap();
         assert_eq!(id.knock(knock(2, None, 0), true), Some(Pending));
+    }
+
+    #[test]
+    fn a_successor_takes_over_when_it_is_shown_and_never_from_a_revoked_key() {
+        let mut id = invited(true);
+        id.knock(knock(1, Some("t"), 0), true);
+        id.name_successor(key(1), key(2)).unwrap();
+        assert_eq!(
+            [1, 2, 1].map(|number| id.knock(knock(number, None, 0), true)),
+            [Accepted, Accepted, Denied].map(Some)
+        );
+        assert_eq!(id.name_successor(key(1), key(3)), None);
+
+        id.name_successor(key(2), key(3)).unwrap();
+        id.change(KeyAction::Revoke, key(2), false).unwrap();
+        assert_eq!(id.knock(knock(3, None, 0), true), Some(Pending));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod alias;
 mod enrolment;
+mod succession;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,12 +18,13 @@ use jiff::Timestamp;
 pub(crate) use self::alias::{Alias, known_as, rename};
 use self::enrolment::Token;
 pub(crate) use self::enrolment::{Enrolment, Knock};
-use crate::api::{JoinRequest, Joining, KeyChange, KeyChanged, KeyInfo, KeyState};
+pub(crate) use self::succession::{await_successor, name_successor};
+use crate::api::{Action, Caller, JoinRequest, Joining, KeyAction, KeyChange, KeyChanged, KeyInfo, KeyState};
 use crate::error::{Error, Result};
 use crate::server::Server;
 
 /// Changes one id's record. What the server knows of a machine does not outlast the key that told it.
-async fn update<T>(server: &Server, id: &NodeId, change: impl FnOnce(&mut Enrolment) -> T) -> Result<T> {
+async fn update<T>(server: &Server, id: &NodeId, mut change: impl FnMut(&mut Enrolment) -> T) -> Result<T> {
     let (outcome, is_accepted) = (server.keys.update(id, |slot| {
         let mut enrolment = slot.take().unwrap_or_default();
         let outcome = (change(&mut enrolment), enrolment.is_accepted());
@@ -82,7 +84,7 @@ pub(crate) fn list(server: &Server) -> Vec<KeyInfo> {
 pub(crate) async fn change(
     server: &Server,
     KeyChange { action, keys, vouched }: KeyChange,
-    author: &str,
+    caller: &Caller,
 ) -> Vec<KeyChanged> {
     let changes = keys.into_iter().map(|(id, fingerprint)| async move {
         let needs_proof = !vouched && is_declared_vm(server, &id);
@@ -92,25 +94,38 @@ pub(crate) async fn change(
         let changed = update(server, &id, decide).await;
         let error = changed.map_or_else(|error| Some(error.to_string()), |refusal| refusal.err().map(String::from));
         if error.is_none() {
-            log::info!("{author}: {action:?} the key {fingerprint} of {id}");
+            server.audit.record(caller, audited(action), &id, format!("the key {fingerprint}")).await;
         }
         KeyChanged { id, error }
     });
     stream::iter(changes).buffered(limits::FAN_OUT).collect().await
 }
 
+fn audited(action: KeyAction) -> Action {
+    match action {
+        KeyAction::Accept => Action::Accept,
+        KeyAction::Reject => Action::Reject,
+        KeyAction::Revoke => Action::Revoke,
+        KeyAction::Delete => Action::Delete,
+    }
+}
+
 async fn invitation(server: &Server, id: &NodeId, servers: &[HostPort]) -> Invitation {
     Invitation {
         id: id.clone(),
         servers: servers.iter().map(|address| address.or_port(server.config.listen.port())).collect(),
-        server_key: server.key,
+        server_key: server.keyring.keys().current(),
         token: Secret::generate(),
         agents: server.agent_binaries.checksums().await,
     }
 }
 
 /// Invites an existing machine. The operator has named it, so its token alone admits it.
-pub(crate) async fn join(server: &Server, JoinRequest { id, address }: JoinRequest) -> Result<Joining> {
+pub(crate) async fn join(
+    server: &Server,
+    JoinRequest { id, address }: JoinRequest,
+    caller: &Caller,
+) -> Result<Joining> {
     let published = server
         .revisions
         .for_fleet()
@@ -136,6 +151,7 @@ pub(crate) async fn join(server: &Server, JoinRequest { id, address }: JoinReque
     update(server, &id, invite)
         .await?
         .ok_or_else(|| Error::Conflict(format!("{id} already has a key; run `fleetd-key delete {id}` first")))?;
+    server.audit.record(caller, Action::Join, &id, "").await;
     let command = (!invitation.agents.is_empty()).then(|| invitation.join_command());
     let Invitation { id, servers, server_key, token, .. } = invitation;
     Ok(Joining { id, servers, server_key, token, expires, command })

@@ -1,9 +1,11 @@
 //! The agents that are connected now.
 
+pub(crate) mod presence;
 mod reports;
 mod session;
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,9 +15,11 @@ use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::sync::lock;
 use fleetd_shared::wire::Farewell;
+use fleetd_store::Touched;
 use quinn::{Connection, Endpoint};
 use tokio::sync::{Notify, Semaphore, watch};
 
+pub(crate) use self::presence::Reach;
 pub(crate) use self::reports::{take_grains, take_services};
 use crate::api::KeyState;
 use crate::keys::Enrolment;
@@ -26,11 +30,15 @@ pub(crate) struct Link {
     pub id: NodeId,
     pub key: Fingerprint,
     pub boot: String,
+    /// On its route to the server, as it says itself.
+    address: IpAddr,
     pub connection: Connection,
     /// Set once the key is accepted and the agent's facts are stored. Only then does it get jobs.
     ready: AtomicBool,
-    /// Wakes the session to look at the key's state and the fleet's pace again.
-    review: Notify,
+    /// Set once the other servers can see it. Any record that names another after that is newer.
+    announced: AtomicBool,
+    /// Wakes the session to look again at the key's state, the fleet's pace and the server's bearings.
+    pub review: Notify,
     /// Wakes the session to see whether a state run is due.
     pub converge: Notify,
     /// The machine's one state run, and the places in the queue for it.
@@ -40,8 +48,16 @@ pub(crate) struct Link {
     services_seen: tokio::sync::Mutex<u64>,
 }
 
+impl Link {
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(SeqCst) && self.connection.close_reason().is_none()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Links {
+    /// The machines whose record of presence may have to change.
+    pub due: Arc<Touched<NodeId>>,
     /// An id can have several keys waiting.
     by_id: Mutex<HashMap<NodeId, Vec<Arc<Link>>>>,
     count: AtomicUsize,
@@ -52,13 +68,23 @@ pub(crate) struct Links {
 }
 
 impl Links {
+    pub fn new(due: Arc<Touched<NodeId>>) -> Self {
+        Self { due, ..Self::default() }
+    }
+
+    pub fn all(&self) -> Vec<Arc<Link>> {
+        lock(&self.by_id).values().flatten().cloned().collect()
+    }
+
+    /// The machine can take jobs, here or on another server.
+    fn arrived(&self, id: &NodeId) {
+        lock(&self.seen).insert(id.clone());
+        lock(&self.expected).remove(id);
+    }
+
     /// The link of the machine's accepted key, if it can take a job.
     pub fn ready(&self, id: &NodeId) -> Option<Arc<Link>> {
-        lock(&self.by_id)
-            .get(id)?
-            .iter()
-            .find(|link| link.ready.load(SeqCst) && link.connection.close_reason().is_none())
-            .cloned()
+        lock(&self.by_id).get(id)?.iter().find(|link| link.is_ready()).cloned()
     }
 
     /// Ends when there is news of the machine's link or key, counted from this call.
@@ -107,7 +133,12 @@ impl Links {
     fn add(&self, link: &Arc<Link>) {
         let mut by_id = lock(&self.by_id);
         let links = by_id.entry(link.id.clone()).or_default();
-        links.iter().filter(|old| old.key == link.key).for_each(|old| Farewell::Replaced.close(&old.connection));
+        // A greeting that the agent has given up on must not push out its next one.
+        let is_open = link.connection.close_reason().is_none();
+        links
+            .iter()
+            .filter(|old| is_open && old.key == link.key)
+            .for_each(|old| Farewell::Replaced.close(&old.connection));
         links.push(link.clone());
         self.count.fetch_add(1, SeqCst);
     }
@@ -120,6 +151,7 @@ impl Links {
             by_id.remove(&link.id);
         }
         self.count.fetch_sub(1, SeqCst);
+        self.due.add(link.id.clone());
     }
 }
 

@@ -15,8 +15,8 @@ pub(super) fn is_accepted(server: &Server, link: &Link) -> bool {
     server.keys.get(&link.id).and_then(|enrolment| enrolment.state_of(link.key)) == Some(KeyState::Accepted)
 }
 
-pub(super) async fn update_facts(server: &Server, link: &Link, change: impl FnOnce(&mut Facts)) -> Result<()> {
-    server.facts.update(&link.id, |slot| slot.as_mut().filter(|_| is_accepted(server, link)).map(change)).await?;
+pub(super) async fn update_facts(server: &Server, link: &Link, mut change: impl FnMut(&mut Facts)) -> Result<()> {
+    server.facts.update(&link.id, |slot| slot.as_mut().filter(|_| is_accepted(server, link)).map(&mut change)).await?;
     Ok(())
 }
 
@@ -24,7 +24,7 @@ pub(super) async fn update_facts(server: &Server, link: &Link, change: impl FnOn
 pub(crate) async fn take_grains(server: &Server, link: &Link, grains: &Json<JsonMap>) -> Result<JsonMap> {
     let grains = checked_grains(link, grains)?;
     let text = serde_json::to_string(&grains)?;
-    update_facts(server, link, |facts| facts.grains = text).await.map(|()| grains)
+    update_facts(server, link, |facts| facts.grains.clone_from(&text)).await.map(|()| grains)
 }
 
 /// Reports come on more than one stream, so an older one may arrive later.
@@ -32,7 +32,7 @@ pub(crate) async fn take_services(server: &Server, link: &Link, services: &Json<
     let (sequence, report) = checked_report(server, link, services)?;
     let mut seen = link.services_seen.lock().await;
     if sequence > *seen {
-        update_facts(server, link, |facts| facts.report = report).await?;
+        update_facts(server, link, |facts| facts.report = report.clone()).await?;
         *seen = sequence;
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! The life of one link: the greeting, the wait for acceptance, heartbeats and reports.
 
 use std::convert::Infallible;
+use std::mem::discriminant;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
@@ -9,8 +10,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use fleetd_shared::service::ServiceReport;
 use fleetd_shared::text::abridge;
-use fleetd_shared::wire::{self, Farewell, Hello, Json, MISSED_HEARTBEATS, Notice, Report, WireError};
+use fleetd_shared::wire::{self, Bearings, Farewell, Hello, Json, MISSED_HEARTBEATS, Notice, Report, WireError};
 use fleetd_shared::{JsonMap, limits, quic};
+use fleetd_store::StoreError;
 use jiff::Timestamp;
 use quinn::{Incoming, RecvStream, SendStream};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
@@ -20,7 +22,7 @@ use super::reports::{checked_grains, checked_report, is_accepted, take_services,
 use super::{Link, refusal};
 use crate::api::KeyState;
 use crate::keys::{self, Knock};
-use crate::machines::Facts;
+use crate::machines::{Facts, Twin};
 use crate::server::Server;
 use crate::shares::Share;
 use crate::{jobs, vms};
@@ -28,8 +30,9 @@ use crate::{jobs, vms};
 struct Session {
     server: Arc<Server>,
     link: Arc<Link>,
-    address: IpAddr,
     version: String,
+    /// Where the machine said it was on its last link.
+    earlier_address: Option<IpAddr>,
     admitted: AtomicBool,
     /// The pace that the agent was last told.
     heartbeat_ms: AtomicU32,
@@ -59,12 +62,12 @@ async fn greet(server: Arc<Server>, incoming: Incoming) -> Result<(Session, Send
     let (send, mut receive) = connection.accept_bi().await?;
     let Hello { id, token, version, boot, address } = wire::receive(&mut receive, limits::STRANGER_FRAME).await?;
 
+    // Another server may have just made its token. If the database is down, what is in memory decides.
+    let _ = server.store.catch_up().await;
     let id = keys::known_as(&server, key, id);
     let from = connection.remote_address().ip().to_canonical();
     let knock = Knock { fingerprint: key, token: token.map(|token| token.digest()), from, now: Timestamp::now() };
-    let state = keys::knock(&server, &id, knock)
-        .await
-        .inspect_err(|error| log::error!("cannot record the key of {id}: {error}"))?;
+    let state = keys::knock(&server, &id, knock).await?;
     if let Some(farewell) = state.map_or(Some(Farewell::Full), |state| refusal(Some(state))) {
         farewell.close(&connection);
         bail!("{id}: {farewell}");
@@ -73,8 +76,10 @@ async fn greet(server: Arc<Server>, incoming: Incoming) -> Result<(Session, Send
         id,
         key,
         boot,
+        address: address.to_canonical(),
         connection,
         ready: AtomicBool::new(false),
+        announced: AtomicBool::new(false),
         review: Notify::new(),
         converge: Notify::new(),
         run_turn: tokio::sync::Mutex::default(),
@@ -83,7 +88,12 @@ async fn greet(server: Arc<Server>, incoming: Incoming) -> Result<(Session, Send
     });
     let heartbeat_ms = AtomicU32::new(server.links.heartbeat().as_millis() as u32);
     let version = abridge(&version, 32).into();
-    Ok((Session { server, link, address, version, admitted: AtomicBool::new(false), heartbeat_ms }, send, receive))
+    let earlier_address = server.facts.get(&link.id).map(|facts| facts.address);
+    Ok((
+        Session { server, link, version, earlier_address, admitted: AtomicBool::new(false), heartbeat_ms },
+        send,
+        receive,
+    ))
 }
 
 impl Session {
@@ -107,10 +117,10 @@ impl Session {
         }
     }
 
-    /// Tells the agent whenever its standing or its pace changes.
+    /// Tells the agent whenever its standing, its pace or the server's bearings change.
     async fn tell(&self, mut stream: SendStream) -> Result<Infallible> {
         let Self { server, link, .. } = self;
-        let mut told = None;
+        let (mut told, mut bearings_told) = (None, None);
         loop {
             let state = server.keys.get(&link.id).and_then(|enrolment| enrolment.state_of(link.key));
             if let Some(farewell) = refusal(state) {
@@ -133,12 +143,18 @@ impl Session {
             if let Some(notice) = notice {
                 wire::send(&mut stream, &notice).await?;
             }
+            let bearings = self.admitted.load(SeqCst).then(|| Box::new(server.bearings()));
+            if let Some(bearings) = bearings.filter(|bearings| Some(bearings) != bearings_told.as_ref()) {
+                wire::send(&mut stream, &Notice::Bearings(Json::new(&*bearings))).await?;
+                bearings_told = Some(bearings);
+            }
             link.review.notified().await;
         }
     }
 
     async fn listen(&self, mut stream: RecvStream) -> Result<Infallible> {
         let limit = || if self.admitted.load(SeqCst) { limits::AGENT_FRAME } else { limits::STRANGER_FRAME };
+        let mut unsaved: Vec<Report> = Vec::new();
         loop {
             let heartbeat = Duration::from_millis(self.heartbeat_ms.load(SeqCst).into());
             // The agent may be about to hear of a slower pace.
@@ -148,8 +164,37 @@ impl Session {
                 Report::Heartbeat if heartbeat != self.server.links.heartbeat() => self.link.review.notify_one(),
                 Report::Heartbeat => {}
                 _ if !self.admitted.load(SeqCst) => bail!(WireError::Unexpected),
-                Report::Facts { grains, services } => Box::pin(self.introduce(&grains, &services)).await?,
-                Report::Services(services) => Box::pin(take_services(&self.server, &self.link, &services)).await?,
+                report => {
+                    unsaved.retain(|older| discriminant(older) != discriminant(&report));
+                    unsaved.push(report);
+                }
+            }
+            // While the store is down the link stays up, and the newest report of each kind waits for it.
+            while let Some(report) = unsaved.first() {
+                match Box::pin(self.take(report)).await {
+                    Ok(()) => drop(unsaved.remove(0)),
+                    Err(error) if error.is::<StoreError>() => break,
+                    Err(error) => return Err(error),
+                }
+            }
+            unsaved.shrink_to_fit();
+        }
+    }
+
+    async fn take(&self, report: &Report) -> Result<()> {
+        let Self { server, link, .. } = self;
+        match report {
+            Report::Heartbeat => Ok(()),
+            Report::Facts { grains, services } => self.introduce(grains, services).await,
+            Report::Services(services) => take_services(server, link, services).await,
+            Report::Pinned(key) => update_facts(server, link, |facts| facts.pinned = Some(*key)).await,
+            Report::Displaced => {
+                let addresses = self.earlier_address.into_iter().chain([link.address]).collect();
+                let twin = Twin { seen: Timestamp::now(), addresses };
+                if server.facts.get(&link.id).is_some_and(|facts| facts.twin().is_none()) {
+                    log::warn!("{}: {}", link.id, twin.describe(&link.id));
+                }
+                update_facts(server, link, |facts| facts.twin = Some(twin.clone())).await
             }
         }
     }
@@ -158,18 +203,36 @@ impl Session {
         let Self { server, link, .. } = self;
         let grains = serde_json::to_string(&checked_grains(link, grains)?)?;
         let (sequence, report) = checked_report(server, link, services)?;
-        let facts =
-            Facts { address: self.address.to_canonical(), version: self.version.clone(), grains, report, left: false };
-        server.facts.update(&link.id, |slot| is_accepted(server, link).then(|| *slot = Some(facts))).await?;
+        let (address, version, pinned) = (link.address, self.version.clone(), quic::pinned_key(&link.connection));
+        let facts = Facts { address, version, grains, report, left: false, pinned, twin: None };
+        let replace = |slot: &mut Option<Facts>| {
+            is_accepted(server, link)
+                .then(|| *slot = Some(Facts { twin: slot.take().and_then(|old| old.twin), ..facts.clone() }))
+        };
+        let stored = server.facts.update(&link.id, replace).await;
+        if stored.is_err() && server.facts.get(&link.id).is_none() {
+            return Ok(stored.map(drop)?);
+        }
         *link.services_seen.lock().await = sequence;
         // In this order, an operation that ends just now either sees the link, or has ended before the call home.
-        link.ready.store(true, SeqCst);
-        vms::called_home(server, &link.id).await?;
-        fleetd_shared::sync::lock(&server.links.seen).insert(link.id.clone());
-        fleetd_shared::sync::lock(&server.links.expected).remove(&link.id);
-        link.converge.notify_one();
-        server.changed();
-        log::debug!("{} is linked", link.id);
-        Ok(())
+        let was_ready = link.ready.swap(true, SeqCst);
+        let called_home = vms::called_home(server, &link.id).await;
+        if !was_ready {
+            server.links.due.add(link.id.clone());
+            server.links.arrived(&link.id);
+            link.converge.notify_one();
+            server.changed();
+            log::debug!("{} is linked", link.id);
+        }
+        Ok(stored.and(called_home)?)
+    }
+}
+
+impl Server {
+    /// An agent that is told of a new address or key keeps it, and so follows a server that moves.
+    fn bearings(&self) -> Bearings {
+        let declared = self.revisions.for_fleet().map(|revision| revision.fleet.settings.servers.clone());
+        let servers = declared.iter().flatten().map(|address| address.or_port(self.config.listen.port())).collect();
+        Bearings { key: self.keyring.keys().current(), servers }
     }
 }

@@ -5,6 +5,7 @@ mod page;
 use std::collections::BTreeMap;
 
 use fleetd_shared::check::{Health, is_reserved};
+use fleetd_shared::sync::lock;
 use fleetd_shared::text::json_name;
 
 use self::page::Page;
@@ -49,6 +50,7 @@ pub(crate) async fn text(server: &Server) -> String {
         }
     }
     work(&mut page, server);
+    upkeep(&mut page, server).await;
     page.text
 }
 
@@ -71,6 +73,10 @@ fn fleet(page: &mut Page, server: &Server, members: &[Member]) {
             &[("node", id.as_str()), ("site", site), ("hypervisor", hypervisor), ("vmid", &vmid), ("version", version)],
             1,
         );
+    }
+    page.family("node_cloned", "Present for a machine whose key another running machine has too.");
+    for (id, _) in server.facts.all().iter().filter(|(_, facts)| facts.twin().is_some()) {
+        page.sample(&[("node", id.as_str())], 1);
     }
     page.family("node_up", "Whether the machine's agent is linked.");
     for member in members.iter().filter(|member| member.status.is_some()) {
@@ -125,7 +131,21 @@ fn work(page: &mut Page, server: &Server) {
     page.family("job_results_total", "Results of jobs, one for each machine.");
     page.sample(&[("result", result(true))], jobs.succeeded);
     page.sample(&[("result", result(false))], jobs.failed);
+}
 
+async fn upkeep(page: &mut Page, server: &Server) {
+    let is_up = server.store.check().await.is_ok();
+    let servers = server.cluster.members.borrow().alive.len();
+    page.family("servers", "Servers that use this store.").sample(&[], servers);
+    page.family("leader", "Whether this server runs VM operations and schedules.")
+        .sample(&[], u8::from(server.cluster.leads()));
+    if let Some((backups, schedule)) = lock(&server.last_backup).as_ref().zip(server.config.backups.as_ref()) {
+        let last = backups.last.map_or(0, |last| last.as_second());
+        page.family("backup_timestamp_seconds", "When the last scheduled backup was made.").sample(&[], last);
+        page.family("backup_interval_seconds", "The time between scheduled backups.")
+            .sample(&[], schedule.interval.as_secs());
+    }
+    page.family("store_up", "Whether the store can be written.").sample(&[], u8::from(is_up));
     let writes = server.store.writes();
     page.family("store_writes_total", "Writes to the store.").sample(&[], writes.count);
     page.family("store_write_failures_total", "Writes to the store that failed.").sample(&[], writes.failures);

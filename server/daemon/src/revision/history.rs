@@ -1,6 +1,6 @@
 //! The revisions that the server keeps, and the loaded forms of those in use.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,18 +10,17 @@ use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::sync::lock;
 use fleetd_shared::tree::MemoryTree;
-use fleetd_store::{Blobs, Record, Store, Table};
+use fleetd_store::{Files, Record, Store, Table, Touched};
 use jiff::Timestamp;
-use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
+use super::loaded::{Assigned, Loaded};
 use super::placement::Placement;
 use super::snapshot::StoredTree;
 use super::{Manifest, Revision};
 use crate::api::{RevisionInfo, Stored};
 use crate::error::{Error, Result};
-use crate::machines::LastRun;
-use crate::secrets::SecretsKey;
+use crate::keyring::Keyring;
 
 const PLACEMENT: &str = "machines";
 const WORKING_COPIES_KEPT: usize = 4;
@@ -33,84 +32,72 @@ impl Record for RevisionInfo {
     const TABLE: &'static str = "revisions";
 }
 
-pub(crate) struct Assigned {
-    pub number: u64,
-    pub order: u64,
-    pub revision: Arc<Revision>,
-}
-
-impl Assigned {
-    /// Whether an apply has asked for a run that has not happened.
-    pub fn is_due(&self, last: Option<&LastRun>) -> bool {
-        self.order > last.map_or(0, |last| last.order)
-    }
-}
-
 pub(crate) struct Revisions {
     history: Table<RevisionInfo>,
     placement: Table<Placement>,
-    in_use: Mutex<BTreeMap<u64, Arc<Revision>>>,
+    loaded: Mutex<Arc<Loaded>>,
+    loading: tokio::sync::Mutex<()>,
     working_copies: Mutex<VecDeque<Arc<Revision>>>,
     empty: Arc<Revision>,
-    blobs: Blobs,
-    key: Arc<SecretsKey>,
+    files: Files,
+    keyring: Arc<Keyring>,
 }
 
 impl Revisions {
-    pub async fn load(
-        store: &Arc<dyn Store>,
-        changes: &watch::Sender<u64>,
-        blobs: Blobs,
-        key: Arc<SecretsKey>,
-    ) -> Result<Self> {
+    pub async fn load(store: &Store, keyring: Arc<Keyring>) -> Result<Self> {
         Ok(Self {
-            history: Table::load(store, changes).await?,
-            placement: Table::load(store, changes).await?,
-            in_use: Mutex::default(),
+            history: Table::load(store).await?,
+            placement: Table::load(store).await?,
+            loaded: Mutex::default(),
+            loading: tokio::sync::Mutex::default(),
             working_copies: Mutex::default(),
             empty: Arc::new(Revision::load(Arc::new(MemoryTree::default()), None)?),
-            blobs,
-            key,
+            files: store.files.clone(),
+            keyring,
         })
     }
 
+    pub fn loaded(&self) -> Arc<Loaded> {
+        lock(&self.loaded).clone()
+    }
+
+    pub fn watch(&self) -> Arc<Touched<String>> {
+        self.placement.watch()
+    }
+
     pub fn of(&self, id: &NodeId) -> Option<Assigned> {
-        let slot = self.placement.get(PLACEMENT)?.of(id)?;
-        Some(Assigned {
-            number: slot.revision,
-            order: slot.order,
-            revision: lock(&self.in_use).get(&slot.revision)?.clone(),
-        })
+        self.loaded().of(id)
     }
 
     pub fn of_or_empty(&self, id: &NodeId) -> Arc<Revision> {
         self.of(id).map_or_else(|| self.empty.clone(), |assigned| assigned.revision)
     }
 
-    /// The revision whose fleet-wide settings hold: the one for newcomers, or else the newest.
     pub fn for_fleet(&self) -> Option<Arc<Revision>> {
-        let default = self.placement.get(PLACEMENT).and_then(|placement| placement.default);
-        let in_use = lock(&self.in_use);
-        default.and_then(|slot| in_use.get(&slot.revision)).or(in_use.values().next_back()).cloned()
+        self.loaded().for_fleet()
+    }
+
+    pub fn newest_loaded(&self) -> Arc<Revision> {
+        self.loaded().newest().unwrap_or_else(|| self.empty.clone())
     }
 
     /// The newest revision in use that declares a site, and so has its current credentials.
     pub fn with_site(&self, site: &str) -> Option<Arc<Revision>> {
-        lock(&self.in_use)
-            .values()
-            .rfind(|revision| revision.fleet.sites.get(site).is_some_and(|site| !matches!(site, Site::Broken(_))))
-            .cloned()
+        let declares_it = |revision: &&Arc<Revision>| {
+            revision.fleet.sites.get(site).is_some_and(|site| !matches!(site, Site::Broken(_)))
+        };
+        self.loaded().in_use.values().rfind(declares_it).cloned()
     }
 
     /// The machines that any revision in use declares.
     pub fn declared_ids(&self) -> BTreeSet<NodeId> {
-        lock(&self.in_use).values().flat_map(|revision| revision.fleet.machines.keys().cloned()).collect()
+        self.loaded().in_use.values().flat_map(|revision| revision.fleet.machines.keys().cloned()).collect()
     }
 
     /// The sites of the newest revision, and of the one for newcomers.
     pub fn site_names(&self) -> BTreeSet<String> {
-        let newest = lock(&self.in_use).values().next_back().cloned();
-        newest.iter().chain(&self.for_fleet()).flat_map(|revision| revision.fleet.sites.keys().cloned()).collect()
+        let loaded = self.loaded();
+        loaded.newest().iter().chain(&loaded.for_fleet()).flat_map(|it| it.fleet.sites.keys().cloned()).collect()
     }
 
     pub fn newest(&self) -> Option<RevisionInfo> {
@@ -141,27 +128,52 @@ impl Revisions {
                 limits::REVISION_FILES
             )));
         }
-        let blobs = self.blobs.clone();
+        let missing = self.files.missing(manifest.digests()).await?;
+        if !missing.is_empty() {
+            return Ok(Stored { snapshot: None, missing: missing.into_iter().collect() });
+        }
+        self.files.fetch(manifest.digests()).await?;
+        let blobs = self.files.local.clone();
         let store = move || {
-            let absent =
-                manifest.files.values().filter(|entry| blobs.touch(entry.content.digest) != Some(entry.content.size));
-            let missing: BTreeSet<Digest> = absent.map(|entry| entry.content.digest).collect();
-            let snapshot = missing.is_empty().then(|| blobs.put(&serde_json::to_vec(&manifest)?)).transpose()?;
-            Ok(Stored { snapshot, missing: missing.into_iter().collect() })
+            let mut files = manifest.files.iter();
+            match files.find(|(_, entry)| blobs.touch(entry.content.digest) != Some(entry.content.size)) {
+                Some((path, _)) => {
+                    Err(Error::Invalid(format!("{path} has another size than is stated; send it again")))
+                }
+                None => Ok(blobs.put(&serde_json::to_vec(&manifest).map_err(std::io::Error::from)?)?),
+            }
         };
-        spawn_blocking(store).await?
+        let snapshot = spawn_blocking(store).await??;
+        self.files.share(snapshot).await?;
+        Ok(Stored { snapshot: Some(snapshot), missing: Vec::new() })
+    }
+
+    async fn manifest(&self, snapshot: Digest) -> Result<Manifest> {
+        self.files.fetch([snapshot].into()).await?;
+        let blobs = self.files.local.clone();
+        let manifest = spawn_blocking(move || Manifest::read(&blobs, snapshot)).await?;
+        manifest.map_err(|error| Error::Invalid(format!("cannot read the snapshot {snapshot}: {error}")))
+    }
+
+    /// With the manifests themselves.
+    pub async fn files_of(&self, snapshots: Vec<Digest>) -> Result<BTreeSet<Digest>> {
+        let mut digests = BTreeSet::from_iter(snapshots.iter().copied());
+        for snapshot in snapshots {
+            digests.extend(self.manifest(snapshot).await?.digests());
+        }
+        Ok(digests)
     }
 
     pub async fn open(&self, snapshot: Digest) -> Result<Arc<Revision>> {
         let is_it = |revision: &&Arc<Revision>| revision.snapshot == Some(snapshot);
-        let in_use = lock(&self.in_use).values().find(is_it).cloned();
+        let in_use = self.loaded().in_use.values().find(is_it).cloned();
         if let Some(revision) = in_use.or_else(|| lock(&self.working_copies).iter().find(is_it).cloned()) {
             return Ok(revision);
         }
-        let (blobs, key) = (self.blobs.clone(), self.key.clone());
+        let manifest = self.manifest(snapshot).await?;
+        self.files.fetch(manifest.digests()).await?;
+        let (blobs, key) = (self.files.local.clone(), self.keyring.keys().secrets.clone());
         let load = move || {
-            let manifest = Manifest::read(&blobs, snapshot)
-                .map_err(|error| Error::Invalid(format!("cannot read the snapshot {snapshot}: {error}")))?;
             let revision = Revision::load(Arc::new(StoredTree { manifest, blobs }), Some(&key))?;
             Result::<_>::Ok(Arc::new(Revision { snapshot: Some(snapshot), ..revision }))
         };
@@ -187,16 +199,15 @@ impl Revisions {
             newest => {
                 let number = newest.map_or(1, |newest| newest.number + 1);
                 let fleet = revision.fleet.settings.name.clone();
-                self.history
-                    .set(
-                        &number,
-                        RevisionInfo { number, snapshot, fleet, author: author.into(), commit, time: Timestamp::now() },
-                    )
-                    .await?;
+                let info =
+                    RevisionInfo { number, snapshot, fleet, author: author.into(), commit, time: Timestamp::now() };
+                // The lock ends with a server's session, so it alone cannot keep a number from being given twice.
+                if !self.history.update(&number, |slot| *slot.get_or_insert_with(|| info.clone()) == info).await? {
+                    return Err(Error::Conflict("someone else has just published; run this again".into()));
+                }
                 number
             }
         };
-        lock(&self.in_use).insert(number, revision);
         self.placement
             .update(&PLACEMENT.into(), |placement| placement.get_or_insert_default().place(number, machines, run))
             .await?;
@@ -205,50 +216,48 @@ impl Revisions {
 
     /// Moves some machines, or with `None` all but those `left`, to a revision that has its number, and asks them to
     /// run. The caller holds the apply lock.
-    pub async fn return_to(
-        &self,
-        number: u64,
-        revision: Arc<Revision>,
-        machines: Option<&[NodeId]>,
-        left: &[NodeId],
-    ) -> Result<()> {
-        lock(&self.in_use).insert(number, revision);
+    pub async fn return_to(&self, number: u64, machines: Option<&[NodeId]>, left: &[NodeId]) -> Result<()> {
         self.placement
             .update(&PLACEMENT.into(), |placement| placement.get_or_insert_default().run_except(number, machines, left))
             .await?;
         Ok(())
     }
 
-    /// Loads the revisions that machines have and those in `also`, unloads the rest, and trims the history.
-    pub async fn keep(&self, also: BTreeSet<u64>) -> Result<()> {
-        let mut wanted = self.placement.get(PLACEMENT).map(|placement| placement.revisions()).unwrap_or_default();
-        wanted.extend(also);
+    /// Loads the revisions that machines have and those in `also`, and unloads the rest. If that changes anything, it
+    /// returns what was loaded before.
+    pub async fn refresh(&self, also: BTreeSet<u64>) -> Result<Option<Arc<Loaded>>> {
+        let _turn = self.loading.lock().await;
+        let (before, placement) = (self.loaded(), self.placement.get(PLACEMENT).unwrap_or_default());
         // After a rollback no machine may be on the newest, which still has the sites' current credentials.
-        wanted.extend(self.newest().map(|newest| newest.number));
+        let wanted = placement.revisions().into_iter().chain(also).chain(self.newest().map(|it| it.number)).collect();
+        if before.wanted == wanted && before.placement == placement {
+            return Ok(None);
+        }
+        let mut in_use = BTreeMap::new();
         for info in wanted.iter().filter_map(|number| self.history.get(number)) {
             match self.open(info.snapshot).await {
-                Ok(revision) => drop(lock(&self.in_use).insert(info.number, revision)),
+                Ok(revision) => drop(in_use.insert(info.number, revision)),
+                Err(passing @ Error::Unavailable(_)) => return Err(passing),
                 Err(error) => log::error!("revision {} cannot be loaded, so publish again: {error}", info.number),
             }
         }
-        lock(&self.in_use).retain(|number, _| wanted.contains(number));
+        *lock(&self.loaded) = Arc::new(Loaded { placement, wanted, in_use });
+        Ok(Some(before))
+    }
 
-        let history = self.history.all();
-        for (number, _) in history.iter().rev().skip(limits::REVISIONS).filter(|(number, _)| !wanted.contains(number)) {
+    /// Forgets the oldest revisions. The caller holds the apply lock.
+    pub async fn trim(&self) -> Result<()> {
+        let (history, loaded) = (self.history.all(), self.loaded());
+        for (number, _) in history.iter().rev().skip(limits::REVISIONS).filter(|(it, _)| !loaded.wanted.contains(it)) {
             self.history.remove(number).await?;
         }
-        let (blobs, snapshots): (_, Vec<Digest>) =
-            (self.blobs.clone(), self.history.all().iter().map(|(_, info)| info.snapshot).collect());
-        let sweep = move || {
-            let mut live: HashSet<Digest> = snapshots.iter().copied().collect();
-            for snapshot in snapshots {
-                live.extend(Manifest::read(&blobs, snapshot)?.files.values().map(|entry| entry.content.digest));
-            }
-            blobs.sweep(&live, UNUSED_FILES_KEPT)
-        };
-        if let Err(error) = spawn_blocking(sweep).await? {
-            log::warn!("unused files were not removed: {error}");
-        }
         Ok(())
+    }
+
+    /// Removes the files that no revision names, and that nobody has used lately.
+    pub async fn sweep(&self) -> Result<()> {
+        lock(&self.working_copies).clear();
+        let live = self.files_of(self.all().iter().map(|info| info.snapshot).collect()).await?;
+        Ok(self.files.sweep(live.into_iter().collect(), UNUSED_FILES_KEPT).await?)
     }
 }

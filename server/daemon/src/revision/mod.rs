@@ -1,12 +1,13 @@
 //! A fleet directory, loaded: its declarations, its secrets and a compiler for its states.
 
 mod history;
+mod loaded;
 mod placement;
 mod snapshot;
 
 use std::sync::Arc;
 
-use fleetd_provision::fleet::{Fleet, PillarSettings, Settings};
+use fleetd_provision::fleet::{Fleet, PillarSettings, Settings, Site};
 use fleetd_provision::vm::Vm;
 use fleetd_shared::JsonMap;
 use fleetd_shared::address::DEFAULT_PORT;
@@ -18,7 +19,8 @@ use fleetd_shared::tree::Tree;
 use fleetd_sls::{Compiler, Dialect, Occasion, Options, PillarRules, SlsName, Subject};
 use serde_json::json;
 
-pub(crate) use self::history::{Assigned, Revisions};
+pub(crate) use self::history::Revisions;
+pub(crate) use self::loaded::Assigned;
 pub use self::snapshot::{Entry, Manifest};
 use crate::api::Outcome;
 use crate::secrets::{SECRETS_FILE, SecretsFile, SecretsKey, Vault};
@@ -28,6 +30,7 @@ pub struct Revision {
     pub snapshot: Option<Digest>,
     pub tree: Arc<dyn Tree>,
     pub fleet: Fleet,
+    pub secrets: SecretsFile,
     pub vault: Arc<Vault>,
     pub compiler: Compiler,
 }
@@ -41,10 +44,14 @@ impl Revision {
             (Ok(fleet), Ok(secrets)) => (fleet, secrets.unwrap_or_default()),
             (fleet, secrets) => return Err(fleet.err().into_iter().flatten().chain(secrets.err()).collect()),
         };
-        let vault = Arc::new(Vault::open(&secrets, key));
+        let credentials = fleet.sites.values().filter_map(|site| match site {
+            Site::Proxmox(site) if site.token.is_reference => Some(site.token.text.expose().into()),
+            _ => None,
+        });
+        let vault = Arc::new(Vault::open(&secrets, key, credentials.collect()));
         let compiler =
             Compiler::new(tree.clone(), vault.clone(), options(&fleet.settings).map_err(|mistake| vec![mistake])?);
-        Ok(Self { snapshot: None, tree, fleet, vault, compiler })
+        Ok(Self { snapshot: None, tree, fleet, secrets, vault, compiler })
     }
 
     /// Lays what the server knows about a machine over what the machine claims.

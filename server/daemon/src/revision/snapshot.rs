@@ -1,20 +1,21 @@
 //! A fleet directory as the server stores it: a list of paths, whose contents are blobs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
 
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::tree::{Tree, keys_under};
 use fleetd_store::Blobs;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Its JSON is a blob too, and that blob's digest names the snapshot.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Manifest {
     pub files: BTreeMap<String, Entry>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Entry {
     #[serde(flatten)]
     pub content: Content,
@@ -24,6 +25,10 @@ pub struct Entry {
 }
 
 impl Manifest {
+    pub(super) fn digests(&self) -> BTreeSet<Digest> {
+        self.files.values().map(|entry| entry.content.digest).collect()
+    }
+
     pub(super) fn read(blobs: &Blobs, snapshot: Digest) -> io::Result<Self> {
         Ok(serde_json::from_slice(&std::fs::read(blobs.path(snapshot))?)?)
     }

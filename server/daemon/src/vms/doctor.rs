@@ -11,15 +11,19 @@ use fleetd_sls::Secrets;
 use futures_util::future::join_all;
 
 use super::{own_addresses, sites};
-use crate::api::SiteQuery;
+use crate::api::{Caller, SiteQuery};
 use crate::error::Result;
 use crate::revision::Revision;
 use crate::server::Server;
 
 const CHECK: &str = "guests reach the server";
 
-pub(crate) async fn examine(server: &Server, query: SiteQuery) -> Result<BTreeMap<String, Examination>> {
-    let Some(revision) = sites::revision_for(server, &query).await? else { return Ok(BTreeMap::new()) };
+pub(crate) async fn examine(
+    server: &Server,
+    query: SiteQuery,
+    caller: &Caller,
+) -> Result<BTreeMap<String, Examination>> {
+    let Some(revision) = sites::revision_for(server, &query, caller).await? else { return Ok(BTreeMap::new()) };
     let fleet = &revision.fleet;
     let has_agent = !server.agent_binaries.list().await.is_empty();
     let examine = async |name: &String| {
@@ -40,7 +44,7 @@ pub(crate) async fn examine(server: &Server, query: SiteQuery) -> Result<BTreeMa
             .vms
             .all()
             .into_iter()
-            .find(|(id, record)| record.vm.spec.site == *name && server.links.ready(id).is_some());
+            .find(|(id, record)| record.vm.spec.site == *name && server.reach(id).is_some());
         examination.findings.push(match linked {
             Some((id, _)) => Finding::ok(CHECK, format!("{id} is linked")),
             None => way_home(fleet.settings.servers.first(), server.config.listen, &own_addresses(), &specs),

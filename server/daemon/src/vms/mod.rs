@@ -1,5 +1,6 @@
 //! The VMs that this server made, and what it intends to do with them.
 
+pub(crate) mod credentials;
 pub(crate) mod doctor;
 pub(crate) mod listing;
 mod operator;
@@ -13,10 +14,12 @@ pub(crate) mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use fleetd_provision::plan::VmPlan;
 use fleetd_provision::vm::Operation;
 use fleetd_shared::names::NodeId;
+use fleetd_store::StoreError;
 use futures_util::future::try_join_all;
 
 pub(crate) use self::operator::Operator;
@@ -30,14 +33,40 @@ pub(crate) fn revisions_in_use(server: &Server) -> BTreeSet<u64> {
     server.vms.all().iter().map(|(_, record)| record.revision).collect()
 }
 
-/// Picks up the operations that a restart interrupted.
-pub(crate) async fn resume(server: &Arc<Server>) -> Result<()> {
-    for (id, record) in server.vms.all() {
-        if let Some(from) = &record.formerly {
-            orders::finish_rename(server, from, &id).await?;
+/// The leader's task. It picks up what any server records, and what a restart or an earlier leader left.
+pub(crate) async fn supervise(server: &Arc<Server>) {
+    const RETRY_PAUSE: Duration = Duration::from_secs(1);
+    let (records, presence) = (server.vms.watch(), server.presence.watch());
+    server.vms.all().into_iter().for_each(|(id, _)| records.add(id));
+    loop {
+        let ids = tokio::select! { ids = records.take() => ids, ids = presence.take() => ids };
+        let mut must_retry = false;
+        for id in ids {
+            if let Err(error) = look_after(server, &id).await {
+                log::debug!("{id} must wait: {error}");
+                records.add(id);
+                must_retry = true;
+            }
         }
-        operator::wake(server, &id);
+        if must_retry {
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
     }
+}
+
+async fn look_after(server: &Arc<Server>, id: &NodeId) -> Result<()> {
+    let formerly = || server.vms.get(id)?.formerly.clone();
+    if formerly().is_some() {
+        let _naming = server.apply_lock(Duration::ZERO).await?;
+        if let Some(from) = formerly() {
+            orders::finish_rename(server, &from, id).await?;
+        }
+    }
+    // It called another server just as its operation ended here.
+    if server.vms.get(id).is_some_and(|record| record.awaited_since.is_some()) && server.reach(id).is_some() {
+        called_home(server, id).await?;
+    }
+    operator::wake(server, id);
     Ok(())
 }
 
@@ -67,20 +96,18 @@ pub(crate) async fn begin(server: &Arc<Server>, plans: Vec<VmPlan>, revision: u6
         let id = plan.id.clone();
         let token_is_spent = server.keys.get(&id).is_some_and(|enrolment| enrolment.token.is_none());
         let planned = |slot: &mut Option<VmRecord>| {
-            *slot = VmRecord::planned(slot.take(), plan, revision, token_is_spent, author);
-            slot.iter_mut().filter(|_| server.links.ready(&id).is_some()).for_each(VmRecord::tidy);
+            *slot = VmRecord::planned(slot.take(), plan.clone(), revision, token_is_spent, author);
+            slot.iter_mut().filter(|_| server.reach(&id).is_some()).for_each(VmRecord::tidy);
         };
-        server.vms.update(&id, planned).await.map(|()| operator::wake(server, &id))
+        server.vms.update(&id, planned).await
     };
     Ok(try_join_all(plans.into_iter().map(begin)).await.map(drop)?)
 }
 
-pub(crate) async fn called_home(server: &Arc<Server>, id: &NodeId) -> Result<()> {
+pub(crate) async fn called_home(server: &Server, id: &NodeId) -> Result<(), StoreError> {
     let arrive = |record: &mut VmRecord| {
         (record.awaited_since, record.stopped) = (None, false);
         record.tidy();
     };
-    server.vms.update(id, |slot| slot.as_mut().map(arrive)).await?;
-    operator::wake(server, id);
-    Ok(())
+    server.vms.update(id, |slot| slot.iter_mut().for_each(arrive)).await
 }

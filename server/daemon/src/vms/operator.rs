@@ -19,12 +19,13 @@ use tokio::sync::Semaphore;
 use super::turns::Turns;
 use super::{Progress, VmRecord, sites};
 use crate::error::{Error, Result};
-use crate::keys;
 use crate::revision::Revision;
 use crate::server::Server;
+use crate::{jobs, keys};
 
 /// Failures in a row that may pass. With the pauses doubling, they span about a minute.
 const RETRIES: u32 = 8;
+const STORE_PAUSE: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
@@ -76,19 +77,20 @@ fn pending(server: &Server, id: &NodeId) -> Option<(Arc<VmRecord>, Progress)> {
 /// Sees to it that the VM's recorded operation is being carried out.
 pub(super) fn wake(server: &Arc<Server>, id: &NodeId) {
     let Some((record, _)) = pending(server, id) else { return };
-    if !lock(&server.operator.busy).insert(id.clone()) {
+    if !server.cluster.leads() || !lock(&server.operator.busy).insert(id.clone()) {
         return;
     }
     let site = server.operator.limits_of(&record.vm.spec.site);
     let (server, id) = (server.clone(), id.clone());
     tokio::spawn(async move {
-        let slot = site.operations.acquire().await;
-        if let Err(error) = operate(&server, &id, &site).await {
-            const STORE_PAUSE: Duration = Duration::from_secs(30);
-            log::error!("the operation on {id} must wait: {error}");
-            tokio::time::sleep(STORE_PAUSE).await;
-        }
-        drop(slot);
+        let work = async {
+            let _slot = site.operations.acquire().await;
+            if let Err(error) = operate(&server, &id, &site).await {
+                log::error!("the operation on {id} must wait: {error}");
+                tokio::time::sleep(STORE_PAUSE).await;
+            }
+        };
+        server.cluster.while_leading(work).await;
         lock(&server.operator.busy).remove(&id);
         // An operation that was recorded just now found this task still busy.
         wake(&server, &id);
@@ -98,7 +100,7 @@ pub(super) fn wake(server: &Arc<Server>, id: &NodeId) {
 /// Fails only if the store does.
 async fn operate(server: &Server, id: &NodeId, site: &SiteLimits) -> Result<()> {
     let (mut failures, mut ids_lost) = (0, 0);
-    while let Some((record, progress)) = pending(server, id) {
+    while let Some((record, progress)) = server.catch_up().await.map(|()| pending(server, id))? {
         let reserving =
             if matches!(progress.step, Step::Image | Step::Reserve) { Some(site.choosing.lock().await) } else { None };
         let mut vm = record.vm.clone();
@@ -143,7 +145,7 @@ async fn advance(server: &Server, vm: Vm, taken: &Progress, next: Option<Progres
         .is_none_or(|next| next.error.is_none() && (next.step != Step::Reserve || taken.step == Step::Image));
     let power = taken.wanted(&vm.spec).power.filter(|_| is_done && taken.step == Step::Power);
     if is_done && (taken.step == Step::Stop || power == Some(Power::Stopped)) {
-        server.links.close(&id);
+        jobs::hang_up(server, &id).await?;
     }
     if next.is_none() && taken.step == Step::Unseed {
         lock(&server.operator.downloaded).remove(&id);
@@ -153,12 +155,12 @@ async fn advance(server: &Server, vm: Vm, taken: &Progress, next: Option<Progres
         }
     }
     let update = |record: &mut VmRecord| {
-        let is_linked = server.links.ready(&id).is_some();
+        let is_linked = server.reach(&id).is_some();
         // An apply may have recorded a new spec while it was being tidied.
-        record.vm = Vm { spec: record.vm.spec.clone(), ..vm };
+        record.vm = Vm { spec: record.vm.spec.clone(), ..vm.clone() };
         record.prepared |= is_done && matches!(taken.step, Step::Prepare | Step::Mark);
         record.stopped = power.map_or(record.stopped, |power| power == Power::Stopped);
-        match (&taken.successor, next) {
+        match (&taken.successor, next.clone()) {
             _ if record.progress.as_ref() != Some(taken) => {}
             (Some(spec), None) => *record = record.succeeded_by((**spec).clone(), &taken.author),
             (None, None) if taken.operation != Operation::Tidy => {
@@ -192,7 +194,7 @@ async fn take(server: &Server, vm: &mut Vm, progress: &Progress) -> Result<Resul
             input.reserved = others.filter_map(|(_, record)| record.vm.vmid).chain(declared).collect();
             let local = vm.spec.image.iter().chain(&vm.spec.installer).find(|image| image.url.is_none());
             input.image_file =
-                local.and_then(|image| image.checksum.parse().ok()).map(|digest| server.blobs.path(digest));
+                local.and_then(|image| image.checksum.parse().ok()).map(|digest| server.store.files.local.path(digest));
         }
         Step::Seed => {
             input.invitation = invite(server, &revision, vm).await?;

@@ -4,18 +4,19 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use fleetd_provision::vm::{Operation, Power, Step, Vm};
+use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
-use fleetd_shared::text::did_you_mean;
+use fleetd_shared::text::{did_you_mean, json_name};
 
 use super::protection::OwnMachine;
-use super::{Progress, VmRecord, operator, sites, turns};
-use crate::api::{DestroyRequest, VmInfo, VmOrder};
+use super::{Progress, VmRecord, sites, turns};
+use crate::api::{Action, Caller, DestroyRequest, VmInfo, VmOrder};
 use crate::error::{Error, Result};
 use crate::keys;
 use crate::server::Server;
 
 /// Lists the VMs that a target means. With the instances from such a list, starts destroying those.
-pub(crate) async fn destroy(server: Arc<Server>, request: DestroyRequest, author: String) -> Result<Vec<VmInfo>> {
+pub(crate) async fn destroy(server: Arc<Server>, request: DestroyRequest, caller: Caller) -> Result<Vec<VmInfo>> {
     let target = server.parse_target(&request.target, None)?;
     if !target.grains().is_empty() {
         return Err(Error::Invalid(
@@ -39,17 +40,17 @@ pub(crate) async fn destroy(server: Arc<Server>, request: DestroyRequest, author
     if let Some(objection) = records.iter().find_map(objection) {
         return Err(Error::Invalid(objection));
     }
-    let _turn = turns::take(&server, records.iter().map(|record| record.vm.spec.site.clone()).collect(), &author)?;
+    let _turn =
+        turns::take(&server, records.iter().map(|record| record.vm.spec.site.clone()).collect(), &caller.name).await?;
     for record in records.iter().filter(|_| request.instances.is_some()) {
-        start(&server, &record.vm.id, Progress::new(Operation::Destroy, &author)).await?;
-        log::info!("{author}: destroy {}", record.vm.id);
+        start(&server, &record.vm.id, Progress::new(Operation::Destroy, &caller.name)).await?;
+        server.audit.record(&caller, Action::Destroy, &record.vm.id, format!("on {}", record.vm.spec.site)).await;
     }
     Ok(records.iter().map(|record| record.info()).collect())
 }
 
 async fn start(server: &Arc<Server>, id: &NodeId, progress: Progress) -> Result<()> {
-    server.vms.update(id, |slot| slot.as_mut().map(|record| record.progress = Some(progress))).await?;
-    operator::wake(server, id);
+    server.vms.update(id, |slot| slot.as_mut().map(|record| record.progress = Some(progress.clone()))).await?;
     Ok(())
 }
 
@@ -63,8 +64,8 @@ fn find(server: &Server, id: &NodeId) -> Result<Arc<VmRecord>> {
     })
 }
 
-pub(crate) async fn order(server: Arc<Server>, id: NodeId, order: VmOrder, author: String) -> Result<VmInfo> {
-    let _turn = turns::take(&server, [find(&server, &id)?.vm.spec.site.clone()].into(), &author)?;
+pub(crate) async fn order(server: Arc<Server>, id: NodeId, order: VmOrder, caller: Caller) -> Result<VmInfo> {
+    let _turn = turns::take(&server, [find(&server, &id)?.vm.spec.site.clone()].into(), &caller.name).await?;
     let record = find(&server, &id)?;
     if record.is_busy() {
         return Err(Error::Conflict(format!(
@@ -76,16 +77,16 @@ pub(crate) async fn order(server: Arc<Server>, id: NodeId, order: VmOrder, autho
             "an earlier change to {id} is not finished; run `fleetd apply {id}` first"
         )));
     }
-    let switch = |power| Progress { power: Some(power), ..Progress::new(Operation::Switch, &author) };
+    let switch = |power| Progress { power: Some(power), ..Progress::new(Operation::Switch, &caller.name) };
     match &order {
         VmOrder::Start => start(&server, &id, switch(Power::Running)).await?,
         VmOrder::Stop => start(&server, &id, switch(Power::Stopped)).await?,
         VmOrder::Reboot => {
-            start(&server, &id, Progress { step: Step::Stop, ..Progress::new(Operation::Reboot, &author) }).await?
+            start(&server, &id, Progress { step: Step::Stop, ..Progress::new(Operation::Reboot, &caller.name) }).await?
         }
         VmOrder::Forget => server.vms.remove(&id).await?,
         VmOrder::Rename(to) => {
-            let _naming = server.applying.lock().await;
+            let _naming = server.apply_lock(limits::PREVIEW_TIME).await?;
             if server.vms.get(to).is_some() || server.keys.get(to).is_some() {
                 return Err(Error::Conflict(format!(
                     "the name {to} is taken; choose another, or remove that machine first"
@@ -100,7 +101,8 @@ pub(crate) async fn order(server: Arc<Server>, id: NodeId, order: VmOrder, autho
             finish_rename(&server, &id, to).await?;
         }
     }
-    log::info!("{author}: {order:?} {id}");
+    let detail = if let VmOrder::Rename(to) = &order { format!("rename to {to}") } else { json_name(&order) };
+    server.audit.record(&caller, Action::Vm, &id, detail).await;
     Ok(record.info())
 }
 

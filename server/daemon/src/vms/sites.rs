@@ -10,9 +10,8 @@ use fleetd_provision::providers::{Provider, ProviderError, Setting};
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::text::did_you_mean;
 use fleetd_shared::{fs, limits};
-use fleetd_sls::Secrets;
 
-use crate::api::SiteQuery;
+use crate::api::{Caller, SiteQuery};
 use crate::error::{Error, Result};
 use crate::revision::Revision;
 use crate::server::Server;
@@ -24,7 +23,8 @@ pub(super) fn current(server: &Server, site: &str) -> Result<(Arc<Revision>, Arc
     Ok((revision, provider))
 }
 
-pub(super) async fn revision_for(server: &Server, query: &SiteQuery) -> Result<Option<Arc<Revision>>> {
+pub(super) async fn revision_for(server: &Server, query: &SiteQuery, caller: &Caller) -> Result<Option<Arc<Revision>>> {
+    super::credentials::guard(server, caller, query.snapshot).await?;
     let revision = match query.snapshot {
         Some(snapshot) => Some(server.revisions.open(snapshot).await?),
         None => server.revisions.for_fleet(),
@@ -54,7 +54,7 @@ pub(super) fn provider(server: &Server, revision: &Revision, site: &Site) -> Res
         Site::Proxmox(proxmox) => {
             let credential = &proxmox.token;
             let text = if credential.is_reference {
-                revision.vault.reveal(credential.text.expose())
+                revision.vault.credential(credential.text.expose())
             } else {
                 Ok(credential.text.clone())
             };

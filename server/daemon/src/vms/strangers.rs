@@ -8,7 +8,7 @@ use fleetd_provision::vm::Vm;
 use futures_util::future::join_all;
 
 use super::sites;
-use crate::api::{SiteQuery, Unmanaged, UnmanagedVm};
+use crate::api::{Caller, SiteQuery, Unmanaged, UnmanagedVm};
 use crate::error::Result;
 use crate::revision::Revision;
 use crate::server::Server;
@@ -44,8 +44,8 @@ pub(super) fn obstacle(server: &Server, settings: &Settings) -> Option<String> {
     own.or_else(|| server.fleet_id.is_rival_of(&settings.description).then(|| RIVAL.into()))
 }
 
-pub(crate) async fn list(server: &Server, query: SiteQuery) -> Result<Vec<Unmanaged>> {
-    let Some(revision) = sites::revision_for(server, &query).await? else { return Ok(Vec::new()) };
+pub(crate) async fn list(server: &Server, query: SiteQuery, caller: &Caller) -> Result<Vec<Unmanaged>> {
+    let Some(revision) = sites::revision_for(server, &query, caller).await? else { return Ok(Vec::new()) };
     let listing = async |site: &String| {
         let (vms, error) = match on_site(server, &revision, site, &query).await {
             Ok(vms) => (vms, None),

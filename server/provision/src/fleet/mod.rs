@@ -7,6 +7,7 @@ mod machine;
 pub(crate) mod network;
 mod playbook;
 mod ranges;
+mod schedule;
 mod schema;
 mod settings;
 mod site;
@@ -26,6 +27,7 @@ pub use self::image::{files as image_files, tree_path as image_path};
 pub use self::machine::{DeclaredVm, Machine, tag_name};
 pub use self::network::Network;
 pub use self::playbook::{Playbook, paths as playbook_paths, tree_path as playbook_path};
+pub use self::schedule::{Schedule, Timing};
 pub use self::schema::json_schema;
 pub use self::settings::{AddressRule, Discovery, DriftCheck, PillarSettings, Roots, Settings, dns_name};
 pub use self::site::{Credential, LibvirtSite, LocalSite, ProxmoxSite, Site, SnippetPath, Snippets, Trust};
@@ -33,7 +35,7 @@ pub use self::site::{Credential, LibvirtSite, LocalSite, ProxmoxSite, Site, Snip
 pub const FLEET_FILE: &str = "fleet.yaml";
 
 const SETTINGS: &[&str] = &["fleet", "drift", "discovery", "pillar", "jinja", "mine", "nodegroups"];
-const SECTIONS: &[&str] = &["sites", "networks", "templates", "flavors", "profiles", "vms", "hosts"];
+const SECTIONS: &[&str] = &["sites", "networks", "templates", "flavors", "profiles", "vms", "hosts", "schedules"];
 
 #[derive(Debug, Default)]
 pub struct Fleet {
@@ -41,6 +43,7 @@ pub struct Fleet {
     pub sites: BTreeMap<String, Site>,
     pub networks: BTreeMap<String, Network>,
     pub machines: BTreeMap<NodeId, Machine>,
+    pub schedules: BTreeMap<String, Schedule>,
 }
 
 impl Fleet {
@@ -52,7 +55,7 @@ impl Fleet {
         let main = documents.first().filter(|_| tree.contains(FLEET_FILE));
         let settings = mistakes.note(main.map(Settings::read).transpose()).flatten().unwrap_or_default();
         let mut section = |name| Section::gather(name, &documents, &mut mistakes);
-        let [sites, networks, templates, flavors, profiles, vms, hosts] =
+        let [sites, networks, templates, flavors, profiles, vms, hosts, schedules] =
             std::array::from_fn(|index| section(SECTIONS[index]));
         let sites = sites.read_all(&mut mistakes, |_, node| Ok(Site::read(node)));
         let networks = networks.read_all(&mut mistakes, |name, node| Network::read(name, node, &sites));
@@ -64,6 +67,7 @@ impl Fleet {
         });
         flavors.read_all(&mut mistakes, |_, node| node.fields(layers::FLAVOR_FIELDS).map(drop));
         profiles.read_all(&mut mistakes, |_, node| node.fields(layers::PROFILE_FIELDS).map(drop));
+        let schedules = schedules.read_all(&mut mistakes, Schedule::read);
         // Going on would blame every VM for its site's or its profile's mistake.
         mistakes.stop()?;
 
@@ -78,7 +82,7 @@ impl Fleet {
         };
         let machines = resolver.resolve(&vms, &hosts, &mut mistakes);
         mistakes.stop()?;
-        Ok(Self { settings, sites, networks, machines })
+        Ok(Self { settings, sites, networks, machines, schedules })
     }
 
     /// The networks that fleetd is to create on a site.

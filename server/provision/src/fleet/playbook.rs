@@ -5,6 +5,7 @@ use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::Node;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -13,7 +14,7 @@ use super::layers::Layers;
 
 pub(super) const FIELDS: &[&str] = &["playbook", "vars", "user"];
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Playbook {
     /// From the fleet directory.
     pub path: String,

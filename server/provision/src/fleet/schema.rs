@@ -34,6 +34,7 @@ const TABLES: &[(&str, &[&[Key]])] = &[
     ("template", &[&[("site", Text, "The site to build it on")], IMAGE]),
     ("network", &[NETWORK]),
     ("service", &[SERVICE]),
+    ("schedule", &[SCHEDULE]),
     ("proxmox", &[PROXMOX]),
     ("libvirt", &[LIBVIRT]),
 ];
@@ -49,6 +50,7 @@ const DOCUMENT: &[Key] = &[
     ("profiles", Named(&Table("profile")), "Fields that VMs share"),
     ("vms", Named(&Table("vm")), "VMs by name; db-[01:03] declares three"),
     ("hosts", Named(&Table("host")), "Machines that fleetd configures but did not create"),
+    ("schedules", Named(&Table("schedule")), "Jobs that the server starts by the clock"),
     ("nodegroups", Named(&List(&Text)), "Named targets"),
     ("discovery", Fields(DISCOVERY), "What Prometheus is told, and who may ask"),
     ("drift", Fields(DRIFT), "Checks or enforces states at an interval"),
@@ -63,6 +65,18 @@ const FLEET: &[Key] = &[
     ("server", List(&Text), "The names or addresses that agents dial"),
     ("ids", Choice(&["name", "fqdn"]), "Whether a VM's id has the domain added"),
     ("roots", Fields(ROOTS), "Folders to use in place of states/ and pillar/"),
+];
+
+const SCHEDULE: &[Key] = &[
+    ("cron", Text, "Minute, hour, day, month and weekday, like \"30 3 * * 1-5\""),
+    ("timezone", Text, "For `cron`, like Europe/Berlin; UTC without it"),
+    ("every", Text, "An interval like 6h, in place of `cron`"),
+    ("target", Text, "A glob, or a compound target"),
+    ("call", Text, "A function, as for `fleetd call`"),
+    ("args", Any, "The function's arguments, as a list or by name"),
+    ("run", Text, "A shell command, in place of `call`"),
+    ("batch", Text, "How many machines work at once, like 5 or 10%"),
+    ("timeout", Text, "How long each machine may take"),
 ];
 
 const ROOTS: &[Key] = &[
@@ -309,6 +323,7 @@ mod tests {
             (FLAVOR_FIELDS, keys("flavor")),
             (HOST_FIELDS, keys("host")),
             (image::TEMPLATE_FIELDS, keys("template")),
+            (super::super::schedule::FIELDS, keys("schedule")),
             (network::FIELDS, keys("network")),
             (site::PROXMOX_FIELDS, keys("proxmox")),
             (site::LIBVIRT_FIELDS, keys("libvirt")),

@@ -12,6 +12,7 @@ use std::net::IpAddr;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::compare::{in_place, updated};
@@ -21,7 +22,7 @@ pub use self::survey::{Inventory, Observed, Settings, Stranger, Survey, Template
 use crate::fleet::DeclaredVm;
 use crate::vm::{Disk, Operation, Power, Vm, VmSpec};
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VmPlan {
     pub id: NodeId,
     pub site: String,
@@ -44,7 +45,7 @@ pub struct VmPlan {
     pub doomed_disks: BTreeMap<String, Disk>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Change {
     pub field: String,
     pub from: Option<String>,
@@ -52,7 +53,7 @@ pub struct Change {
     pub impact: Impact,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Impact {
     Live,
@@ -71,7 +72,7 @@ pub struct Applied<'a> {
 }
 
 /// What the operator asked for, besides the file.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Wishes {
     /// Restart the VMs whose changes wait for that.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fleetd_shared::names::NodeId;
 use fleetd_shared::units::Size;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::vm::{Addressing, Firmware, Link};
@@ -41,7 +42,7 @@ pub struct Template {
     pub shared: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Stranger {
     pub name: Option<String>,
     pub vmid: Option<u32>,
@@ -67,7 +68,7 @@ pub enum Observed {
 }
 
 /// What a VM is set to, with pending changes counted as made. What the provider has no notion of is `None`.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Settings {
     pub running: bool,
     pub name: Option<String>,

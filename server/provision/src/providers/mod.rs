@@ -12,6 +12,7 @@ use std::path::PathBuf;
 
 use async_trait::async_trait;
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::ssh::SshKey;
@@ -104,7 +105,7 @@ pub struct Whereabouts {
 }
 
 /// One line of `fleetd doctor`.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
     pub check: String,
     pub verdict: Verdict,
@@ -113,7 +114,7 @@ pub struct Finding {
     pub fix: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Ok,
@@ -144,7 +145,7 @@ impl Finding {
 }
 
 /// What `doctor` found on a site, with what `init` can offer from it.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Examination {
     pub findings: Vec<Finding>,
     /// Of a certificate that is not trusted.
@@ -153,6 +154,7 @@ pub struct Examination {
     /// Those that can hold disks.
     pub storages: Vec<String>,
     /// Each with the hypervisor's address on it, and its gateway.
+    #[schemars(with = "Vec<(String, Option<String>, Option<IpAddr>)>")]
     pub bridges: Vec<(String, Option<IpNet>, Option<IpAddr>)>,
     pub templates: Vec<String>,
 }

@@ -34,8 +34,12 @@ impl SshKey {
             )
             .await;
         }
-        let public = fs::if_exists(std::fs::read_to_string(private.with_extension("pub")))?;
-        let key = Self { directory: directory.into(), public: public.map(|key| key.trim().into()) };
+        // The private key may have come from a backup or from another server, so no `.pub` beside it is trusted.
+        fs::if_exists(std::fs::remove_file(private.with_extension("pub")))?;
+        let derived = run(Command::new("ssh-keygen").args(["-y", "-P", "", "-f"]).arg(&private), "", SSH_TIME).await;
+        let public = derived.ok().filter(|output| output.status.success()).map(|output| output.stdout);
+        let key =
+            Self { directory: directory.into(), public: public.map(|key| String::from_utf8_lossy(&key).trim().into()) };
         let options: Vec<_> = key.options().iter().map(|word| shell_quote(word).into_owned()).collect();
         let client = format!("#!/bin/sh\nexec ssh {} \"$@\"\n", options.join(" "));
         fs::write_atomic(&key.client_path(), client.as_bytes(), 0o700).map(|()| key)
@@ -45,7 +49,7 @@ impl SshKey {
         self.directory.join("id_ed25519")
     }
 
-    pub(super) fn known_hosts_path(&self) -> PathBuf {
+    pub fn known_hosts_path(&self) -> PathBuf {
         self.directory.join("known_hosts")
     }
 

@@ -1,0 +1,119 @@
+//! `fleetd backup` and `restore`.
+
+use std::io::Seek;
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result};
+use fleetd_daemon::DatabaseUrl;
+use fleetd_daemon::backup::{self, Contents, Lock, Opener, Protection};
+use fleetd_daemon::secrets::SecretsKey;
+use fleetd_shared::fs;
+use fleetd_shared::text::counted;
+use serde_json::json;
+
+use crate::exit::bad_input;
+use crate::output::{ago, progress};
+use crate::{Context, terminal};
+
+#[derive(clap::Args)]
+pub struct BackupArgs {
+    file: PathBuf,
+    /// Encrypt it to this age recipient; it can be given several times
+    #[arg(short, long, value_name = "age1…")]
+    recipient: Vec<String>,
+    /// Encrypt it with a passphrase, which is typed at a prompt or piped in
+    #[arg(short, long, conflicts_with = "recipient")]
+    passphrase: bool,
+    /// Replace the file if it exists
+    #[arg(short, long)]
+    yes: bool,
+}
+
+pub async fn back_up(context: &Context, BackupArgs { file, recipient, passphrase, yes }: BackupArgs) -> Result<()> {
+    if file.metadata().is_ok_and(|found| !found.is_file()) || file.as_os_str() == "-" {
+        return Err(bad_input(format!("{} is not a file; name one, like fleet.tar.gz", file.display())));
+    }
+    terminal::confirm(&format!("Replace {}?", file.display()), yes || !file.exists())?;
+    let (client, is_encrypted) = (context.client()?, passphrase || !recipient.is_empty());
+    let lock = match passphrase {
+        true => new_passphrase()?,
+        false => Lock::Recipients(
+            recipient.iter().map(|text| text.parse()).collect::<Result<_, String>>().map_err(bad_input)?,
+        ),
+    };
+    // It has no name, so that a backup that is to be encrypted is never left behind in the clear.
+    let path = std::path::absolute(&file)?;
+    let plain = tempfile::tempfile_in(path.parent().unwrap_or(&path));
+    let mut plain = plain.map_err(|error| bad_input(fs::at(&file, "write", error).to_string()))?;
+    client.download("/v1/backup", &mut plain).await?;
+    plain.rewind()?;
+    let contents = backup::inspect(&plain).context("the server's backup cannot be used")?;
+    plain.rewind()?;
+    backup::save(plain, &file, &lock)?;
+    context.out.print(&json!({"file": file, "encrypted": is_encrypted, "contents": contents}), |_| {
+        format!("Saved {} to {}.", describe(&contents), file.display())
+    });
+    if !is_encrypted {
+        progress("note: it holds the fleet's private keys in the clear; --recipient or --passphrase encrypts it");
+    }
+    Ok(())
+}
+
+fn new_passphrase() -> Result<Lock> {
+    let phrase = terminal::read_secret("Passphrase (hidden): ")?;
+    if terminal::is_interactive() && terminal::read_secret("Again: ")?.expose() != phrase.expose() {
+        return Err(bad_input("the two passphrases differ; run this again"));
+    }
+    Ok(Lock::Passphrase(phrase))
+}
+
+#[derive(clap::Args)]
+pub struct RestoreArgs {
+    file: PathBuf,
+    /// The data folder of the server that is to run the fleet; it must hold no fleet yet
+    #[arg(long, value_name = "D", required_unless_present = "check")]
+    data_dir: Option<PathBuf>,
+    /// An empty PostgreSQL database to restore into [default: the embedded store]
+    #[arg(long, value_name = "URL", env = "FLEETD_STORE", hide_env_values = true)]
+    store: Option<String>,
+    /// An age identity file, for a backup that is encrypted to recipients
+    #[arg(short, long, value_name = "F")]
+    identity: Option<PathBuf>,
+    /// Only read the backup to its end, and say whether it is whole
+    #[arg(long, conflicts_with = "data_dir")]
+    check: bool,
+}
+
+pub async fn restore(
+    context: &Context,
+    RestoreArgs { file, data_dir, store, identity, .. }: RestoreArgs,
+) -> Result<()> {
+    let unusable = |error: anyhow::Error| bad_input(format!("{error:#}"));
+    let store: Option<DatabaseUrl> = store.map(|url| url.parse()).transpose().map_err(bad_input)?;
+    let opener = match (backup::protection(&file).map_err(unusable)?, identity) {
+        (Protection::None, _) => Opener::None,
+        (Protection::Passphrase, _) => Opener::Passphrase(terminal::read_secret("Passphrase (hidden): ")?),
+        (Protection::Recipients, Some(identity)) => Opener::Identity(SecretsKey::load(&identity).map_err(unusable)?),
+        (Protection::Recipients, None) => {
+            return Err(bad_input(format!("{} is encrypted; pass --identity with a recipient's key", file.display())));
+        }
+    };
+    // All of it is read first, so that a damaged backup leaves nothing behind.
+    let contents = backup::verify(&file, &opener).map_err(unusable)?;
+    let made = format!("{}, made {}", describe(&contents), ago(contents.header.created));
+    let Some(data_dir) = data_dir else {
+        context.out.print(&contents, |_| format!("The backup is whole: {made}."));
+        return Ok(());
+    };
+    backup::restore(&file, &opener, &data_dir, store.as_ref()).await?;
+    let same_store = if store.is_some() { " and the same --store" } else { "" };
+    context.out.print(&contents, |_| {
+        format!("Restored {made}.\nStart `fleetd server` with --data-dir {}{same_store}.", data_dir.display())
+    });
+    Ok(())
+}
+
+fn describe(Contents { header, records, files }: &Contents) -> String {
+    let fleet = header.fleet.as_ref().map_or("the fleet".into(), |name| format!("the fleet {name}"));
+    format!("{fleet} ({}, {})", counted(*records, "record"), counted(*files, "file"))
+}

@@ -1,0 +1,108 @@
+//! `fleetd login` and `logout`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow};
+use fleetd_daemon::api::Info;
+use fleetd_shared::identity::Fingerprint;
+use fleetd_shared::{fs, limits};
+use reqwest::tls::TlsInfo;
+use reqwest::{Certificate, ClientBuilder, Response};
+
+use crate::client::{Client, find_socket, root_cause};
+use crate::exit::bad_input;
+use crate::login::{Login, Logins, Trust, origin};
+use crate::output::{progress, word};
+use crate::{Context, terminal};
+
+const PROBE_TIME: Duration = Duration::from_secs(20);
+
+#[derive(clap::Args)]
+#[command(after_help = "The token is typed at a prompt, or piped in.")]
+pub struct Args {
+    /// The server, like fleet.example or https://fleet.example:7451
+    url: String,
+    /// Pin this key, which `fleetd info` on the server shows as "https key"
+    #[arg(long, value_name = "FP")]
+    fingerprint: Option<Fingerprint>,
+    /// Trust the certificates that this authority signs
+    #[arg(long, value_name = "F", conflicts_with = "fingerprint")]
+    ca_file: Option<PathBuf>,
+}
+
+pub async fn login(context: &Context, args: Args) -> Result<()> {
+    let (origin, mut logins) = (origin(&args.url)?, Logins::load()?);
+    let trust = match (args.fingerprint, args.ca_file) {
+        (Some(key), _) => Trust::Key(key),
+        (_, Some(path)) => {
+            let bytes = fs::read_limited(&path, limits::TEXT).map_err(|error| bad_input(error.to_string()))?;
+            let has_one = |pem: &String| Certificate::from_pem_bundle(pem.as_bytes()).is_ok_and(|all| !all.is_empty());
+            let pem = fleetd_shared::text::decode(&bytes).ok().filter(has_one);
+            Trust::Authority(
+                pem.ok_or_else(|| bad_input(format!("{} holds no certificate; give it in PEM", path.display())))?,
+            )
+        }
+        (None, None) => find_trust(&origin, logins.servers.get(&origin).map(|earlier| earlier.trust.clone())).await?,
+    };
+    let login = Login { token: terminal::read_secret("Token (hidden): ")?, trust };
+    if !login.token.expose().trim().chars().all(|c| c.is_ascii_graphic()) {
+        return Err(bad_input("that is not a token; give only what `fleetd token create` printed"));
+    }
+    let Info { caller, .. } = Client::over_https(origin.clone(), login.clone())?.get("/v1/info").await?;
+    logins.servers.insert(origin.clone(), login);
+    logins.last = Some(origin.clone());
+    logins.save()?;
+    context.out.print(&caller, |caller| {
+        format!("Logged in to {origin} as {}, with the role {}.", caller.name, word(&caller.role))
+    });
+    if find_socket().is_some() {
+        progress(&format!("note: a server runs here too, and commands go to it unless FLEETD_SERVER is {origin}"));
+    }
+    Ok(())
+}
+
+/// Nothing secret is sent until the server is known.
+async fn find_trust(origin: &str, earlier: Option<Trust>) -> Result<Trust> {
+    let probe = async |http: ClientBuilder| -> reqwest::Result<Response> {
+        http.build()?.get(format!("{origin}/healthz")).timeout(PROBE_TIME).send().await
+    };
+    let answer = probe(Client::builder().tls_danger_accept_invalid_certs(true).tls_info(true)).await;
+    let answer = answer.map_err(|error| {
+        anyhow!("cannot reach {origin}: {}; check the address, and that it is the HTTPS port", root_cause(&error))
+    })?;
+    for trust in earlier.iter().cloned().chain([Trust::SystemRoots]) {
+        if probe(trust.configure(Client::builder())?).await.is_ok() {
+            return Ok(trust);
+        }
+    }
+    let certificate =
+        answer.extensions().get().and_then(TlsInfo::peer_certificate).context("the server showed no certificate")?;
+    let key = Fingerprint::of_certificate(&certificate.into())?;
+    let news = if earlier.is_some() { "has CHANGED since you last logged in, to" } else { "is" };
+    let shown = format!("key {news} {key}; compare that with \"https key\" in `fleetd info` on the server");
+    if !terminal::is_interactive() {
+        return Err(bad_input(format!("the server's {shown}, and pass it with --fingerprint")));
+    }
+    progress(&format!("The server's {shown}."));
+    terminal::confirm("Trust it?", false).map(|()| Trust::Key(key))
+}
+
+pub fn logout(url: Option<String>) -> Result<()> {
+    let mut logins = Logins::load()?;
+    let origin =
+        url.as_deref().map(origin).transpose()?.or(logins.last.clone()).filter(|it| logins.servers.contains_key(it));
+    let Some(origin) = origin else {
+        let known = Vec::from_iter(logins.servers.into_keys()).join(", ");
+        return Err(bad_input(if known.is_empty() {
+            "you are not logged in".into()
+        } else {
+            format!("name one of your logins: {known}")
+        }));
+    };
+    logins.servers.remove(&origin);
+    logins.last.take_if(|last| *last == origin);
+    logins.save()?;
+    progress(&format!("Logged out of {origin}. The token works until `fleetd token revoke` ends it."));
+    Ok(())
+}

@@ -1,0 +1,181 @@
+//! What the API says about the server itself: who may use it, who did what, and its keys.
+
+use fleetd_shared::job::JobId;
+use fleetd_shared::secret::Secret;
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Time;
+
+/// Each role may do all that the ones before it may.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// May read /sd, /metrics and Consul's API
+    Discovery,
+    /// May also see machines, keys, jobs with their output, history and the audit log
+    Viewer,
+    /// May also accept keys, plan, apply, destroy and run jobs, and so is root on every machine
+    Operator,
+    /// May also manage tokens, change sites, open secrets, make backups and rotate the server's keys
+    Admin,
+}
+
+/// Whoever is making a request.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Caller {
+    /// A token's name, or a user on the server's socket.
+    pub name: String,
+    pub role: Role,
+    /// Like `socket`, `https 192.0.2.7` or `console 192.0.2.7`.
+    pub via: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct TokenRequest {
+    pub name: String,
+    pub role: Role,
+    /// Without it, the token works until it is revoked.
+    pub life_ms: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct TokenInfo {
+    pub name: String,
+    pub role: Role,
+    #[schemars(with = "Time")]
+    pub created: Timestamp,
+    #[schemars(with = "Option<Time>")]
+    pub expires: Option<Timestamp>,
+    /// Only in the answer that creates it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<Secret>,
+}
+
+/// One of the servers that share a store.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ServerInfo {
+    pub name: String,
+    /// The leader runs VM operations and schedules.
+    pub leader: bool,
+    /// Whether it is the one that answers.
+    pub this: bool,
+    pub linked: usize,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct BackupInfo {
+    pub directory: String,
+    #[schemars(with = "Option<Time>")]
+    pub last: Option<Timestamp>,
+    /// Why the last attempt failed.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Accept,
+    Reject,
+    Revoke,
+    Delete,
+    Join,
+    Plan,
+    Publish,
+    Apply,
+    Rollback,
+    Destroy,
+    /// An order for one VM.
+    Vm,
+    Run,
+    Cancel,
+    Maintenance,
+    Token,
+    SignIn,
+    OpenSecret,
+    Backup,
+    Rotate,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AuditEntry {
+    /// Later entries have greater ids.
+    pub id: String,
+    #[schemars(with = "Time")]
+    pub time: Timestamp,
+    pub author: String,
+    pub via: String,
+    pub action: Action,
+    /// A machine, a target, a token or a key.
+    pub subject: String,
+    pub detail: String,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AuditQuery {
+    /// Words that must all be in an entry, in either case.
+    pub search: String,
+    /// An earlier answer's `next`.
+    pub before: Option<String>,
+    /// 100 without it, and 1000 at most.
+    pub limit: Option<usize>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct AuditPage {
+    /// The newest first.
+    pub entries: Vec<AuditEntry>,
+    /// Set if there may be more. A search can stop short of its limit, and go on from here.
+    pub next: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ScheduleInfo {
+    pub name: String,
+    /// For people to read.
+    pub when: String,
+    pub target: String,
+    pub function: String,
+    pub arguments: String,
+    #[schemars(with = "Option<Time>")]
+    pub next: Option<Timestamp>,
+    pub last: Option<ScheduleRun>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ScheduleRun {
+    #[schemars(with = "Time")]
+    pub time: Timestamp,
+    pub job: Option<JobId>,
+    /// Why no job was started.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RotatedKey {
+    /// The one that agents pin.
+    Server,
+    /// The one that opens secrets.yaml.
+    Secrets,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RotationRequest {
+    pub key: RotatedKey,
+    /// Drops the former keys, and makes no new one.
+    #[serde(default)]
+    pub finish: bool,
+    /// Finishes even though something still needs a former key.
+    #[serde(default)]
+    pub force: bool,
+}
+
+/// Fingerprints, or age recipients.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Rotation {
+    pub current: String,
+    pub former: Vec<String>,
+}

@@ -1,0 +1,98 @@
+//! Who did what. An entry is stored before the request is answered, and goes to the server's log too.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use fleetd_shared::digest::{hex, random};
+use fleetd_shared::limits;
+use fleetd_shared::text::{abridge, json_name};
+use fleetd_store::{Record, Shelf, Store};
+use jiff::Timestamp;
+
+use crate::api::{Action, AuditEntry, AuditPage, AuditQuery, Caller};
+use crate::error::Result;
+
+const GROUP: &str = "log";
+const TEXT_LENGTH: usize = 1000;
+const PAGE: usize = 1000;
+/// How far one request searches.
+const PAGES_SEARCHED: usize = 20;
+
+impl Record for AuditEntry {
+    type Key = String;
+    const TABLE: &'static str = "audit";
+}
+
+pub(crate) struct Audit {
+    entries: Shelf<AuditEntry>,
+    written_since_trim: AtomicUsize,
+}
+
+impl Audit {
+    pub fn new(store: &Store) -> Self {
+        Self { entries: Shelf::new(store), written_since_trim: PAGE.into() }
+    }
+
+    /// What was done stays done, so a failure here is only logged.
+    pub async fn record(&self, caller: &Caller, action: Action, subject: impl ToString, detail: impl ToString) {
+        let time = Timestamp::now();
+        let entry = AuditEntry {
+            id: format!("{:017}-{}", time.as_microsecond(), hex(&random::<4>())),
+            time,
+            author: caller.name.clone(),
+            via: caller.via.clone(),
+            action,
+            subject: abridge(&subject.to_string(), TEXT_LENGTH).into(),
+            detail: abridge(&detail.to_string(), TEXT_LENGTH).into(),
+        };
+        log::info!("{}", line(&entry));
+        self.written_since_trim.fetch_add(1, SeqCst);
+        if let Err(error) = self.entries.add(&GROUP, &entry.id, &entry).await {
+            log::error!("that is missing from the audit log: {error}");
+        }
+    }
+
+    pub async fn page(&self, AuditQuery { search, before, limit }: AuditQuery) -> Result<AuditPage> {
+        let (search, limit) = (search.to_lowercase(), limit.unwrap_or(100).clamp(1, PAGE));
+        let size = if search.trim().is_empty() { limit + 1 } else { PAGE };
+        let is_id = |id: &String| !id.is_empty() && id.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
+        let mut page = AuditPage { entries: Vec::new(), next: before.filter(is_id) };
+        for _ in 0..PAGES_SEARCHED {
+            let read = self.entries.page(&GROUP, page.next.as_ref(), size).await?;
+            let is_last = read.len() < size;
+            for (id, entry) in read {
+                let text = line(&entry).to_lowercase();
+                if search.split_whitespace().all(|word| text.contains(word)) {
+                    if page.entries.len() == limit {
+                        return Ok(page);
+                    }
+                    page.entries.push(entry);
+                }
+                page.next = Some(id);
+            }
+            if is_last {
+                return Ok(AuditPage { next: None, ..page });
+            }
+        }
+        Ok(page)
+    }
+
+    /// Counting the entries means reading them, so it is done only after enough new ones.
+    pub async fn trim(&self) -> Result<()> {
+        if self.written_since_trim.fetch_update(SeqCst, SeqCst, |count| (count >= PAGE).then_some(0)).is_err() {
+            return Ok(());
+        }
+        let mut oldest_kept = None;
+        for _ in 0..limits::AUDIT_ENTRIES / PAGE {
+            let Some((id, _)) = self.entries.page(&GROUP, oldest_kept.as_ref(), PAGE).await?.pop() else {
+                return Ok(());
+            };
+            oldest_kept = Some(id);
+        }
+        Ok(self.entries.clear(&GROUP, oldest_kept.as_ref()).await?)
+    }
+}
+
+fn line(AuditEntry { author, via, action, subject, detail, .. }: &AuditEntry) -> String {
+    let detail = if detail.is_empty() { String::new() } else { format!(": {detail}") };
+    format!("{author} ({via}): {} {subject}{detail}", json_name(action))
+}

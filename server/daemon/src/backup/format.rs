@@ -1,0 +1,131 @@
+//! A backup is a gzipped tar file, which may be wrapped in age. Its entries come in this order:
+//!
+//! | Entry | Content |
+//! |---|---|
+//! | `backup.json` | A [`Header`] |
+//! | `records/TABLE/KEY` | A record, as any store has it. The table `keyring` has the private keys |
+//! | `known_hosts` | The SSH host keys that the server has seen |
+//! | `files/SHA256` | A file of a revision |
+//! | `end` | Nothing. Without it, the backup was cut short |
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use fleetd_shared::digest::Digest;
+use fleetd_shared::limits;
+use fleetd_store::Row;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+const FORMAT: u32 = 1;
+const HEADER: &str = "backup.json";
+const RECORD_BYTES: usize = 8 * limits::RUN_RESULTS;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Header {
+    pub format: u32,
+    pub store_format: u32,
+    /// Of the server that made it.
+    pub version: String,
+    pub created: Timestamp,
+    pub fleet: Option<String>,
+}
+
+pub(super) struct Writer {
+    archive: tar::Builder<GzEncoder<io::BufWriter<File>>>,
+    created: Timestamp,
+}
+
+impl Writer {
+    pub fn new(file: File, fleet: Option<String>) -> io::Result<Self> {
+        let (created, version) = (Timestamp::now(), fleetd_shared::VERSION.into());
+        let header = Header { format: FORMAT, store_format: fleetd_store::FORMAT, version, created, fleet };
+        let archive = tar::Builder::new(GzEncoder::new(io::BufWriter::new(file), Compression::fast()));
+        let mut writer = Self { archive, created };
+        writer.add_bytes(HEADER, &serde_json::to_vec(&header)?).map(|()| writer)
+    }
+
+    pub fn add_record(&mut self, Row { table, key, value }: &Row) -> io::Result<()> {
+        self.add_bytes(&format!("records/{table}/{key}"), value)
+    }
+
+    pub fn add_known_hosts(&mut self, text: &[u8]) -> io::Result<()> {
+        self.add_bytes("known_hosts", text)
+    }
+
+    pub fn add_file(&mut self, digest: Digest, file: File) -> io::Result<()> {
+        self.add(&format!("files/{digest}"), file.metadata()?.len(), file)
+    }
+
+    fn add_bytes(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        self.add(name, bytes.len() as u64, bytes)
+    }
+
+    fn add(&mut self, name: &str, size: u64, content: impl Read) -> io::Result<()> {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(size);
+        header.set_mode(0o600);
+        header.set_mtime(self.created.as_second().cast_unsigned());
+        self.archive.append_data(&mut header, name, content)
+    }
+
+    pub fn finish(mut self) -> io::Result<File> {
+        self.add_bytes("end", b"")?;
+        let mut buffered = self.archive.into_inner()?.finish()?;
+        buffered.flush()?;
+        Ok(buffered.into_inner()?)
+    }
+}
+
+pub(super) enum Item<'a> {
+    Record(Row),
+    KnownHosts(Vec<u8>),
+    File(Digest, &'a mut dyn Read),
+}
+
+/// Reads a backup to its end. No name in it ever becomes a path.
+pub(super) fn read(plain: impl Read, mut each: impl FnMut(Item<'_>) -> Result<()>) -> Result<Header> {
+    const DAMAGED: &str = "it is damaged or cut short";
+    let mut archive = tar::Archive::new(GzDecoder::new(BufReader::new(plain)));
+    let mut entries = archive.entries()?;
+    let first = entries.next().and_then(Result::ok).filter(|entry| *entry.path_bytes() == *HEADER.as_bytes());
+    let header: serde_json::Value = first
+        .and_then(|entry| serde_json::from_reader(entry.take(limits::TEXT as u64)).ok())
+        .context("it is not a backup of fleetd; `fleetd backup` makes one")?;
+    let is_known = |name: &str, newest: u32| header[name].as_u64().is_some_and(|format| format <= newest.into());
+    ensure!(
+        is_known("format", FORMAT) && is_known("store_format", fleetd_store::FORMAT),
+        "it was made by a newer fleetd; restore it with version {}",
+        header["version"].as_str().unwrap_or("unknown")
+    );
+    let mut has_ended = false;
+    for entry in entries {
+        let mut entry = entry.context(DAMAGED)?;
+        let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+        let limit = if name.starts_with("files/") { limits::FILE } else { RECORD_BYTES };
+        ensure!(entry.size() <= limit as u64, "{name} in it is over the limit of {}", limits::bytes(limit));
+        let mut whole = || {
+            let mut bytes = Vec::new();
+            entry.read_to_end(&mut bytes).context(DAMAGED).map(|_| bytes)
+        };
+        let record = name.strip_prefix("records/").and_then(|name| name.rsplit_once('/'));
+        match (record, name.strip_prefix("files/").and_then(|digest| digest.parse().ok()), name.as_str()) {
+            (Some((table, key)), ..) => {
+                each(Item::Record(Row { table: table.into(), key: key.into(), value: whole()? }))?
+            }
+            (_, Some(digest), _) => each(Item::File(digest, &mut entry))?,
+            (.., "known_hosts") => each(Item::KnownHosts(whole()?))?,
+            (.., "end") => has_ended = true,
+            _ => bail!(DAMAGED),
+        }
+    }
+    // The checksums of gzip and age come last.
+    let mut rest = archive.into_inner();
+    io::copy(&mut rest, &mut io::sink()).and_then(|_| io::copy(rest.get_mut(), &mut io::sink())).context(DAMAGED)?;
+    ensure!(has_ended, DAMAGED);
+    serde_json::from_value(header).context(DAMAGED)
+}

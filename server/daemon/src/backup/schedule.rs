@@ -1,0 +1,79 @@
+//! Backups by the clock. The folder itself says when the last one was made, so a restart shifts nothing.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use fleetd_shared::fs;
+use fleetd_shared::sync::lock;
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
+use tokio::task::block_in_place;
+use tokio::time::sleep;
+
+use super::{AgeRecipient, Lock, make, save};
+use crate::api::BackupInfo;
+use crate::server::Server;
+
+const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ";
+/// After a failure, and to notice a clock that has been set.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+
+#[derive(Debug, Clone)]
+pub struct Schedule {
+    pub directory: PathBuf,
+    pub interval: Duration,
+    pub keep: usize,
+    pub recipients: Vec<AgeRecipient>,
+}
+
+pub(crate) async fn keep_schedule(server: Arc<Server>) {
+    let Some(schedule) = &server.config.backups else { return };
+    // With the fleet's id, an empty server that starts by mistake can never push out the real fleet's backups.
+    let prefix = format!("fleetd-{:.8}-", server.fleet_id.to_string());
+    let newest = || made(&schedule.directory, &prefix).ok()?.pop().map(|(time, _)| time);
+    let until_due = |last: Option<Timestamp>| {
+        let age = last.and_then(|last| Duration::try_from(Timestamp::now().duration_since(last)).ok());
+        age.map_or(Duration::ZERO, |age| schedule.interval.saturating_sub(age))
+    };
+    loop {
+        let mut error = None;
+        if until_due(newest()).is_zero()
+            && let Err(failure) = back_up(&server, schedule, &prefix).await
+        {
+            log::error!("the scheduled backup failed: {failure:#}");
+            error = Some(format!("{failure:#}"));
+        }
+        let wait = if error.is_some() { schedule.interval } else { until_due(newest()) };
+        let directory = schedule.directory.display().to_string();
+        *lock(&server.last_backup) = Some(BackupInfo { directory, last: newest(), error });
+        sleep(wait.clamp(Duration::from_secs(1), LONGEST_WAIT)).await;
+    }
+}
+
+async fn back_up(server: &Server, Schedule { directory, keep, recipients, .. }: &Schedule, prefix: &str) -> Result<()> {
+    fs::create_private_dir(directory)?;
+    let (plain, ending) = (make(server).await?, if recipients.is_empty() { "" } else { ".age" });
+    let path = directory.join(format!("{prefix}{}.tar.gz{ending}", Timestamp::now().strftime(TIME_FORMAT)));
+    block_in_place(|| save(plain, &path, &Lock::Recipients(recipients.clone())))?;
+    log::info!("backed up to {}", path.display());
+    for (_, old) in made(directory, prefix)?.iter().rev().skip(*keep) {
+        fs::if_exists(std::fs::remove_file(old)).map_err(|error| fs::at(old, "remove", error))?;
+    }
+    Ok(())
+}
+
+/// The oldest first. Files that were named otherwise, or by a clock that was wrong, are left alone.
+fn made(directory: &Path, prefix: &str) -> std::io::Result<Vec<(Timestamp, PathBuf)>> {
+    let dated = |path: PathBuf| {
+        let name =
+            path.file_name()?.to_str()?.strip_prefix(prefix)?.trim_end_matches(".age").strip_suffix(".tar.gz")?;
+        let time = TimeZone::UTC.to_timestamp(DateTime::strptime(TIME_FORMAT, name).ok()?).ok()?;
+        (time <= Timestamp::now()).then_some((time, path))
+    };
+    let mut found: Vec<_> = std::fs::read_dir(directory)?.flatten().filter_map(|entry| dated(entry.path())).collect();
+    found.sort();
+    Ok(found)
+}

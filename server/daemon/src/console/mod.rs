@@ -1,0 +1,65 @@
+//! The web console. Pages are made on the server, where every value is escaped; a script only keeps them fresh.
+
+mod feed;
+mod fleet;
+mod frame;
+mod jobs;
+mod keys;
+mod machine;
+mod outcome;
+mod parts;
+mod plan;
+mod records;
+mod server;
+mod session;
+
+use axum::http::{Method, header};
+
+pub(crate) use self::frame::failure_page;
+pub(crate) use self::parts::address;
+use crate::api::Role;
+use crate::http::{Access, Route, page};
+
+const VIEWER: Access = Access::Session(Role::Viewer);
+const OPERATOR: Access = Access::Session(Role::Operator);
+const ASSETS: [(&str, &str, &str); 3] = [
+    ("/assets/console.css", "text/css; charset=utf-8", include_str!("assets/console.css")),
+    ("/assets/console.js", "text/javascript; charset=utf-8", include_str!("assets/console.js")),
+    ("/assets/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
+];
+
+/// What the console keeps in memory.
+#[derive(Default)]
+pub(crate) struct Console {
+    glance: fleet::Glance,
+    feeds: feed::Feeds,
+}
+
+pub(crate) fn routes() -> Vec<Route> {
+    let asset = |(path, media_type, text): (&'static str, &'static str, &'static str)| {
+        let headers = [(header::CONTENT_TYPE, media_type), (header::CACHE_CONTROL, "max-age=86400")];
+        page(Method::GET, path, Access::Browser, move || async move { (headers, text) })
+    };
+    let pages = [
+        page(Method::GET, "/sign-in", Access::Browser, session::form),
+        page(Method::POST, "/sign-in", Access::Browser, session::sign_in),
+        page(Method::POST, "/sign-out", VIEWER, session::sign_out),
+        page(Method::GET, "/", VIEWER, fleet::show),
+        page(Method::GET, "/machines/{id}", VIEWER, machine::show),
+        page(Method::GET, "/keys", VIEWER, keys::list),
+        page(Method::POST, "/keys", OPERATOR, keys::decide),
+        page(Method::GET, "/plan", OPERATOR, plan::form),
+        page(Method::POST, "/plan", OPERATOR, plan::preview),
+        page(Method::POST, "/apply", OPERATOR, plan::apply),
+        page(Method::GET, "/jobs", VIEWER, jobs::list),
+        page(Method::GET, "/run", OPERATOR, jobs::form),
+        page(Method::POST, "/run", OPERATOR, jobs::start),
+        page(Method::GET, "/jobs/{id}", VIEWER, jobs::show),
+        page(Method::POST, "/jobs/{id}/cancel", OPERATOR, jobs::cancel),
+        page(Method::GET, "/schedules", VIEWER, records::schedules),
+        page(Method::GET, "/history", VIEWER, records::history),
+        page(Method::GET, "/audit", VIEWER, records::audit),
+        page(Method::GET, "/server", VIEWER, server::show),
+    ];
+    pages.into_iter().chain(ASSETS.map(asset)).collect()
+}

@@ -1,0 +1,165 @@
+//! The pieces that pages are made of.
+
+use fleetd_shared::check::Health;
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::{abridge, printable};
+use jiff::Timestamp;
+use maud::{Markup, Render, html};
+use serde::Deserialize;
+
+use crate::api::words::{ago, word};
+use crate::api::{Failure, Stage};
+use crate::error::Error;
+
+const ROWS: usize = 50;
+/// Of one text, in characters.
+const SHOWN: usize = 64 << 10;
+
+/// A colour, which is never the only sign of its meaning.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Tone {
+    Good,
+    Busy,
+    Warning,
+    Bad,
+    Quiet,
+}
+
+impl Tone {
+    pub fn class(self) -> &'static str {
+        match self {
+            Self::Good => "good",
+            Self::Busy => "busy",
+            Self::Warning => "warning",
+            Self::Bad => "bad",
+            Self::Quiet => "quiet",
+        }
+    }
+
+    pub fn badge(self, text: impl Render) -> Markup {
+        html! { span.badge.(self.class()) { (text) } }
+    }
+
+    pub fn of_health(health: Health) -> Self {
+        match health {
+            Health::Passing => Self::Good,
+            Health::Warning => Self::Warning,
+            Health::Critical => Self::Bad,
+            Health::Maintenance => Self::Quiet,
+        }
+    }
+}
+
+pub(super) fn stage(stage: Stage) -> Markup {
+    let tone = match stage {
+        Stage::Ready => Tone::Good,
+        Stage::Cloning | Stage::Configuring | Stage::Booting | Stage::Applying | Stage::Destroying => Tone::Busy,
+        Stage::WaitingForKey | Stage::Offline => Tone::Warning,
+        Stage::Failed | Stage::Refused => Tone::Bad,
+        Stage::Declared | Stage::Stopped => Tone::Quiet,
+    };
+    tone.badge(word(&stage))
+}
+
+/// Empty values are left out.
+pub(crate) fn address(path: &str, query: &[(&str, &str)]) -> String {
+    let given = query.iter().filter(|(_, value)| !value.is_empty());
+    let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
+    if query.is_empty() { path.into() } else { format!("{path}?{query}") }
+}
+
+pub(super) fn machine_link(id: &NodeId) -> Markup {
+    html! { a.name href={ "/machines/" (id) } { (id) } }
+}
+
+pub(super) fn time(time: Timestamp) -> Markup {
+    html! { time datetime=(time) title=(time.strftime("%Y-%m-%d %H:%M:%S UTC")) { (ago(time)) } }
+}
+
+pub(super) fn or_dash(value: Option<impl Render>) -> Markup {
+    html! { @match value { Some(value) => (value), None => span.dim { "–" } } }
+}
+
+/// A machine's text, with what would hide or reorder other text made visible.
+pub(super) fn foreign(text: &str) -> String {
+    printable(&abridge(text.trim_end(), SHOWN)).into()
+}
+
+pub(super) fn empty(title: &str, advice: Markup) -> Markup {
+    html! { div.empty { strong { (title) } p { (advice) } } }
+}
+
+pub(super) fn table(headings: &[&str], rows: Markup) -> Markup {
+    html! { div.table { table { thead { tr { @for heading in headings { th scope="col" { (heading) } } } } tbody { (rows) } } } }
+}
+
+pub(super) fn diagnostics(found: &[Diagnostic]) -> Markup {
+    html! {
+        @for one in found.iter().take(ROWS) { pre.notice.bad[one.is_error()].warning[!one.is_error()] { (foreign(&one.to_string())) } }
+        @if found.len() > ROWS { p.dim { "And " (found.len() - ROWS) " more." } }
+    }
+}
+
+pub(super) fn failure(Failure { error, diagnostics: found }: &Failure) -> Markup {
+    html! { div role="alert" { @if found.is_empty() { p.notice.bad { (prose(error)) } } @else { (diagnostics(found)) } } }
+}
+
+pub(super) fn refusal(error: Error) -> Markup {
+    let text = error.to_string();
+    failure(&Failure { error: text, diagnostics: if let Error::Mistakes(found) = error { found } else { Vec::new() } })
+}
+
+/// A message, with its commands set as code.
+pub(super) fn prose(text: &str) -> Markup {
+    html! { @for (index, part) in foreign(text).split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
+}
+
+/// What a list is narrowed to.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Search {
+    pub q: String,
+    pub show: String,
+    pub page: usize,
+}
+
+impl Search {
+    /// Whether a text has every word that was typed, in either case.
+    pub fn matcher(&self) -> impl Fn(&dyn Fn() -> String) -> bool + use<> {
+        let words: Vec<String> = self.q.split_whitespace().take(20).map(str::to_lowercase).collect();
+        move |text| {
+            words.is_empty()
+                || Some(text().to_lowercase()).is_some_and(|text| words.iter().all(|word| text.contains(word)))
+        }
+    }
+
+    pub fn field(&self, hint: &str) -> Markup {
+        html! {
+            form.search role="search" {
+                input type="search" name="q" value=(self.q) placeholder=(hint) aria-label=(hint) aria-keyshortcuts="/" autocomplete="off" spellcheck="false";
+                @if !self.show.is_empty() { input type="hidden" name="show" value=(self.show); }
+                kbd aria-hidden="true" { "/" }
+            }
+        }
+    }
+
+    /// The rows of this page, and the links to its neighbours.
+    pub fn page<'a, T>(&self, path: &str, all: &'a [T]) -> (&'a [T], Markup) {
+        let last = all.len().div_ceil(ROWS).max(1);
+        let number = self.page.clamp(1, last);
+        let (start, end) = ((number - 1) * ROWS, all.len().min(number * ROWS));
+        let link =
+            |number: usize| address(path, &[("q", &self.q), ("show", &self.show), ("page", &number.to_string())]);
+        let pager = html! {
+            @if last > 1 {
+                nav.pager aria-label="Pages" {
+                    span { (start + 1) "–" (end) " of " (all.len()) }
+                    @if number > 1 { a.button rel="prev" href=(link(number - 1)) { "Previous" } }
+                    @if number < last { a.button rel="next" href=(link(number + 1)) { "Next" } }
+                }
+            }
+        };
+        (&all[start..end], pager)
+    }
+}

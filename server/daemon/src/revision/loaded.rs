@@ -1,0 +1,48 @@
+//! The revisions in use, with the placement that they were loaded for. It is replaced whole, so a machine is never
+//! placed on a revision that this server has yet to load.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use fleetd_shared::names::NodeId;
+
+use super::Revision;
+use super::placement::Placement;
+use crate::machines::LastRun;
+
+pub(crate) struct Assigned {
+    pub number: u64,
+    pub order: u64,
+    pub revision: Arc<Revision>,
+}
+
+impl Assigned {
+    /// Whether an apply has asked for a run that has not happened.
+    pub fn is_due(&self, last: Option<&LastRun>) -> bool {
+        self.order > last.map_or(0, |last| last.order)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Loaded {
+    pub(super) placement: Arc<Placement>,
+    /// With any that cannot be loaded.
+    pub(super) wanted: BTreeSet<u64>,
+    pub in_use: BTreeMap<u64, Arc<Revision>>,
+}
+
+impl Loaded {
+    pub fn of(&self, id: &NodeId) -> Option<Assigned> {
+        let slot = self.placement.of(id)?;
+        Some(Assigned { number: slot.revision, order: slot.order, revision: self.in_use.get(&slot.revision)?.clone() })
+    }
+
+    /// The revision whose fleet-wide settings hold: the one for newcomers, or else the newest.
+    pub fn for_fleet(&self) -> Option<Arc<Revision>> {
+        self.placement.default.and_then(|slot| self.in_use.get(&slot.revision)).cloned().or_else(|| self.newest())
+    }
+
+    pub fn newest(&self) -> Option<Arc<Revision>> {
+        self.in_use.values().next_back().cloned()
+    }
+}

@@ -1,0 +1,75 @@
+//! Rotation of the fleet's own keys. The former key works beside the new one until nothing needs it.
+
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::{abridge, counted, json_name};
+
+use crate::api::{Action, Caller, KeyState, RotatedKey, Rotation, RotationRequest};
+use crate::error::{Error, Result};
+use crate::keyring::Keys;
+use crate::server::Server;
+
+pub(crate) async fn rotate(server: &Server, request: RotationRequest, caller: &Caller) -> Result<Rotation> {
+    let RotationRequest { key, finish, force } = request;
+    if finish {
+        let keys = server.keyring.keys();
+        if let Some(objection) = objection(server, key, &keys).filter(|_| !force) {
+            return Err(Error::Conflict(objection));
+        }
+        server.keyring.drop_former(key, &keys).await?;
+    } else {
+        server.keyring.add(key).await?;
+    }
+    server.take_up_keys();
+    let keys = server.keyring.keys();
+    let rotation = match key {
+        RotatedKey::Server => Rotation {
+            current: keys.current().to_string(),
+            former: keys.former().iter().map(ToString::to_string).collect(),
+        },
+        RotatedKey::Secrets => Rotation { current: keys.secrets.recipient(), former: keys.secrets.former_recipients() },
+    };
+    let detail = if finish { "dropped the former keys".into() } else { format!("to {}", rotation.current) };
+    server.audit.record(caller, Action::Rotate, format!("the {} key", json_name(key)), detail).await;
+    Ok(rotation)
+}
+
+/// What would stop working without the former keys.
+fn objection(server: &Server, key: RotatedKey, keys: &Keys) -> Option<String> {
+    match key {
+        RotatedKey::Server if keys.former().is_empty() => None,
+        RotatedKey::Server => {
+            let behind = behind(server, keys);
+            let names = behind.iter().map(NodeId::as_str).collect::<Vec<_>>().join(", ");
+            (!behind.is_empty()).then(|| {
+                format!(
+                    "a former key may still be pinned by {} ({}); wait until they have linked, or pass --force and \
+                     then set `server-key` in their agent.yaml",
+                    counted(behind.len(), "machine"),
+                    abridge(&names, 400)
+                )
+            })
+        }
+        RotatedKey::Secrets => {
+            let loaded = server.revisions.loaded();
+            let (number, _) =
+                loaded.in_use.iter().find(|(_, revision)| keys.secrets.needs_former(&revision.secrets))?;
+            Some(format!(
+                "revision {number} is in use, and has secrets that only a former key opens; run `fleetd secret rekey`, \
+                 then `fleetd apply` for every machine"
+            ))
+        }
+    }
+}
+
+/// A machine that is invited or waiting has not been told of a new key.
+fn behind(server: &Server, keys: &Keys) -> Vec<NodeId> {
+    let (now, mut all) = (jiff::Timestamp::now(), server.keys.all());
+    all.retain(|(id, enrolment)| match enrolment.keys.iter().find(|key| key.state == KeyState::Accepted) {
+        Some(_) => server.facts.get(id).is_none_or(|facts| facts.pinned != Some(keys.current())),
+        None => {
+            enrolment.keys.iter().any(|key| key.proven && key.state == KeyState::Pending)
+                || enrolment.token.as_ref().is_some_and(|token| token.expires.is_none_or(|expires| now <= expires))
+        }
+    });
+    all.into_iter().map(|(id, _)| id).collect()
+}

@@ -1,0 +1,55 @@
+//! Only an admin changes where the sites' credentials go. An operator's working copy must leave that as it is.
+
+use std::collections::BTreeMap;
+
+use fleetd_provision::fleet::{Site, Trust};
+use fleetd_shared::digest::Digest;
+
+use crate::api::{Caller, Role};
+use crate::error::{Error, Result};
+use crate::revision::Revision;
+use crate::server::Server;
+
+pub(crate) async fn guard(server: &Server, caller: &Caller, snapshot: Option<Digest>) -> Result<()> {
+    let Some(snapshot) = snapshot.filter(|_| caller.role < Role::Admin) else { return Ok(()) };
+    let (working_copy, published) = (server.revisions.open(snapshot).await?, server.revisions.newest_loaded());
+    let refuse = |what: String| {
+        Error::Forbidden(format!(
+            "{what}, and that takes an admin; pull the published files, or have an admin publish these"
+        ))
+    };
+    let [asked, approved] = [&working_copy, &published].map(|revision| destinations(revision));
+    if let Some(name) = asked.keys().chain(approved.keys()).find(|name| asked.get(*name) != approved.get(*name)) {
+        return Err(match working_copy.fleet.sites.get(*name) {
+            Some(Site::Broken(mistake)) => mistake.clone().into(),
+            _ => refuse(format!("this directory adds, removes or redirects the site {name}")),
+        });
+    }
+    match working_copy.vault.leaks_credential_of(&published.vault) {
+        Some(name) => Err(refuse(format!("the secret `{name}` would give away a site's credential"))),
+        None => Ok(()),
+    }
+}
+
+/// For each site, all that decides who sees its credential, and where the server's SSH key is used.
+fn destinations(revision: &Revision) -> BTreeMap<&String, String> {
+    let destination = |site: &Site| match site {
+        Site::Broken(_) => "broken".into(),
+        Site::Local(_) => "local".into(),
+        Site::Libvirt(site) => site.uri.clone(),
+        Site::Proxmox(site) => {
+            let trust = match &site.trust {
+                Trust::Fingerprint(pin) => pin.to_string(),
+                Trust::CaFile(path) => match revision.tree.content(path.trim_start_matches("./")) {
+                    Ok(content) => format!("{path} {}", content.digest),
+                    Err(_) => format!("file {path}"),
+                },
+                Trust::SystemRoots => String::new(),
+            };
+            let secret = site.token.is_reference.then(|| site.token.text.expose());
+            let snippets = site.snippets.as_ref().map(|snippets| &snippets.path);
+            format!("{:?}", (site.url.as_str(), trust, secret, snippets))
+        }
+    };
+    revision.fleet.sites.iter().map(|(name, site)| (name, destination(site))).collect()
+}

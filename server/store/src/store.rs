@@ -1,0 +1,161 @@
+//! Opens either store, and checks that it is one that this program can use.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use fleetd_shared::fs;
+use futures_util::future::try_join_all;
+use tokio::sync::{mpsc, watch};
+
+use crate::backend::{Backend, Change, Condition, Range, Row};
+use crate::embedded::{self, Embedded};
+use crate::postgres::{self, Postgres};
+use crate::scribe::{Scribe, Task, Writes};
+use crate::{Blobs, Cluster, DatabaseUrl, Files, Result, StoreError};
+
+/// Raised when an older fleetd would misuse the store as a whole. Each record has a version of its own.
+pub const FORMAT: u32 = 1;
+const META: &str = "meta";
+/// In place of the format, until a restore has ended.
+const UNFINISHED: &str = "restoring";
+
+#[derive(Clone)]
+pub struct Store {
+    pub files: Files,
+    /// Counts every change to a table in memory.
+    pub changes: watch::Sender<u64>,
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) scribe: Scribe,
+    database: Option<Arc<Postgres>>,
+}
+
+impl Store {
+    /// Without a URL, the store is in the data folder.
+    pub async fn open(data_dir: &Path, url: Option<&DatabaseUrl>) -> Result<Self> {
+        let store = Self::connect(data_dir, url).await?;
+        match store.format().await?.as_deref() {
+            None => store.set_format(&FORMAT.to_string()).await?,
+            Some(UNFINISHED) => {
+                return Err(StoreError::Unfit("a restore into this store did not end; run it again".into()));
+            }
+            Some(format) if format.parse().is_ok_and(|format: u32| format <= FORMAT) => {}
+            Some(format) => return Err(StoreError::TooNew(format!("the store, which has format {format},"))),
+        }
+        Ok(store)
+    }
+
+    async fn connect(data_dir: &Path, url: Option<&DatabaseUrl>) -> Result<Self> {
+        let [has_sled, has_key] = [embedded::FOLDER, postgres::KEY_FILE].map(|name| data_dir.join(name).exists());
+        let misuse = match url {
+            Some(_) if has_sled => Some("has a store of its own; move it with `fleetd backup` and `fleetd restore`"),
+            None if has_key && !has_sled => Some("belongs to a server on PostgreSQL; pass its --store"),
+            _ => None,
+        };
+        if let Some(misuse) = misuse {
+            return Err(StoreError::Unfit(format!("{} {misuse}", data_dir.display())));
+        }
+        fs::create_private_dir(data_dir)?;
+        let database = match url {
+            Some(url) => Some(Postgres::open(url, data_dir).await?),
+            None => None,
+        };
+        let backend: Arc<dyn Backend> = match &database {
+            Some(database) => database.clone(),
+            None => Arc::new(Embedded::open(data_dir)?),
+        };
+        let files = Files { local: Blobs::open(&data_dir.join("files"))?, database: database.clone() };
+        let store =
+            Self { files, changes: Default::default(), scribe: Scribe::start(backend.clone()), backend, database };
+        store.scribe.ask(Task::CatchUp).await.map(|_| store)
+    }
+
+    async fn format(&self) -> Result<Option<String>> {
+        let rows = self.backend.read(Range::all(META)).await?;
+        Ok(rows.iter().find(|(key, _)| key == "format").map(|(_, value)| String::from_utf8_lossy(value).into()))
+    }
+
+    async fn set_format(&self, format: &str) -> Result<()> {
+        self.put(META, "format", Some(format.into())).await
+    }
+
+    pub(crate) async fn put(&self, table: &str, key: &str, value: Option<Vec<u8>>) -> Result<()> {
+        let change = Change { table: table.into(), key: key.into(), value };
+        self.scribe.ask(Task::Write(change, Condition::Always, None)).await.map(drop)
+    }
+
+    /// Whether other servers may use it too.
+    pub fn is_shared(&self) -> bool {
+        self.database.is_some()
+    }
+
+    /// Makes this server known to the others, under a name that is only for people.
+    pub async fn join(&self, name: &str) -> Result<Arc<Cluster>> {
+        Cluster::join(self.database.clone(), name).await
+    }
+
+    /// Brings into memory all that other servers wrote before this call.
+    pub async fn catch_up(&self) -> Result<()> {
+        if self.is_shared() { self.scribe.ask(Task::CatchUp).await.map(drop) } else { Ok(()) }
+    }
+
+    /// Whether it can be written. That costs a write only while the last one has failed.
+    pub async fn check(&self) -> Result<()> {
+        if self.scribe.standing().trouble.is_some() { self.put(META, "probe", None).await } else { Ok(()) }
+    }
+
+    pub fn writes(&self) -> Writes {
+        self.scribe.standing().writes
+    }
+
+    /// Every record, as of one moment. Writes may wait meanwhile, so `rows` must be read promptly.
+    pub async fn export(&self, rows: mpsc::Sender<Row>) -> Result<()> {
+        self.backend.export(rows).await
+    }
+}
+
+/// A store that is being filled. No server starts on it until it is finished.
+pub struct Restoration {
+    store: Store,
+    _sole_use: (Arc<Cluster>, crate::Held),
+}
+
+impl Restoration {
+    /// Only an empty store is taken, or one that an earlier restore left unfinished.
+    pub async fn begin(data_dir: &Path, url: Option<&DatabaseUrl>) -> Result<Self> {
+        let store = Store::connect(data_dir, url).await?;
+        let place = url.map_or_else(|| data_dir.display().to_string(), DatabaseUrl::to_string);
+        let cluster = store.join("restore").await?;
+        let held = cluster.lock("restore", std::time::Duration::ZERO).await?;
+        let held = held.ok_or_else(|| StoreError::InUse(place.clone()))?;
+
+        let (sender, mut rows) = mpsc::channel(64);
+        let gather = async {
+            let mut names = Vec::new();
+            while let Some(Row { table, key, .. }) = rows.recv().await {
+                names.extend((table != META).then_some((table, key)));
+            }
+            Ok(names)
+        };
+        let ((), names) = tokio::try_join!(store.export(sender), gather)?;
+        if !names.is_empty() && store.format().await?.as_deref() != Some(UNFINISHED) {
+            return Err(StoreError::Unfit(format!("{place} already holds a fleet; restore into an empty one")));
+        }
+        store.set_format(UNFINISHED).await?;
+        try_join_all(names.iter().map(|(table, key)| store.put(table, key, None))).await?;
+        Ok(Self { store, _sole_use: (cluster, held) })
+    }
+
+    pub fn files(&self) -> &Files {
+        &self.store.files
+    }
+
+    pub async fn add(&self, rows: Vec<Row>) -> Result<()> {
+        let put = async |Row { table, key, value }| self.store.put(&table, &key, Some(value)).await;
+        try_join_all(rows.into_iter().filter(|row| row.table != META).map(put)).await.map(drop)
+    }
+
+    /// `format` is that of the store that the rows came from.
+    pub async fn finish(self, format: u32) -> Result<()> {
+        self.store.set_format(&format.to_string()).await
+    }
+}
