@@ -102,7 +102,7 @@ fn outside_the_allowed_networks_discovery_needs_a_token_which_opens_nothing_else
     for request in
         ["GET /v1/info", "GET /v1/keys", "POST /v1/call", "POST /v1/secrets/open", "GET /agent/..%2Fdata%2Fserver.key"]
     {
-        assert!([400, 404].contains(&http::request(fleet.address, request, &bearer).status), "{request}");
+        assert!([400, 403].contains(&http::request(fleet.address, request, &bearer).status), "{request}");
     }
     fleet.ok(&["token", "list"]).says("prometheus").never_says(&token);
     fleet.ok(&["token", "revoke", "prometheus"]);

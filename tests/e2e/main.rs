@@ -1,6 +1,8 @@
 //! The real programs, driven as a user drives them. Everything stays on loopback and in temporary folders, except
 //! `lab`, which `tests/lab/run` starts in a network namespace.
 
+mod access;
+mod backups;
 mod boot;
 mod command_line;
 mod consul;
@@ -16,9 +18,13 @@ mod jobs;
 mod lab;
 mod manual;
 mod proxmox;
+mod remote;
 mod requisites;
 mod revisions;
+mod rotation;
 mod salt;
 mod scale;
+mod schedules;
 mod states;
+mod store;
 mod wire;

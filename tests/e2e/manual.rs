@@ -6,7 +6,7 @@ use std::path::Path;
 use fleetd_shared::limits;
 use fleetd_shared::signatures::{FLEET_FUNCTIONS, GLOBAL, HOST_FUNCTIONS, STATES};
 
-use crate::harness::{read, write};
+use crate::harness::{TestFleet, http, read, write};
 
 #[track_caller]
 fn has_table(page: &str, heading: &str, rows: impl IntoIterator<Item = String>) {
@@ -40,6 +40,19 @@ fn by_module<'a>(kind: &'a str, names: impl IntoIterator<Item = &'a str>) -> imp
 fn the_limits_are_listed() {
     let rows = limits::table().into_iter().map(|limit| format!("| {} | {} |", limit.what, limit.value));
     has_table("security.md", "| What | Limit |", rows);
+}
+
+#[test]
+fn the_routes_are_listed() {
+    let fleet = TestFleet::start();
+    let document: serde_json::Value =
+        serde_json::from_str(&http::get(fleet.address, "/openapi.json", "").body).unwrap();
+    let rows = fleetd_daemon::routes().into_iter().filter_map(|(method, path)| {
+        let operation = &document["paths"][path][method.as_str().to_lowercase()];
+        let summary = operation["summary"].as_str().filter(|summary| !summary.contains("Consul"))?;
+        Some(format!("| `{method} {path}` | {} | {summary} |", operation["x-role"].as_str()?))
+    });
+    has_table("api.md", "| Route | Least role | What |", rows);
 }
 
 #[test]

@@ -1,88 +1,17 @@
-//! Many agents in one process: the real link and real handshakes, with machines that do nothing.
+//! A large fleet on one server.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fleetd_agent::engine::Session;
-use fleetd_agent::host::Host;
-use fleetd_agent::link::{Credentials, Link};
-use fleetd_agent::{LocalMachine, Machine, Turn};
-use fleetd_daemon::api::Joining;
-use fleetd_shared::service::{Service, ServiceReport};
-use fleetd_shared::state::{Call, Returned, StateRun};
-use fleetd_shared::wire::Bearings;
-use fleetd_shared::{JsonMap, tls};
-use futures_util::{StreamExt, stream};
-use serde_json::json;
-use tokio::sync::watch;
-
+use crate::harness::https::Web;
+use crate::harness::swarm::Swarm;
 use crate::harness::{TestFleet, read, wait_within};
 
-const LINKS_PER_SOCKET: usize = 100;
 const PATIENCE: Duration = Duration::from_secs(300);
-
-struct Idle {
-    grains: JsonMap,
-    services: watch::Sender<ServiceReport>,
-}
-
-impl Machine for Idle {
-    fn boot(&self) -> String {
-        "1".into()
-    }
-
-    fn grains(&self) -> JsonMap {
-        self.grains.clone()
-    }
-
-    fn services(&self) -> watch::Receiver<ServiceReport> {
-        self.services.subscribe()
-    }
-
-    fn call(&self, _: &Call) -> Returned {
-        Returned::Value(true.into())
-    }
-
-    fn wait_for_turn(&self) -> anyhow::Result<Turn> {
-        Ok(Turn::default())
-    }
-
-    fn run(&self, _: &Turn, _: &StateRun, _: &mut dyn Session) {}
-}
-
-/// Each has this machine's real grains and one service, so that the server holds what it would for a real fleet.
-async fn links(fleet: &TestFleet, count: usize) -> Vec<Link> {
-    let host = Host { scratch_root: None, config_dir: fleet.path("none"), data_dir: fleet.path("none") };
-    let node =
-        Service { name: "node".into(), id: "node".into(), port: Some(9100), scrape: Some(true), ..Service::default() };
-    let services = watch::Sender::new(ServiceReport { sequence: 1, services: vec![node], ..ServiceReport::default() });
-    let machine = Arc::new(Idle { grains: LocalMachine::new("idle".parse().unwrap(), host, None).grains(), services });
-
-    tls::install_provider();
-    let api = reqwest::Client::builder().unix_socket(fleet.path("socket")).tls_certs_only([]).build().unwrap();
-    let invite = |number| {
-        let request = api.post("http://fleetd/v1/join").json(&json!({"id": format!("vm-{number:05}")}));
-        async { request.send().await.unwrap().json::<Joining>().await.unwrap() }
-    };
-    let invitations: Vec<Joining> = stream::iter(0..count).map(invite).buffered(64).collect().await;
-    let sockets: Vec<_> = (0..count.div_ceil(LINKS_PER_SOCKET))
-        .map(|_| quinn::Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap())
-        .collect();
-    let link = |(index, Joining { id, servers, server_key, token, .. }): (usize, Joining)| Link {
-        id,
-        credentials: Arc::new(Credentials::temporary(Bearings { key: server_key, servers })),
-        token: Some(token),
-        shared_endpoint: Some(sockets[index % sockets.len()].clone()),
-        machine: machine.clone(),
-        journal: Arc::default(),
-    };
-    invitations.into_iter().enumerate().map(link).collect()
-}
 
 fn timed<T>(what: &str, work: impl FnOnce() -> T) -> T {
     let started = Instant::now();
     let outcome = work();
-    println!("{what:<52}{:>8.2} s", started.elapsed().as_secs_f64());
+    println!("{what:<52}{:>8.3} s", started.elapsed().as_secs_f64());
     outcome
 }
 
@@ -98,13 +27,37 @@ fn show_memory(fleet: &TestFleet, when: &str) {
     println!("{:<52}{:>8} MiB (peak {})", format!("server RSS {when}"), mebibytes("VmRSS:"), mebibytes("VmHWM:"));
 }
 
+fn browse(fleet: &TestFleet, count: usize) {
+    let web = Web::new();
+    let session = web.sign_in(fleet, &fleet.api_token("viewer", "viewer")).unwrap();
+    let (last_page, last) = (count.div_ceil(50), format!("vm-{:05}", count - 1));
+    // A change, so that the first of these is made afresh.
+    fleet.api_token("another", "viewer");
+    for (what, path, has_last) in [
+        ("the console's first page, after a change", "/".into(), false),
+        ("its last page", format!("/?page={last_page}"), true),
+        ("a search by words", format!("/?q=node+{last}"), true),
+        ("a search by grain", "/?q=G@kernel:Linux".into(), false),
+        ("a machine's page", format!("/machines/{last}"), true),
+        ("a search among the keys", format!("/keys?q={last}"), true),
+    ] {
+        let page = timed(what, || web.page(&format!("{}{path}", fleet.url()), &session));
+        assert_eq!(
+            (page.status, page.body.contains(&format!(">{last}")), page.body.contains(">vm-00000<")),
+            (200, has_last, !has_last),
+            "{path}"
+        );
+        assert!(page.body.matches("<tr").count() <= 51);
+    }
+}
+
 /// `tests/bench/smoke` runs this with 10,000 agents and shows its figures. No time is asserted.
 #[test]
 fn many_agents_link_answer_a_ping_and_return_after_a_crash() {
     let count = std::env::var("FLEETD_SMOKE_AGENTS").map_or(100, |count| count.parse().unwrap());
     let mut fleet = TestFleet::start();
     let runtime = tokio::runtime::Builder::new_multi_thread().max_blocking_threads(4).enable_all().build().unwrap();
-    let links = runtime.block_on(links(&fleet, count));
+    let (_, links) = runtime.block_on(Swarm::invite(&fleet, count, &[fleet.address]));
     let all_alive = |fleet: &TestFleet| {
         wait_within(PATIENCE, "all are linked", || fleet.json(&["info"])["linked"].clone(), |linked| *linked == count);
         let alive =
@@ -124,6 +77,7 @@ fn many_agents_link_answer_a_ping_and_return_after_a_crash() {
     (0..3).for_each(|_| ping(&fleet));
     show_memory(&fleet, "after the pings");
     assert_eq!(timed("GET /sd, with the test's parsing", || fleet.targets("").len()), count);
+    browse(&fleet, count);
     println!("{:<52}{:>8}", "links lost", read(&fleet.path("server.log")).matches("lost vm-").count());
 
     timed("all alive again after kill -9 of the server", || {

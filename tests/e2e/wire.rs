@@ -12,15 +12,19 @@ use serde_json::{Value, json};
 
 use crate::harness::{TestFleet, wait_for};
 
-struct Peer {
-    connection: Connection,
-    send: SendStream,
+pub struct Peer {
+    pub connection: Connection,
+    pub send: SendStream,
     receive: RecvStream,
 }
 
 impl Peer {
     async fn greet(fleet: &TestFleet, id: &str, token: Option<Value>) -> Self {
-        let tls = quic::client(&Identity::generate(), fleet.key.parse().unwrap()).unwrap();
+        Self::greet_as(fleet, &Identity::generate(), id, token).await
+    }
+
+    pub async fn greet_as(fleet: &TestFleet, identity: &Identity, id: &str, token: Option<Value>) -> Self {
+        let tls = quic::client(identity, fleet.key.parse().unwrap()).unwrap();
         let endpoint = Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap();
         let connection = endpoint.connect_with(tls, fleet.address, "fleetd").unwrap().await.unwrap();
         let (mut send, receive) = connection.open_bi().await.unwrap();
@@ -36,7 +40,7 @@ impl Peer {
         Self { connection, send, receive }
     }
 
-    async fn notice(&mut self) -> Notice {
+    pub async fn notice(&mut self) -> Notice {
         wire::receive(&mut self.receive, limits::SERVER_FRAME).await.unwrap()
     }
 

@@ -1,8 +1,10 @@
 //! A server, a fleet directory and agents for one test.
 
 pub mod http;
+pub mod https;
 pub mod relay;
 pub mod site;
+pub mod swarm;
 
 use std::fmt::Debug;
 use std::fs::{self, File};
@@ -229,9 +231,14 @@ impl TestFleet {
     }
 
     pub fn start_on(address: SocketAddr) -> Self {
+        Self::start_after(|fleet| fleet.address = address)
+    }
+
+    /// `prepare` can write the server's settings and fill its data folder.
+    pub fn start_after(prepare: impl FnOnce(&mut Self)) -> Self {
         let mut fleet = Self::offline();
         write(&fleet.path("agents/fleetd-agent"), "stands for the agent");
-        fleet.address = address;
+        prepare(&mut fleet);
         fleet.start_server();
         fleet
     }
@@ -284,6 +291,11 @@ impl TestFleet {
 
     pub fn path(&self, path: &str) -> PathBuf {
         self.folder.path().join(path)
+    }
+
+    /// A path, as an argument.
+    pub fn place(&self, path: &str) -> String {
+        self.path(path).display().to_string()
     }
 
     /// Writes a file of the fleet directory.
@@ -353,8 +365,25 @@ impl TestFleet {
         wait_for(&format!("{id} is in {list}"), || self.keys(&["--out=json"]).json(), is_listed);
     }
 
+    /// A token for the API.
+    pub fn api_token(&self, name: &str, role: &str) -> String {
+        self.ok(&["token", "create", name, "--role", role]).stdout.trim().into()
+    }
+
+    pub fn url(&self) -> String {
+        format!("https://{}", SocketAddr::new(self.address.ip(), self.address.port() + 1))
+    }
+
+    pub fn piped(&self, arguments: &[&str], input: &str) -> Ran {
+        Ran::of(&mut self.command(FLEETD, arguments), input)
+    }
+
+    pub fn wait_for_ping(&self, target: &str) {
+        wait_for(&format!("{target} answers"), || self.run(&["call", target, "test.ping"]), |ran| ran.code == Some(0));
+    }
+
     pub fn set_secret(&self, name: &str, value: &str) {
-        Ran::of(&mut self.command(FLEETD, &["secret", "set", name]), value).exits(0);
+        self.piped(&["secret", "set", name], value).exits(0);
     }
 
     pub fn status(&self, id: &str) -> Value {

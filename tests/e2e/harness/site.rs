@@ -17,7 +17,10 @@ pub struct Site {
 impl Site {
     /// Its guests are agent processes, started with what the installer in their user data would have written.
     pub fn start() -> Self {
-        let fleet = TestFleet::start();
+        Self::of(TestFleet::start())
+    }
+
+    pub fn of(fleet: TestFleet) -> Self {
         let guests = ProcessGuests { folder: fleet.path("guests"), running: Mutex::default() };
         Self::with_guests(fleet, Box::new(guests))
     }
@@ -130,9 +133,12 @@ impl ProcessGuests {
     /// `script` has the installer's variables, if the machine is to get an agent now.
     fn run_agent(&self, vmid: u32, script: &str) {
         let value = |name: &str| {
-            Some(script.split_once(&format!("FLEETD_{name}="))?.1.split_whitespace().next()?.trim_matches('\''))
+            let rest = script.split_once(&format!("FLEETD_{name}="))?.1;
+            rest.strip_prefix('\'').map_or_else(|| rest.split_whitespace().next(), |quoted| quoted.split('\'').next())
         };
-        let settings = value("ID").map(|id| json!({"id": id, "server": value("SERVERS"), "server-key": value("SERVER_KEY"), "token": value("TOKEN")}));
+        let servers: Vec<&str> = value("SERVERS").into_iter().flat_map(str::split_whitespace).collect();
+        let settings = value("ID")
+            .map(|id| json!({"id": id, "server": servers, "server-key": value("SERVER_KEY"), "token": value("TOKEN")}));
         let root = self.folder.join(vmid.to_string());
         if settings.is_some() || root.exists() {
             self.running.lock().unwrap().insert(vmid, Agent::start(root, settings));

@@ -1,13 +1,18 @@
 //! Real cloud-init, systemd, apt, sshd, node_exporter and Prometheus. `tests/lab/run` sets up what these need.
 
 mod ansible;
+mod browser;
 mod cases;
+mod cluster;
+mod console;
 mod consul;
 mod contract;
 mod examples;
 mod faults;
 mod guests;
 mod libvirt;
+mod moving;
+mod postgres;
 mod prometheus;
 mod twins;
 

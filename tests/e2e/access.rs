@@ -1,0 +1,403 @@
+//! Every route and every wire message, tried by everyone who could send it.
+
+use std::collections::BTreeSet;
+
+use fleetd_shared::digest::Digest;
+use fleetd_shared::identity::Identity;
+use fleetd_shared::job::{JobStart, Stream};
+use fleetd_shared::service::{Service, ServiceReport};
+use fleetd_shared::state::{Call, Returned, StateRun};
+use fleetd_shared::wire::{self, Bearings, Farewell, Hello, Json, Notice, Reply, Report, Request};
+use fleetd_shared::{JsonMap, limits, quic};
+use futures_util::FutureExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+
+use self::Door::{Api, Console, Discovery, Open, SignIn};
+use self::Who::{Admin, Operator, Stranger, Viewer};
+use crate::harness::http::Answer;
+use crate::harness::https::Web;
+use crate::harness::{TestFleet, wait_for};
+use crate::wire::Peer;
+
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+enum Who {
+    Stranger,
+    Discovery,
+    Viewer,
+    Operator,
+    Admin,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Door {
+    Open,
+    /// Any token over HTTPS, and only a discovery token without it.
+    Discovery,
+    /// A token of this role or above, over HTTPS.
+    Api(Who),
+    SignIn,
+    /// A session of this role or above.
+    Console(Who),
+}
+
+const ROUTES: &[(Door, &[&str])] = &[
+    (Open, &["GET /healthz", "GET /readyz", "GET /openapi.json", "GET /install-agent.sh", "GET /agent/{checksum}"]),
+    (
+        Discovery,
+        &[
+            "GET /sd",
+            "GET /sd/vms",
+            "GET /metrics",
+            "GET /v1/agent/self",
+            "GET /v1/agent/members",
+            "GET /v1/status/leader",
+            "GET /v1/catalog/datacenters",
+            "GET /v1/catalog/services",
+            "GET /v1/catalog/nodes",
+            "GET /v1/catalog/node/{name}",
+            "GET /v1/catalog/service/{name}",
+            "GET /v1/health/service/{name}",
+            "GET /v1/health/node/{name}",
+            "GET /v1/health/checks/{name}",
+            "GET /v1/health/state/{name}",
+        ],
+    ),
+    (
+        Api(Viewer),
+        &[
+            "GET /v1/info",
+            "GET /v1/audit",
+            "GET /v1/status",
+            "GET /v1/members",
+            "GET /v1/inventory",
+            "GET /v1/keys",
+            "GET /v1/maintenance",
+            "GET /v1/revisions",
+            "GET /v1/vms/{id}/addresses",
+            "POST /v1/unmanaged",
+            "GET /v1/jobs",
+            "GET /v1/jobs/{id}",
+            "GET /v1/schedules",
+        ],
+    ),
+    (
+        Api(Operator),
+        &[
+            "POST /v1/keys",
+            "POST /v1/join",
+            "POST /v1/maintenance",
+            "PUT /v1/files/{digest}",
+            "POST /v1/snapshots",
+            "POST /v1/plan",
+            "POST /v1/publish",
+            "POST /v1/apply",
+            "POST /v1/rollback",
+            "POST /v1/playbooks/{id}",
+            "POST /v1/destroy",
+            "POST /v1/vms/{id}",
+            "POST /v1/doctor",
+            "POST /v1/call",
+            "POST /v1/jobs/{id}/cancel",
+        ],
+    ),
+    (
+        Api(Admin),
+        &[
+            "GET /v1/tokens",
+            "POST /v1/tokens",
+            "DELETE /v1/tokens/{name}",
+            "POST /v1/secrets/open",
+            "POST /v1/backup",
+            "POST /v1/rotate",
+        ],
+    ),
+    (
+        SignIn,
+        &["GET /sign-in", "POST /sign-in", "GET /assets/console.css", "GET /assets/console.js", "GET /assets/icon.svg"],
+    ),
+    (
+        Console(Operator),
+        &["POST /keys", "GET /plan", "POST /plan", "POST /apply", "GET /run", "POST /run", "POST /jobs/{id}/cancel"],
+    ),
+    (
+        Console(Viewer),
+        &[
+            "GET /",
+            "GET /machines/{id}",
+            "GET /keys",
+            "GET /jobs",
+            "GET /jobs/{id}",
+            "GET /schedules",
+            "GET /history",
+            "GET /audit",
+            "GET /server",
+            "POST /sign-out",
+        ],
+    ),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Standing {
+    Pending,
+    Denied,
+    Rejected,
+    Revoked,
+    Accepted,
+}
+
+/// An agent's own messages. Each is heard only from an accepted agent.
+fn reports() -> Vec<Report> {
+    let key = Identity::generate().fingerprint();
+    vec![
+        Report::Heartbeat,
+        Report::Facts { grains: Json::new(&JsonMap::new()), services: services(2, "claimed") },
+        Report::Services(services(2, "claimed")),
+        Report::Pinned(key),
+        Report::Displaced,
+    ]
+}
+
+/// Answers to a ping. Only an accepted agent is asked, and only one of these counts.
+fn replies() -> Vec<(Reply, bool)> {
+    let result = json!({"name": "a", "result": true, "comment": "", "changes": {}, "__id__": "a", "__sls__": "a",
+        "__function__": "a", "__run_num__": 0, "start_time": "", "duration": 0});
+    vec![
+        (Reply::Returned(Json::new(&Returned::Value(true.into()))), true),
+        (Reply::Ready { grains: Json::new(&JsonMap::new()) }, false),
+        (Reply::Need(Digest::of("")), false),
+        (Reply::Render(0), false),
+        (Reply::Result(Json::new(&serde_json::from_value(result).unwrap())), false),
+        (Reply::Finished(services(9, "claimed")), false),
+        (Reply::Failed("no".into()), false),
+        (Reply::Output(Stream::Stdout, "a".into()), false),
+        (Reply::Begun(true), false),
+        (Reply::NewKey(Identity::generate().fingerprint()), false),
+    ]
+}
+
+/// The server's messages, which an agent takes only from the key that it pins.
+fn notices(bearings: &Bearings) -> Vec<Notice> {
+    let heartbeat_ms = 2000;
+    vec![
+        Notice::Pending { heartbeat_ms },
+        Notice::Admitted { heartbeat_ms },
+        Notice::Pace { heartbeat_ms },
+        Notice::Bearings(Json::new(bearings)),
+    ]
+}
+
+/// With the answer to each, if it comes first on a stream. An empty one is the end of the stream.
+fn requests() -> Vec<(Request, &'static str)> {
+    let job = || "1".parse().unwrap();
+    vec![
+        (Request::Call(Json::new(&Call::new("test.ping"))), "Returned"),
+        (Request::BeginRun, "Ready"),
+        (Request::Run(Json::new(&StateRun { states: Vec::new(), test: true, full: false, keep: false })), ""),
+        (Request::File(Ok(0)), ""),
+        (Request::Rendered(Err("no".into())), ""),
+        (Request::Job(JobStart { id: job(), timeout_ms: 1000, live: false }), ""),
+        (Request::Collect(job()), "Failed"),
+        (Request::Cancel(job()), ""),
+        (Request::Forget(job()), ""),
+        (Request::Grains, "Ready"),
+        (Request::HasBegun(job()), "Begun"),
+        (Request::NewKey, "NewKey"),
+        (Request::UseKey(Identity::generate().fingerprint()), "Failed"),
+    ]
+}
+
+#[test]
+fn every_route_and_wire_message_is_tried_by_every_role() {
+    let listed: BTreeSet<String> =
+        ROUTES.iter().flat_map(|(_, routes)| *routes).map(|route| route.to_string()).collect();
+    let served: BTreeSet<String> =
+        fleetd_daemon::routes().iter().map(|(method, path)| format!("{method} {path}")).collect();
+    assert_eq!(listed.symmetric_difference(&served).collect::<Vec<_>>(), [""; 0], "the table and the server differ");
+    has_every_variant(&reports());
+    has_every_variant(&notices(&Bearings { key: Identity::generate().fingerprint(), servers: Vec::new() }));
+    has_every_variant(&replies().into_iter().map(|(reply, _)| reply).collect::<Vec<_>>());
+    has_every_variant(&requests().into_iter().map(|(request, _)| request).collect::<Vec<_>>());
+
+    try_routes();
+    let (fleet, runtime) = (TestFleet::start(), Runtime::new().unwrap());
+    let _bystander = fleet.join("bystander");
+    let before = fleet.status("bystander");
+    runtime.block_on(try_agents_messages(&fleet));
+    assert_eq!((fleet.status("bystander"), fleet.json(&["jobs", "list"])), (before, json!([])));
+    runtime.block_on(try_servers_messages(&fleet));
+}
+
+fn variant(message: &impl Serialize) -> String {
+    match serde_json::to_value(message).unwrap() {
+        Value::Object(fields) => fields.keys().next().unwrap().clone(),
+        name => name.as_str().unwrap().into(),
+    }
+}
+
+/// serde lists an enum's variants when it meets an unknown one.
+fn has_every_variant<T: Serialize + DeserializeOwned>(listed: &[T]) {
+    let complaint = serde_json::from_value::<T>(json!("?")).err().unwrap().to_string();
+    let all: Vec<&str> = complaint.split('`').skip(3).step_by(2).collect();
+    assert_eq!(listed.iter().map(variant).collect::<Vec<_>>(), all, "the table lacks a message");
+}
+
+fn try_routes() {
+    let (fleet, web) = (TestFleet::start(), Web::new());
+    fleet.write("fleet.yaml", "discovery: {allow: [192.0.2.0/24]}");
+    fleet.ok(&["publish"]);
+    let (revoked, spare) = (fleet.api_token("revoked", "admin"), fleet.api_token("spare", "viewer"));
+    let ended = web.sign_in(&fleet, &revoked);
+    fleet.ok(&["token", "revoke", "revoked"]);
+    let known = [(Who::Discovery, "discovery"), (Viewer, "viewer"), (Operator, "operator"), (Admin, "admin")].map(
+        |(who, role)| {
+            let token = fleet.api_token(role, role);
+            (who, web.sign_in(&fleet, &token), token)
+        },
+    );
+    let is_let_in = |answer: Answer| {
+        assert!((200..500).contains(&answer.status), "{answer:?}");
+        ![401, 403].contains(&answer.status) && !answer.head.contains("location: /sign-in?")
+    };
+    for (who, session, token) in [(Stranger, None, String::new()), (Stranger, ended, revoked)].into_iter().chain(known)
+    {
+        let (cookie, csrf) = session.map(|it| (it.cookie, it.csrf)).unwrap_or_default();
+        let (bearer, form) = (format!("Bearer {token}"), format!("csrf={csrf}&token={spare}"));
+        for (door, route) in ROUTES.iter().flat_map(|(door, routes)| routes.iter().map(|route| (*door, *route))) {
+            let (method, path) = route.split_once(' ').unwrap();
+            let path: String = path
+                .split(['{', '}'])
+                .enumerate()
+                .map(|(index, part)| if index % 2 == 0 { part } else { "1" })
+                .collect();
+            let send = |origin: &str, credential| {
+                let headers = [
+                    credential,
+                    ("content-type", "application/x-www-form-urlencoded"),
+                    ("sec-fetch-site", "same-origin"),
+                ];
+                is_let_in(web.send(
+                    method,
+                    &format!("{origin}{path}"),
+                    &headers,
+                    if method == "GET" { "" } else { &form },
+                ))
+            };
+            let (https, plain) = (fleet.url(), format!("http://{}", fleet.address));
+            let [by_token, by_cookie] = [("authorization", bearer.as_str()), ("cookie", cookie.as_str())];
+            let seen =
+                [send(&plain, by_token), send(&plain, by_cookie), send(&https, by_token), send(&https, by_cookie)];
+            let expected = match door {
+                Open => [true; 4],
+                Discovery => [who == Who::Discovery, false, who > Stranger, false],
+                Api(least) => [false, false, who >= least, false],
+                SignIn => [false, false, true, true],
+                Console(least) => [false, false, false, who >= least],
+            };
+            assert_eq!(seen, expected, "{route} for {who:?}: plain by token and by cookie, then HTTPS likewise");
+        }
+    }
+}
+
+fn services(sequence: u64, name: &str) -> Json<ServiceReport> {
+    let service =
+        Service { name: name.into(), id: name.into(), port: Some(1), scrape: Some(true), ..Service::default() };
+    Json::new(&ServiceReport { sequence, services: vec![service], ..ServiceReport::default() })
+}
+
+async fn peer(fleet: &TestFleet, id: &str, standing: Standing) -> Peer {
+    let identity = Identity::generate();
+    let token = matches!(standing, Standing::Accepted | Standing::Revoked).then(|| fleet.token_for(id));
+    let mut peer =
+        Peer::greet_as(fleet, &identity, if standing == Standing::Denied { "bystander" } else { id }, token).await;
+    if standing != Standing::Denied {
+        peer.notice().await;
+    }
+    match standing {
+        Standing::Rejected | Standing::Revoked => {
+            fleet.keys(&[if standing == Standing::Revoked { "revoke" } else { "reject" }, "-y", id]).exits(0);
+            peer = Peer::greet_as(fleet, &identity, id, None).await;
+        }
+        Standing::Accepted => {
+            wire::send(
+                &mut peer.send,
+                &Report::Facts { grains: Json::new(&JsonMap::new()), services: services(1, "first") },
+            )
+            .await
+            .unwrap();
+            fleet.wait_for_stage(id, "ready");
+        }
+        Standing::Pending | Standing::Denied => {}
+    }
+    peer
+}
+
+async fn try_agents_messages(fleet: &TestFleet) {
+    let refused = [
+        (Standing::Pending, Farewell::Broken),
+        (Standing::Denied, Farewell::Denied),
+        (Standing::Rejected, Farewell::Rejected),
+        (Standing::Revoked, Farewell::Revoked),
+    ];
+    for (number, report) in reports().iter().enumerate() {
+        for (standing, farewell) in refused {
+            let id = format!("{standing:?}-{number}").to_lowercase();
+            let mut peer = peer(fleet, &id, standing).await;
+            let _ = wire::send(&mut peer.send, report).await;
+            // With no stream from the server and none of its own, it has nowhere to put a reply.
+            assert!(peer.connection.open_bi().now_or_never().is_none_or(|opened| opened.is_err()));
+            fleet.run(&["call", &id, "test.ping"]).exits(2).says("no accepted machine");
+            assert!(peer.connection.accept_bi().await.is_err());
+            let is_only_waiting = standing == Standing::Pending && matches!(report, Report::Heartbeat);
+            let farewells = if is_only_waiting { [Farewell::Silent; 2] } else { [farewell, Farewell::Full] };
+            assert!(farewells.map(Some).contains(&Farewell::of(&peer.connection)), "{report:?} from {standing:?}");
+        }
+        let id = format!("accepted-{number}");
+        let mut peer = peer(fleet, &id, Standing::Accepted).await;
+        wire::send(&mut peer.send, report).await.unwrap();
+        wire::send(&mut peer.send, &Report::Services(services(3, &id))).await.unwrap();
+        wait_for("it is still heard", || fleet.targets(&format!("?service={id}")), |targets| targets.len() == 1);
+    }
+
+    let mut peer = peer(fleet, "replier", Standing::Accepted).await;
+    assert!(peer.connection.open_bi().now_or_never().is_none(), "an agent starts nothing");
+    for (reply, counts) in replies() {
+        wire::send(&mut peer.send, &Report::Heartbeat).await.unwrap();
+        let mut ping = fleet.in_background(&["call", "replier", "test.ping"]);
+        let (mut send, _receive) = peer.connection.accept_bi().await.unwrap();
+        wire::send(&mut send, &reply).await.unwrap();
+        drop(send);
+        assert_eq!(ping.wait(), Some(i32::from(!counts)), "{reply:?}");
+    }
+    let nodes =
+        fleet.targets("").into_iter().map(|group| (group["labels"]["node"].clone(), group["labels"]["job"].clone()));
+    let own = (0..reports().len()).map(|number| json!(format!("accepted-{number}"))).map(|id| (id.clone(), id));
+    assert_eq!(nodes.collect::<Vec<_>>(), own.chain([(json!("replier"), json!("first"))]).collect::<Vec<_>>());
+}
+
+async fn try_servers_messages(fleet: &TestFleet) {
+    let (pinned, loopback) = (Identity::generate(), ([127, 0, 0, 1], 0).into());
+    let [impostor, server] =
+        [Identity::generate(), pinned.clone()].map(|key| quic::server(&[key], b"restart", loopback).unwrap());
+    let addresses = [&impostor, &server].map(|endpoint| endpoint.local_addr().unwrap());
+    let agent =
+        fleet.agent("obedient", json!({"id": "obedient", "server": addresses, "server-key": pinned.fingerprint()}));
+    assert!(impostor.accept().await.unwrap().await.is_err(), "without a handshake, there is no way to send anything");
+
+    let connection = server.accept().await.unwrap().await.unwrap();
+    let (mut control, mut reports) = connection.accept_bi().await.unwrap();
+    wire::receive::<Hello>(&mut reports, limits::STRANGER_FRAME).await.unwrap();
+    for notice in notices(&Bearings { key: Identity::generate().fingerprint(), servers: Vec::new() }) {
+        wire::send(&mut control, &notice).await.unwrap();
+    }
+    agent.process.wait_to_say("the server's key is now");
+    for (request, expected) in requests() {
+        let (mut send, mut receive) = connection.open_bi().await.unwrap();
+        wire::send(&mut send, &request).await.unwrap();
+        send.finish().unwrap();
+        let reply = wire::receive::<Reply>(&mut receive, limits::AGENT_FRAME).await;
+        assert_eq!(reply.map(|reply| variant(&reply)).unwrap_or_default(), expected, "{request:?}");
+    }
+}

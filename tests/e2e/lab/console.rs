@@ -1,0 +1,273 @@
+//! The console in a real browser. With `FLEETD_SCREENSHOTS=FOLDER`, every page is saved as a picture.
+
+use std::io::{Read, Write};
+use std::net::TcpListener;
+
+use serde_json::json;
+
+use super::browser::{Browser, DOWN, ENTER, TAB};
+use crate::harness::https::Web;
+use crate::harness::site::Site;
+use crate::harness::{TestFleet, until, wait_for, write};
+
+const VMS: &str = "web-[01:03]: {profile: auto, cores: 2, memory: 2GiB, tags: [web]}
+db-01: {profile: auto, cores: 4, memory: 8GiB, tags: [db]}
+cache-01: {profile: auto, tags: [cache]}
+db-02: {profile: debian, tags: [db]}";
+
+const STATES: &str = "
+/etc/motd: {file.managed: [makedirs: true, contents: \"Welcome to {{ grains.id }}.\\nThis machine is managed.\"]}
+node: {catalog.registered: [port: 9100]}
+{% if 'web' in grains.fleetd.tags %}nginx: {catalog.registered: [port: 9113]}{% endif %}
+{% if 'db' in grains.fleetd.tags %}postgres: {catalog.registered: [port: 9187]}{% endif %}
+";
+
+fn sign_in(fleet: &TestFleet, path: &str) -> Browser {
+    let browser = Browser::start(fleet);
+    browser.go(&format!("{}{path}", fleet.url()));
+    browser.shows("fleetd token create");
+    browser.screenshot("sign-in");
+    browser.fill("[name=token]", &format!("{}{ENTER}", fleet.api_token("ada", "operator")));
+    browser.shows("Sign out");
+    browser
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn an_operator_applies_accepts_a_key_and_watches_a_job_in_chromium() {
+    let site = Site::start();
+    let fleet = &site.fleet;
+    let browser = sign_in(fleet, "/");
+    browser.shows("There are no machines yet");
+    browser.screenshot("empty");
+    site.declare(VMS);
+    fleet.write_states(STATES);
+    fleet.edit("fleet.yaml", "sites:", "drift: {interval: 3s}\nschedules:\n  nightly: {cron: '30 3 * * *', target: '*', call: state.highstate, batch: 10%}\nsites:");
+    fleet.ok(&["publish"]);
+
+    browser.press("gp");
+    browser.click("[action='/plan'] button");
+    browser.shows("Plan: 6 VMs to create.");
+    browser.screenshot("plan-vms");
+    assert!(site.vmids().is_empty());
+    browser.click(".approval button");
+    browser.shows("waiting for key");
+
+    browser.press("gk");
+    browser.shows("Its token proves that it is VM");
+    browser.screenshot("keys");
+    browser.click("[value=accept]");
+    browser.shows("No key is waiting");
+    browser.press("gf");
+    browser.shows("Ready\n6");
+    assert_eq!((site.vmids().len(), &fleet.status("db-02")["key"]), (6, &json!("accepted")));
+
+    // A plan that someone else's publish has overtaken does nothing.
+    fleet.edit("states/main.sls", "is managed", "is managed by fleetd");
+    fleet.ok(&["publish"]);
+    browser.go(&format!("{}/plan?target=web-*", fleet.url()));
+    browser.click("[action='/plan'] button");
+    browser.shows("+This machine is managed by fleetd.");
+    browser.screenshot("plan-states");
+    site.declare(&VMS.replace("cache-01", "# cache-01"));
+    fleet.ok(&["publish"]);
+    browser.click(".approval button");
+    browser.shows("has since published revision 3");
+    browser.screenshot("failure");
+    browser.go(&format!("{}/plan?target=cache-01", fleet.url()));
+    browser.click("[action='/plan'] button");
+    browser.shows("This loses data on cache-01");
+    browser.screenshot("plan-destroy");
+    browser.click(".approval button");
+    browser.shows("cache-01");
+    assert_eq!(fleet.status("cache-01")["stage"], "ready", "nobody typed the word");
+    site.declare(VMS);
+    fleet.ok(&["publish"]);
+
+    watch_jobs(&site, &browser);
+    tour(&site, &browser);
+    assert_eq!(browser.complaints(), [json!(0); 0]);
+}
+
+fn watch_jobs(site: &Site, browser: &Browser) {
+    let fleet = &site.fleet;
+    let release =
+        |file: &str| site.vmids().iter().for_each(|vmid| write(&fleet.path(&format!("guests/{vmid}/{file}")), ""));
+    browser.go(&format!("{}/run", fleet.url()));
+    browser.fill("[name=target]", "nothing");
+    browser.fill("[name=text]", &format!("echo started $((6 * 7)); {}; echo ended $((6 * 7))", until("go")));
+    browser.click("[action='/run'] button");
+    browser.shows("no accepted machine matches");
+    browser.screenshot("run");
+    browser.fill("[name=target]", &format!("T@db{ENTER}"));
+    assert!(!browser.shows("started 42").contains("ended 42"));
+    browser.screenshot("job-live");
+    release("go");
+    browser.shows("2 succeeded");
+    browser.shows("ended 42");
+
+    fleet.edit(
+        "states/main.sls",
+        "node:",
+        &format!("warm the cache: {{cmd.run: [name: '{}', creates: /warm]}}\nnode:", until("warm")),
+    );
+    fleet.ok(&["publish"]);
+    browser.go(&format!("{}/run?target=web-*", fleet.url()));
+    browser.click("[value=function]");
+    browser.fill("[name=text]", "state.highstate");
+    browser.click("[action='/run'] button");
+    assert!(
+        browser.shows("+This machine is managed by fleetd.").contains("running"),
+        "the diff comes before the run ends"
+    );
+    release("warm");
+    browser.shows("3 succeeded");
+    browser.screenshot("job-states");
+}
+
+/// Every other page, by keyboard where there is a key for it.
+fn tour(site: &Site, browser: &Browser) {
+    let fleet = &site.fleet;
+    fleet.apply();
+    write(&fleet.path(&format!("guests/{}/etc/motd", fleet.status("web-02")["vm"]["vmid"])), "edited by hand");
+    let _stranger = fleet.agent("edge-01", fleet.agent_settings("edge-01", None));
+    browser.press("gf");
+    browser.shows("Drifted\n1");
+    browser.shows("waiting for key");
+    browser.screenshot("fleet");
+    browser.prefer("dark");
+    browser.screenshot("fleet-dark");
+    let background = || browser.eval("getComputedStyle(document.body).backgroundColor");
+    let dark = background();
+    browser.click("#theme");
+    assert_ne!(background(), dark, "a chosen theme wins over the system's");
+    browser.resize(400, 800);
+    browser.screenshot("fleet-narrow");
+    assert_eq!(browser.eval("document.documentElement.scrollWidth"), 400);
+    browser.resize(1280, 800);
+
+    browser.press("/nginx 02");
+    wait_for("one is left", || browser.eval("document.querySelectorAll('tbody tr').length"), |rows| *rows == 1);
+    browser.press(&format!("{DOWN}{ENTER}"));
+    browser.shows("Grains");
+    assert_eq!(browser.eval("document.title"), "web-02 · fleetd");
+    browser.screenshot("machine");
+    browser.press(TAB);
+    assert_eq!(browser.eval("document.activeElement.textContent"), "Skip to the content");
+    for (key, name, text) in [
+        ('j', "jobs", "state.highstate"),
+        ('s', "schedules", "30 3 * * * (UTC)"),
+        ('h', "history", "In use on"),
+        ('a', "audit", "console 127.0.0.1"),
+        ('v', "server", "Agents pin"),
+    ] {
+        browser.press(&format!("g{key}"));
+        browser.shows(text);
+        browser.screenshot(name);
+    }
+    browser.click("[action='/sign-out'] button");
+    browser.shows("fleetd token create");
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn markup_from_a_machine_stays_text_in_the_console_and_in_the_terminal() {
+    const MARKUP: &str = "</pre></textarea>\"'><img id=planted src=x><script>document.title='ran'</script>";
+    let hostile = format!("{MARKUP}\u{1b}]0;ran\u{7}\u{1b}[2J\u{9b}2J\u{202e}");
+    let fleet = TestFleet::start();
+    fleet.write_states("/file: {file.managed: [contents: new]}");
+    fleet.ok(&["publish"]);
+    let agent = fleet.join("a");
+    let service = json!({"service": {"name": "app", "port": 1, "tags": [MARKUP], "check": {"args": ["cat", agent.path("file")], "interval": "1s"}}});
+    write(&agent.path("file"), format!("{hostile}\n"));
+    write(&agent.path("etc/fleetd/services.d/app.json"), service.to_string());
+    fleet.ok(&["call", "a", "grains.setvals", &json!({"role": hostile, MARKUP: 1}).to_string().replace('\u{9b}', "\\u009b")]);
+    wait_for(
+        "the check has run",
+        || fleet.ok(&["catalog", "checks", "--out=json"]).stdout,
+        |checks| checks.contains("planted"),
+    );
+    let job = fleet.ok(&["run", "--async", "a", "--", "sh", "-c", "cat file", MARKUP]).stdout;
+
+    let browser = sign_in(&fleet, "/machines/a");
+    let is_text = |times: usize| {
+        let look =
+            || browser.eval("document.querySelector('main').textContent").as_str().unwrap_or_default().to_owned();
+        let text = wait_for("the markup is shown", look, |text| text.matches(MARKUP).count() >= times);
+        assert!(!text.contains(['\u{1b}', '\u{9b}', '\u{202e}']));
+        assert_eq!(browser.eval("document.querySelectorAll('main img, main script').length"), 0);
+    };
+    is_text(4);
+    browser.screenshot("markup");
+    let typed = "%3C/pre%3E%3C/textarea%3E%22'%3E%3Cimg id=planted src=x%3E";
+    for (path, times) in [
+        (format!("/jobs/{}", job.trim()), 1),
+        (format!("/?q={typed}"), 0),
+        (format!("/run?target={typed}"), 0),
+        (format!("/jobs/{typed}"), 0),
+        ("/audit".into(), 1),
+    ] {
+        browser.go(&format!("{}{}", fleet.url(), path.replace("%3C/", "%3C%2F")));
+        is_text(times);
+    }
+    browser.go(&format!("{}/plan", fleet.url()));
+    browser.click("[action='/plan'] button");
+    is_text(1);
+    assert_eq!(browser.complaints(), [json!(0); 0]);
+
+    for command in [
+        &["call", "a", "grains.items"][..],
+        &["run", "a", "--", "cat", "file"],
+        &["jobs", "show", job.trim()],
+        &["plan"],
+        &["catalog", "checks"],
+        &["audit"],
+    ] {
+        let ran = fleet.ok(command).says("<img id=planted");
+        assert!(!(ran.stdout + &ran.stderr).contains(['\u{1b}', '\u{7}', '\u{9b}', '\u{202e}']), "{command:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn another_sites_page_cannot_act_for_someone_who_is_signed_in() {
+    let fleet = TestFleet::start();
+    let _agent = fleet.join("a");
+    let browser = sign_in(&fleet, "/");
+    assert_eq!(browser.eval("document.cookie"), "");
+    // Even with the form's secret value, which it could not know.
+    let (url, csrf) = (fleet.url(), browser.eval("document.querySelector('[name=csrf]').value"));
+    let page = format!(
+        "<form method=post action='{url}/run'><input name=csrf value={csrf}><input name=target value=a>\
+         <input name=text value=true><button>Win a prize</button></form><iframe src='{url}/sign-in'></iframe>"
+    );
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten().take(20) {
+            let _ = stream.read(&mut [0; 4096]);
+            let _ = write!(stream, "HTTP/1.1 200 OK\r\nContent-Type: text/html\r\nConnection: close\r\n\r\n{page}");
+        }
+    });
+    for host in ["localhost", "127.0.0.1"] {
+        browser.go(&format!("http://{host}:{port}/"));
+        wait_for(
+            "the frame is refused",
+            || json!(browser.complaints()).to_string(),
+            |log| log.contains("frame-ancestors"),
+        );
+        browser.click("button");
+        browser.shows("fleetd token create");
+    }
+    assert_eq!(fleet.json(&["jobs", "list"]), json!([]));
+    assert_eq!(
+        Web::new()
+            .send("OPTIONS", &format!("{url}/v1/call"), &[("origin", "http://localhost")], "")
+            .head
+            .matches("access-control")
+            .count(),
+        0
+    );
+    browser.go(&url);
+    browser.shows("Sign out");
+}

@@ -1,0 +1,221 @@
+//! A real PostgreSQL, with a password and TLS, and the store on it.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use fleetd_store::Table;
+use nix::sys::signal::{SIGQUIT, kill};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::backups::{essence, is_whole, lived_in, lose_the_server};
+use crate::harness::site::Site;
+use crate::harness::{Process, Ran, TestFleet, next_port, read, wait_for, write};
+use crate::store::{Note, Place, SUITE, append};
+
+/// It refuses to run as root.
+const NOBODY: u32 = 65534;
+const PASSWORD: &str = "password-of-the-database";
+
+pub struct Postgres {
+    process: Option<Process>,
+    folder: TempDir,
+    port: u16,
+    databases: AtomicUsize,
+}
+
+impl Postgres {
+    pub fn new() -> Self {
+        let mut postgres =
+            Self { process: None, folder: tempfile::tempdir().unwrap(), port: next_port(), databases: 0.into() };
+        let path = |name: &str| postgres.folder.path().join(name);
+        let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+        fleetd_shared::fs::write_atomic(&path("server.key"), made.signing_key.serialize_pem().as_bytes(), 0o600)
+            .unwrap();
+        write(&path("server.crt"), made.cert.pem());
+        ["", "server.key"].iter().for_each(|name| std::os::unix::fs::chown(path(name), Some(NOBODY), None).unwrap());
+        Ran::of(
+            postgres.program("initdb").args(["--no-sync", "--no-locale", "-E", "UTF8", "-U", "postgres", "data"]),
+            "",
+        )
+        .exits(0);
+        write(&path("data/pg_hba.conf"), "local all all trust\nhostssl all fleetd 127.0.0.1/32 scram-sha-256\n");
+        postgres.start();
+        postgres.sql("postgres", &format!("CREATE ROLE fleetd LOGIN PASSWORD '{PASSWORD}'"));
+        postgres
+    }
+
+    fn program(&self, name: &str) -> Command {
+        let versions = std::fs::read_dir("/usr/lib/postgresql").expect("tests/lab/run installs PostgreSQL");
+        let newest: PathBuf =
+            versions.map(|entry| entry.unwrap().path()).filter(|path| path.join("bin/initdb").exists()).max().unwrap();
+        let mut command = Command::new(newest.join("bin").join(name));
+        command.current_dir(self.folder.path()).uid(NOBODY).gid(NOBODY);
+        command.env("PGHOST", self.folder.path()).env("PGPORT", self.port.to_string()).env("PGUSER", "postgres");
+        command
+    }
+
+    pub fn start(&mut self) {
+        let mut command = self.program("postgres");
+        command.args([
+            "-D",
+            "data",
+            "-h",
+            "127.0.0.1",
+            "--ssl=on",
+            "--ssl-cert-file=../server.crt",
+            "--ssl-key-file=../server.key",
+            "-k",
+        ]);
+        self.process = Some(Process::start(command.arg(self.folder.path()), self.folder.path().join("postgres.log")));
+        wait_for("PostgreSQL answers", || Ran::of(&mut self.program("pg_isready"), ""), |ran| ran.code == Some(0));
+    }
+
+    /// With no checkpoint and no goodbye.
+    pub fn crash(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            let _ = kill(nix::unistd::Pid::from_raw(process.child.id().cast_signed()), SIGQUIT);
+            let _ = process.child.wait();
+        }
+    }
+
+    fn sql(&self, database: &str, statement: &str) -> String {
+        Ran::of(self.program("psql").args(["-XAtc", statement, database]), "").exits(0).stdout
+    }
+
+    /// The URL of a new, empty database. They are named `fleet0` and so on.
+    pub fn database(&self) -> String {
+        let (name, root) =
+            (format!("fleet{}", self.databases.fetch_add(1, SeqCst)), self.folder.path().join("server.crt"));
+        self.sql("postgres", &format!("CREATE DATABASE {name} OWNER fleetd"));
+        format!(
+            "postgres://fleetd:{PASSWORD}@localhost:{}/{name}?sslmode=verify-full&sslrootcert={}",
+            self.port,
+            root.display()
+        )
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.crash();
+    }
+}
+
+pub fn use_store(fleet: &TestFleet, url: &str) {
+    write(&fleet.path("server.yaml"), json!({"store": url}).to_string());
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn the_stores_suite_passes_on_postgresql() {
+    let postgres = Postgres::new();
+    SUITE.iter().for_each(|case| case(&|| Place::new(Some(postgres.database()))));
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn two_servers_lose_no_update_and_share_locks_files_and_letters() {
+    let postgres = Postgres::new();
+    let url = postgres.database();
+    let places = [(); 2].map(|()| Place::new(Some(url.clone())));
+    let work = async {
+        let one = places[0].open().await.unwrap();
+        std::fs::copy(places[0].folder.path().join("store.key"), places[1].folder.path().join("store.key")).unwrap();
+        let other = places[1].open().await.unwrap();
+        let tables = [Arc::new(Table::<Note>::load(&one).await.unwrap()), Arc::new(Table::load(&other).await.unwrap())];
+        tokio::join!(append(tables[0].clone(), 50), append(tables[1].clone(), 50));
+        one.catch_up().await.and(other.catch_up().await).unwrap();
+        assert_eq!(tables.each_ref().map(|table| table.get("a").unwrap().0.len()), [100; 2]);
+        let touched = tables[1].watch();
+        tables[0].remove(&"a".into()).await.unwrap();
+        assert_eq!((touched.take().await, tables[1].get("a")), (["a".into()].into(), None), "unasked");
+
+        let bytes: Vec<u8> = (0..(2 << 20) + 5).map(|index: u32| (index % 251) as u8).collect();
+        let digest = one.files.local.put(&bytes).unwrap();
+        one.files.share(digest).await.and(other.files.fetch([digest].into()).await).unwrap();
+        assert!(std::fs::read(other.files.local.path(digest)).unwrap() == bytes);
+
+        let (first, second) = (one.join("one").await.unwrap(), other.join("other").await.unwrap());
+        let _held = first.lock("a", Duration::ZERO).await.unwrap().unwrap();
+        assert!(second.lock("a", Duration::ZERO).await.unwrap().is_none());
+        assert_eq!(second.members.borrow().leader, Some(first.id));
+        first.send(second.id, b"hello".into()).await;
+        let mut letters = Vec::new();
+        while letters.is_empty() {
+            letters = second.receive().await;
+        }
+        assert_eq!(letters, [(first.id, b"hello".into())]);
+    };
+    tokio::runtime::Runtime::new()
+        .unwrap()
+        .block_on(async { tokio::time::timeout(Duration::from_secs(90), work).await.unwrap() });
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn a_fleet_moves_from_sled_to_postgresql_and_back_and_the_database_holds_nothing_readable() {
+    let (postgres, mut site) = (Postgres::new(), lived_in(Site::start()));
+    let (url, before, file, data) =
+        (postgres.database(), essence(&site.fleet), site.fleet.place("fleet.tar.gz"), site.fleet.place("data"));
+    let mut move_to = |url: Option<&str>| {
+        site.fleet.ok(&["backup", "-y", &file]);
+        lose_the_server(&mut site.fleet);
+        let store = url.map(|url| ["--store", url]);
+        site.fleet.ok(&[&["restore", &file, "--data-dir", &data][..], store.as_slice().as_flattened()].concat());
+        url.map_or_else(|| write(&site.fleet.path("server.yaml"), ""), |url| use_store(&site.fleet, url));
+        // With no copy of its own, the server must get the revision's files from the database.
+        url.iter().for_each(|_| std::fs::remove_dir_all(site.fleet.path("data/files")).unwrap());
+        site.fleet.start_server();
+        is_whole(&site, &before);
+        assert_eq!(
+            site.fleet.ok(&["info"]).never_says(PASSWORD).stdout.contains("postgres://fleetd@localhost"),
+            url.is_some()
+        );
+        assert!(!read(&site.fleet.path("server.log")).contains(PASSWORD));
+    };
+    move_to(Some(&url));
+    let stored = postgres.sql("fleet0", "SELECT encode(sealed, 'escape') FROM fleetd_records UNION ALL SELECT encode(sealed, 'escape') FROM fleetd_files");
+    assert!(
+        stored.len() > 3 << 20
+            && ["PRIVATE KEY", "AGE-SECRET", "remembered", "file.managed"].iter().all(|text| !stored.contains(text))
+    );
+    move_to(None);
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn a_server_that_cannot_use_the_database_says_why_and_keeps_its_password_to_itself() {
+    let postgres = Postgres::new();
+    let url = postgres.database();
+    let _first = TestFleet::start_after(|fleet| use_store(fleet, &url));
+    let second = TestFleet::offline();
+    let start = |url: &str| {
+        let (config, data, socket) = (second.place("server.yaml"), second.place("data"), second.place("socket"));
+        let flags = [
+            "server",
+            "--listen",
+            "127.0.0.1:0",
+            "--config",
+            &config,
+            "--data-dir",
+            &data,
+            "--socket",
+            &socket,
+            "--store",
+            url,
+        ];
+        second.run(&flags).exits(1).never_says(PASSWORD)
+    };
+    start(&url.replace(PASSWORD, &format!("{PASSWORD}2"))).says("password authentication failed");
+    start(&url.replace("localhost", "127.0.0.1")).says("certificate");
+    start(&url).says("store.key is missing; copy that file");
+    write(&second.path("data/store.key"), "ab".repeat(32));
+    start(&url).says("is another key");
+    postgres.sql("fleet0", "INSERT INTO fleetd_migrations VALUES (999, 'later', now(), true, '', 0)");
+    start(&url).says("written by a newer fleetd");
+}

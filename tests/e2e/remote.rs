@@ -1,0 +1,201 @@
+//! The API over HTTPS: logging in, certificates, roles, the audit log, and what keeps other sites out of the console.
+
+use std::collections::BTreeSet;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::{Value, json};
+
+use crate::harness::https::Web;
+use crate::harness::site::Site;
+use crate::harness::{Ran, TestFleet, http, read, wait_for, write};
+
+/// Logs in with a new token, so that `--server URL` uses it.
+fn log_in(fleet: &TestFleet, name: &str, role: &str) {
+    let key = fleet.json(&["info"])["https_key"].take();
+    let login = ["login", &fleet.url(), "--fingerprint", key.as_str().unwrap()];
+    fleet
+        .piped(&login, &format!("{}\r\n", fleet.api_token(name, role)))
+        .exits(0)
+        .says(&format!("as {name}, with the role {role}"));
+}
+
+fn remotely(fleet: &TestFleet, arguments: &[&str]) -> Ran {
+    fleet.run(&[&["--server", &fleet.url()], arguments].concat())
+}
+
+#[test]
+fn an_operator_works_from_afar_and_the_audit_log_says_who_did_what() {
+    let site = Site::start();
+    let fleet = &site.fleet;
+    fleet.ok(&["publish"]);
+    log_in(fleet, "ada", "operator");
+    site.declare("vm-01: {profile: auto}");
+    remotely(fleet, &["apply", "-y"]).exits(0);
+    let _agent = fleet.agent("host", fleet.agent_settings("host", None));
+    fleet.wait_for_key("minions_pre", "host");
+    fleet.keys(&["--server", &fleet.url(), "accept", "host"]).exits(0);
+    remotely(fleet, &["publish"]).exits(0);
+    remotely(fleet, &["run", "vm-01", "--", "echo", "hello"]).exits(0).says("vm-01 | hello");
+    remotely(fleet, &["destroy", "-y", "vm-01"]).exits(0);
+    remotely(fleet, &["token", "list"]).exits(2).says("the token ada has the role operator, and this takes admin");
+
+    let entries = fleet.json(&["audit", "ADA", "https"]);
+    let deeds =
+        entries.as_array().unwrap().iter().map(|it| format!("{} {}", it["action"], it["subject"]).replace('"', ""));
+    let expected = "plan every machine, apply every machine, vm vm-01, accept host, publish every machine, run vm-01, destroy vm-01";
+    assert_eq!(deeds.collect::<Vec<_>>().join(", "), expected);
+    fleet.ok(&["audit", "-n", "1", "run"]).says("https 127.0.0.1").says("cmd.run_all echo hello").never_says("destroy");
+    assert_eq!(fleet.json(&["history"])[0]["author"], "ada");
+
+    fleet.ok(&["token", "revoke", "ada"]);
+    remotely(fleet, &["status"]).exits(2).says("unknown, revoked or expired");
+    fleet.ok(&["logout"]);
+    remotely(fleet, &["status"]).exits(2).says("run `fleetd login https://");
+}
+
+#[test]
+fn an_operator_cannot_send_a_sites_credential_elsewhere() {
+    let site = Site::start();
+    let fleet = &site.fleet;
+    fleet.ok(&["publish"]);
+    let _agent = fleet.join("host");
+    log_in(fleet, "ada", "operator");
+    let (file, secrets) = (site.fleet_file(), read(&fleet.path("fleet/secrets.yaml")));
+
+    fleet.edit("fleet.yaml", &site.proxmox.url(), "https://127.0.0.1:9");
+    for command in [&["plan"][..], &["publish"], &["doctor"], &["call", "host", "state.apply"]] {
+        remotely(fleet, command).exits(2).says("redirects the site pve, and that takes an admin");
+    }
+    fleet.write("fleet.yaml", &file);
+    fleet.write("pillar/top.sls", "base: {'*': [stolen]}");
+    fleet.write("pillar/stolen.sls", "stolen: {{ secret('pve-token') }}");
+    remotely(fleet, &["call", "host", "pillar.items"]).exits(1).says("is a site's credential");
+    let copy = secrets.split_once("pve-token").unwrap().1;
+    fleet.write("secrets.yaml", format!("{secrets}  copy{copy}"));
+    fleet.write("pillar/stolen.sls", "stolen: {{ secret('copy') }}");
+    remotely(fleet, &["call", "host", "pillar.items"]).exits(2).says("`copy` would give away a site's credential");
+    remotely(fleet, &["secret", "show", "pve-token"]).exits(1).says("this takes admin");
+}
+
+#[test]
+fn a_login_pins_the_key_which_outlasts_restarts_and_no_token_is_stored() {
+    let mut fleet = TestFleet::start();
+    let (url, token, key) = (fleet.url(), fleet.api_token("ada", "viewer"), fleet.json(&["info"])["https_key"].take());
+    fleet.piped(&["login", &url], &token).exits(2).says(key.as_str().unwrap()).says("--fingerprint");
+    fleet.piped(&["login", &url, "--fingerprint", &fleet.key], &token).exits(1).says("not the pinned");
+    fleet.piped(&["login", &format!("http://{}", fleet.address)], &token).exits(2).says("write it like https://");
+    fleet.piped(&["login", &url, "--fingerprint", key.as_str().unwrap()], &token).exits(0);
+    let logins = fleet.path("config/fleetd/logins.json");
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&logins.metadata().unwrap()) & 0o777, 0o600);
+    Ran::of(&mut fleet.command("grep", &["-rq", &token, &fleet.place("data"), &fleet.place("server.log")]), "")
+        .exits(1);
+
+    let certificate = read(&fleet.path("data/https.crt"));
+    fleet.crash_server();
+    assert_eq!(read(&fleet.path("data/https.crt")), certificate);
+    remotely(&fleet, &["info"]).exits(0).says("ada, viewer");
+    std::fs::remove_file(fleet.path("data/https.key")).unwrap();
+    fleet.crash_server();
+    remotely(&fleet, &["info"]).exits(1).says("not the pinned").says("`fleetd login` again");
+    fleet.piped(&["login", &url], &token).exits(2).says("CHANGED");
+}
+
+#[test]
+fn the_users_own_certificate_is_served_and_read_again_when_it_is_renewed() {
+    let mut authority = CertificateParams::new([]).unwrap();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(DnType::CommonName, "authority");
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let issue = |fleet: &TestFleet| {
+        let key = KeyPair::generate().unwrap();
+        let certificate = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &authority).unwrap();
+        write(&fleet.path("own.crt"), certificate.pem() + &authority.pem());
+        write(&fleet.path("own.key"), key.serialize_pem());
+    };
+    let fleet = TestFleet::start_after(|fleet| {
+        issue(fleet);
+        write(
+            &fleet.path("server.yaml"),
+            json!({"tls-cert": fleet.path("own.crt"), "tls-key": fleet.path("own.key")}).to_string(),
+        );
+    });
+    write(&fleet.path("ca.pem"), authority.pem());
+    fleet
+        .piped(&["login", &fleet.url(), "--ca-file", &fleet.place("ca.pem")], &fleet.api_token("ada", "viewer"))
+        .exits(0);
+
+    let key = || remotely(&fleet, &["info", "--out=json"]).exits(0).json()["https_key"].take();
+    let first = key();
+    write(&fleet.path("own.key"), KeyPair::generate().unwrap().serialize_pem());
+    fleet.server.as_ref().unwrap().wait_to_say("is not the key of the first certificate");
+    assert_eq!(key(), first);
+    issue(&fleet);
+    wait_for("the new one is served", key, |key| *key != first);
+}
+
+#[test]
+fn a_token_that_has_expired_opens_nothing() {
+    let (fleet, web) = (TestFleet::start(), Web::new());
+    let token = fleet.ok(&["token", "create", "brief", "--role", "admin", "--expires", "1ms"]).stdout;
+    let bearer = format!("Bearer {}", token.trim());
+    let status = || web.send("GET", &format!("{}/v1/info", fleet.url()), &[("authorization", &bearer)], "").status;
+    wait_for("it is refused", status, |status| *status == 401);
+    assert!(web.sign_in(&fleet, token.trim()).is_none());
+}
+
+#[test]
+fn a_form_counts_only_with_its_own_cookie_value_and_origin() {
+    let (fleet, web) = (TestFleet::start(), Web::new());
+    let (_agent, token) = (fleet.join("a"), fleet.api_token("ada", "operator"));
+    let [session, other] = [(); 2].map(|()| web.sign_in(&fleet, &token).unwrap());
+    let run = |csrf: &str, proof: &[(&str, &str)]| {
+        let headers =
+            [&[("content-type", "application/x-www-form-urlencoded"), ("cookie", session.cookie.as_str())], proof]
+                .concat();
+        web.send("POST", &format!("{}/run", fleet.url()), &headers, &format!("csrf={csrf}&target=a&text=true")).status
+    };
+    for proof in [
+        &[][..],
+        &[("sec-fetch-site", "cross-site")],
+        &[("sec-fetch-site", "same-site")],
+        &[("origin", "https://a.example")],
+        &[("origin", "null")],
+    ] {
+        assert_eq!(run(&session.csrf, proof), 403, "{proof:?}");
+    }
+    assert_eq!(["", &other.csrf].map(|csrf| run(csrf, &[("sec-fetch-site", "same-origin")])), [403; 2]);
+    assert_eq!(fleet.json(&["jobs", "list"]), json!([]));
+    assert_eq!(run(&session.csrf, &[("origin", &fleet.url())]), 303);
+
+    let signed_in = web.submit(&format!("{}/sign-in", fleet.url()), "", &format!("token={token}&next=//a.example"));
+    for part in ["__Host-fleetd=", "; Secure; HttpOnly; SameSite=Strict", "frame-ancestors 'none'", "location: /\n"] {
+        assert!(signed_in.head.contains(part), "{part}: {}", signed_in.head);
+    }
+    web.submit(&format!("{}/sign-out", fleet.url()), &session.cookie, &format!("csrf={}", session.csrf));
+    assert_eq!([&session, &other].map(|it| web.page(&fleet.url(), it).status), [303, 200]);
+}
+
+#[test]
+fn the_openapi_document_has_every_route_of_the_api_and_no_loose_end() {
+    let fleet = TestFleet::start();
+    let text = http::get(fleet.address, "/openapi.json", "").body;
+    let document: Value = serde_json::from_str(&text).unwrap();
+    for (method, path) in fleetd_daemon::routes().into_iter().filter(|(_, path)| path.starts_with("/v1/")) {
+        let operation = &document["paths"][path][method.as_str().to_lowercase()];
+        let in_path = operation["parameters"].as_array().unwrap().iter().filter(|it| it["in"] == "path").count();
+        assert_eq!(in_path, path.matches('{').count(), "{path}");
+    }
+    let references: BTreeSet<&str> =
+        text.split("\"$ref\":\"#").skip(1).map(|rest| rest.split('"').next().unwrap()).collect();
+    assert!(references.len() > 50 && references.iter().all(|reference| document.pointer(reference).is_some()));
+    let call = &document["paths"]["/v1/call"]["post"];
+    assert_eq!(
+        call["requestBody"]["content"]["application/json"]["schema"]["$ref"],
+        "#/components/schemas/CallRequest"
+    );
+    assert_eq!(
+        call["responses"]["200"]["content"]["application/x-ndjson"]["schema"]["$ref"],
+        "#/components/schemas/CallEvent"
+    );
+    assert_eq!(call["x-role"], "operator");
+}
