@@ -70,3 +70,23 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The fleetd server cannot write to its store; check its disk.
+
+      - alert: FleetdStoreDown
+        expr: fleetd_store_up{job="fleetd"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The fleetd server cannot reach or write its store, so nothing can be changed.
+
+      - alert: FleetdBackupOverdue
+        expr: time() - fleetd_backup_timestamp_seconds{job="fleetd"} > 2 * fleetd_backup_interval_seconds{job="fleetd"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The fleetd server has missed a backup; see `fleetd info`.
+
+      - alert: FleetdMachineCloned
+        expr: fleetd_node_cloned{job="fleetd"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: Two running machines have the key of {{ $labels.node }}; see `fleetd status {{ $labels.node }}`.

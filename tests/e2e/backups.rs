@@ -33,7 +33,8 @@ pub fn lived_in(site: Site) -> Site {
 pub fn essence(fleet: &TestFleet) -> Value {
     let (info, job) = (fleet.json(&["info"]), fleet.json(&["jobs", "list"])[0]["id"].take());
     let keys = ["key", "https_key", "age_recipient", "ssh_key", "fleet_id"].map(|name| info[name].clone());
-    let lists = [&["history"][..], &["token", "list"], &["jobs", "show", job.as_str().unwrap()], &["audit", "remembered"]];
+    let lists =
+        [&["history"][..], &["token", "list"], &["jobs", "show", job.as_str().unwrap()], &["audit", "remembered"]];
     json!([keys, lists.map(|command| fleet.json(command)), fleet.keys(&["-F", "--out=json"]).json()])
 }
 
@@ -87,6 +88,11 @@ fn agents_follow_a_server_that_is_restored_at_another_address() {
     site.fleet.address = new;
     site.fleet.start_server();
     is_whole(&site, &before);
+
+    // To a revision that knows only the old address.
+    site.fleet.ok(&["rollback", "-y", "2"]);
+    site.fleet.crash_server();
+    site.fleet.wait_for_ping("*");
 }
 
 #[test]

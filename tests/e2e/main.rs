@@ -3,6 +3,8 @@
 
 mod access;
 mod backups;
+#[path = "../bench/mod.rs"]
+mod bench;
 mod boot;
 mod command_line;
 mod consul;

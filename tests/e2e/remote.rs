@@ -64,7 +64,9 @@ fn an_operator_cannot_send_a_sites_credential_elsewhere() {
 
     fleet.edit("fleet.yaml", &site.proxmox.url(), "https://127.0.0.1:9");
     for command in [&["plan"][..], &["publish"], &["doctor"], &["call", "host", "state.apply"]] {
-        remotely(fleet, command).exits(2).says("redirects the site pve, and that takes an admin");
+        remotely(fleet, command)
+            .exits(2)
+            .says("the site pve, or changes its address or credential, and that takes an admin");
     }
     fleet.write("fleet.yaml", &file);
     fleet.write("pillar/top.sls", "base: {'*': [stolen]}");
@@ -75,6 +77,14 @@ fn an_operator_cannot_send_a_sites_credential_elsewhere() {
     fleet.write("pillar/stolen.sls", "stolen: {{ secret('copy') }}");
     remotely(fleet, &["call", "host", "pillar.items"]).exits(2).says("`copy` would give away a site's credential");
     remotely(fleet, &["secret", "show", "pve-token"]).exits(1).says("this takes admin");
+    let guess = format!("{:.20}…", proxmox_stand_in::TOKEN);
+    remotely(fleet, &["run", "host", "--", "echo", &guess]).exits(0).says(&guess);
+    fleet.write("secrets.yaml", &secrets);
+    fleet.set_secret("pve-token", "junk");
+    remotely(fleet, &["publish"]).exits(2).says("takes an admin");
+
+    log_in(fleet, "bob", "viewer");
+    remotely(fleet, &["status", "J@password:^h"]).exits(2).says("searching the pillar takes an operator");
 }
 
 #[test]

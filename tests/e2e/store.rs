@@ -128,6 +128,8 @@ fn a_shelf_keeps_the_first_record_and_pages_backwards(new: &dyn Fn() -> Place) {
         }
         assert!(!shelf.add(&"1", &"d".into(), &note("second")).await.unwrap());
         assert_eq!(shelf.page(&"1", None, 1).await.unwrap(), [("d".into(), note("first"))]);
+        assert_eq!(shelf.get(&"1", &"c".into()).await.unwrap(), Some(note("first")));
+        assert_eq!(shelf.get(&"1", &"cc".into()).await.unwrap(), None);
         assert_eq!(keys(shelf.page(&"1", Some(&"d".into()), 2).await.unwrap()), "cb");
         shelf.clear(&"1", Some(&"c".into())).await.unwrap();
         assert_eq!(keys(shelf.list(&"1").await.unwrap()), "dc");

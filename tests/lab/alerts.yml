@@ -28,6 +28,11 @@ tests:
       - {series: 'fleetd_vms{job="fleetd", site="pve", state="failed"}', values: 2x70}
       - {series: 'fleetd_vms{job="fleetd", site="pve", state="running"}', values: 9x70}
       - {series: 'fleetd_store_write_failures_total{job="fleetd"}', values: 0x60 1x10}
+      - {series: 'fleetd_store_up{job="fleetd"}', values: 1x60 0x10}
+      - {series: 'fleetd_backup_timestamp_seconds{job="fleetd"}', values: 0x70}
+      - {series: 'fleetd_backup_interval_seconds{job="fleetd"}', values: 1200x70}
+      - {series: 'fleetd_node_cloned{job="fleetd", node="twin"}', values: 1x70}
+      - {series: 'fleetd_node_cloned{job="forged", node="fine"}', values: 1x70}
     alert_rule_test:
       - {eval_time: 65m, alertname: FleetdServerDown}
       - eval_time: 75m
@@ -77,3 +82,20 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: fleetd}
             exp_annotations: {summary: The fleetd server cannot write to its store; check its disk.}
+      - {eval_time: 55m, alertname: FleetdStoreDown}
+      - eval_time: 65m
+        alertname: FleetdStoreDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: fleetd}
+            exp_annotations: {summary: "The fleetd server cannot reach or write its store, so nothing can be changed."}
+      - {eval_time: 45m, alertname: FleetdBackupOverdue}
+      - eval_time: 65m
+        alertname: FleetdBackupOverdue
+        exp_alerts:
+          - exp_labels: {severity: warning, job: fleetd}
+            exp_annotations: {summary: The fleetd server has missed a backup; see `fleetd info`.}
+      - eval_time: 65m
+        alertname: FleetdMachineCloned
+        exp_alerts:
+          - exp_labels: {severity: warning, job: fleetd, node: twin}
+            exp_annotations: {summary: Two running machines have the key of twin; see `fleetd status twin`.}

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Error, Result, bail};
+use fleetd_shared::address::HostPort;
 use fleetd_shared::limits;
 use fleetd_shared::wire::{self, Bearings, Hello, Json, MISSED_HEARTBEATS, Notice, Report};
 use quinn::{Connection, RecvStream, SendStream};
@@ -24,6 +25,7 @@ struct Standing {
 pub(super) struct Control<'a> {
     connection: &'a Connection,
     link: &'a Link,
+    dialled: &'a HostPort,
     /// Set until the server has been told.
     was_displaced: &'a AtomicBool,
     standing: watch::Sender<Option<Standing>>,
@@ -31,8 +33,20 @@ pub(super) struct Control<'a> {
 }
 
 impl<'a> Control<'a> {
-    pub fn new(connection: &'a Connection, link: &'a Link, was_displaced: &'a AtomicBool) -> Self {
-        Self { connection, link, was_displaced, standing: watch::Sender::new(None), has_new_pin: Notify::new() }
+    pub fn new(
+        connection: &'a Connection,
+        link: &'a Link,
+        dialled: &'a HostPort,
+        was_displaced: &'a AtomicBool,
+    ) -> Self {
+        Self {
+            connection,
+            link,
+            dialled,
+            was_displaced,
+            standing: watch::Sender::new(None),
+            has_new_pin: Notify::new(),
+        }
     }
 
     /// The pace that the server set, if it answered the greeting.
@@ -84,8 +98,8 @@ impl<'a> Control<'a> {
     }
 
     async fn learn(&self, bearings: Bearings) -> Result<()> {
-        let (credentials, key) = (self.link.credentials.clone(), bearings.key);
-        match spawn_blocking(move || credentials.learn(bearings)).await? {
+        let (credentials, key, dialled) = (self.link.credentials.clone(), bearings.key, self.dialled.clone());
+        match spawn_blocking(move || credentials.learn(bearings, dialled)).await? {
             Ok(true) => {
                 log::info!("the server's key is now {key}");
                 self.has_new_pin.notify_one();

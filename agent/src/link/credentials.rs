@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
+use fleetd_shared::address::HostPort;
 use fleetd_shared::fs;
 use fleetd_shared::identity::{Fingerprint, Identity};
 use fleetd_shared::sync::lock;
@@ -77,7 +78,10 @@ impl Credentials {
     }
 
     /// Returns whether the key to pin is new. It may block.
-    pub(super) fn learn(&self, learned: Bearings) -> Result<bool> {
+    ///
+    /// `dialled` is kept whatever the server says, so that a rollback or a slip in fleet.yaml strands nobody.
+    pub(super) fn learn(&self, mut learned: Bearings, dialled: HostPort) -> Result<bool> {
+        learned.servers.extend(Some(dialled).filter(|dialled| !learned.servers.contains(dialled)));
         let old = lock(&self.known).clone();
         let new = Known { learned, ..old.clone() };
         if new.bearings() != old.bearings() {
@@ -115,9 +119,11 @@ mod tests {
     fn what_was_learned_holds_until_another_key_is_configured() {
         let folder = tempfile::tempdir().unwrap();
         let started_with = |key, servers| Credentials::load(folder.path(), bearings(key, servers)).unwrap();
-        assert!(started_with(1, "old").learn(bearings(2, "new old")).unwrap());
+        assert!(started_with(1, "old").learn(bearings(2, "new old"), "old".parse().unwrap()).unwrap());
         assert_eq!(started_with(1, "old").bearings(), bearings(2, "old new"));
         assert_eq!(started_with(2, "other").bearings(), bearings(2, "other new old"));
         assert_eq!(started_with(3, "other").bearings(), bearings(3, "other"));
+        started_with(1, "old").learn(bearings(2, "old"), "new".parse().unwrap()).unwrap();
+        assert_eq!(started_with(1, "old").bearings(), bearings(2, "old new"), "the address that works is kept");
     }
 }

@@ -64,7 +64,7 @@ impl Link {
             };
             let complaint = match dialled {
                 Ok(Dialled { endpoint, connection, hello }) => {
-                    let control = Control::new(&connection, &self, &was_displaced);
+                    let control = Control::new(&connection, &self, server, &was_displaced);
                     let error = tokio::select! {
                         biased;
                         () = self.credentials.rekeyed.notified() => {

@@ -17,7 +17,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::api::{Drift, Liveness, RunSummary};
+use crate::api::{Drift, Liveness, Role, RunSummary};
 use crate::catalog::address;
 use crate::error::{Error, Result};
 use crate::revision::Revision;
@@ -166,6 +166,17 @@ impl Server {
             .or_else(|| self.revisions.for_fleet())
             .map(|revision| revision.fleet.settings.nodegroups.clone());
         Target::parse(text, &nodegroups.unwrap_or_default()).map_err(Error::Invalid)
+    }
+
+    /// A pillar is matched unmasked, so a viewer could guess at its secrets a character at a time.
+    pub fn parse_search(&self, text: &str, role: Role) -> Result<Target> {
+        let target = self.parse_target(text, None)?;
+        if role < Role::Operator && target.grains().contains(&"*") {
+            return Err(Error::Forbidden(
+                "searching the pillar takes an operator; search by name, tag or grain".into(),
+            ));
+        }
+        Ok(target)
     }
 
     /// The ids that match. Declared grains and tags come from `working_copy`, or else from each machine's revision.

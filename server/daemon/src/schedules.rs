@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{CallEvent, CallRequest, Caller, Role, ScheduleInfo, ScheduleRun};
 use crate::error::Result;
+use crate::http::to_the_end;
 use crate::jobs;
 use crate::server::Server;
 
@@ -92,7 +93,7 @@ async fn start(server: &Arc<Server>, name: &str, schedule: &Schedule) -> Schedul
         ..CallRequest::new(&schedule.target, schedule.call.clone())
     };
     let caller = Caller { name: format!("schedule {name}"), role: Role::Operator, via: "schedule".into() };
-    match jobs::call(server.clone(), request, caller).await {
+    match to_the_end(jobs::call(server.clone(), request, caller)).await {
         Ok(mut events) => {
             let job = if let Some(CallEvent::Started { job, .. }) = events.recv().await { job } else { None };
             ScheduleRun { time, job, error: None }

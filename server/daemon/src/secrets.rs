@@ -126,6 +126,8 @@ pub struct Vault {
     credentials: BTreeSet<String>,
     /// Longest first.
     masked: Vec<String>,
+    /// Those of them that are masked only whole. An operator could otherwise find each next character by echoing guesses.
+    guarded: BTreeSet<String>,
 }
 
 impl Vault {
@@ -136,19 +138,15 @@ impl Vault {
         };
         let secrets: BTreeMap<_, _> =
             file.sealed.iter().map(|(name, sealed)| (name.clone(), open(name, sealed))).collect();
-        // A secret may show up one line at a time, as in a diff, or escaped, as in JSON.
-        let lines = secrets
-            .values()
-            .flatten()
-            .filter(|_| key.is_some())
-            .flat_map(|secret| secret.expose().lines())
-            .map(str::trim);
-        let forms = lines.flat_map(|line| [line.into(), Value::from(line).to_string().trim_matches('"').into()]);
-        let mut masked: Vec<String> = forms.filter(|form: &String| form.len() >= SHORTEST_MASKED).collect();
-        masked.extend(secrets.values().flatten().filter(|_| key.is_some()).flat_map(in_base64));
+        let opened = || {
+            secrets.iter().filter(|_| key.is_some()).filter_map(|(name, secret)| Some((name, secret.as_ref().ok()?)))
+        };
+        let mut masked: Vec<String> = opened().flat_map(|(_, secret)| forms(secret)).collect();
         masked.sort_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
         masked.dedup();
-        Self { secrets, credentials, masked }
+        let guarded =
+            opened().filter(|(name, _)| credentials.contains(*name)).flat_map(|(_, secret)| forms(secret)).collect();
+        Self { secrets, credentials, masked, guarded }
     }
 
     /// For the server's own use.
@@ -195,7 +193,7 @@ impl Vault {
                 *text = text.replace(secret, MASK);
             }
             // Messages shorten long text, which may leave the start of a secret.
-            if text.contains('…') {
+            if text.contains('…') && !self.guarded.contains(secret) {
                 let starts = (SHORTEST_MASKED..secret.len().min(1000)).rev().filter_map(|length| secret.get(..length));
                 if let Some(start) = starts.map(|start| format!("{start}…")).find(|start| text.contains(start)) {
                     *text = text.replace(&start, MASK);
@@ -235,6 +233,13 @@ impl Vault {
     pub fn mask_diagnostics(&self, diagnostics: &mut [Diagnostic]) {
         diagnostics.iter_mut().flat_map(Diagnostic::texts_mut).for_each(|text| self.mask(text));
     }
+}
+
+/// A secret may show up one line at a time, as in a diff, or escaped, as in JSON.
+fn forms(secret: &Secret) -> impl Iterator<Item = String> {
+    let lines = secret.expose().lines().map(str::trim);
+    let forms = lines.flat_map(|line| [line.into(), Value::from(line).to_string().trim_matches('"').into()]);
+    forms.filter(|form: &String| form.len() >= SHORTEST_MASKED).chain(in_base64(secret))
 }
 
 /// What a secret looks like inside base64, at each of its three alignments, without the digits that it shares with its

@@ -11,18 +11,18 @@ use fleetd_shared::text::abridge;
 use fleetd_shared::units::show_duration;
 use jiff::Timestamp;
 
-use crate::api::{KeyState, MachineStatus, Stage, Status};
+use crate::api::{KeyState, MachineStatus, Role, Stage, Status};
 use crate::catalog;
 use crate::error::{Error, Result};
 use crate::server::Server;
 use crate::vms::{Progress, VmRecord};
 
-pub(crate) fn status(server: &Server, target: Option<&str>) -> Result<Status> {
+pub(crate) fn status(server: &Server, target: Option<&str>, role: Role) -> Result<Status> {
     let version = *server.changes.borrow();
     let ids = ids(server);
     let ids = match target {
         None => ids.into_iter().collect(),
-        Some(target) => match server.select(ids, &server.parse_target(target, None)?, None) {
+        Some(target) => match server.select(ids, &server.parse_search(target, role)?, None) {
             ids if ids.is_empty() => {
                 return Err(Error::Invalid(format!("no machine matches `{target}`; see `fleetd status`")));
             }

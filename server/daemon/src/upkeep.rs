@@ -72,9 +72,10 @@ pub(crate) fn complain(what: &str, outcome: Result<()>) {
 pub(crate) fn start(server: &Arc<Server>, tasks: &mut JoinSet<()>) {
     if server.store.is_shared() {
         tasks.spawn(follow(server));
-        tasks.spawn(follow_revisions(server));
         tasks.spawn(jobs::serve_errands(server.clone()));
     }
+    tasks.spawn(follow_revisions(server));
+    tasks.spawn(adopt(server.clone()));
     tasks.spawn(presence::keep_up(server.clone()));
     tasks.spawn(jobs::keep_records(server.clone()));
     tasks.spawn(backup::keep_schedule(server.clone()));
@@ -107,6 +108,7 @@ fn follow_revisions(server: &Arc<Server>) -> impl Future<Output = ()> + use<> {
     async move {
         loop {
             match server.take_up_revisions().await {
+                Ok(()) if server.revisions.loaded().is_partial => sleep(10 * TICK).await,
                 Ok(()) => drop(placements.take().await),
                 failed => {
                     complain("load the fleet's revision", failed);
@@ -126,6 +128,14 @@ async fn tidy(server: Arc<Server>) {
     }
 }
 
+async fn adopt(server: Arc<Server>) {
+    let mut suspects = HashSet::new();
+    loop {
+        complain("take over unfinished jobs", jobs::adopt_orphans(&server, &mut suspects).await);
+        sleep(TICK).await;
+    }
+}
+
 async fn lead(server: Arc<Server>) {
     loop {
         server.cluster.elected().await;
@@ -133,9 +143,7 @@ async fn lead(server: Arc<Server>) {
             log::info!("this server now leads");
         }
         let by_the_clock = async {
-            let mut suspects = HashSet::new();
             loop {
-                complain("take over a dead server's jobs", jobs::adopt_orphans(&server, &mut suspects).await);
                 complain("start scheduled jobs", schedules::start_due(&server).await);
                 sleep(TICK).await;
             }

@@ -33,6 +33,12 @@ impl<R: Record> Shelf<R> {
         self.store.scribe.ask(Task::Write(change, Condition::Absent, None)).await
     }
 
+    pub async fn get(&self, group: &impl Display, key: &R::Key) -> Result<Option<R>> {
+        // No key has a space, so nothing sorts between the two.
+        let mut found = self.read(Range { before: Some(format!("{key} ")), limit: 1, ..Self::range(group) }).await?;
+        Ok(found.pop().filter(|(found, _)| found == key).map(|(_, record)| record))
+    }
+
     pub async fn list(&self, group: &impl Display) -> Result<Vec<(R::Key, R)>> {
         self.read(Self::range(group)).await
     }

@@ -18,11 +18,16 @@ pub fn get(address: SocketAddr, path: &str, authorization: &str) -> Answer {
 }
 
 pub fn request(address: SocketAddr, method_and_path: &str, authorization: &str) -> Answer {
+    send(address, method_and_path, authorization, "")
+}
+
+pub fn send(address: SocketAddr, method_and_path: &str, authorization: &str, body: &str) -> Answer {
     let Ok(mut stream) = TcpStream::connect(address) else { return Answer::default() };
     stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     let authorization =
         if authorization.is_empty() { String::new() } else { format!("Authorization: {authorization}\r\n") };
-    stream.write_all(format!("{method_and_path} HTTP/1.0\r\n{authorization}\r\n").as_bytes()).unwrap();
+    let head = format!("{method_and_path} HTTP/1.0\r\n{authorization}Content-Length: {}\r\n\r\n", body.len());
+    stream.write_all((head + body).as_bytes()).unwrap();
     let mut text = String::new();
     stream.read_to_string(&mut text).unwrap();
     let (head, body) = text.split_once("\r\n\r\n").unwrap();

@@ -2,6 +2,7 @@
 
 pub mod http;
 pub mod https;
+pub mod measure;
 pub mod relay;
 pub mod site;
 pub mod swarm;
@@ -291,6 +292,10 @@ impl TestFleet {
 
     pub fn path(&self, path: &str) -> PathBuf {
         self.folder.path().join(path)
+    }
+
+    pub fn server_id(&self) -> u32 {
+        self.server.as_ref().unwrap().child.id()
     }
 
     /// A path, as an argument.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use fleetd_agent::link::{Credentials, Link};
 use fleetd_agent::{LocalMachine, Machine, Turn};
 use fleetd_daemon::api::Joining;
 use fleetd_shared::service::{Service, ServiceReport};
-use fleetd_shared::state::{Call, Returned, StateRun};
+use fleetd_shared::state::{Call, Returned, State, StateResult, StateRun};
 use fleetd_shared::wire::Bearings;
 use fleetd_shared::{JsonMap, tls};
 use futures_util::{StreamExt, stream};
@@ -42,7 +43,8 @@ impl Machine for Idle {
     }
 
     fn grains(&self) -> JsonMap {
-        self.1.grains.clone()
+        let own = ["id", "host", "nodename", "fqdn", "machine_id"].map(|name| (name.into(), self.0.as_str().into()));
+        self.1.grains.clone().into_iter().chain(own).collect()
     }
 
     fn services(&self) -> watch::Receiver<ServiceReport> {
@@ -65,12 +67,44 @@ impl Machine for Idle {
         Ok(Turn::default())
     }
 
-    fn run(&self, _: &Turn, _: &StateRun, _: &mut dyn Session) {}
+    fn run(&self, _: &Turn, run: &StateRun, session: &mut dyn Session) {
+        for (number, State { id, sls, function, name, fault, .. }) in run.states.iter().cloned().enumerate() {
+            let (result, comment) = (Some(fault.is_none()), format!("{name} is in the correct state"));
+            let (changes, warnings, start_time) = (JsonMap::new(), Vec::new(), "12:00:00.000000".into());
+            session.report(StateResult {
+                name,
+                result,
+                comment,
+                changes,
+                warnings,
+                id,
+                sls,
+                function,
+                number,
+                start_time,
+                duration: 0.025,
+            });
+        }
+    }
 }
 
 impl Swarm {
+    /// A command or a state run holds a thread while it lasts.
+    pub fn runtime(threads: usize) -> tokio::runtime::Runtime {
+        tokio::runtime::Builder::new_multi_thread().max_blocking_threads(threads).enable_all().build().unwrap()
+    }
+
     /// Invites machines named like `vm-00000`. Each starts with another of the servers.
     pub async fn invite(fleet: &TestFleet, count: usize, servers: &[SocketAddr]) -> (Arc<Self>, Vec<Link>) {
+        Self::invite_these(fleet, 0..count, servers).await
+    }
+
+    pub async fn invite_these(
+        fleet: &TestFleet,
+        numbers: Range<usize>,
+        servers: &[SocketAddr],
+    ) -> (Arc<Self>, Vec<Link>) {
+        let count = numbers.len();
         let host = Host { scratch_root: None, config_dir: fleet.path("none"), data_dir: fleet.path("none") };
         let node = Service {
             name: "node".into(),
@@ -96,7 +130,7 @@ impl Swarm {
             let request = api.post("http://fleetd/v1/join").json(&json!({"id": format!("vm-{number:05}")}));
             async { request.send().await.unwrap().json::<Joining>().await.unwrap() }
         };
-        let invitations: Vec<Joining> = stream::iter(0..count).map(invite).buffered(64).collect().await;
+        let invitations: Vec<Joining> = stream::iter(numbers).map(invite).buffered(64).collect().await;
         let sockets: Vec<_> = (0..count.div_ceil(LINKS_PER_SOCKET))
             .map(|_| quinn::Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap())
             .collect();

@@ -42,10 +42,7 @@ fn ended_well(fleet: &TestFleet, swarm: &Swarm, job: &str, command: &str) {
 #[test]
 #[ignore = "needs root and the lab: run tests/lab/run"]
 fn with_300_agents_the_leader_dies_amid_jobs_and_a_creation_and_then_the_database_does() {
-    let (mut postgres, runtime) = (
-        Postgres::new(),
-        tokio::runtime::Builder::new_multi_thread().max_blocking_threads(4 * AGENTS).enable_all().build().unwrap(),
-    );
+    let (mut postgres, runtime) = (Postgres::new(), Swarm::runtime(4 * AGENTS));
     let [first, second, mut third] = three_servers(&postgres);
     let (addresses, mut site) = ([first.address, second.address, third.address], Site::of(first));
     site.fleet.edit(

@@ -86,7 +86,7 @@ fn an_operator_applies_accepts_a_key_and_watches_a_job_in_chromium() {
 
     watch_jobs(&site, &browser);
     tour(&site, &browser);
-    assert_eq!(browser.complaints(), [json!(0); 0]);
+    assert_eq!(json!(browser.complaints()), json!([]));
 }
 
 fn watch_jobs(site: &Site, browser: &Browser) {
@@ -181,12 +181,18 @@ fn markup_from_a_machine_stays_text_in_the_console_and_in_the_terminal() {
     let service = json!({"service": {"name": "app", "port": 1, "tags": [MARKUP], "check": {"args": ["cat", agent.path("file")], "interval": "1s"}}});
     write(&agent.path("file"), format!("{hostile}\n"));
     write(&agent.path("etc/fleetd/services.d/app.json"), service.to_string());
-    fleet.ok(&["call", "a", "grains.setvals", &json!({"role": hostile, MARKUP: 1}).to_string().replace('\u{9b}', "\\u009b")]);
+    fleet.ok(&[
+        "call",
+        "a",
+        "grains.setvals",
+        &json!({"role": hostile, MARKUP: 1}).to_string().replace('\u{9b}', "\\u009b"),
+    ]);
     wait_for(
         "the check has run",
         || fleet.ok(&["catalog", "checks", "--out=json"]).stdout,
         |checks| checks.contains("planted"),
     );
+    fleet.ok(&["call", "a", "grains.get", MARKUP]);
     let job = fleet.ok(&["run", "--async", "a", "--", "sh", "-c", "cat file", MARKUP]).stdout;
 
     let browser = sign_in(&fleet, "/machines/a");
@@ -213,7 +219,7 @@ fn markup_from_a_machine_stays_text_in_the_console_and_in_the_terminal() {
     browser.go(&format!("{}/plan", fleet.url()));
     browser.click("[action='/plan'] button");
     is_text(1);
-    assert_eq!(browser.complaints(), [json!(0); 0]);
+    assert_eq!(json!(browser.complaints()), json!([]));
 
     for command in [
         &["call", "a", "grains.items"][..],

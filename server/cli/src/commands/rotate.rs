@@ -58,6 +58,8 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
         true => format!("Only {current} works now."),
         false => format!("The key is now {current}, and the former one still works."),
     });
-    progress(if finish { "Make a backup now: an earlier one may lack this key." } else { next_steps });
+    if !finish {
+        progress(&format!("Make a backup now: an earlier one lacks this key.\n{next_steps}"));
+    }
     Ok(())
 }

@@ -1,12 +1,4 @@
-//! A backup is a gzipped tar file, which may be wrapped in age. Its entries come in this order:
-//!
-//! | Entry | Content |
-//! |---|---|
-//! | `backup.json` | A [`Header`] |
-//! | `records/TABLE/KEY` | A record, as any store has it. The table `keyring` has the private keys |
-//! | `known_hosts` | The SSH host keys that the server has seen |
-//! | `files/SHA256` | A file of a revision |
-//! | `end` | Nothing. Without it, the backup was cut short |
+//! The archive itself, as docs/backups.md describes it.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};

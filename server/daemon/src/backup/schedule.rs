@@ -1,19 +1,20 @@
 //! Backups by the clock. The folder itself says when the last one was made, so a restart shifts nothing.
 
+use std::io::Seek;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use fleetd_shared::fs;
 use fleetd_shared::sync::lock;
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use tokio::task::block_in_place;
-use tokio::time::sleep;
+use tokio::time::timeout;
 
-use super::{AgeRecipient, Lock, make, save};
+use super::{AgeRecipient, Lock, inspect, make, save};
 use crate::api::BackupInfo;
 use crate::server::Server;
 
@@ -38,9 +39,10 @@ pub(crate) async fn keep_schedule(server: Arc<Server>) {
         let age = last.and_then(|last| Duration::try_from(Timestamp::now().duration_since(last)).ok());
         age.map_or(Duration::ZERO, |age| schedule.interval.saturating_sub(age))
     };
+    let (keys, mut has_new_key) = (server.keyring.watch(), false);
     loop {
         let mut error = None;
-        if until_due(newest()).is_zero()
+        if (has_new_key || until_due(newest()).is_zero())
             && let Err(failure) = back_up(&server, schedule, &prefix).await
         {
             log::error!("the scheduled backup failed: {failure:#}");
@@ -49,14 +51,18 @@ pub(crate) async fn keep_schedule(server: Arc<Server>) {
         let wait = if error.is_some() { schedule.interval } else { until_due(newest()) };
         let directory = schedule.directory.display().to_string();
         *lock(&server.last_backup) = Some(BackupInfo { directory, last: newest(), error });
-        sleep(wait.clamp(Duration::from_secs(1), LONGEST_WAIT)).await;
+        // Agents pin a new key at once, so no earlier backup would get them back.
+        has_new_key = timeout(wait.clamp(Duration::from_secs(1), LONGEST_WAIT), keys.take()).await.is_ok();
     }
 }
 
 async fn back_up(server: &Server, Schedule { directory, keep, recipients, .. }: &Schedule, prefix: &str) -> Result<()> {
     fs::create_private_dir(directory)?;
-    let (plain, ending) = (make(server).await?, if recipients.is_empty() { "" } else { ".age" });
+    let (mut plain, ending) = (make(server).await?, if recipients.is_empty() { "" } else { ".age" });
     let path = directory.join(format!("{prefix}{}.tar.gz{ending}", Timestamp::now().strftime(TIME_FORMAT)));
+    // One that cannot be restored must not push out those that can.
+    block_in_place(|| inspect(&plain)).context("a file in the data folder may be damaged")?;
+    plain.rewind()?;
     block_in_place(|| save(plain, &path, &Lock::Recipients(recipients.clone())))?;
     log::info!("backed up to {}", path.display());
     for (_, old) in made(directory, prefix)?.iter().rev().skip(*keep) {

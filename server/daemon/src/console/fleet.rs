@@ -11,7 +11,7 @@ use maud::{Markup, html};
 use super::frame::{Section, Visit};
 use super::parts::{self, Search, Tone, address, empty, foreign, machine_link, or_dash, table, time};
 use crate::api::words::word;
-use crate::api::{Drift, Liveness, MachineStatus, Member, RunSummary, Stage};
+use crate::api::{Drift, Liveness, MachineStatus, Member, Role, RunSummary, Stage};
 use crate::catalog::View;
 use crate::error::Result;
 use crate::server::Server;
@@ -58,7 +58,7 @@ impl Seen {
         if let Some(seen) = last.as_ref().filter(is_good) {
             return Ok(seen.clone());
         }
-        let machines = Arc::new(tokio::task::block_in_place(|| status::status(server, None))?.machines);
+        let machines = Arc::new(tokio::task::block_in_place(|| status::status(server, None, Role::Viewer))?.machines);
         let members = View::now(server).await.members;
         Ok(last.insert(Self { machines, members, version, made: Instant::now(), cost: started.elapsed() }).clone())
     }
@@ -79,12 +79,12 @@ impl Seen {
     }
 
     /// What looks like a target is one. Anything else is words to look for.
-    fn search(&self, server: &Server, search: &Search) -> Result<Vec<&MachineStatus>> {
+    fn search(&self, server: &Server, search: &Search, role: Role) -> Result<Vec<&MachineStatus>> {
         if !search.q.contains('@') && !is_glob(&search.q) {
             let matches = search.matcher();
             return Ok(self.machines.iter().filter(|machine| matches(&|| self.words(machine))).collect());
         }
-        let target = server.parse_target(&search.q, None)?;
+        let target = server.parse_search(&search.q, role)?;
         let ids = server.select(self.machines.iter().map(|machine| machine.id.clone()), &target, None);
         Ok(self.machines.iter().filter(|machine| ids.binary_search(&machine.id).is_ok()).collect())
     }
@@ -92,11 +92,7 @@ impl Seen {
 
 pub(super) async fn show(visit: Visit, Query(search): Query<Search>) -> Result<Response> {
     let (server, seen) = (&visit.server, Seen::now(&visit.server).await?);
-    // A pillar is compiled to be matched, and may hold secrets that a search could guess at.
-    let found = match search.q.contains("I@") || search.q.contains("J@") {
-        true => Err(crate::error::Error::Invalid("the console does not search the pillar; use `fleetd status`".into())),
-        false => seen.search(server, &search),
-    };
+    let found = seen.search(server, &search, visit.visitor.caller.role);
     let (found, mistake) = found.map_or_else(|error| (Vec::new(), Some(error)), |found| (found, None));
     let test = TILES.iter().find(|(name, ..)| *name == search.show).unwrap_or(&TILES[0]).3;
     let listed: Vec<&MachineStatus> = found.iter().copied().filter(|machine| test(machine)).collect();

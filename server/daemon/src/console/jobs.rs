@@ -117,10 +117,11 @@ impl Wanted {
         })
     }
 
-    fn page(&self, visit: &Visit, beneath: Markup) -> Response {
+    fn page(&self, visit: &Visit, refused: Option<Error>, beneath: Markup) -> Response {
         let body = html! {
             header { div { h1 { "Run a job" } p { "It runs as root, and at most once on each machine" } } }
             form.card.stack method="post" action="/run" {
+                @if let Some(error) = refused { (refusal(error)) }
                 (visit.csrf())
                 label {
                     "Target"
@@ -147,14 +148,14 @@ impl Wanted {
 
 pub(super) async fn form(visit: Visit, Query(wanted): Query<Wanted>) -> Response {
     // A link must not be able to put a command in front of someone, ready to run.
-    Wanted { target: wanted.target, ..Wanted::default() }.page(&visit, html! {})
+    Wanted { target: wanted.target, ..Wanted::default() }.page(&visit, None, html! {})
 }
 
 pub(super) async fn start(visit: Visit, Form(wanted): Form<Wanted>) -> Response {
     let (server, caller, request) = (visit.server.clone(), visit.caller(), wanted.request().map_err(Error::Invalid));
     let mut events = match to_the_end(async { jobs::call(server, request?, caller).await }).await {
         Ok(events) => events,
-        Err(error) => return (StatusCode::BAD_REQUEST, wanted.page(&visit, refusal(error))).into_response(),
+        Err(error) => return (StatusCode::BAD_REQUEST, wanted.page(&visit, Some(error), html! {})).into_response(),
     };
     let (mut answers, mut count) = (BTreeMap::new(), 0);
     while let Some(event) = events.recv().await {
@@ -175,7 +176,7 @@ pub(super) async fn start(visit: Visit, Form(wanted): Form<Wanted>) -> Response 
         h2 { (counted(count, "answer")) @if count > answers.len() { ", of which these are the first " (answers.len()) } }
         @for ((_, id), answer) in &answers { (outcome::outcome(id, answer)) }
     };
-    wanted.page(&visit, answers)
+    wanted.page(&visit, None, answers)
 }
 
 pub(super) async fn show(visit: Visit, Path(id): Path<JobId>, Query(search): Query<Search>) -> Result<Response> {

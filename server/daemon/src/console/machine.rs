@@ -4,7 +4,9 @@ use axum::extract::Path;
 use axum::response::Response;
 use fleetd_shared::check::is_reserved;
 use fleetd_shared::names::NodeId;
+use fleetd_shared::state::scalar_text;
 use maud::{Markup, html};
+use serde_json::Value;
 
 use super::fleet::{agent, drift};
 use super::frame::{Section, Visit};
@@ -65,7 +67,7 @@ pub(super) async fn show(visit: Visit, Path(id): Path<NodeId>) -> Result<Respons
                     dl {
                         dt { "Link" } dd { (or_dash(machine.agent.map(agent))) }
                         dt { "Version" } dd { (or_dash(member.as_ref().map(|member| foreign(&member.version)))) }
-                        dt { "Key" } dd { (or_dash(key.as_ref().map(|key| html! { (word(&key.state)) small.mono { (key.fingerprint) } }))) }
+                        dt { "Key" } dd { (or_dash(key.as_ref().map(|key| html! { (word(&key.state)) @if key.state == KeyState::Accepted { small.mono { (key.fingerprint) } } }))) }
                         dt { "First seen" } dd { (or_dash(key.as_ref().map(|key| time(key.first_seen)))) }
                     }
                 }
@@ -84,10 +86,16 @@ pub(super) async fn show(visit: Visit, Path(id): Path<NodeId>) -> Result<Respons
             }
             @if let Some(member) = &member { (health(member)) }
             h2 { "Grains" }
-            dl.card.grains { @for (name, value) in &grains { dt { (foreign(name)) } dd { (foreign(&value_text(value))) } } }
+            dl.card.grains { @for (name, value) in &grains { dt { (foreign(name)) } dd { (foreign(&grain_text(value))) } } }
         }
     };
     Ok(visit.page(Section::FLEET, id.as_str(), body))
+}
+
+/// A long list, like the CPU's flags, would push all else off the screen with a line for each item.
+fn grain_text(value: &Value) -> String {
+    let items = value.as_array().and_then(|items| items.iter().map(scalar_text).collect::<Option<Vec<_>>>());
+    items.map_or_else(|| value_text(value), |items| items.join(", "))
 }
 
 fn health(member: &Member) -> Markup {

@@ -54,7 +54,7 @@ fn page(visit: &Visit, scope: &Scope, beneath: Markup) -> Response {
                 (empty("Nothing has been published yet", prose("Run `fleetd publish` in the fleet directory, and then plan here.")))
             }
             Some(RevisionInfo { number, author, time: published, .. }) => {
-                header { div { h1 { "Plan" } p { "What revision " (number) " would change, which " (author) " published " (time(published)) } } }
+                header { div { h1 { "Plan" } p { "Of revision " (number) ", published by " (author) " " (time(published)) } } }
                 form.card.row method="post" action="/plan" {
                     (visit.csrf())
                     label { "Target" input.mono name="target" value=(scope.target) placeholder="every machine" spellcheck="false"; }

@@ -32,7 +32,7 @@ pub(super) async fn schedules(visit: Visit) -> Response {
                 td.mono { (schedule.when) }
                 td.mono { (foreign(&schedule.target)) }
                 td { (or_dash(schedule.next.map(time))) }
-                td { (or_dash(schedule.last.as_ref().map(last))) }
+                td.wraps { (or_dash(schedule.last.as_ref().map(last))) }
             }
         }
     };

@@ -58,8 +58,9 @@ async fn open_secret(
     Json(Sealed { sealed }): Json<Sealed>,
 ) -> Answer<Secret> {
     let secret = server.keyring.keys().secrets.open(&sealed).map_err(Error::Invalid)?;
-    let published = server.revisions.newest_loaded();
-    let name = published.secrets.sealed.iter().find(|(_, known)| known.trim() == sealed.trim()).map(|(name, _)| name);
+    let published = server.revisions.loaded().newest();
+    let mut known = published.iter().flat_map(|revision| &revision.secrets.sealed);
+    let name = known.find(|(_, known)| known.trim() == sealed.trim()).map(|(name, _)| name);
     server
         .audit
         .record(&caller, Action::OpenSecret, name.map_or("a secret that is not published", |name| name), "")

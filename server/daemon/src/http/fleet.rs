@@ -85,10 +85,14 @@ struct StatusQuery {
     after: Option<u64>,
 }
 
-async fn machine_status(State(server): Shared, Query(query): Query<StatusQuery>) -> Answer<Status> {
+async fn machine_status(
+    State(server): Shared,
+    Extension(caller): By,
+    Query(query): Query<StatusQuery>,
+) -> Answer<Status> {
     let mut changes = server.changes.subscribe();
     let _ = tokio::time::timeout(LONG_POLL, changes.wait_for(|version| Some(*version) != query.after)).await;
-    status::status(&server, query.target.as_deref()).map(Json)
+    status::status(&server, query.target.as_deref(), caller.role).map(Json)
 }
 
 async fn change_keys(

@@ -150,12 +150,12 @@ impl Attempt {
     /// Masks the outcome and stores it, if need be once the store is back. Only then may the agent let go of it.
     pub async fn settle(self: &Arc<Self>, server: &Arc<Server>, mut outcome: Outcome) -> Outcome {
         self.revisions.iter().for_each(|revision| revision.mask(&mut outcome));
-        let mut unsaved = server.jobs.settle(&self.job, &self.id, &outcome).await.is_err().then(|| outcome.clone());
+        let mut unsaved = server.jobs.settle(&self.job, &self.id, &mut outcome).await.is_err().then(|| outcome.clone());
         let (server, job, id) = (server.clone(), self.job.clone(), self.id.clone());
         tokio::spawn(async move {
-            while let Some(outcome) = unsaved.take() {
+            while let Some(mut outcome) = unsaved.take() {
                 sleep(RETRY_PAUSE).await;
-                unsaved = server.jobs.settle(&job, &id, &outcome).await.err().map(|_| outcome);
+                unsaved = server.jobs.settle(&job, &id, &mut outcome).await.err().map(|_| outcome);
             }
             if let Some(reach) = server.reach(&id) {
                 delivery::release(&server, &reach, &id, job.id.clone()).await;

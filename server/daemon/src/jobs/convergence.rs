@@ -124,9 +124,16 @@ pub(super) async fn record(server: &Server, link: &Link, assigned: &Assigned, ou
         None => {}
     }
     let run = LastRun { boot: link.boot.clone(), order: assigned.order, summary, drift: None };
-    if let Err(error) =
-        server.runs.update(&link.id, |slot| server.is_accepted(&link.id).then(|| *slot = Some(run.clone()))).await
-    {
-        log::error!("cannot record the run of {}: {error}", link.id);
+    *link.unsaved_run.lock().await = Some(Box::new(run));
+    save_run(server, link).await;
+}
+
+/// If the store is down, the link tries again at each heartbeat.
+pub(crate) async fn save_run(server: &Server, link: &Link) {
+    let mut unsaved = link.unsaved_run.lock().await;
+    let Some(run) = unsaved.as_deref() else { return };
+    let save = |slot: &mut Option<LastRun>| server.is_accepted(&link.id).then(|| *slot = Some(run.clone()));
+    if Box::pin(server.runs.update(&link.id, save)).await.is_ok() {
+        *unsaved = None;
     }
 }

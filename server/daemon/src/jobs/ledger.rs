@@ -201,9 +201,17 @@ impl Ledger {
         Ok(Some(Inheritance { job, record: JobRecord { targets, ..record.clone() }, has_failed }))
     }
 
-    /// The first result for a machine stays, so two servers that both see to a job for a moment do no harm.
-    pub(super) async fn settle(&self, job: &OpenJob, machine: &NodeId, outcome: &Outcome) -> Result<(), StoreError> {
-        self.results.add(&job.id, machine, outcome).await?;
+    /// The first result for a machine stays and replaces `outcome`, so
+    /// two servers that both see to a job for a moment do no harm.
+    pub(super) async fn settle(
+        &self,
+        job: &OpenJob,
+        machine: &NodeId,
+        outcome: &mut Outcome,
+    ) -> Result<(), StoreError> {
+        if !self.results.add(&job.id, machine, outcome).await? {
+            self.results.get(&job.id, machine).await?.into_iter().for_each(|first| *outcome = first);
+        }
         match outcome.succeeded() {
             true => lock(&self.counts).succeeded += 1,
             false => lock(&self.counts).failed += 1,

@@ -24,7 +24,7 @@ use tokio::sync::mpsc;
 
 pub use self::arguments::parse_call;
 pub(crate) use self::arguments::shown_arguments;
-pub(crate) use self::convergence::converge;
+pub(crate) use self::convergence::{converge, save_run};
 pub(crate) use self::delivery::hang_up;
 pub(crate) use self::dispatch::{Job, Order, dispatch};
 pub(crate) use self::errands::{Errands, serve as serve_errands};

@@ -16,12 +16,14 @@ use crate::server::Server;
 /// Nobody expects a job to start on further machines long after its server died.
 const FRESH: Duration = Duration::from_secs(120);
 
+/// Only the leader takes another server's.
+///
 /// `suspects` is kept between calls. A server that has only just started is not yet known to be alive.
 pub(crate) async fn adopt(server: &Arc<Server>, suspects: &mut HashSet<JobId>) -> Result<()> {
     let cluster = &server.cluster;
     // A write whose answer was lost can leave this server with a job that it does not know of.
     let is_seen_to = |record: &JobRecord| match record.owner {
-        Some(owner) if owner != cluster.id => cluster.is_alive(owner),
+        Some(owner) if owner != cluster.id => cluster.is_alive(owner) || !cluster.leads(),
         _ => server.jobs.is_own(&record.info.id),
     };
     let earlier = std::mem::take(suspects);

@@ -10,6 +10,7 @@ use fleetd_shared::state::{Returned, StateResult, StateRun};
 use fleetd_shared::sync::lock;
 use fleetd_shared::wire::{Json, Reply, Request, WireError};
 use fleetd_sls::{Answers, Body, Compiled, Selection, Stop, Subject};
+use fleetd_store::StoreError;
 
 use super::attempt::{self, Attempt};
 use super::exchange::{self, Exchange, Halt, Results};
@@ -117,7 +118,9 @@ async fn execute(
                 attempt.iter().for_each(|attempt| attempt.pass_state(result));
             }
             Reply::Finished(services) => {
-                return Ok(links::take_services(server, link, &services).await?);
+                // The link gets the same report, and waits for the store with it.
+                let taken = links::take_services(server, link, &services).await;
+                return Ok(taken.or_else(|error| if error.is::<StoreError>() { Ok(()) } else { Err(error) })?);
             }
             _ => return Err(WireError::Unexpected.into()),
         }

@@ -23,6 +23,7 @@ pub(crate) use self::presence::Reach;
 pub(crate) use self::reports::{take_grains, take_services};
 use crate::api::KeyState;
 use crate::keys::Enrolment;
+use crate::machines::LastRun;
 use crate::server::Server;
 use crate::shares::Shares;
 
@@ -44,6 +45,7 @@ pub(crate) struct Link {
     /// The machine's one state run, and the places in the queue for it.
     pub run_turn: tokio::sync::Mutex<()>,
     pub run_queue: Semaphore,
+    pub unsaved_run: tokio::sync::Mutex<Option<Box<LastRun>>>,
     /// The sequence number of the last services that were stored.
     services_seen: tokio::sync::Mutex<u64>,
 }

@@ -84,6 +84,7 @@ async fn greet(server: Arc<Server>, incoming: Incoming) -> Result<(Session, Send
         converge: Notify::new(),
         run_turn: tokio::sync::Mutex::default(),
         run_queue: Semaphore::new(limits::QUEUED_RUNS),
+        unsaved_run: tokio::sync::Mutex::default(),
         services_seen: tokio::sync::Mutex::default(),
     });
     let heartbeat_ms = AtomicU32::new(server.links.heartbeat().as_millis() as u32);
@@ -178,6 +179,7 @@ impl Session {
                 }
             }
             unsaved.shrink_to_fit();
+            jobs::save_run(&self.server, &self.link).await;
         }
     }
 

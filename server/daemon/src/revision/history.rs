@@ -1,6 +1,7 @@
 //! The revisions that the server keeps, and the loaded forms of those in use.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -77,8 +78,11 @@ impl Revisions {
         self.loaded().for_fleet()
     }
 
-    pub fn newest_loaded(&self) -> Arc<Revision> {
-        self.loaded().newest().unwrap_or_else(|| self.empty.clone())
+    pub async fn open_newest(&self) -> Result<Arc<Revision>> {
+        match self.newest() {
+            Some(newest) => self.open(newest.snapshot).await,
+            None => Ok(self.empty.clone()),
+        }
     }
 
     /// The newest revision in use that declares a site, and so has its current credentials.
@@ -152,7 +156,12 @@ impl Revisions {
         self.files.fetch([snapshot].into()).await?;
         let blobs = self.files.local.clone();
         let manifest = spawn_blocking(move || Manifest::read(&blobs, snapshot)).await?;
-        manifest.map_err(|error| Error::Invalid(format!("cannot read the snapshot {snapshot}: {error}")))
+        manifest.map_err(|error| match error.kind() {
+            NotFound | InvalidData | UnexpectedEof => {
+                Error::Invalid(format!("cannot read the snapshot {snapshot}: {error}"))
+            }
+            _ => error.into(),
+        })
     }
 
     /// With the manifests themselves.
@@ -230,18 +239,22 @@ impl Revisions {
         let (before, placement) = (self.loaded(), self.placement.get(PLACEMENT).unwrap_or_default());
         // After a rollback no machine may be on the newest, which still has the sites' current credentials.
         let wanted = placement.revisions().into_iter().chain(also).chain(self.newest().map(|it| it.number)).collect();
-        if before.wanted == wanted && before.placement == placement {
+        if before.wanted == wanted && before.placement == placement && !before.is_partial {
             return Ok(None);
         }
-        let mut in_use = BTreeMap::new();
+        let (mut in_use, mut is_partial) = (BTreeMap::new(), false);
         for info in wanted.iter().filter_map(|number| self.history.get(number)) {
             match self.open(info.snapshot).await {
                 Ok(revision) => drop(in_use.insert(info.number, revision)),
                 Err(passing @ Error::Unavailable(_)) => return Err(passing),
+                Err(Error::Internal(error)) => {
+                    log::error!("revision {} cannot be loaded for now: {error}", info.number);
+                    is_partial = true;
+                }
                 Err(error) => log::error!("revision {} cannot be loaded, so publish again: {error}", info.number),
             }
         }
-        *lock(&self.loaded) = Arc::new(Loaded { placement, wanted, in_use });
+        *lock(&self.loaded) = Arc::new(Loaded { placement, wanted, in_use, is_partial });
         Ok(Some(before))
     }
 

@@ -29,6 +29,8 @@ pub(crate) struct Loaded {
     /// With any that cannot be loaded.
     pub(super) wanted: BTreeSet<u64>,
     pub in_use: BTreeMap<u64, Arc<Revision>>,
+    /// Set if another try may load more.
+    pub is_partial: bool,
 }
 
 impl Loaded {

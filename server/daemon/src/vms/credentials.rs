@@ -12,7 +12,7 @@ use crate::server::Server;
 
 pub(crate) async fn guard(server: &Server, caller: &Caller, snapshot: Option<Digest>) -> Result<()> {
     let Some(snapshot) = snapshot.filter(|_| caller.role < Role::Admin) else { return Ok(()) };
-    let (working_copy, published) = (server.revisions.open(snapshot).await?, server.revisions.newest_loaded());
+    let (working_copy, published) = (server.revisions.open(snapshot).await?, server.revisions.open_newest().await?);
     let refuse = |what: String| {
         Error::Forbidden(format!(
             "{what}, and that takes an admin; pull the published files, or have an admin publish these"
@@ -22,7 +22,9 @@ pub(crate) async fn guard(server: &Server, caller: &Caller, snapshot: Option<Dig
     if let Some(name) = asked.keys().chain(approved.keys()).find(|name| asked.get(*name) != approved.get(*name)) {
         return Err(match working_copy.fleet.sites.get(*name) {
             Some(Site::Broken(mistake)) => mistake.clone().into(),
-            _ => refuse(format!("this directory adds, removes or redirects the site {name}")),
+            _ => {
+                refuse(format!("this directory adds or removes the site {name}, or changes its address or credential"))
+            }
         });
     }
     match working_copy.vault.leaks_credential_of(&published.vault) {
@@ -46,7 +48,9 @@ fn destinations(revision: &Revision) -> BTreeMap<&String, String> {
                 },
                 Trust::SystemRoots => String::new(),
             };
-            let secret = site.token.is_reference.then(|| site.token.text.expose());
+            let secret = Some(site.token.text.expose()).filter(|_| site.token.is_reference);
+            // Whoever could swap its value would leave the real one unguarded.
+            let secret = secret.map(|name| (name, revision.vault.credential(name).map(|value| value.digest()).ok()));
             let snippets = site.snippets.as_ref().map(|snippets| &snippets.path);
             format!("{:?}", (site.url.as_str(), trust, secret, snippets))
         }
