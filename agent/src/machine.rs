@@ -164,6 +164,7 @@ impl Machine for LocalMachine {
         if is_outdated || self.is_refused.load(SeqCst) {
             self.kept.discard();
         }
+        fleetd_shared::process::trim_memory();
     }
 
     fn judged(&self, is_accepted: bool) {

@@ -60,3 +60,6 @@ macro_rules! serde_as_text {
         }
     };
 }
+
+#[cfg(test)]
+mod fuzzing;

@@ -13,3 +13,13 @@ pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
         }
     })
 }
+
+/// Gives freed memory back to the system. glibc would keep what the largest burst of work needed.
+#[allow(unsafe_code)]
+pub fn trim_memory() {
+    // SAFETY: it takes no pointer, and any thread may call it at any time.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
+}

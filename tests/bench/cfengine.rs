@@ -38,14 +38,13 @@ impl Cfengine {
         let policy = POLICY.replace("ROOT", &root.display().to_string()).replace("PEERS", &format!("{PEERS:?}"));
         write(&folder.join("inputs/promises.cf"), policy);
         write(&folder.join("inputs/app.conf.mustache"), TEMPLATE);
-        std::os::unix::fs::symlink(installed("FLEETD_BENCH_PEERS").join("usr/sbin"), folder.join("bin")).unwrap();
+        std::os::unix::fs::symlink(installed("FLEETD_BENCH_PEERS").join("usr/bin"), folder.join("bin")).unwrap();
         Self(folder)
     }
 
     /// `-K` makes it look at every promise, however lately it has.
     pub fn run(&self) -> Duration {
-        let libraries =
-            ["usr/lib", "usr/lib/cfengine3", "usr/lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu/cfengine3"];
+        let libraries = ["usr/lib", "usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"];
         let libraries =
             std::env::join_paths(libraries.map(|folder| installed("FLEETD_BENCH_PEERS").join(folder))).unwrap();
         let mut command = Command::new(self.0.join("bin/cf-agent"));

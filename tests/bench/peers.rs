@@ -103,7 +103,14 @@ fn states(fleet: &mut TestFleet, salt: &Salt) -> (Process, Process) {
     let first = [fleetd::call(fleet, "m0", "state.highstate").0, salt.call("m0", "state.highstate").0, cfengine.run()];
     compare("First highstate, 200 states, all changed", first[0], &[("Salt", first[1]), ("cf-agent", first[2])]);
     for other in ["by-salt/m0", "by-cfengine/m0"] {
-        Ran::of(&mut fleet.command("diff", &["-r", &fleet.place("by-fleetd/m0"), &fleet.place(other)]), "").exits(0);
+        Ran::of(
+            &mut fleet.command(
+                "diff",
+                &["-r", "--exclude=*.cf-before-edit", &fleet.place("by-fleetd/m0"), &fleet.place(other)],
+            ),
+            "",
+        )
+        .exits(0);
     }
 
     // With nothing published, the agent applies nothing as it starts.
@@ -119,6 +126,7 @@ fn states(fleet: &mut TestFleet, salt: &Salt) -> (Process, Process) {
     compare("No-change highstate, cold", ours(), &[("Salt", salts()), ("cf-agent", cfengine.run())]);
     let peers = [("Salt", median((0..5).map(|_| salts()))), ("cf-agent", median((0..21).map(|_| cfengine.run())))];
     compare("No-change highstate, warm", median((0..21).map(|_| ours())), &peers);
+    profile(fleet);
     let salts = median((0..5).map(|_| salt.call("m0", "test.ping").0));
     compare(
         "test.ping, one agent",
@@ -126,6 +134,26 @@ fn states(fleet: &mut TestFleet, salt: &Salt) -> (Process, Process) {
         &[("Salt", salts)],
     );
     (agent, minion)
+}
+
+/// Where the time of a highstate with no change goes.
+fn profile(fleet: &TestFleet) {
+    let runs: Vec<_> = (0..21).map(|_| fleetd::call(fleet, "m0", "state.highstate").1.json()["m0"].take()).collect();
+    let time_in = |module: &str| {
+        median(runs.iter().map(|run| {
+            let own = run.as_object().unwrap().iter().filter(|(key, _)| key.starts_with(module));
+            Duration::from_secs_f64(own.map(|(_, result)| result["duration"].as_f64().unwrap()).sum::<f64>() / 1e3)
+        }))
+    };
+    let shells =
+        || timed(|| (0..STATES / 10).for_each(|_| _ = fleet.command("/bin/sh", &["-c", "test -e /"]).status())).0;
+    report("  of that, the guards", shown(time_in("cmd_")));
+    report("  as many bare shells", shown(median((0..21).map(|_| shells()))));
+    report("  of that, the files and directories", shown(time_in("file_")));
+    report(
+        "  state.show_lowstate, which only compiles",
+        shown(median((0..21).map(|_| fleetd::call(fleet, "m0", "state.show_lowstate").0))),
+    );
 }
 
 /// Brings each fleet up to its size. Each key is accepted as soon as it shows.

@@ -29,4 +29,5 @@ mod scale;
 mod schedules;
 mod states;
 mod store;
+mod threats;
 mod wire;

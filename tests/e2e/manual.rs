@@ -88,3 +88,19 @@ fn the_support_for_salt_is_listed() {
         .chain(by_module("Machine", HOST_FUNCTIONS.iter().map(|function| function.name)));
     has_table("salt.md", "| Kind | Module | Functions |", rows);
 }
+
+#[test]
+fn each_threat_names_tests_that_exist() {
+    let repository = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let page = read(&repository.join("docs/security.md"));
+    let rows: Vec<&str> =
+        page.split("| Threat |").nth(1).unwrap().lines().skip(2).take_while(|row| !row.is_empty()).collect();
+    let mut grep = std::process::Command::new("grep");
+    grep.args(["-rhoE", "--include=*.rs", r"fn \w+\(\)", "agent", "server", "shared", "tests"]).current_dir(repository);
+    let functions = crate::harness::Ran::of(&mut grep, "").stdout;
+    assert_eq!(rows.len(), 18);
+    for row in rows {
+        let tests: Vec<&str> = row.rsplit('|').nth(1).unwrap().split('`').skip(1).step_by(2).collect();
+        assert!(!tests.is_empty() && tests.iter().all(|test| functions.contains(&format!("fn {test}()"))), "{row}");
+    }
+}

@@ -15,18 +15,22 @@ use crate::harness::{TestFleet, wait_for};
 pub struct Peer {
     pub connection: Connection,
     pub send: SendStream,
-    receive: RecvStream,
+    pub receive: RecvStream,
+}
+
+pub async fn dial(fleet: &TestFleet, identity: &Identity) -> Connection {
+    let tls = quic::client(identity, fleet.key.parse().unwrap()).unwrap();
+    let endpoint = Endpoint::client(fleetd_shared::address::any_for(fleet.address)).unwrap();
+    endpoint.connect_with(tls, fleet.address, "fleetd").unwrap().await.unwrap()
 }
 
 impl Peer {
-    async fn greet(fleet: &TestFleet, id: &str, token: Option<Value>) -> Self {
+    pub async fn greet(fleet: &TestFleet, id: &str, token: Option<Value>) -> Self {
         Self::greet_as(fleet, &Identity::generate(), id, token).await
     }
 
     pub async fn greet_as(fleet: &TestFleet, identity: &Identity, id: &str, token: Option<Value>) -> Self {
-        let tls = quic::client(identity, fleet.key.parse().unwrap()).unwrap();
-        let endpoint = Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap();
-        let connection = endpoint.connect_with(tls, fleet.address, "fleetd").unwrap().await.unwrap();
+        let connection = dial(fleet, identity).await;
         let (mut send, receive) = connection.open_bi().await.unwrap();
         let token = token.map(|token| Secret::new(token.as_str().unwrap()));
         let hello = Hello {

@@ -14,7 +14,8 @@ use anyhow::{Context, Result, bail, ensure};
 use fleetd_shared::digest::{hex, random};
 use fleetd_shared::fs::{StagedFile, by_descriptor, if_exists};
 use fleetd_shared::limits;
-use nix::fcntl::{OFlag, readlinkat};
+use nix::fcntl::{OFlag, openat, readlinkat};
+use nix::sys::stat::Mode;
 use nix::unistd::geteuid;
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 
@@ -88,10 +89,10 @@ pub(crate) fn find(root: &Path, path: &Path, walk: Walk) -> Result<Option<Spot>>
             }
             continue;
         }
-        let here = inside(&directories[directories.len() - 1], &name);
-        let shown = walked.join(&name);
-        let opened =
-            if_exists(open(&here, OFlag::O_PATH)).with_context(|| format!("cannot reach {}", shown.display()))?;
+        let (parent, shown) = (&directories[directories.len() - 1], walked.join(&name));
+        let opened = openat(parent, &*name, OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty());
+        let opened = if_exists(opened.map(File::from).map_err(Into::into))
+            .with_context(|| format!("cannot reach {}", shown.display()))?;
         let found = opened.as_ref().map(File::metadata).transpose()?;
         let is_last = names.is_empty();
         match (opened, found) {
@@ -124,7 +125,8 @@ pub(crate) fn find(root: &Path, path: &Path, walk: Walk) -> Result<Option<Spot>>
             }
             _ => {
                 let Some(attributes) = walk.parents else { return Ok(None) };
-                create_directory(&here, attributes).with_context(|| format!("cannot create {}", shown.display()))?;
+                create_directory(&inside(parent, &name), attributes)
+                    .with_context(|| format!("cannot create {}", shown.display()))?;
                 names.push_front(name);
             }
         }
@@ -314,4 +316,29 @@ fn open(path: &Path, flags: OFlag) -> io::Result<File> {
 fn create_directory(path: &Path, attributes: Attributes) -> io::Result<()> {
     DirBuilder::new().mode(0o700).create(path)?;
     attributes.or(Attributes { mode: Some(0o755), ..Attributes::default() }).apply(&open(path, OFlag::O_DIRECTORY)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzing_no_path_or_link_leads_out_of_the_root() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().canonicalize().unwrap().join("root");
+        fs::create_dir_all(root.join("a/b")).unwrap();
+        for (link, target) in
+            [("up", ".."), ("a/far", "../../.."), ("a/out", folder.path().to_str().unwrap()), ("loop", "loop")]
+        {
+            symlink(target, root.join(link)).unwrap();
+        }
+        fleetd_fuzz::texts(&["/up/a/far/a/b/../../x", "/a/b/../far/../up/root", "/a/out"], |path| {
+            let Ok(found) = find(&root, Path::new(path), Walk::default()) else { return false };
+            let is_inside = |spot: Spot| {
+                fs::read_link(by_descriptor(&spot.directory)).unwrap().starts_with(&root) && spot.name != ".."
+            };
+            assert!(found.is_none_or(is_inside));
+            true
+        });
+    }
 }

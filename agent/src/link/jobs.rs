@@ -10,12 +10,13 @@ use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::job::{JobId, JobStart};
 use fleetd_shared::limits;
 use fleetd_shared::state::StateResult;
+use fleetd_shared::sync::lock;
 use fleetd_shared::wire::{self, Json, Reply, Request, WireError};
 use quinn::{RecvStream, SendStream};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Credentials;
 use super::journal::{Entry, Journal};
@@ -25,6 +26,8 @@ use crate::engine::Session;
 
 /// How long one message, or one piece of a file, may take.
 const STALL_TIME: Duration = Duration::from_secs(120);
+/// Results that come within this time share their packets. A packet for each would cost more than most states do.
+const GATHER_TIME: Duration = Duration::from_millis(100);
 
 pub(super) async fn serve(
     machine: Arc<dyn Machine>,
@@ -34,7 +37,7 @@ pub(super) async fn serve(
     receive: RecvStream,
 ) {
     let abandoned = send.stopped();
-    let voice = Voice { send: Arc::new(Mutex::new(Some(send))), runtime: Handle::current() };
+    let voice = Voice { send: Arc::new(Mutex::new(Some(send))), gathered: Arc::default(), runtime: Handle::current() };
     let mut stream = JobStream { voice, receive, entry: None };
     let served = async {
         match stream.next().await? {
@@ -106,16 +109,37 @@ async fn close(journal: &Arc<Journal>, id: JobId, reason: &str) -> Result<Arc<En
 #[derive(Clone)]
 struct Voice {
     send: Arc<Mutex<Option<SendStream>>>,
+    gathered: Arc<std::sync::Mutex<Vec<Reply>>>,
     runtime: Handle,
 }
 
 impl Voice {
     async fn say(&self, reply: &Reply) -> Result<()> {
+        self.send_gathered(Some(reply)).await
+    }
+
+    async fn send_gathered(&self, last: Option<&Reply>) -> Result<()> {
         let mut slot = self.send.lock().await;
+        let gathered = std::mem::take(&mut *lock(&self.gathered));
         let mut send = slot.take().ok_or(WireError::Lost)?;
-        timeout(STALL_TIME, wire::send(&mut send, reply)).await??;
+        for reply in gathered.iter().chain(last) {
+            timeout(STALL_TIME, wire::send(&mut send, reply)).await??;
+        }
         *slot = Some(send);
         Ok(())
+    }
+
+    /// It goes before whatever is said next, or else after a moment.
+    fn mention(&self, reply: Reply) {
+        let mut gathered = lock(&self.gathered);
+        if gathered.is_empty() {
+            let voice = self.clone();
+            self.runtime.spawn(async move {
+                sleep(GATHER_TIME).await;
+                voice.send_gathered(None).await
+            });
+        }
+        gathered.push(reply);
     }
 
     fn tell(&self, reply: &Reply) -> Result<()> {
@@ -223,6 +247,10 @@ impl Session for JobStream {
 
     fn report(&mut self, result: StateResult) {
         // With the link gone, finishing the run leaves the machine in better shape than stopping halfway.
-        let _ = self.conclude(Reply::Result(Json::new(&result)));
+        let reply = Reply::Result(Json::new(&result));
+        let has_changed = !result.changes.is_empty();
+        self.entry.iter().for_each(|entry| entry.add(reply.clone()));
+        // A change is told at once, because the next state may reboot the machine.
+        if has_changed { drop(self.voice.tell(&reply)) } else { self.voice.mention(reply) }
     }
 }

@@ -185,4 +185,15 @@ mod tests {
             assert!(error.starts_with(expected), "{error}");
         }
     }
+
+    #[test]
+    fn fuzzing_service_files() {
+        let samples = [
+            r#"{"services": [{"name": "a", "port": 80, "meta": {"a": "b"}, "checks": [{"http": "http://localhost/", "interval": "10s"}]}]}"#,
+            "service {\n  name = \"web\"\n  tags = [\"a\"]\n  check {\n    tcp = \"localhost:1\"\n    interval = \"1m\"\n  }\n}\n",
+        ];
+        fleetd_fuzz::texts(&samples, |text| {
+            read("a.json", text).is_ok() | read("a.hcl", text).map_err(|it| it.to_string()).is_ok()
+        });
+    }
 }

@@ -1,10 +1,12 @@
-//! Notices changes to the files that services come from.
+//! Notices changes to the files that services come from, and to the machine's addresses.
 
+use std::convert::Infallible;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use nix::sys::socket::{AddressFamily, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, socket};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 use tokio::time::{sleep, timeout};
@@ -13,10 +15,36 @@ use super::Catalog;
 
 /// Lets an editor finish its renames.
 const SETTLE: Duration = Duration::from_millis(5);
-/// Catches what inotify cannot see, such as a change behind a link, or a new address.
+/// An old address usually goes just before the new one comes.
+const ADDRESS_SETTLE: Duration = Duration::from_millis(500);
+/// Catches what inotify cannot see, such as a change behind a link.
 const RESCAN: Duration = Duration::from_secs(60);
 
 pub(crate) async fn watch(catalog: &Catalog) {
+    let addresses = async {
+        let Err(error) = watch_addresses(catalog).await;
+        log::debug!("cannot watch the addresses, so they are read once a minute: {error}");
+    };
+    tokio::join!(watch_files(catalog), addresses);
+}
+
+/// QUIC carries the link over to a new address, so nothing else would tell the server of it.
+async fn watch_addresses(catalog: &Catalog) -> io::Result<Infallible> {
+    const GROUPS: u32 = (nix::libc::RTMGRP_IPV4_IFADDR | nix::libc::RTMGRP_IPV6_IFADDR) as u32;
+    let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+    let netlink = socket(AddressFamily::Netlink, SockType::Raw, flags, SockProtocol::NetlinkRoute)?;
+    bind(netlink.as_raw_fd(), &NetlinkAddr::new(0, GROUPS))?;
+    let mut changes = Receiver::from_owned_fd_unchecked(netlink)?;
+    loop {
+        // An error here means that changes were missed, which is as good as hearing of one.
+        let _ = changes.read(&mut [0; 64]).await;
+        sleep(ADDRESS_SETTLE).await;
+        while changes.try_read(&mut [0; 64]).is_ok() {}
+        catalog.rescan();
+    }
+}
+
+async fn watch_files(catalog: &Catalog) {
     loop {
         if let Err(error) = watch_with_inotify(catalog).await {
             log::warn!("cannot watch the service files, so they are read once a minute: {error}");

@@ -48,12 +48,19 @@ pub(super) fn primary_fingerprints(mut packets: &[u8]) -> Option<Vec<String>> {
 mod tests {
     use super::*;
 
+    const KEY: &str = "-----BEGIN PGP PUBLIC KEY BLOCK-----\nComment: a\n\n\
+                       mDMEay5GORYJKwYBBAHaRw8BAQdAKtCt8uwUisNXIEk0mbmccpysmhFbFjBjs39n\n5ahwyui0AXQ=\n=oj7m\n-----END PGP";
+
     #[test]
     fn a_key_has_the_fingerprint_that_gpg_shows() {
-        let key = "-----BEGIN PGP PUBLIC KEY BLOCK-----\nComment: a\n\n\
-                   mDMEay5GORYJKwYBBAHaRw8BAQdAKtCt8uwUisNXIEk0mbmccpysmhFbFjBjs39n\n5ahwyui0AXQ=\n=oj7m\n-----END PGP";
-        let packets = without_armour(key.into()).unwrap();
+        let packets = without_armour(KEY.into()).unwrap();
         assert_eq!(primary_fingerprints(&packets).unwrap(), ["6f9e8220d76016e0a1625b41d591bf1f10c40074"]);
         assert_eq!(primary_fingerprints(&packets[..40]), None);
+    }
+
+    #[test]
+    fn fuzzing_keys() {
+        let read = |key: &[u8]| primary_fingerprints(&without_armour(key.into()).ok()?);
+        fleetd_fuzz::bytes(&[KEY.into(), without_armour(KEY.into()).unwrap()], |key| read(key).is_some());
     }
 }

@@ -307,3 +307,15 @@ fn remove_if_empty(file: String, plan: &mut Plan<'_>) {
         _ => Ok(()),
     });
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzing_apts_lines() {
+        fleetd_fuzz::texts(&["# deb [arch=amd64 signed-by=/k] http://a/ stable main # b"], |line| {
+            AptLine::parse(line).is_some()
+        });
+    }
+}

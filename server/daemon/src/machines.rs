@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use fleetd_provision::fleet::Discovery;
@@ -20,6 +21,7 @@ use serde_json::Value;
 use crate::api::{Drift, Liveness, Role, RunSummary};
 use crate::catalog::address;
 use crate::error::{Error, Result};
+use crate::links::Reach;
 use crate::revision::Revision;
 use crate::server::Server;
 
@@ -128,6 +130,7 @@ impl Server {
 
     pub fn liveness(&self, id: &NodeId, facts: &Facts) -> Liveness {
         match self.reach(id) {
+            Some(Reach::Here(link)) if link.is_overdue.load(SeqCst) => Liveness::Failed,
             Some(_) => Liveness::Alive,
             None if facts.left => Liveness::Left,
             None => Liveness::Failed,

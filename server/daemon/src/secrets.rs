@@ -263,3 +263,19 @@ impl fleetd_sls::Secrets for Vault {
         self.credential(name)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzing_secrets_files() {
+        let key = SecretsKey::generate();
+        let sealed = seal(&Secret::new("hunter2"), &[key.recipient()]).unwrap();
+        let sample = format!("recipients: [{}]\nsecrets:\n  a: {sealed:?}\n", key.recipient());
+        fleetd_fuzz::texts(&[&sample], |text| {
+            SecretsFile::parse(&Source::new("a", text))
+                .is_ok_and(|file| file.sealed.values().all(|it| key.open(it).is_ok()))
+        });
+    }
+}

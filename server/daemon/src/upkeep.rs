@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleetd_shared::quic;
+use fleetd_shared::{process, quic};
 use fleetd_store::Held;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -81,6 +81,8 @@ pub(crate) fn start(server: &Arc<Server>, tasks: &mut JoinSet<()>) {
     tasks.spawn(backup::keep_schedule(server.clone()));
     tasks.spawn(http::keep_certificate(server.clone()));
     tasks.spawn(tidy(server.clone()));
+    tasks.spawn(trim_audit_log(server.clone()));
+    tasks.spawn(trim_memory(server.clone()));
     tasks.spawn(lead(server.clone()));
 }
 
@@ -121,10 +123,24 @@ fn follow_revisions(server: &Arc<Server>) -> impl Future<Output = ()> + use<> {
 
 async fn tidy(server: Arc<Server>) {
     loop {
-        complain("trim the audit log", server.audit.trim().await);
         complain("remove unused files", server.revisions.sweep().await);
         sleep(TIDY_INTERVAL).await;
         complain("forget dead servers' links", presence::forget_departed(&server).await.map_err(Into::into));
+    }
+}
+
+async fn trim_audit_log(server: Arc<Server>) {
+    loop {
+        complain("trim the audit log", server.audit.trim().await);
+        sleep(60 * TICK).await;
+    }
+}
+
+async fn trim_memory(server: Arc<Server>) {
+    let mut changes = server.changes.subscribe();
+    while changes.changed().await.is_ok() {
+        sleep(15 * TICK).await;
+        let _ = tokio::task::spawn_blocking(process::trim_memory).await;
     }
 }
 

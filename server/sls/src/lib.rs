@@ -279,3 +279,6 @@ fn as_shown(
 
 #[cfg(test)]
 mod tests;
+
+#[cfg(test)]
+mod fuzzing;

@@ -313,6 +313,13 @@ mod tests {
         }
     }
 
+    #[test]
+    fn fuzzing_targets() {
+        let samples =
+            ["( G@os:Deb* or I@app:db:host:a:b ) and not N@all", "E@^s\\d or P@os:(a|b) or S@192.0.2.0/24", "s[1-2]"];
+        fleetd_fuzz::texts(&samples, |text| matching(text).is_ok());
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

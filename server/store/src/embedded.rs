@@ -5,10 +5,14 @@
 
 use std::collections::HashSet;
 use std::fs::File;
+use std::io::Read;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
+use flate2::Compression;
+use flate2::bufread::{DeflateDecoder, DeflateEncoder};
 use fleetd_shared::digest::{hex, random};
 use fleetd_shared::fs;
 use fleetd_shared::sync::lock;
@@ -16,6 +20,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use crate::backend::{Backend, Change, Committed, Condition, Position, Range, Row};
+use crate::reserve::Reserve;
 use crate::{Result, StoreError};
 
 /// The table of private keys. Here its rows are files in the data folder, in their usual formats, so that a copy of
@@ -31,6 +36,9 @@ const INLINE_BYTES: usize = 6 << 10;
 /// The first byte of a stored value says what the rest is.
 const INLINE: u8 = 0;
 const FILE_NAME: u8 = 1;
+const DEFLATED: u8 = 2;
+/// A run's results shrink to a tenth, and sled takes several times a value's size in memory and on disk.
+const WORTH_DEFLATING: RangeInclusive<usize> = 2 << 10..=128 << 10;
 
 pub(crate) struct Embedded(Arc<Mutex<Sled>>);
 
@@ -79,10 +87,16 @@ impl From<sled::Error> for StoreError {
     }
 }
 
+fn read_all(mut reader: impl Read) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    reader.read_to_end(&mut bytes).map(|_| bytes)
+}
+
 struct Sled {
     db: sled::Db,
     /// sled's own log, opened again only to be synced.
     log: File,
+    reserve: Reserve,
     large: PathBuf,
     data_dir: PathBuf,
 }
@@ -92,13 +106,16 @@ impl Sled {
         let directory = &data_dir.join(FOLDER);
         let large = directory.join("large");
         fs::create_private_dir(&large)?;
+        let reserve = Reserve::release(&directory.join("reserve"))?;
         let db = sled::Config::new().path(directory).cache_capacity(CACHE_BYTES).flush_every_ms(None).open();
         let db = db.map_err(|error| match error.to_string() {
             message if message.contains("could not acquire lock") => StoreError::InUse(directory.display().to_string()),
             message => StoreError::Backend(format!("cannot open {}: {message}", directory.display())),
         })?;
         fs::sync_directory(directory)?;
-        let sled = Self { db, log: File::open(directory.join("db"))?, large, data_dir: data_dir.into() };
+        // The store is of use even if it can only be read.
+        let _ = reserve.check(0);
+        let sled = Self { db, log: File::open(directory.join("db"))?, reserve, large, data_dir: data_dir.into() };
         sled.remove_orphans()?;
         Ok(sled)
     }
@@ -127,6 +144,7 @@ impl Sled {
         let (name, stored) = entry?;
         let value = match self.file_of(&stored) {
             Some(path) => std::fs::read(&path).map_err(|error| fs::at(&path, "read", error))?,
+            None if stored.first() == Some(&DEFLATED) => read_all(DeflateDecoder::new(&stored[1..]))?,
             None => stored.get(1..).unwrap_or_default().to_vec(),
         };
         let name = String::from_utf8_lossy(&name);
@@ -136,6 +154,10 @@ impl Sled {
 
     /// Nobody else writes here, so only [`Condition::Absent`] can fail.
     fn commit(&self, writes: Vec<(Change, Condition)>) -> Result<(Vec<bool>, Vec<Change>)> {
+        let bytes = writes.iter().filter_map(|(change, _)| change.value.as_ref()).map(Vec::len).sum();
+        self.reserve.check(bytes).map_err(|error| {
+            StoreError::Backend(format!("cannot write in {}: {error}; make room there", self.data_dir.display()))
+        })?;
         let (mut batch, mut in_batch, mut replaced) = (sled::Batch::default(), HashSet::new(), Vec::new());
         let (mut made, mut changes) = (Vec::new(), Vec::new());
         for (change, condition) in writes {
@@ -154,15 +176,20 @@ impl Sled {
             }
             changes.push(change);
         }
-        self.db.apply_batch(batch)?;
-        self.db.flush()?;
-        self.log.sync_all()?;
+        let written =
+            self.db.apply_batch(batch).and_then(|()| self.db.flush()).and_then(|_| Ok(self.log.sync_all()?));
+        written.map_err(|error| StoreError::Backend(format!("{error}; see to the disk, then restart the server")))?;
         replaced.into_iter().for_each(|path| drop(std::fs::remove_file(path)));
         Ok((made, changes))
     }
 
     fn stored_form(&self, value: &[u8]) -> Result<Vec<u8>> {
-        if value.len() <= INLINE_BYTES {
+        if WORTH_DEFLATING.contains(&value.len()) {
+            let stored = read_all([DEFLATED].chain(DeflateEncoder::new(value, Compression::fast())))?;
+            if stored.len() <= INLINE_BYTES {
+                return Ok(stored);
+            }
+        } else if value.len() <= INLINE_BYTES {
             return Ok([&[INLINE], value].concat());
         }
         let name = hex(&random::<16>());

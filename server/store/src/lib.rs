@@ -8,6 +8,7 @@ mod cluster;
 mod embedded;
 mod files;
 mod postgres;
+mod reserve;
 mod scribe;
 mod shelf;
 mod store;

@@ -17,6 +17,19 @@ async fn large_records_leave_no_file_behind_and_none_that_sled_does_not_sync() {
     assert!(matches!(Store::open(directory.path(), None).await, Err(StoreError::InUse(_))));
 }
 
+#[tokio::test]
+async fn a_value_comes_back_whole_in_each_of_its_stored_forms() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(directory.path(), None).await.unwrap();
+    for size in [0_usize, 2048, 6144, 50_000, 200_000] {
+        let noise = (0..size).map(|_| fleetd_shared::digest::random::<1>()[0]).collect();
+        for value in [vec![2; size], noise] {
+            store.put("notes", "a", Some(value.clone())).await.unwrap();
+            assert!(store.backend.read(backend::Range::all("notes")).await.unwrap() == [("a".into(), value)], "{size}");
+        }
+    }
+}
+
 #[test]
 fn a_sweep_spares_what_is_live_or_recent() {
     let directory = tempfile::tempdir().unwrap();

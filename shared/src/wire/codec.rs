@@ -86,7 +86,7 @@ mod tests {
     use super::*;
     use crate::digest::hex;
     use crate::secret::Secret;
-    use crate::wire::{Hello, Notice, Reply, Report, Request};
+    use crate::wire::{Hello, Json, Notice, Reply, Report, Request};
 
     #[test]
     fn the_bytes_of_version_one_stay_as_they_are() {
@@ -121,5 +121,33 @@ mod tests {
                 prop_assert_eq!(&encode(&reply).unwrap()[4..], &body[..]);
             }
         }
+    }
+
+    #[test]
+    fn fuzzing_frames() {
+        let (json, id) = (Json::new(&Default::default()), crate::job::JobId::generate());
+        let hello = Hello {
+            id: "vm".parse().unwrap(),
+            token: Some(Secret::new("t")),
+            version: "1".into(),
+            boot: "b".into(),
+            address: [1; 16].into(),
+        };
+        let frames = [
+            encode(&hello),
+            encode(&Report::Facts { grains: json.clone(), services: Json::new(&Default::default()) }),
+            encode(&Notice::Admitted { heartbeat_ms: 2000 }),
+            encode(&Request::Collect(id)),
+            encode(&Request::Rendered(Ok(crate::digest::Content::of(b"a")))),
+            encode(&Reply::Ready { grains: json }),
+            encode(&Reply::Need(crate::digest::Digest::of("a"))),
+        ];
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        fleetd_fuzz::bytes(&frames.map(Result::unwrap), |frame| {
+            let _ = runtime.block_on(receive::<Report>(&mut &frame[..], limits::AGENT_FRAME));
+            let body = frame.get(4..).unwrap_or_default();
+            let are = [decode::<Hello>(body).is_ok(), decode::<Report>(body).is_ok(), decode::<Notice>(body).is_ok()];
+            are.contains(&true) | decode::<Request>(body).is_ok() | decode::<Reply>(body).is_ok()
+        });
     }
 }

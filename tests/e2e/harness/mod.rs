@@ -223,6 +223,8 @@ pub struct TestFleet {
     pub server: Option<Process>,
     pub address: SocketAddr,
     pub key: String,
+    /// A command that the server is started through.
+    pub launcher: Vec<String>,
     folder: TempDir,
 }
 
@@ -250,6 +252,7 @@ impl TestFleet {
             server: None,
             address: ([127, 0, 0, 1], 0).into(),
             key: String::new(),
+            launcher: Vec::new(),
             folder: tempfile::tempdir().unwrap(),
         };
         fleet.write("fleet.yaml", "fleet: {name: test}\n");
@@ -272,8 +275,11 @@ impl TestFleet {
     }
 
     fn server_process(&self) -> Process {
-        let mut command = Command::new(FLEETD);
-        command.args(["server", "--listen", &self.address.to_string()]).env_remove("FLEETD_STORE");
+        let mut command = Command::new("env");
+        command
+            .args(&self.launcher)
+            .args([FLEETD, "server", "--listen", &self.address.to_string()])
+            .env_remove("FLEETD_STORE");
         for (flag, path) in
             [("--config", "server.yaml"), ("--data-dir", "data"), ("--socket", "socket"), ("--agent-dir", "agents")]
         {

@@ -11,6 +11,7 @@ use fleetd_agent::host::Host;
 use fleetd_agent::link::{Credentials, Link};
 use fleetd_agent::{LocalMachine, Machine, Turn};
 use fleetd_daemon::api::Joining;
+use fleetd_shared::address::any_for;
 use fleetd_shared::service::{Service, ServiceReport};
 use fleetd_shared::state::{Call, Returned, State, StateResult, StateRun};
 use fleetd_shared::wire::Bearings;
@@ -132,7 +133,7 @@ impl Swarm {
         };
         let invitations: Vec<Joining> = stream::iter(numbers).map(invite).buffered(64).collect().await;
         let sockets: Vec<_> = (0..count.div_ceil(LINKS_PER_SOCKET))
-            .map(|_| quinn::Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap())
+            .map(|_| quinn::Endpoint::client(any_for(servers[0])).unwrap())
             .collect();
         let link = |(index, Joining { id, server_key: key, token, .. }): (usize, Joining)| {
             let mut servers: Vec<_> = servers.iter().map(|server| (*server).into()).collect();

@@ -3,10 +3,12 @@
 mod ansible;
 mod browser;
 mod cases;
+mod clocks;
 mod cluster;
 mod console;
 mod consul;
 mod contract;
+mod endurance;
 mod examples;
 mod faults;
 mod guests;

@@ -84,3 +84,25 @@ fn a_cron_job_is_known_by_its_identifier_and_keeps_its_random_minute() {
     );
     assert_eq!(crontab::remove(&second, "job", "").unwrap().lines().count(), 2);
 }
+
+#[test]
+fn fuzzing_the_files_that_are_edited() {
+    let arguments = json!({"pattern": "^a(.)", "regex": "^a", "repl": "\\1", "mode": "ensure", "content": "b = 2", "after": "a", "key": "a", "value": "2", "uncomment": "#"});
+    let (arguments, sections) = (Arguments(arguments.as_object().unwrap()), json!({"s": {"a": 2}, "top": 1}));
+    let (sections, schedule) = (sections.as_object().unwrap(), vec![(None, "*".into()); 5]);
+    let entry =
+        crontab::Entry { identifier: "x".into(), command: "ls".into(), comment: None, schedule, is_disabled: false };
+    let samples = [
+        "; c\n[s]\n  a = 1\r\n#a=3\n#-- start managed zone --\nx\n#-- end managed zone --\n",
+        "A=1\n# Lines below here are managed by Salt, do not edit\n# c SALT_CRON_IDENTIFIER:x\n#DISABLED#1 * * * * ls\n@daily y\n",
+    ];
+    let changes: [Change; 5] =
+        [patterns::replace, patterns::comment, patterns::uncomment, lines::line, lines::key_values];
+    fleetd_fuzz::texts(&samples, |old| {
+        let _ = (changes.map(|change| change(old, arguments)), blocks::replace_between_markers(old, "y", arguments));
+        let _ = (blocks::append(old, &["a b".into()], true), blocks::prepend(old, &["a".into()], true));
+        let _ = (ini::set_options(old, sections, arguments), ini::remove_options(old, sections, "="));
+        let _ = (crontab::remove(old, "x", "ls"), crontab::set_variable(old, "A", Some("2")));
+        crontab::set(old, &entry).is_ok()
+    });
+}

@@ -121,3 +121,21 @@ pub(super) fn read(plain: impl Read, mut each: impl FnMut(Item<'_>) -> Result<()
     ensure!(has_ended, DAMAGED);
     serde_json::from_value(header).context(DAMAGED)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzing_backups() {
+        let mut writer = Writer::new(tempfile::tempfile().unwrap(), None).unwrap();
+        writer.add_record(&Row { table: "keys".into(), key: "a".into(), value: b"{}".into() }).unwrap();
+        let (mut file, mut archive) = (writer.finish().unwrap(), Vec::new());
+        io::Seek::rewind(&mut file).unwrap();
+        GzDecoder::new(file).read_to_end(&mut archive).unwrap();
+        // The damage is under the compression, whose checksum would otherwise catch it first.
+        fleetd_fuzz::bytes(&[archive], |archive| {
+            read(flate2::read::GzEncoder::new(archive, Compression::none()), |_| Ok(())).is_ok()
+        });
+    }
+}

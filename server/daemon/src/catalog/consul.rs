@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use fleetd_shared::check::{CheckResult, Health};
 use fleetd_shared::digest::Digest;
@@ -14,7 +15,7 @@ use crate::api::{Liveness, Member};
 const SEGMENT: &str = "consul-network-segment";
 
 pub(crate) struct Answers<'a> {
-    pub members: &'a [Member],
+    pub members: &'a [Arc<Member>],
     pub datacenter: &'a str,
     /// Where agents dial, which stands for the port that Consul's members gossip on.
     pub port: u16,
@@ -43,7 +44,7 @@ impl Answers<'_> {
             });
             Some(json!({"Name": member.id, "Addr": member.address, "Port": self.port, "Status": status, "Tags": tags}))
         };
-        self.members.iter().filter_map(member).collect()
+        self.members.iter().map(Arc::as_ref).filter_map(member).collect()
     }
 
     pub fn services(&self) -> Value {
@@ -109,11 +110,14 @@ impl Answers<'_> {
         let has = |member: &Member, (key, value): &(String, String)| {
             member.meta.get(key) == Some(value) || (key == SEGMENT && value.is_empty())
         };
-        self.members.iter().filter(move |member| self.wanted.node_meta.iter().all(|entry| has(member, entry)))
+        self.members
+            .iter()
+            .map(Arc::as_ref)
+            .filter(move |member| self.wanted.node_meta.iter().all(|entry| has(member, entry)))
     }
 
     fn named(&self, name: &str) -> Option<&Member> {
-        self.members.iter().find(|member| member.id.as_str().eq_ignore_ascii_case(name))
+        self.members.iter().map(Arc::as_ref).find(|member| member.id.as_str().eq_ignore_ascii_case(name))
     }
 
     fn instances(&self, name: &str) -> impl Iterator<Item = (&Member, &Service)> {

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::View;
-use crate::api::{Action, Caller, Maintenance, MaintenanceRequest, Member};
+use crate::api::{Action, Caller, Maintenance, MaintenanceRequest};
 use crate::error::{Error, Result};
 use crate::server::Server;
 
@@ -65,7 +65,7 @@ pub(crate) async fn change(server: &Server, request: MaintenanceRequest, caller:
     if ids.is_empty() {
         return Err(Error::Invalid(format!("no machine matches `{target}`; see `fleetd status`")));
     }
-    let matched: Vec<&Member> = view.members.iter().filter(|member| ids.binary_search(&member.id).is_ok()).collect();
+    let matched: Vec<_> = view.members.iter().filter(|member| ids.binary_search(&member.id).is_ok()).collect();
     let meant = |id: &NodeId| -> Vec<Option<String>> {
         let Some(wanted) = &service else { return vec![None] };
         let member = matched.binary_search_by_key(&id, |member| &member.id).ok().map(|index| matched[index]);

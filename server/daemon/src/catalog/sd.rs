@@ -1,6 +1,7 @@
 //! Prometheus's http_sd, for services and for the VMs of sites. There is no I/O here.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use fleetd_shared::address::HostPort;
 use fleetd_shared::check::Health;
@@ -9,6 +10,7 @@ use fleetd_shared::units::show_duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::entry::Entry;
 use super::target_of;
 use crate::api::{InventoryHost, Member, TargetGroup};
 
@@ -40,25 +42,32 @@ fn allows(wanted: &str, value: &str) -> bool {
     wanted.is_empty() || wanted == value
 }
 
-pub(crate) fn services(members: &[Member], filter: &Filter) -> Result<Vec<TargetGroup>, String> {
+/// A list of [`TargetGroup`], as JSON.
+pub(crate) fn services(entries: &[Arc<Entry>], filter: &Filter) -> Result<String, String> {
     let wanted = Health::named(&filter.health);
     if wanted.is_none() && !["", "any"].contains(&filter.health.as_str()) {
         return Err(format!("`health={}` is not valid; use passing, warning, critical or maintenance", filter.health));
     }
     let all = filter.all.as_deref().is_some_and(|all| !["0", "false"].contains(&all));
     let mut groups = Vec::new();
-    for member in members.iter().filter(|member| allows(&filter.site, member.site.as_deref().unwrap_or_default())) {
-        for service in member.services.iter().filter(|service| all || service.is_scraped()) {
-            let has_tag =
-                filter.tag.is_empty() || service.tags.contains(&filter.tag) || member.tags.contains(&filter.tag);
-            let health = member.health_of(Some(service));
-            if allows(&filter.service, &service.name) && has_tag && wanted.is_none_or(|wanted| wanted == health) {
-                let group = |target| TargetGroup { targets: [target], labels: labels(member, service, health) };
-                groups.extend(target_of(member, service).map(group));
-            }
-        }
+    for entry in entries.iter().filter(|entry| allows(&filter.site, entry.member.site.as_deref().unwrap_or_default())) {
+        let member = &entry.member;
+        let is_wanted = |service: &Service| {
+            (all || service.is_scraped())
+                && allows(&filter.service, &service.name)
+                && (filter.tag.is_empty() || service.tags.contains(&filter.tag) || member.tags.contains(&filter.tag))
+                && wanted.is_none_or(|wanted| wanted == member.health_of(Some(service)))
+        };
+        let own = member.services.iter().zip(entry.target_groups()).filter(|(service, _)| is_wanted(service));
+        groups.extend(own.filter_map(|(_, group)| group.as_deref()).flat_map(|group| [",", group]));
     }
-    Ok(groups)
+    // One allocation, because the answer may be many megabytes.
+    Ok([&["["], groups.get(1..).unwrap_or_default(), &["]"]].concat().concat())
+}
+
+pub(super) fn group(member: &Member, service: &Service) -> Option<TargetGroup> {
+    let labels = labels(member, service, member.health_of(Some(service)));
+    Some(TargetGroup { targets: [target_of(member, service)?], labels })
 }
 
 /// A VM whose address is not known is listed by its name, so that it is missed as `up == 0` and not in silence.

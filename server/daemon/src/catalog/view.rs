@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
+use super::entry::Entry;
 use crate::api::Member;
 use crate::server::Server;
 
@@ -17,7 +18,8 @@ const LIFE: Duration = Duration::from_secs(1);
 pub(crate) struct View {
     /// Rises with each change. It starts from the clock, so that it also rises across a restart.
     pub index: u64,
-    pub members: Arc<Vec<Member>>,
+    pub members: Arc<Vec<Arc<Member>>>,
+    pub entries: Arc<Vec<Arc<Entry>>>,
     version: u64,
     made: Instant,
     cost: Duration,
@@ -33,12 +35,17 @@ impl View {
         if let Some(view) = last.as_ref().filter(|view| view.version == version && view.made.elapsed() < LIFE) {
             return view.clone();
         }
-        let members = Arc::new(super::members(server));
+        let entries = Arc::new(Entry::all(server, last.as_ref().map_or(&[], |last| &last.entries)));
+        let members: Arc<Vec<_>> = Arc::new(entries.iter().map(|entry| entry.member.clone()).collect());
+        let is_same = |(old, new): (&Arc<Member>, &Arc<Member>)| Arc::ptr_eq(old, new) || old == new;
         let index = match &*last {
-            Some(last) => last.index + u64::from(last.members != members),
+            Some(last) if last.members.len() == members.len() && last.members.iter().zip(&*members).all(is_same) => {
+                last.index
+            }
+            Some(last) => last.index + 1,
             None => Timestamp::now().as_millisecond().max(1).cast_unsigned(),
         };
-        last.insert(Self { index, members, version, made, cost: made.elapsed() }).clone()
+        last.insert(Self { index, members, entries, version, made, cost: made.elapsed() }).clone()
     }
 
     /// The first view whose index is not `seen`, or the present one once `patience` is over.

@@ -43,7 +43,7 @@ pub(super) struct Glance(tokio::sync::Mutex<Option<Seen>>);
 #[derive(Clone)]
 struct Seen {
     machines: Arc<Vec<MachineStatus>>,
-    members: Arc<Vec<Member>>,
+    members: Arc<Vec<Arc<Member>>>,
     version: u64,
     made: Instant,
     cost: Duration,
@@ -64,7 +64,7 @@ impl Seen {
     }
 
     fn member(&self, machine: &MachineStatus) -> Option<&Member> {
-        self.members.binary_search_by_key(&&machine.id, |member| &member.id).ok().map(|index| &self.members[index])
+        self.members.binary_search_by_key(&&machine.id, |member| &member.id).ok().map(|index| &*self.members[index])
     }
 
     fn words(&self, machine: &MachineStatus) -> String {

@@ -9,7 +9,7 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 
-use super::route::{Download, Lines, Manual, Text};
+use super::route::{Download, Lines, Manual, Prepared, Text};
 use super::{Access, Route};
 use crate::api::Failure;
 
@@ -126,6 +126,12 @@ trait Output {
 impl<T: JsonSchema> Output for Json<T> {
     fn content(operation: &mut Operation<'_>) -> Value {
         operation.content::<T>("application/json")
+    }
+}
+
+impl<T: JsonSchema> Output for Prepared<T> {
+    fn content(operation: &mut Operation<'_>) -> Value {
+        Json::<T>::content(operation)
     }
 }
 

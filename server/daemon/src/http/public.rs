@@ -11,7 +11,7 @@ use fleetd_shared::text::did_you_mean;
 use futures_util::future::join_all;
 
 use super::Access::{Anyone, Discovery};
-use super::route::{Download, Text, api};
+use super::route::{Download, Prepared, Text, api};
 use super::{Channel, Route, Shared, openapi};
 use crate::api::TargetGroup;
 use crate::catalog::View;
@@ -72,8 +72,8 @@ async fn readiness(State(server): Shared) -> Result<Text> {
     Ok(Text("ok\n".into()))
 }
 
-async fn services(State(server): Shared, Query(filter): Query<Filter>) -> Result<Json<Vec<TargetGroup>>> {
-    sd::services(&View::now(&server).await.members, &filter).map(Json).map_err(Error::Invalid)
+async fn services(State(server): Shared, Query(filter): Query<Filter>) -> Result<Prepared<Vec<TargetGroup>>> {
+    sd::services(&View::now(&server).await.entries, &filter).map(Prepared::new).map_err(Error::Invalid)
 }
 
 /// A site that is down keeps its last listing. With none, an error makes Prometheus keep its own.

@@ -1,6 +1,7 @@
 //! A route, and the kinds of answer that the API gives.
 
 use std::convert::Infallible;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use axum::Json;
@@ -75,6 +76,21 @@ impl IntoResponse for Text {
     fn into_response(self) -> Response {
         // Prometheus looks for the version, and nothing else minds it.
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], self.0).into_response()
+    }
+}
+
+/// A `T` that is already JSON.
+pub(super) struct Prepared<T>(String, PhantomData<T>);
+
+impl<T> Prepared<T> {
+    pub fn new(json: String) -> Self {
+        Self(json, PhantomData)
+    }
+}
+
+impl<T> IntoResponse for Prepared<T> {
+    fn into_response(self) -> Response {
+        ([(header::CONTENT_TYPE, "application/json")], self.0).into_response()
     }
 }
 

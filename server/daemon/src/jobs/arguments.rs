@@ -55,3 +55,16 @@ pub(crate) fn shown_arguments(call: &Call) -> String {
         .map(|(name, value)| format!("{name}={}", if is_private(name) { "…".into() } else { text(value) }));
     call.args.iter().map(text).chain(named).collect::<Vec<_>>().join(" ")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzing_a_calls_arguments() {
+        fleetd_fuzz::texts(&["state.apply|a,b|pillar={a: [1]}|test=True", "cmd.run|echo a=b|timeout=5"], |text| {
+            let words: Vec<String> = text.split('|').map(String::from).collect();
+            parse_call(&words[0], &words[1..]).map(|call| shown_arguments(&call)).is_ok()
+        });
+    }
+}

@@ -38,6 +38,8 @@ pub(crate) struct Link {
     ready: AtomicBool,
     /// Set once the other servers can see it. Any record that names another after that is newer.
     announced: AtomicBool,
+    /// Set while its heartbeat is so late that it counts as failed. The link and its jobs get a while longer.
+    pub is_overdue: AtomicBool,
     /// Wakes the session to look again at the key's state, the fleet's pace and the server's bearings.
     pub review: Notify,
     /// Wakes the session to see whether a state run is due.
@@ -115,6 +117,9 @@ impl Links {
     /// Closes the id's links whose keys are refused, before this returns, and wakes the others.
     pub fn review(&self, id: &NodeId, enrolment: Option<&Enrolment>) {
         lock(&self.expected).remove(id);
+        if enrolment.is_none() {
+            lock(&self.seen).remove(id);
+        }
         for link in lock(&self.by_id).get(id).into_iter().flatten() {
             match refusal(enrolment.and_then(|enrolment| enrolment.state_of(link.key))) {
                 Some(farewell) => farewell.close(&link.connection),

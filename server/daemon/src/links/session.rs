@@ -27,6 +27,9 @@ use crate::server::Server;
 use crate::shares::Share;
 use crate::{jobs, vms};
 
+/// QUIC sends a lost heartbeat again, so one that is this late is not just lost.
+const OVERDUE_HEARTBEATS: f32 = 2.5;
+
 struct Session {
     server: Arc<Server>,
     link: Arc<Link>,
@@ -80,6 +83,7 @@ async fn greet(server: Arc<Server>, incoming: Incoming) -> Result<(Session, Send
         connection,
         ready: AtomicBool::new(false),
         announced: AtomicBool::new(false),
+        is_overdue: AtomicBool::new(false),
         review: Notify::new(),
         converge: Notify::new(),
         run_turn: tokio::sync::Mutex::default(),
@@ -159,9 +163,8 @@ impl Session {
         loop {
             let heartbeat = Duration::from_millis(self.heartbeat_ms.load(SeqCst).into());
             // The agent may be about to hear of a slower pace.
-            let patience = heartbeat.max(self.server.links.heartbeat()) * MISSED_HEARTBEATS;
-            let report = timeout(patience, wire::receive_within(&mut stream, limit)).await;
-            match report.map_err(|_| Farewell::Silent)?? {
+            let pace = heartbeat.max(self.server.links.heartbeat());
+            match self.in_time(pace, wire::receive_within(&mut stream, limit)).await?? {
                 Report::Heartbeat if heartbeat != self.server.links.heartbeat() => self.link.review.notify_one(),
                 Report::Heartbeat => {}
                 _ if !self.admitted.load(SeqCst) => bail!(WireError::Unexpected),
@@ -181,6 +184,22 @@ impl Session {
             unsaved.shrink_to_fit();
             jobs::save_run(&self.server, &self.link).await;
         }
+    }
+
+    async fn in_time<T>(&self, heartbeat: Duration, report: impl Future<Output = T>) -> Result<T, Farewell> {
+        let (mut report, due) = (std::pin::pin!(report), heartbeat.mul_f32(OVERDUE_HEARTBEATS));
+        if let Ok(report) = timeout(due, &mut report).await {
+            return Ok(report);
+        }
+        let mark = |is_overdue| {
+            self.link.is_overdue.store(is_overdue, SeqCst);
+            self.server.changed();
+        };
+        mark(true);
+        let late = timeout(heartbeat * MISSED_HEARTBEATS - due, report).await.map_err(|_| Farewell::Silent)?;
+        log::warn!("lost {} for a moment: its heartbeat was late", self.link.id);
+        mark(false);
+        Ok(late)
     }
 
     async fn take(&self, report: &Report) -> Result<()> {

@@ -2,6 +2,8 @@
 
 mod page;
 
+use std::sync::Arc;
+
 use std::collections::BTreeMap;
 
 use fleetd_shared::check::{Health, is_reserved};
@@ -54,7 +56,7 @@ pub(crate) async fn text(server: &Server) -> String {
     page.text
 }
 
-fn fleet(page: &mut Page, server: &Server, members: &[Member]) {
+fn fleet(page: &mut Page, server: &Server, members: &[Arc<Member>]) {
     page.family("members", "Machines with an agent.");
     for status in [Liveness::Alive, Liveness::Failed, Liveness::Left] {
         page.sample(&[("status", &json_name(status))], members.iter().filter(|it| it.status == Some(status)).count());
@@ -66,7 +68,7 @@ fn fleet(page: &mut Page, server: &Server, members: &[Member]) {
         page.sample(&[("state", &json_name(state))], count);
     }
     page.family("node_info", "Where each member is, for joining with its own series.");
-    for Member { id, site, hypervisor, vmid, version, .. } in members {
+    for Member { id, site, hypervisor, vmid, version, .. } in members.iter().map(Arc::as_ref) {
         let [site, hypervisor] = [site, hypervisor].map(|name| name.as_deref().unwrap_or_default());
         let vmid = vmid.map(|vmid| vmid.to_string()).unwrap_or_default();
         page.sample(
@@ -84,7 +86,7 @@ fn fleet(page: &mut Page, server: &Server, members: &[Member]) {
     }
 }
 
-fn health(page: &mut Page, members: &[Member]) {
+fn health(page: &mut Page, members: &[Arc<Member>]) {
     let checks = || members.iter().flat_map(|member| member.checks.iter().map(move |check| (member, check)));
     page.family("node_maintenance", "Present for a machine that is in maintenance.");
     for member in members.iter().filter(|member| member.health_of(None) == Health::Maintenance) {

@@ -114,3 +114,17 @@ fn a_malformed_token_is_explained_but_not_shown() {
     let shown = mistake.to_string();
     assert!(shown.contains("has no token name") && !shown.contains("hunter2"), "{shown}");
 }
+
+#[test]
+fn fuzzing_fleet_files() {
+    let ranges = format!("{BASE}vms:\n  db-[08:10]: {{profile: debian, disks: {{data: 1GiB}}}}\n");
+    let schedules =
+        "hosts: {a: {services: [{name: a, port: 1}]}}\nschedules: {b: {cron: '0 3 * * 1-5', target: a, run: ls}}";
+    let examples =
+        [include_str!("../../../../examples/dev/fleet.yaml"), include_str!("../../../../examples/homelab/fleet.yaml")];
+    let without_comments =
+        |text: &str| text.lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n");
+    fleetd_fuzz::texts(&[&ranges, schedules, &without_comments(examples[0]), &without_comments(examples[1])], |text| {
+        load(text, &[]).map_err(|mistakes| mistakes.iter().map(ToString::to_string).collect::<String>()).is_ok()
+    });
+}

@@ -42,7 +42,11 @@ impl SshKey {
             Self { directory: directory.into(), public: public.map(|key| String::from_utf8_lossy(&key).trim().into()) };
         let options: Vec<_> = key.options().iter().map(|word| shell_quote(word).into_owned()).collect();
         let client = format!("#!/bin/sh\nexec ssh {} \"$@\"\n", options.join(" "));
-        fs::write_atomic(&key.client_path(), client.as_bytes(), 0o700).map(|()| key)
+        // A server must be able to start on a full disk.
+        if std::fs::read_to_string(key.client_path()).ok().as_ref() != Some(&client) {
+            fs::write_atomic(&key.client_path(), client.as_bytes(), 0o700)?;
+        }
+        Ok(key)
     }
 
     pub fn private_path(&self) -> PathBuf {

@@ -222,3 +222,21 @@ impl Interface {
         Self { link, place: nic.range() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzing_domains() {
+        let sample = format!(
+            "<domain id='1'><name>a</name><metadata><f:vm xmlns:f='{NAMESPACE}' gaps='0 2'/></metadata><vcpu>4</vcpu>\
+             <memory unit='KiB'>1048576</memory><cpu mode='host-model'><topology sockets='2'/></cpu><devices>\
+             <disk device='disk'><source file='/a'/><target dev='vda'/></disk><interface type='bridge'>\
+             <mac address='52:54:00:00:00:01'/><source bridge='b'/><vlan><tag id='7'/></vlan></interface></devices></domain>"
+        );
+        fleetd_fuzz::texts(&[&sample], |text| {
+            Domain::parse(text).map(|it| it.settings(&it, &BTreeMap::new(), true)).is_ok()
+        });
+    }
+}

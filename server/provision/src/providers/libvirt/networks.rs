@@ -145,3 +145,14 @@ impl Libvirt {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzing_networks() {
+        let sample = "<network><name>a</name><forward/><ip address='192.0.2.1' netmask='255.255.255.0'/><ip address='::1' prefix='64'/></network>";
+        fleetd_fuzz::texts(&[sample], |text| Network::parse(text, &[]).is_ok());
+    }
+}

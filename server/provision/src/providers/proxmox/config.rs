@@ -237,4 +237,16 @@ mod tests {
         );
         assert_eq!(config.boot_disk().map(|(key, _, size)| (key, size)), Some(("virtio0", Size(2_362_232_012))));
     }
+
+    #[test]
+    fn fuzzing_a_vms_configuration() {
+        let sample = json!({"memory": "current=2048", "cores": 2, "boot": "order=scsi0;net0", "tags": "a;b", "smbios1": "uuid=1",
+            "scsi0": "l:a,size=8G", "scsi1": "l:b,size=512M", "net0": "virtio=BC:24:11:00:00:01,bridge=vmbr0,tag=7", "cpu": "host"});
+        fleetd_fuzz::texts(&[&sample.to_string()], |text| {
+            let read = |config: Config| {
+                (config.settings(), config.uuid(), config.storages().count(), config.boot_disk().is_some())
+            };
+            serde_json::from_str(text).map(|data| read(Config::new(&data))).is_ok()
+        });
+    }
 }

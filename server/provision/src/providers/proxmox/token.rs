@@ -105,4 +105,9 @@ mod tests {
             assert!(error.contains(part) && !error.contains(UUID), "{error}");
         }
     }
+
+    #[test]
+    fn fuzzing_tokens() {
+        fleetd_fuzz::texts(&["PVEAPIToken=a@pve!t=UUID"], |text| parse(text).is_ok());
+    }
 }
