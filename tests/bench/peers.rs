@@ -77,6 +77,11 @@ fn side_by_side() {
             pss(&consuls[0])
         ),
     );
+    let own = [agent.child.id(), fleet.server_id()].map(|pid| mebibytes(pid, "RssAnon"));
+    report(
+        "  of those, not mapped from programs",
+        format!("{:.1} MiB in the agent, {:.1} in the server", own[0], own[1]),
+    );
     let [salts, consuls_size] = [installed("FLEETD_LAB_SALT"), consul::program()].map(|path| mebibytes_on_disk(&path));
     let linters: f64 = ["bin/ruff", "lib/python3.11/site-packages/mypy"]
         .iter()
