@@ -1,7 +1,7 @@
 //! Mistakes in users' files: the cause, the place and the next step.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde::{Deserialize, Serialize};
@@ -144,6 +144,8 @@ pub struct Source {
     pub text: String,
     /// For a template's output, where each stretch of it came from, in order.
     pub origins: Vec<Origin>,
+    /// Readers try one form after another and drop the errors, so an error must not cost a pass over the text.
+    line_starts: OnceLock<Vec<usize>>,
 }
 
 #[derive(Debug)]
@@ -158,7 +160,11 @@ pub struct Origin {
 
 impl Source {
     pub fn new(name: impl Into<String>, text: impl Into<String>) -> Arc<Self> {
-        Arc::new(Self { name: name.into(), text: text.into(), origins: Vec::new() })
+        Self::rendered(name, text, Vec::new())
+    }
+
+    pub fn rendered(name: impl Into<String>, text: impl Into<String>, origins: Vec<Origin>) -> Arc<Self> {
+        Arc::new(Self { name: name.into(), text: text.into(), origins, line_starts: OnceLock::new() })
     }
 
     pub fn decode(name: impl Into<String>, bytes: &[u8]) -> Result<Arc<Self>, Diagnostic> {
@@ -186,7 +192,20 @@ impl Source {
     }
 
     fn line_text(&self, line: usize) -> &str {
-        self.text.split('\n').nth(line.saturating_sub(1)).unwrap_or_default()
+        self.text[self.start_of(line)..].split('\n').next().unwrap_or_default()
+    }
+
+    fn line_starts(&self) -> &[usize] {
+        let later = || self.text.match_indices('\n').map(|(offset, _)| offset + 1);
+        self.line_starts.get_or_init(|| [0].into_iter().chain(later()).collect())
+    }
+
+    fn start_of(&self, line: usize) -> usize {
+        self.line_starts().get(line.saturating_sub(1)).copied().unwrap_or(self.text.len())
+    }
+
+    fn line_at(&self, offset: usize) -> usize {
+        self.line_starts().partition_point(|start| *start <= offset)
     }
 }
 
@@ -228,11 +247,12 @@ impl Location {
     /// The line of the template that produced this place.
     fn in_template(&self) -> Option<Self> {
         let Source { text, origins, .. } = &*self.source;
-        let line_start: usize = text.split_inclusive('\n').take(self.line.saturating_sub(1)).map(str::len).sum();
+        let line_start = self.source.start_of(self.line);
         let before = text[line_start..].chars().take(self.column.saturating_sub(1));
         let offset = line_start + before.map(char::len_utf8).sum::<usize>();
-        let origin = origins.iter().rfind(|origin| origin.start <= offset)?;
-        let lines_in = if origin.verbatim { text[origin.start..offset].matches('\n').count() } else { 0 };
+        let origin = origins[..origins.partition_point(|origin| origin.start <= offset)].last()?;
+        let lines_in =
+            if origin.verbatim { self.source.line_at(offset) - self.source.line_at(origin.start) } else { 0 };
         let original = origin.template.line(origin.line + lines_in);
         let unchanged = origin.template.line_text(original.line) == self.source.line_text(self.line);
         Some(if unchanged { Self { column: self.column, width: self.width, ..original } } else { original })

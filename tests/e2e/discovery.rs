@@ -134,3 +134,14 @@ fn things_with_no_agent_have_their_services_in_the_fleet_file() {
     fleet.ok(&["publish"]);
     assert!(fleet.targets("").is_empty());
 }
+
+#[test]
+fn a_machine_that_stalls_is_failed_until_its_next_heartbeat() {
+    let fleet = TestFleet::start();
+    let agent = fleet.join("a");
+    let process = nix::unistd::Pid::from_raw(agent.process.child.id().cast_signed());
+    for (signal, status) in [(nix::sys::signal::SIGSTOP, "failed"), (nix::sys::signal::SIGCONT, "alive")] {
+        nix::sys::signal::kill(process, signal).unwrap();
+        wait_for(status, || fleet.json(&["members"])[0]["status"].take(), |seen| seen == status);
+    }
+}

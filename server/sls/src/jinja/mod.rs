@@ -146,7 +146,7 @@ impl Renderer {
         }
         // Jinja drops a template's last line break, and Salt puts it back for the outermost.
         text.extend(template.text.ends_with('\n').then_some('\n'));
-        Ok(Arc::new(Source { name: template.name.clone(), text, origins }))
+        Ok(Source::rendered(&template.name, text, origins))
     }
 
     fn origin(&self, span: &OutputSpan) -> Option<Origin> {

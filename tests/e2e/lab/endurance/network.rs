@@ -18,13 +18,19 @@ fn amid_a_job(fleet: &TestFleet, agent: &Agent, name: &str, fault: impl FnOnce()
     wait_for("it has ended", || agent.path(&format!("{name}-ended")).exists(), |has_ended| *has_ended);
     then();
     assert_eq!(results_of(fleet, job.trim())[id]["stdout"], name);
+    assert_eq!(agent.read(name), "once\n");
+}
 
+/// A file of many packets, which the machine must get by itself once `apply` has asked for it.
+fn converges(fleet: &TestFleet, agent: &Agent, name: &str, apply: impl FnOnce()) {
     let content = [name.as_bytes(), &Dice::default().bytes(30_000)].concat();
     fleet.write("states/payload", &content);
     fleet.write_states("/payload: {file.managed: [source: 'salt://payload']}");
-    fleet.wait_for_ping(id);
-    fleet.apply();
-    assert_eq!((std::fs::read(agent.path("payload")).unwrap() == content, agent.read(name)), (true, "once\n".into()));
+    fleet.wait_for_ping("*");
+    apply();
+    wait_for("it has the file", || std::fs::read(agent.path("payload")).is_ok_and(|it| it == content), |has| *has);
+    fleet.wait_for_ping("*");
+    assert_eq!(agent.read(name), "once\n");
 }
 
 fn faults(rounds: usize) {
@@ -36,20 +42,22 @@ fn faults(rounds: usize) {
         let address = format!("192.0.2.{last}");
         wait_for("its address is known", || fleet.json(&["members"])[0]["address"].take(), |known| *known == address);
     };
+    let set_mtu = |mtu: usize| [&host, &server].map(|host| sh(&format!("ip link set {} mtu {mtu}", host.cable)));
     for round in 0..rounds {
-        let heal = || {
+        let survives = |kind: &str, fault: &dyn Fn(), then: &dyn Fn()| {
+            amid_a_job(&fleet, &agent, &format!("{kind}{round}"), fault, then);
+            converges(&fleet, &agent, &format!("{kind}{round}"), || drop(fleet.apply()));
+        };
+        survives("partition", &|| plug("nomaster"), &|| {
             fleet.wait_for_stage("direct", "offline");
             plug("master br0");
-        };
-        amid_a_job(&fleet, &agent, &format!("partition{round}"), || plug("nomaster"), heal);
-        let set_mtu = |mtu: usize| [&host, &server].map(|host| sh(&format!("ip link set {} mtu {mtu}", host.cable)));
+        });
         // Only the bridge knows, and it drops larger packets without a word.
-        amid_a_job(&fleet, &agent, &format!("mtu{round}"), || _ = set_mtu(1280), || {});
+        survives("mtu", &|| _ = set_mtu(1280), &|| {});
         set_mtu(1500);
         let last = 150 + round;
         let move_it = || host.sh(&format!("ip address flush eth0; ip address add 192.0.2.{last}/24 dev eth0"));
-        amid_a_job(&fleet, &agent, &format!("address{round}"), move_it, || {});
-        has_address(last);
+        survives("address", &move_it, &|| has_address(last));
     }
     agent.process.terminate();
     fleet.keys(&["delete", "-y", "direct"]).exits(0);
@@ -58,14 +66,13 @@ fn faults(rounds: usize) {
     let agent = host.agent(&fleet, "relayed", relay.address);
     for round in 0..rounds {
         for (name, loss_percent, delay_ms) in [("loss", 20, 0), ("delay", 0, 300), ("both", 20, 100)] {
-            amid_a_job(
-                &fleet,
-                &agent,
-                &format!("{name}{round}"),
-                || relay.set(Weather { loss_percent, delay_ms }),
-                || {},
-            );
-            relay.set(Weather::default());
+            let name = format!("{name}{round}");
+            amid_a_job(&fleet, &agent, &name, || relay.set(Weather { loss_percent, delay_ms }), || {});
+            // In such weather a link can fall silent, and `apply` then says that its machine is not ready.
+            converges(&fleet, &agent, &name, || {
+                assert!(matches!(fleet.run(&["apply", "-y", "--timeout", "60s"]).code, Some(0 | 1)));
+                relay.set(Weather::default());
+            });
         }
     }
     assert!(relay.dropped() > 0);
