@@ -85,6 +85,7 @@ fn a_dead_machine_stays_listed_and_is_reported_at_once() {
     };
     wait_for("both are gone", statuses, |statuses| *statuses == ["failed", "left"]);
     assert_eq!(["", "?health=critical", "?health=passing"].map(|query| fleet.targets(query).len()), [2, 2, 0]);
+    fleet.wait_for_stage("killed", "offline");
     fleet.run(&["call", "*", "test.ping"]).exits(1).says("killed: no answer: it is not connected");
     fleet.run(&["apply", "-y"]).exits(1).says("2 not ready");
 }
