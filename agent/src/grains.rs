@@ -216,6 +216,14 @@ mod tests {
     }
 
     #[test]
+    fn fuzzing_os_release_and_the_hosts_file() {
+        fleetd_fuzz::texts(
+            &["NAME=\"Ubuntu\"\nVERSION_ID=\"24.04\"\nID=ubuntu", "127.0.1.1 vm.lab vm # old"],
+            |text| (operating_system(text, "x86_64")["os"] == "Ubuntu") | (names("vm", text)["domain"] == "lab"),
+        );
+    }
+
+    #[test]
     fn the_domain_comes_from_the_hosts_file() {
         let grains = names("vm", "127.0.0.1 localhost # vm.old\n127.0.1.1 vm.lab.example vm");
         assert_eq!((&grains["fqdn"], &grains["domain"]), (&json!("vm.lab.example"), &json!("lab.example")));

@@ -111,7 +111,10 @@ fn subnets(arguments: &Arguments<'_>) -> Value {
 
 fn default_routes(family: Option<&str>) -> Value {
     let table = |name: &str| std::fs::read_to_string(format!("/proc/net/{name}")).unwrap_or_default();
-    let tables = table("route") + &table("ipv6_route");
+    default_routes_in(&(table("route") + &table("ipv6_route")), family)
+}
+
+fn default_routes_in(tables: &str, family: Option<&str>) -> Value {
     let route = |line: &str| {
         let (kind, destination, gateway, netmask, interface) = match line.split_whitespace().collect::<Vec<_>>()[..] {
             [interface, "00000000", gateway, _, _, _, _, "00000000", _, _, _] => {
@@ -131,4 +134,16 @@ fn default_routes(family: Option<&str>) -> Value {
         })
     };
     tables.lines().filter_map(route).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn fuzzing_the_tables_of_routes() {
+        let samples = [
+            "eth0 00000000 010200C0 0003 0 0 0 00000000 0 0 0",
+            "0 00 0 00 fe800000000000000000000000000001 4 1 0 3 eth0",
+        ];
+        fleetd_fuzz::texts(&samples, |tables| super::default_routes_in(tables, None)[0]["interface"] == "eth0");
+    }
 }

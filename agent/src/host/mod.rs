@@ -5,6 +5,7 @@ pub(crate) mod alternatives;
 pub(crate) mod command;
 pub(crate) mod download;
 pub(crate) mod files;
+mod listings;
 pub(crate) mod mounts;
 pub(crate) mod network;
 pub(crate) mod packages;

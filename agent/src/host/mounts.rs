@@ -19,12 +19,16 @@ pub(crate) fn escaped(text: &str) -> String {
 }
 
 pub(crate) fn all() -> Vec<Mount> {
+    parse(&std::fs::read_to_string("/proc/self/mounts").unwrap_or_default())
+}
+
+fn parse(table: &str) -> Vec<Mount> {
     let mount = |line: &str| {
         let mut fields = line.split(' ').map(|field| field.replace(r"\040", " "));
         let (device, point, kind) = (fields.next()?, fields.next()?, fields.next()?);
         Some(Mount { device, point, kind, options: fields.next()?.split(',').map(String::from).collect() })
     };
-    std::fs::read_to_string("/proc/self/mounts").unwrap_or_default().lines().filter_map(mount).collect()
+    table.lines().filter_map(mount).collect()
 }
 
 /// The topmost mount on a path.
@@ -57,5 +61,15 @@ impl Mount {
         wanted.split(',').all(|option| {
             SWITCHES.iter().all(|(on, off)| if option == *on { has(on) } else { option != *off || !has(on) })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn fuzzing_the_table_of_mounts() {
+        fleetd_fuzz::texts(&[r"/dev/vda /srv/a\040b ext4 ro,noatime 0 0"], |table| {
+            super::parse(table).iter().any(|mount| mount.point == "/srv/a b" && mount.has_options("ro,exec"))
+        });
     }
 }

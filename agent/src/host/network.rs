@@ -71,4 +71,9 @@ mod tests {
             "20010db8000000000000000000000001 02 40 00 80 eth0\n20010db80000000000000000000000ff 02 40 00 01 eth0";
         assert_eq!(fleeting(table), ["2001:db8::ff".parse::<IpAddr>().unwrap()]);
     }
+
+    #[test]
+    fn fuzzing_the_table_of_ipv6_addresses() {
+        fleetd_fuzz::texts(&["20010db80000000000000000000000ff 02 40 00 01 eth0"], |table| !fleeting(table).is_empty());
+    }
 }

@@ -13,6 +13,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 
 use super::command::Command;
+use super::listings;
 use crate::control;
 
 /// Versions by name. A package of another architecture is like `libc6:i386`.
@@ -68,64 +69,21 @@ impl Manager {
                 (Command::tool("rpm", ["--query", "--all", "--queryformat", format]), String::new())
             }
         };
-        let mut database = Database::default();
-        for line in listing.check()?.lines() {
-            let [want, status, name, architecture, version, provides, _] = line.split('\t').collect::<Vec<_>>()[..]
-            else {
-                continue;
-            };
-            let name = if architecture == native || architecture == "all" {
-                name.into()
-            } else {
-                format!("{name}:{architecture}")
-            };
-            database.held.extend((want == "hold").then(|| name.clone()));
-            match status {
-                "installed" => {
-                    database
-                        .provided
-                        .extend(provides.split(", ").filter_map(|entry| entry.split(' ').next()).map(String::from));
-                    database.installed.insert(name, version.into());
-                }
-                "not-installed" => {}
-                _ => drop(database.remains.insert(name, version.into())),
-            }
-        }
-        // Entries are like `name-0:1.2-3.*`.
         let locks = std::fs::read_to_string(VERSION_LOCKS).ok().filter(|_| self == Self::Dnf).unwrap_or_default();
-        database.held.extend(
-            locks
-                .lines()
-                .filter(|line| !line.starts_with(['#', '!']))
-                .filter_map(|line| line.rsplitn(3, '-').nth(2))
-                .map(String::from),
-        );
-        Ok(database)
+        Ok(listings::database(&listing.check()?, &native, &locks))
     }
 
     /// The version that installing each of these would bring. A virtual package has none.
     pub fn candidates(self, names: &[String], options: &[String]) -> Result<Installed> {
-        let mut candidates = Installed::new();
-        if self == Self::Dnf {
-            let query = Command::tool("dnf", ["-q", "repoquery", "--latest-limit=1", "--queryformat=%{name} %{evr}\n"]);
-            let listing = query.args(options).args(names).check()?;
-            candidates.extend(
-                listing
-                    .lines()
-                    .filter_map(|line| line.split_once(' '))
-                    .map(|(name, version)| (name.into(), version.into())),
-            );
-            return Ok(candidates);
-        }
-        let mut package = String::new();
-        for line in Command::tool("apt-cache", options).args(["policy", "--"]).args(names).check()?.lines() {
-            match (line.strip_suffix(':').filter(|_| !line.starts_with(' ')), line.strip_prefix("  Candidate: ")) {
-                (Some(name), _) => package = name.into(),
-                (_, Some(version)) if version != "(none)" => drop(candidates.insert(package.clone(), version.into())),
-                _ => {}
+        Ok(match self {
+            Self::Apt => {
+                listings::apt_policy(&Command::tool("apt-cache", options).args(["policy", "--"]).args(names).check()?)
             }
-        }
-        Ok(candidates)
+            Self::Dnf => {
+                let query = ["-q", "repoquery", "--latest-limit=1", "--queryformat=%{name} %{evr}\n"];
+                listings::pairs(&Command::tool("dnf", query).args(options).args(names).check()?)
+            }
+        })
     }
 
     /// What an upgrade would install.
@@ -140,11 +98,7 @@ impl Manager {
                 "",
             ),
         };
-        let entry = |line: &str| {
-            let (name, rest) = line.strip_prefix(prefix)?.split_once(' ')?;
-            Some((name.to_owned(), rest.split_once('(')?.1.split(' ').next()?.to_owned()))
-        };
-        Ok(listing.check()?.lines().filter_map(entry).collect())
+        Ok(listings::upgrades(&listing.check()?, prefix))
     }
 
     /// A package file's name and version.

@@ -46,14 +46,7 @@ impl Libvirt {
         let answers = self.virsh.batch(&questions).await?;
         let table = answers.iter().find(|table| !table.is_empty());
         let table = table.ok_or_else(|| Transient("its guest agent is not running".into()))?;
-        let on_nic = |mac: &String| {
-            let rows = table.lines().filter(|row| row.split_whitespace().any(|cell| cell.eq_ignore_ascii_case(mac)));
-            let listed = rows.filter_map(|row| row.split_whitespace().last()?.split('/').next()?.parse().ok());
-            let mut addresses: Vec<IpAddr> = listed.filter(is_routable).collect();
-            addresses.sort_by_key(IpAddr::is_ipv6);
-            addresses
-        };
-        Ok(domain.nics.values().flat_map(|nic| &nic.link.mac).flat_map(on_nic).collect())
+        Ok(domain.nics.values().flat_map(|nic| &nic.link.mac).flat_map(|mac| addresses_in(table, mac)).collect())
     }
 
     pub(super) async fn install_agent(&self, vm: &Vm, invitation: Option<&Invitation>) -> Result<()> {
@@ -81,5 +74,23 @@ impl Libvirt {
             tokio::time::sleep(POLL).await;
         }
         Err(not_installed(vm, "its installer did not end"))
+    }
+}
+
+fn addresses_in(table: &str, mac: &str) -> Vec<IpAddr> {
+    let rows = table.lines().filter(|row| row.split_whitespace().any(|cell| cell.eq_ignore_ascii_case(mac)));
+    let listed = rows.filter_map(|row| row.split_whitespace().last()?.split('/').next()?.parse().ok());
+    let mut addresses: Vec<IpAddr> = listed.filter(is_routable).collect();
+    addresses.sort_by_key(IpAddr::is_ipv6);
+    addresses
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn fuzzing_what_virsh_prints() {
+        fleetd_fuzz::texts(&[" ens2  52:54:00:AB:00:01  ipv4  192.0.2.9/24", "Capacity: 1024 bytes"], |text| {
+            !super::addresses_in(text, "52:54:00:ab:00:01").is_empty() | super::super::observe::capacity(text).is_some()
+        });
     }
 }

@@ -165,7 +165,7 @@ impl Libvirt {
     }
 }
 
-fn capacity(answer: &str) -> Option<Size> {
+pub(super) fn capacity(answer: &str) -> Option<Size> {
     let line = answer.lines().find_map(|line| line.strip_prefix("Capacity:"))?;
     line.split_whitespace().next()?.parse().ok().map(Size)
 }
