@@ -7,6 +7,7 @@
 #   FLEETD_AGENTS      ARCHITECTURE=SHA256 for each agent that the server has
 #   FLEETD_TOKEN       a single-use token
 set -euf
+umask 022
 
 fail() {
   echo "fleetd: $*" >&2
@@ -34,27 +35,42 @@ download() {
   return 1
 }
 
+install_agent() {
+  checksum=
+  for agent in $FLEETD_AGENTS; do
+    [ "${agent%=*}" != "$(uname -m)" ] || checksum=${agent#*=}
+  done
+  [ -n "$checksum" ] || fail "the server has no agent for $(uname -m); put fleetd-agent-$(uname -m) in its agent-dir"
+
+  mkdir -p /usr/local/bin
+  staged=$(mktemp /usr/local/bin/.fleetd-agent.XXXXXX)
+  trap 'rm -f "$staged"' EXIT
+  deadline=$(($(date +%s) + 600))
+  until download "$staged"; do
+    [ "$(date +%s)" -lt "$deadline" ] || fail "cannot download the agent from $FLEETD_SERVERS; is its TCP port open?"
+    sleep 3
+  done
+  chmod 755 "$staged"
+  "$staged" --version || fail "the server's agent does not run here; use one from a package or packaging/build, which needs only glibc 2.17"
+  mv "$staged" /usr/local/bin/fleetd-agent
+  cat >/etc/systemd/system/fleetd-agent.service <<'UNIT'
+@AGENT_UNIT@
+UNIT
+  relabel /usr/local/bin/fleetd-agent /etc/systemd/system/fleetd-agent.service
+  systemctl daemon-reload
+}
+
+relabel() {
+  if command -v restorecon >/dev/null; then restorecon -R "$@"; fi
+}
+
 [ "$(id -u)" = 0 ] || fail "run this as root"
 [ -d /run/systemd/system ] || fail "this machine does not run systemd; start fleetd-agent by hand"
 
-checksum=
-for agent in $FLEETD_AGENTS; do
-  [ "${agent%=*}" != "$(uname -m)" ] || checksum=${agent#*=}
-done
-[ -n "$checksum" ] || fail "the server has no agent for $(uname -m)"
+# A machine that has the package keeps it.
+[ -x /usr/bin/fleetd-agent ] || install_agent
 
-mkdir -p /usr/local/bin /etc/fleetd/services.d
-staged=$(mktemp /usr/local/bin/.fleetd-agent.XXXXXX)
-trap 'rm -f "$staged"' EXIT
-deadline=$(($(date +%s) + 600))
-until download "$staged"; do
-  [ "$(date +%s)" -lt "$deadline" ] || fail "cannot download the agent from $FLEETD_SERVERS; is its TCP port open?"
-  sleep 3
-done
-chmod 755 "$staged"
-"$staged" --version || fail "the server's agent does not run here; build it for this machine's C library"
-mv "$staged" /usr/local/bin/fleetd-agent
-
+mkdir -p /etc/fleetd/services.d
 (
   umask 077
   {
@@ -66,13 +82,8 @@ mv "$staged" /usr/local/bin/fleetd-agent
   } >/etc/fleetd/agent.yaml.new
   mv /etc/fleetd/agent.yaml.new /etc/fleetd/agent.yaml
 )
+relabel /etc/fleetd
 
-cat >/etc/systemd/system/fleetd-agent.service <<'UNIT'
-@AGENT_UNIT@
-UNIT
-if command -v restorecon >/dev/null; then
-  restorecon -R /usr/local/bin/fleetd-agent /etc/fleetd /etc/systemd/system/fleetd-agent.service
-fi
 systemctl enable --quiet fleetd-agent.service
 systemctl restart --no-block fleetd-agent.service
 echo "fleetd: the agent is installed; follow it with: journalctl -u fleetd-agent"

@@ -16,28 +16,34 @@ pub const DEFAULT_CONFIG_DIR: &str = "/etc/fleetd";
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/fleetd-agent";
 const USUAL_OFFLINE_AFTER: Duration = Duration::from_secs(120);
 
-#[derive(Debug, clap::Args)]
+/// Links this machine to its fleetd server, applies its states and reports its services.
+#[derive(Debug, clap::Parser)]
+#[command(
+    name = "fleetd-agent",
+    version,
+    after_help = "/etc/fleetd/agent.yaml takes these names as keys. A flag wins."
+)]
 pub struct Flags {
-    /// The server to dial; repeat it for several
+    /// The server to dial; may be repeated
     #[arg(long, value_name = "HOST:PORT")]
     server: Vec<HostPort>,
     /// The server's fingerprint, from `fleetd info`
-    #[arg(long, value_name = "FP")]
+    #[arg(long, value_name = "FINGERPRINT")]
     server_key: Option<Fingerprint>,
     /// This machine's name [default: its host name]
     #[arg(long, value_name = "NAME")]
     id: Option<NodeId>,
     /// A single-use token from `fleetd join`; other users can see flags, so prefer agent.yaml
-    #[arg(long, value_name = "T")]
+    #[arg(long, value_name = "TOKEN")]
     token: Option<Secret>,
     /// Holds agent.yaml and services.d
-    #[arg(long, value_name = "D", default_value = DEFAULT_CONFIG_DIR)]
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_CONFIG_DIR)]
     config_dir: PathBuf,
     /// Holds the agent's key [default: /var/lib/fleetd-agent]
-    #[arg(long, value_name = "D")]
+    #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// Also take services and checks from a Consul agent's folder, like /etc/consul.d
-    #[arg(long, value_name = "D")]
+    #[arg(long, value_name = "DIR")]
     consul_dir: Option<PathBuf>,
     /// Serve basic host metrics to Prometheus; without this the agent listens on nothing
     #[arg(long, value_name = "IP:PORT")]

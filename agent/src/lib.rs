@@ -12,6 +12,7 @@ mod machine;
 mod metrics;
 mod services;
 mod states;
+mod upgrade;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -27,6 +28,7 @@ pub use self::config::{DEFAULT_CONFIG_DIR, DEFAULT_DATA_DIR, Flags, default_id};
 use self::host::Host;
 use self::link::{Credentials, Journal, Link};
 pub use self::machine::{LocalMachine, Machine, Turn};
+use self::upgrade::{Stage, Upgrader};
 
 /// Runs an agent until it is told to stop. With `scratch_root`, that folder stands for the machine's `/`.
 pub fn main(flags: Flags, scratch_root: Option<PathBuf>) -> ExitCode {
@@ -56,16 +58,29 @@ async fn run(config: Config, scratch_root: Option<PathBuf>) -> Result<()> {
     log::info!("agent {} has the key {}", config.id, credentials.identity().fingerprint());
 
     let journal = Arc::new(Journal::open(config.data_dir.join("jobs")));
+    let stage = Stage::of_this_process();
+    let (upgrader, probation) = match scratch_root.is_none() && stage != Some(Stage::Trial) {
+        true => Upgrader::start(&config.data_dir, &journal, stage).map(|(it, probation)| (Some(it), probation))?,
+        false => (None, None),
+    };
     let host = Host { scratch_root, config_dir: config.config_dir, data_dir: config.data_dir };
     let mut machine = LocalMachine::new(config.id.clone(), host, config.consul_dir);
     machine.waits_for_cloud_init = true.into();
-    if let Some(address) = config.metrics_listen {
+    if let Some(address) = config.metrics_listen.filter(|_| stage != Some(Stage::Trial)) {
         machine.metrics_port = Some(metrics::start(address).await?);
     }
-    let machine = Arc::new(machine);
-    tokio::spawn(machine.clone().watch_services());
-    tokio::spawn(machine.clone().fall_back_after(config.offline_after));
+    let (id, token, machine) = (config.id, config.token, Arc::new(machine));
+    let link = Link { id, credentials, token, shared_endpoint: None, machine: machine.clone(), journal, upgrader };
+    if stage == Some(Stage::Trial) {
+        return upgrade::stand_trial(&link).await;
+    }
 
-    Link { id: config.id, credentials, token: config.token, shared_endpoint: None, machine, journal }.run(stop).await;
+    tokio::spawn(machine.clone().watch_services());
+    match probation {
+        Some(probation) => tokio::spawn(probation.serve()),
+        None => tokio::spawn(machine.fall_back_after(config.offline_after)),
+    };
+    process::report_ready();
+    link.run(stop).await;
     Ok(())
 }

@@ -104,6 +104,8 @@ limits! {
     HELD_RESULTS: usize = 32 => count;
     /// Time that the server waits for a result after its link was lost
     LATE_RESULT_TIME: Duration = Duration::from_secs(24 * 3600) => time;
+    /// Time that a new agent has to reach its server, without `--patience`
+    UPGRADE_PATIENCE: Duration = Duration::from_secs(45) => time;
     /// A file whose changes are shown as a diff
     DIFF: usize = 256 * KIB => bytes;
     /// What one archive expands to

@@ -1,6 +1,10 @@
 //! What every long-running fleetd process needs from its surroundings.
 
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
+
+/// What systemd tells a service about itself. A child that saw these would take itself for the service.
+pub const SYSTEMD_VARIABLES: [&str; 4] = ["JOURNAL_STREAM", "NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC"];
 
 /// Starts listening for SIGTERM and SIGINT. The future ends at the first of them.
 pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
@@ -14,6 +18,18 @@ pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     })
 }
 
+/// Tells systemd, if it started us, that we are ready. It restarts us if the runtime stops running tasks.
+pub fn report_ready() {
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    let Some(patience) = sd_notify::watchdog_enabled() else { return };
+    tokio::spawn(async move {
+        loop {
+            let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+            tokio::time::sleep(patience / 3).await;
+        }
+    });
+}
+
 /// Gives freed memory back to the system. glibc would keep what the largest burst of work needed.
 #[allow(unsafe_code)]
 pub fn trim_memory() {
@@ -21,5 +37,15 @@ pub fn trim_memory() {
     #[cfg(target_env = "gnu")]
     unsafe {
         nix::libc::malloc_trim(0);
+    }
+}
+
+/// glibc would give each of many threads a heap of its own, and each heap keeps what its busiest moment needed.
+#[allow(unsafe_code)]
+pub fn share_heaps() {
+    // SAFETY: it takes no pointer, and only changes where later memory comes from.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, std::thread::available_parallelism().map_or(1, usize::from) as i32);
     }
 }

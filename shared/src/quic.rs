@@ -157,6 +157,8 @@ fn transport(peer_streams: u32) -> Result<Arc<TransportConfig>> {
         .send_window(1 << 20)
         // Probing for a larger packet costs every link several round trips, and most messages are small.
         .mtu_discovery_config(None)
+        // Each link would keep a buffer for the largest batch of packets that it has ever sent.
+        .enable_segmentation_offload(false)
         .max_idle_timeout(Some(IDLE_TIMEOUT.try_into()?));
     Ok(Arc::new(transport))
 }

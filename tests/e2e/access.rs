@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use fleetd_shared::digest::Digest;
+use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::identity::Identity;
 use fleetd_shared::job::{JobStart, Stream};
 use fleetd_shared::service::{Service, ServiceReport};
 use fleetd_shared::state::{Call, Returned, StateRun};
-use fleetd_shared::wire::{self, Bearings, Farewell, Hello, Json, Notice, Reply, Report, Request};
+use fleetd_shared::wire::{self, Bearings, Farewell, Hello, Json, Notice, Reply, Report, Request, Upgrade};
 use fleetd_shared::{JsonMap, limits, quic};
 use futures_util::FutureExt;
 use serde::Serialize;
@@ -149,7 +149,7 @@ enum Standing {
 }
 
 /// An agent's own messages. Each is heard only from an accepted agent.
-fn reports() -> Vec<Report> {
+pub fn reports() -> Vec<Report> {
     let key = Identity::generate().fingerprint();
     vec![
         Report::Heartbeat,
@@ -161,7 +161,7 @@ fn reports() -> Vec<Report> {
 }
 
 /// Answers to a ping. Only an accepted agent is asked, and only one of these counts.
-fn replies() -> Vec<(Reply, bool)> {
+pub fn replies() -> Vec<(Reply, bool)> {
     let result = json!({"name": "a", "result": true, "comment": "", "changes": {}, "__id__": "a", "__sls__": "a",
         "__function__": "a", "__run_num__": 0, "start_time": "", "duration": 0});
     vec![
@@ -179,7 +179,7 @@ fn replies() -> Vec<(Reply, bool)> {
 }
 
 /// The server's messages, which an agent takes only from the key that it pins.
-fn notices(bearings: &Bearings) -> Vec<Notice> {
+pub fn notices(bearings: &Bearings) -> Vec<Notice> {
     let heartbeat_ms = 2000;
     vec![
         Notice::Pending { heartbeat_ms },
@@ -190,7 +190,7 @@ fn notices(bearings: &Bearings) -> Vec<Notice> {
 }
 
 /// With the answer to each, if it comes first on a stream. An empty one is the end of the stream.
-fn requests() -> Vec<(Request, &'static str)> {
+pub fn requests() -> Vec<(Request, &'static str)> {
     let job = || "1".parse().unwrap();
     vec![
         (Request::Call(Json::new(&Call::new("test.ping"))), "Returned"),
@@ -206,6 +206,7 @@ fn requests() -> Vec<(Request, &'static str)> {
         (Request::HasBegun(job()), "Begun"),
         (Request::NewKey, "NewKey"),
         (Request::UseKey(Identity::generate().fingerprint()), "Failed"),
+        (Request::Upgrade(Json::new(&Upgrade { program: Content::of(b""), patience_ms: 1000 })), ""),
     ]
 }
 
@@ -378,6 +379,7 @@ async fn try_agents_messages(fleet: &TestFleet) {
 }
 
 async fn try_servers_messages(fleet: &TestFleet) {
+    const FROM_A_LATER_RELEASE: &[u8] = &[0, 0, 0, 2, 200, 1];
     let (pinned, loopback) = (Identity::generate(), ([127, 0, 0, 1], 0).into());
     let [impostor, server] =
         [Identity::generate(), pinned.clone()].map(|key| quic::server(&[key], b"restart", loopback).unwrap());
@@ -389,6 +391,7 @@ async fn try_servers_messages(fleet: &TestFleet) {
     let connection = server.accept().await.unwrap().await.unwrap();
     let (mut control, mut reports) = connection.accept_bi().await.unwrap();
     wire::receive::<Hello>(&mut reports, limits::STRANGER_FRAME).await.unwrap();
+    control.write_all(FROM_A_LATER_RELEASE).await.unwrap();
     for notice in notices(&Bearings { key: Identity::generate().fingerprint(), servers: Vec::new() }) {
         wire::send(&mut control, &notice).await.unwrap();
     }
@@ -400,4 +403,8 @@ async fn try_servers_messages(fleet: &TestFleet) {
         let reply = wire::receive::<Reply>(&mut receive, limits::AGENT_FRAME).await;
         assert_eq!(reply.map(|reply| variant(&reply)).unwrap_or_default(), expected, "{request:?}");
     }
+    let (mut send, mut receive) = connection.open_bi().await.unwrap();
+    send.write_all(FROM_A_LATER_RELEASE).await.unwrap();
+    let reply = wire::receive::<Reply>(&mut receive, limits::AGENT_FRAME).await.unwrap();
+    assert!(matches!(&reply, Reply::Failed(why) if why.contains("fleetd upgrade-agents")), "{reply:?}");
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::harness::site::Site;
 use crate::harness::{TestFleet, wait_for, write};
 
-const MARKER: &str = "marker-of-a-secret";
+pub const MARKER: &str = "marker-of-a-secret";
 
 /// A VM whose states need a secret, with a job, a token and two revisions behind it.
 pub fn lived_in(site: Site) -> Site {

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::harness::site::Site;
 use crate::harness::{Agent, Ran, TestFleet, http, read, wait_for};
 
 #[test]
@@ -61,6 +62,27 @@ fn the_secrets_key_is_rotated_and_the_old_one_goes_only_when_nothing_needs_it() 
     wait_for("the secret opens", || agent.read("password"), |text| text.trim() == "hunter2");
     fleet.write("secrets.yaml", old_file);
     fleet.run(&["secret", "show", "db"]).exits(1).says("not encrypted to the key in use");
+}
+
+#[test]
+fn the_revision_that_made_a_vm_holds_the_secrets_key_back_only_while_its_credentials_are_used() {
+    let mut site = Site::start();
+    site.declare("vm-01: {profile: auto}");
+    site.fleet.apply();
+    site.fleet.ok(&["rotate", "secrets-key"]);
+    site.fleet.ok(&["secret", "rekey"]);
+    let with_site = site.fleet_file();
+    site.fleet.write("fleet.yaml", "fleet: {name: test}");
+    site.fleet.write("vms/all.yaml", "");
+    site.fleet.ok(&["publish"]);
+    site.fleet.run(&["rotate", "secrets-key", "--finish"]).exits(2).says("revision 1 is in use");
+
+    site.fleet.write("fleet.yaml", with_site);
+    site.declare("vm-01: {profile: auto}");
+    site.fleet.apply();
+    site.fleet.ok(&["rotate", "secrets-key", "--finish"]);
+    site.fleet.crash_server();
+    site.fleet.ok(&["destroy", "-y", "vm-01"]);
 }
 
 #[test]

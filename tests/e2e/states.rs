@@ -128,7 +128,7 @@ fn a_secret_reaches_its_file_and_no_output_log_or_record() {
     fleet.set_secret("key", &format!("{MARKER}: [{}", "long".repeat(100)));
     fleet.write("pillar/p.sls", "key: {{ secret('key') }}");
     fleet.run(&["plan"]).exits(2).says("invalid YAML").never_says(MARKER);
-    let stored = String::from_utf8_lossy(&std::fs::read(fleet.path("data/store/db")).unwrap()).into_owned();
+    let stored = String::from_utf8_lossy(&std::fs::read(fleet.path("data/store/sled-1/db")).unwrap()).into_owned();
     assert!(![stored, read(&fleet.path("server.log")), agent.process.log()].concat().contains(MARKER));
 }
 

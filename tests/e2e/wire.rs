@@ -24,22 +24,24 @@ pub async fn dial(fleet: &TestFleet, identity: &Identity) -> Connection {
     endpoint.connect_with(tls, fleet.address, "fleetd").unwrap().await.unwrap()
 }
 
+pub fn hello(id: &str) -> Hello {
+    let (id, address) = (id.parse().unwrap(), [127, 0, 0, 2].into());
+    Hello { id, token: None, version: "test".into(), boot: "1".into(), address, is_trial: false }
+}
+
 impl Peer {
     pub async fn greet(fleet: &TestFleet, id: &str, token: Option<Value>) -> Self {
         Self::greet_as(fleet, &Identity::generate(), id, token).await
     }
 
     pub async fn greet_as(fleet: &TestFleet, identity: &Identity, id: &str, token: Option<Value>) -> Self {
+        let token = token.map(|token| Secret::new(token.as_str().unwrap()));
+        Self::say_hello(fleet, identity, Hello { token, ..hello(id) }).await
+    }
+
+    async fn say_hello(fleet: &TestFleet, identity: &Identity, hello: Hello) -> Self {
         let connection = dial(fleet, identity).await;
         let (mut send, receive) = connection.open_bi().await.unwrap();
-        let token = token.map(|token| Secret::new(token.as_str().unwrap()));
-        let hello = Hello {
-            id: id.parse().unwrap(),
-            token,
-            version: "test".into(),
-            boot: "1".into(),
-            address: [127, 0, 0, 2].into(),
-        };
         wire::send(&mut send, &hello).await.unwrap();
         Self { connection, send, receive }
     }
@@ -48,7 +50,7 @@ impl Peer {
         wire::receive(&mut self.receive, limits::SERVER_FRAME).await.unwrap()
     }
 
-    async fn claim(&mut self, grains: &Json<JsonMap>, services: Vec<Service>) {
+    pub async fn claim(&mut self, grains: &Json<JsonMap>, services: Vec<Service>) {
         let forged = |id: &str| CheckResult {
             id: id.into(),
             status: Health::Maintenance,
@@ -82,6 +84,23 @@ async fn a_pending_peer_is_offered_no_job_and_cannot_report() {
     assert!(peer.connection.accept_bi().await.is_err(), "no stream was opened before the link was closed");
     assert_eq!(Farewell::of(&peer.connection), Some(Farewell::Broken));
     assert!(fleet.targets("").is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_trial_needs_an_accepted_key_and_leaves_no_trace() {
+    let (fleet, own) = (TestFleet::start(), Identity::generate());
+    let mut real = Peer::greet_as(&fleet, &own, "a", Some(fleet.token_for("a"))).await;
+    real.notice().await;
+    for (identity, farewell) in [(Identity::generate(), None), (own, Some(Farewell::Proven))] {
+        let mut trial = Peer::say_hello(&fleet, &identity, Hello { is_trial: true, ..hello("a") }).await;
+        if wire::receive::<Notice>(&mut trial.receive, limits::SERVER_FRAME).await.is_ok() {
+            trial.claim(&grains(json!({})), vec![service("node")]).await;
+        }
+        trial.connection.closed().await;
+        assert_eq!(Farewell::of(&trial.connection), farewell);
+    }
+    assert_ne!(Farewell::of(&real.connection), Some(Farewell::Replaced));
+    assert!(fleet.targets("").is_empty() && fleet.keys(&["--out=json"]).json()["minions_denied"] == json!([]));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use fleetd_shared::job::Stream;
+use fleetd_shared::process::SYSTEMD_VARIABLES;
 use fleetd_shared::units::show_duration;
 use fleetd_shared::{JsonMap, limits};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -21,6 +22,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::accounts;
 use crate::control;
+use crate::upgrade::Stage;
 
 /// How long an interrupted command has between SIGTERM and SIGKILL.
 const GRACE_TIME: Duration = Duration::from_secs(2);
@@ -75,7 +77,10 @@ impl Output {
 impl Command {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         let mut inner = std::process::Command::new(program);
-        inner.stdin(Stdio::null()).process_group(0).env_remove("JOURNAL_STREAM");
+        inner.stdin(Stdio::null()).process_group(0);
+        for name in SYSTEMD_VARIABLES.into_iter().chain([Stage::VARIABLE]) {
+            inner.env_remove(name);
+        }
         Self {
             inner,
             time_limit: limits::COMMAND_TIME,

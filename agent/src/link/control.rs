@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Error, Result, bail};
 use fleetd_shared::address::HostPort;
 use fleetd_shared::limits;
-use fleetd_shared::wire::{self, Bearings, Hello, Json, MISSED_HEARTBEATS, Notice, Report};
+use fleetd_shared::wire::{self, Bearings, Hello, Json, MISSED_HEARTBEATS, Notice, Report, WireError};
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
@@ -74,7 +74,12 @@ impl<'a> Control<'a> {
         let mut admitted = false;
         loop {
             let limit = if admitted { limits::SERVER_FRAME } else { limits::STRANGER_FRAME };
-            let heartbeat_ms = match wire::receive(&mut stream, limit).await? {
+            let notice = match wire::receive(&mut stream, limit).await {
+                // A later server may say more than this agent knows.
+                Err(WireError::Malformed(_)) => continue,
+                notice => notice?,
+            };
+            let heartbeat_ms = match notice {
                 Notice::Pending { heartbeat_ms } => {
                     self.link.machine.judged(false);
                     log::info!("waiting for `fleetd-key accept {}` on the server", hello.id);
@@ -83,6 +88,7 @@ impl<'a> Control<'a> {
                 Notice::Admitted { heartbeat_ms } => {
                     log::info!("linked to {}", self.connection.remote_address());
                     self.link.machine.judged(true);
+                    self.link.upgrader.iter().for_each(|upgrader| upgrader.linked.notify_one());
                     admitted = true;
                     heartbeat_ms
                 }
@@ -155,10 +161,9 @@ impl<'a> Control<'a> {
 
     /// QUIC caps the streams that are open at once, and so the jobs.
     async fn accept_jobs(&self) -> Result<Infallible> {
-        let Link { machine, journal, credentials, .. } = self.link;
         loop {
             let (send, receive) = self.connection.accept_bi().await?;
-            tokio::spawn(jobs::serve(machine.clone(), journal.clone(), credentials.clone(), send, receive));
+            tokio::spawn(jobs::serve(self.link.clone(), send, receive));
         }
     }
 }

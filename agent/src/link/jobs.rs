@@ -8,34 +8,29 @@ use std::time::{Duration, Instant};
 use anyhow::{Error, Result, ensure};
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::job::{JobId, JobStart};
-use fleetd_shared::limits;
 use fleetd_shared::state::StateResult;
 use fleetd_shared::sync::lock;
 use fleetd_shared::wire::{self, Json, Reply, Request, WireError};
+use fleetd_shared::{VERSION, limits};
 use quinn::{RecvStream, SendStream};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::Credentials;
+use super::Link;
 use super::journal::{Entry, Journal};
-use crate::Machine;
 use crate::control::Control;
 use crate::engine::Session;
+use crate::{Machine, upgrade};
 
 /// How long one message, or one piece of a file, may take.
 const STALL_TIME: Duration = Duration::from_secs(120);
 /// Results that come within this time share their packets. A packet for each would cost more than most states do.
 const GATHER_TIME: Duration = Duration::from_millis(100);
 
-pub(super) async fn serve(
-    machine: Arc<dyn Machine>,
-    journal: Arc<Journal>,
-    credentials: Arc<Credentials>,
-    send: SendStream,
-    receive: RecvStream,
-) {
+pub(super) async fn serve(link: Link, send: SendStream, receive: RecvStream) {
+    let (journal, credentials) = (link.journal.clone(), link.credentials.clone());
     let abandoned = send.stopped();
     let voice = Voice { send: Arc::new(Mutex::new(Some(send))), gathered: Arc::default(), runtime: Handle::current() };
     let mut stream = JobStream { voice, receive, entry: None };
@@ -48,7 +43,7 @@ pub(super) async fn serve(
                     return stream.replay(&entry).await;
                 }
                 stream.entry = Some(entry.clone());
-                let performed = stream.perform(machine, request, Some(start), entry.cancelled.clone()).await;
+                let performed = stream.perform(link, request, Some(start), entry.cancelled.clone()).await;
                 let cause = performed.as_ref().err().map_or(String::new(), |error| format!(": {error:#}"));
                 entry.add(Reply::Failed(format!("the job was broken off{cause}")));
                 performed
@@ -76,14 +71,14 @@ pub(super) async fn serve(
                 let cancelled = Arc::new(AtomicBool::new(false));
                 tokio::select! {
                     biased;
-                    performed = stream.perform(machine, request, None, cancelled.clone()) => performed,
+                    performed = stream.perform(link, request, None, cancelled.clone()) => performed,
                     _ = abandoned => {
                         cancelled.store(true, SeqCst);
                         Ok(())
                     }
                 }
             }
-            request => stream.perform(machine, request, None, Arc::default()).await,
+            request => stream.perform(link, request, None, Arc::default()).await,
         }
     };
     if let Err(error) = served.await {
@@ -155,7 +150,12 @@ struct JobStream {
 
 impl JobStream {
     async fn next(&mut self) -> Result<Request> {
-        Ok(timeout(limits::RUN_TIME, wire::receive(&mut self.receive, limits::SERVER_FRAME)).await??)
+        let request = timeout(limits::RUN_TIME, wire::receive(&mut self.receive, limits::SERVER_FRAME)).await?;
+        if let Err(WireError::Malformed(_)) = request {
+            let refusal = format!("the agent, version {VERSION}, is too old for this; run `fleetd upgrade-agents`");
+            self.voice.say(&Reply::Failed(refusal)).await?;
+        }
+        Ok(request?)
     }
 
     async fn replay(&self, entry: &Entry) -> Result<()> {
@@ -167,7 +167,7 @@ impl JobStream {
 
     async fn perform(
         mut self,
-        machine: Arc<dyn Machine>,
+        link: Link,
         request: Request,
         start: Option<JobStart>,
         cancelled: Arc<AtomicBool>,
@@ -179,13 +179,17 @@ impl JobStream {
         let control = Control {
             cancelled,
             deadline: Instant::now() + time,
-            is_live: start.is_some_and(|start| start.live),
+            is_live: start.as_ref().is_some_and(|start| start.live),
             listener: Box::new(move |stream, text| drop(voice.tell(&Reply::Output(stream, text)))),
         };
-        let work = move || match request {
-            Request::Call(call) => self.conclude(Reply::Returned(Json::new(&machine.call(&call.open()?)))),
-            Request::BeginRun => self.run_states(&*machine),
-            Request::Grains => self.voice.tell(&Reply::Ready { grains: Json::new(&machine.grains()) }),
+        let work = move || match (request, start) {
+            (Request::Call(call), _) => self.conclude(Reply::Returned(Json::new(&link.machine.call(&call.open()?)))),
+            (Request::BeginRun, _) => self.run_states(&*link.machine),
+            (Request::Grains, _) => self.voice.tell(&Reply::Ready { grains: Json::new(&link.machine.grains()) }),
+            (Request::Upgrade(order), Some(start)) => {
+                let outcome = upgrade::carry_out(&link, &start.id, &order.open()?, &mut self);
+                self.conclude(upgrade::reply(outcome))
+            }
             _ => Err(WireError::Unexpected.into()),
         };
         spawn_blocking(|| control.govern(work)).await?

@@ -5,13 +5,17 @@
 use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use fleetd_shared::job::JobId;
 use fleetd_shared::sync::lock;
 use fleetd_shared::wire::Reply;
 use fleetd_shared::{fs, limits};
 use tokio::sync::watch;
+
+/// A result that the server has not taken in this time is not on its way there.
+const DELIVERY_TIME: Duration = Duration::from_secs(5);
 
 /// The default one is not kept on disk.
 #[derive(Default)]
@@ -22,10 +26,11 @@ pub struct Journal {
 }
 
 #[derive(Default)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub cancelled: Arc<AtomicBool>,
     /// The replies that make up its result. The last of them is never a state's.
     replies: watch::Sender<Vec<Reply>>,
+    ended: OnceLock<Instant>,
 }
 
 impl Entry {
@@ -33,6 +38,7 @@ impl Entry {
         self.replies.send_if_modified(|replies| {
             let is_open = !is_whole(replies);
             replies.extend(is_open.then_some(reply));
+            is_whole(replies).then(|| self.ended.set(Instant::now()));
             is_open
         });
     }
@@ -80,6 +86,20 @@ impl Journal {
         oldest_ended.filter(|_| held.len() >= limits::HELD_RESULTS).and_then(|place| held.remove(place));
         held.push_back((id.clone(), entry.clone()));
         (entry, true)
+    }
+
+    /// For a job that an earlier process began, and that this one ends.
+    pub(crate) fn take_over(&self, id: JobId) -> Arc<Entry> {
+        let entry = Arc::new(Entry::default());
+        lock(&self.held).push_back((id, entry.clone()));
+        entry
+    }
+
+    /// Succeeds if the process could end now at the cost of no other job. None begins until the seal is dropped.
+    pub(crate) fn seal(&self, own: &JobId) -> Option<impl Sized + use<'_>> {
+        let begun = lock(&self.begun);
+        let is_over = |entry: &Entry| entry.ended.get().is_some_and(|ended| ended.elapsed() > DELIVERY_TIME);
+        lock(&self.held).iter().all(|(id, entry)| id == own || is_over(entry)).then_some(begun)
     }
 
     /// It may block.

@@ -25,12 +25,15 @@ use tokio::time::{sleep, timeout};
 use self::backoff::Backoff;
 use self::control::Control;
 pub use self::credentials::Credentials;
+pub(crate) use self::journal::Entry;
 pub use self::journal::Journal;
 use crate::Machine;
+use crate::upgrade::Upgrader;
 
 const DIAL_TIME: Duration = Duration::from_secs(10);
 const GOODBYE_TIME: Duration = Duration::from_millis(200);
 
+#[derive(Clone)]
 pub struct Link {
     pub id: NodeId,
     /// Its servers are tried in turn. There must be at least one.
@@ -40,6 +43,8 @@ pub struct Link {
     pub shared_endpoint: Option<Endpoint>,
     pub machine: Arc<dyn Machine>,
     pub journal: Arc<Journal>,
+    /// Only an agent that is a program of its own has one.
+    pub upgrader: Option<Arc<Upgrader>>,
 }
 
 struct Dialled {
@@ -116,6 +121,26 @@ impl Link {
         }
     }
 
+    /// Has any one server admit this program and take its facts, and leaves the machine's real link alone.
+    pub(crate) async fn prove(&self) -> Result<()> {
+        let mut complaints = Vec::new();
+        for server in &self.credentials.bearings().servers {
+            let error = match self.dial(server).await {
+                Ok(Dialled { connection, hello, .. }) => {
+                    let hello = Hello { is_trial: true, ..hello };
+                    let error = Control::new(&connection, self, server, &false.into()).serve(hello).await;
+                    match Farewell::of(&connection) {
+                        Some(Farewell::Proven) => return Ok(()),
+                        farewell => farewell.map_or(error, Into::into),
+                    }
+                }
+                Err(error) => error,
+            };
+            complaints.push(format!("cannot link to {server}: {error:#}"));
+        }
+        Err(anyhow!(complaints.join("; ")))
+    }
+
     /// The name is resolved at every attempt, so a server that has moved is found.
     async fn dial(&self, server: &HostPort) -> Result<Dialled> {
         let lookup = tokio::net::lookup_host((server.host.as_str(), server.port.unwrap_or(DEFAULT_PORT)));
@@ -141,6 +166,7 @@ impl Link {
             version: fleetd_shared::VERSION.into(),
             boot: self.machine.boot(),
             address: address::source_towards(address)?,
+            is_trial: false,
         };
         let pinned = self.credentials.bearings().key;
         let tls = quic::client(&self.credentials.identity(), pinned)?;

@@ -179,7 +179,7 @@ impl Client {
         let cause = root_cause(error);
         let (place, next_step) = match &self.place {
             Place::Socket(socket) if cause.contains("Permission denied") => {
-                (socket.to_string_lossy(), "run this as the server's user")
+                (socket.to_string_lossy(), "run this with sudo, or join the group that owns that socket")
             }
             Place::Socket(socket) => (socket.to_string_lossy(), "is `fleetd server` running?"),
             Place::Https { origin, .. } if cause.contains("pinned") || cause.contains("certificate") => (

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use fleetd_provision::fleet::Fleet;
 
 use self::client::Client;
@@ -128,6 +128,8 @@ enum Command {
     Inventory(commands::inventory::Args),
     /// Print the command that enrols an existing machine
     Join(join::Args),
+    /// Give machines the agent that the server has, a batch at a time
+    UpgradeAgents(commands::upgrade::Args),
     /// Edit the encrypted values in secrets.yaml
     Secret(secret::Args),
     /// Manage tokens for discovery, the API and the console
@@ -135,8 +137,11 @@ enum Command {
     Token(token::Command),
     /// Use a server over HTTPS from now on
     Login(commands::login::Args),
-    /// Forget a server's token [default: that of the last login]
-    Logout { url: Option<String> },
+    /// Forget a server's token
+    Logout {
+        /// The server [default: that of the last login]
+        url: Option<String>,
+    },
     /// Show who did what
     Audit(commands::audit::Args),
     /// Save all that the server knows to a file, while it runs
@@ -148,9 +153,19 @@ enum Command {
     Rotate(commands::rotate::Command),
     /// Show the server's keys and addresses
     Info,
+    /// Print the script that makes a shell complete commands and flags
+    Completions(commands::manuals::Args),
+    /// Write the man pages and completions of all three programs
+    #[command(hide = true)]
+    Manuals { folder: PathBuf },
     /// One machine of `fleetd dev`
     #[command(hide = true)]
     LocalMachine { root: PathBuf },
+}
+
+/// The command lines of `fleetd`, `fleetd-key` and `fleetd-agent`.
+pub fn programs() -> [clap::Command; 3] {
+    [Fleetd::command(), keys::Args::command(), fleetd_agent::Flags::command()]
 }
 
 pub fn main() -> ExitCode {
@@ -189,6 +204,7 @@ pub fn main() -> ExitCode {
             Command::Maintenance(command) => block_on(commands::maintenance::run(context, command)),
             Command::Inventory(args) => block_on(commands::inventory::run(context, args)),
             Command::Join(args) => block_on(join::run(context, args)),
+            Command::UpgradeAgents(args) => block_on(commands::upgrade::run(context, args)),
             Command::Secret(args) => block_on(secret::run(context, args)),
             Command::Token(command) => block_on(token::run(context, command)),
             Command::Login(args) => block_on(commands::login::login(context, args)),
@@ -198,6 +214,8 @@ pub fn main() -> ExitCode {
             Command::Restore(args) => on_server_runtime(commands::backup::restore(context, args)),
             Command::Rotate(command) => block_on(commands::rotate::run(context, command)),
             Command::Info => block_on(info::run(context)),
+            Command::Completions(args) => commands::manuals::completions(args),
+            Command::Manuals { folder } => commands::manuals::write_all(&folder),
         },
     )
 }

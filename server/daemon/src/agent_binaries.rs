@@ -2,20 +2,24 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
 
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::sync::lock;
+use fleetd_shared::text::abridge;
 
-const ARCHITECTURES: &[&str] = &["x86_64", "aarch64", "armv7l", "riscv64", "ppc64le", "s390x"];
+const ARCHITECTURES: &[&str] = &["x86_64", "aarch64", "armv7l", "i686", "riscv64", "ppc64le", "s390x"];
 
 #[derive(Clone)]
 pub(crate) struct AgentBinaries {
     directory: PathBuf,
-    hashed: Arc<Mutex<HashMap<PathBuf, (SystemTime, Content)>>>,
+    hashed: Arc<Mutex<HashMap<PathBuf, (Stamp, Content)>>>,
 }
+
+/// When a file last changed. Unlike the time of modification, no package manager or `cp -p` can set it.
+type Stamp = (i64, i64);
 
 impl AgentBinaries {
     pub fn new(directory: PathBuf) -> Self {
@@ -23,7 +27,7 @@ impl AgentBinaries {
     }
 
     /// By architecture, as `uname -m` names it. A file that is replaced is noticed.
-    pub async fn list(&self) -> BTreeMap<String, (PathBuf, Digest)> {
+    pub async fn list(&self) -> BTreeMap<String, (PathBuf, Content)> {
         let this = self.clone();
         let list = move || {
             ARCHITECTURES
@@ -35,7 +39,25 @@ impl AgentBinaries {
     }
 
     pub async fn checksums(&self) -> BTreeMap<String, Digest> {
-        self.list().await.into_iter().map(|(architecture, (_, digest))| (architecture, digest)).collect()
+        self.list().await.into_iter().map(|(architecture, (_, content))| (architecture, content.digest)).collect()
+    }
+
+    /// `architecture` is a machine's own claim.
+    pub async fn of(&self, architecture: &str) -> Result<(PathBuf, Content), String> {
+        let mut all = self.list().await;
+        let others = all.keys().cloned().collect::<Vec<_>>().join(", ");
+        all.remove(architecture).ok_or_else(|| match ARCHITECTURES.contains(&architecture) {
+            _ if others.is_empty() => self.none_found(),
+            true => format!(
+                "the server has no agent for {architecture}, only for {others}; put fleetd-agent-{architecture} in {}",
+                self.directory.display()
+            ),
+            false => format!(
+                "its grain cpuarch is `{}`, and the server hands out agents only for {}; upgrade it by hand",
+                abridge(architecture, 32),
+                ARCHITECTURES.join(", ")
+            ),
+        })
     }
 
     pub fn none_found(&self) -> String {
@@ -45,19 +67,17 @@ impl AgentBinaries {
         )
     }
 
-    fn find(&self, architecture: &str) -> Option<(PathBuf, Digest)> {
+    fn find(&self, architecture: &str) -> Option<(PathBuf, Content)> {
         let native = (architecture == std::env::consts::ARCH).then(|| "fleetd-agent".into());
         let names = [format!("fleetd-agent-{architecture}")].into_iter().chain(native);
         let path = names.map(|name| self.directory.join(name)).find(|path| path.is_file())?;
         let metadata = path.metadata().ok()?;
-        let mut hashed = lock(&self.hashed);
+        let (stamp, mut hashed) = ((metadata.ctime(), metadata.ctime_nsec()), lock(&self.hashed));
         let content = match hashed.get(&path) {
-            Some((modified, content)) if *modified == metadata.modified().ok()? && content.size == metadata.len() => {
-                *content
-            }
+            Some((known, content)) if *known == stamp && content.size == metadata.len() => *content,
             _ => Content::read(File::open(&path).ok()?).ok()?,
         };
-        hashed.insert(path.clone(), (metadata.modified().ok()?, content));
-        Some((path, content.digest))
+        hashed.insert(path.clone(), (stamp, content));
+        Some((path, content))
     }
 }

@@ -11,13 +11,15 @@ use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::units::parse_duration;
 use fleetd_shared::{limits, yaml};
 use fleetd_store::DatabaseUrl;
-use nix::unistd::geteuid;
+use nix::unistd::{User, geteuid};
 
 use crate::backup::{AgeRecipient, Schedule};
 
 pub const SYSTEM_SOCKET: &str = "/run/fleetd/fleetd.sock";
 pub const HTTPS_PORT: u16 = 7451;
 const SYSTEM_CONFIG: &str = "/etc/fleetd/server.yaml";
+/// The account that the packages make.
+const SYSTEM_USER: &str = "fleetd";
 const SETTINGS: &[&str] = &[
     "data-dir",
     "store",
@@ -39,10 +41,10 @@ const USUAL_BACKUPS_KEPT: usize = 14;
 #[derive(Debug, clap::Args)]
 pub struct Flags {
     /// Settings, under the names of these flags [default: /etc/fleetd/server.yaml, if it exists]
-    #[arg(long, value_name = "F")]
+    #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Holds the keys and the store [default: /var/lib/fleetd, or ~/.local/state/fleetd/server without root]
-    #[arg(long, value_name = "D")]
+    /// Holds the keys and the store [default: /var/lib/fleetd, or ~/.local/state/fleetd/server for an ordinary user]
+    #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// A PostgreSQL database, which several servers can share [default: the embedded store]
     #[arg(long, value_name = "URL", env = "FLEETD_STORE", hide_env_values = true)]
@@ -54,22 +56,22 @@ pub struct Flags {
     #[arg(long, value_name = "IP:PORT")]
     https: Option<SocketAddr>,
     /// Your own certificate with its chain, as PEM; it is read again when it changes [default: a self-made one]
-    #[arg(long, value_name = "F")]
+    #[arg(long, value_name = "FILE")]
     tls_cert: Option<PathBuf>,
     /// That certificate's private key
-    #[arg(long, value_name = "F")]
+    #[arg(long, value_name = "FILE")]
     tls_key: Option<PathBuf>,
     /// Also answer Consul's clients here, like 0.0.0.0:8500; the port of --listen always does
     #[arg(long, value_name = "IP:PORT")]
     consul: Option<SocketAddr>,
     /// Where the CLI connects; whoever can open it administers the fleet [default: /run/fleetd/fleetd.sock]
-    #[arg(long, value_name = "P")]
+    #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
-    /// Holds `fleetd-agent`, and `fleetd-agent-ARCH` for other architectures [default: beside this program]
-    #[arg(long, value_name = "D")]
+    /// Holds `fleetd-agent`, and `fleetd-agent-ARCH` for other architectures [default: /usr/lib/fleetd for a package, else beside this program]
+    #[arg(long, value_name = "DIR")]
     agent_dir: Option<PathBuf>,
     /// Make backups into this folder
-    #[arg(long, value_name = "D")]
+    #[arg(long, value_name = "DIR")]
     backup_dir: Option<PathBuf>,
     /// The time between backups [default: 24h]
     #[arg(long, value_name = "TIME", value_parser = backup_interval)]
@@ -77,7 +79,7 @@ pub struct Flags {
     /// How many backups to keep [default: 14]
     #[arg(long, value_name = "N")]
     backup_keep: Option<NonZeroUsize>,
-    /// Encrypt backups to this age recipient; it can be given several times
+    /// Encrypt backups to this age recipient; may be repeated
     #[arg(long, value_name = "age1…")]
     backup_recipient: Vec<String>,
 }
@@ -144,16 +146,12 @@ impl Config {
         };
         let socket = match path(flags.socket, "socket")? {
             Some(socket) => socket,
-            None if geteuid().is_root() => SYSTEM_SOCKET.into(),
+            None if is_system() => SYSTEM_SOCKET.into(),
             None => {
                 user_socket("server").map_err(|error| Diagnostic::error(error.to_string()).hint("pass --socket"))?
             }
         };
-        let beside_us = || {
-            std::env::current_exe().ok().and_then(|program| program.parent().map(Path::to_owned)).unwrap_or_default()
-        };
-        let default_data_dir =
-            || if geteuid().is_root() { "/var/lib/fleetd".into() } else { user_state_dir().join("server") };
+        let default_data_dir = || if is_system() { "/var/lib/fleetd".into() } else { user_state_dir().join("server") };
         Ok(Self {
             data_dir: path(flags.data_dir, "data-dir")?.unwrap_or_else(default_data_dir),
             store: store.map(|url| url.parse()).transpose().map_err(Diagnostic::error)?,
@@ -163,10 +161,21 @@ impl Config {
             backups,
             consul: flags.consul.or(file.optional("consul", |at| at.parse_as("IP:PORT", "0.0.0.0:8500"))?),
             socket,
-            agent_dir: path(flags.agent_dir, "agent-dir")?.unwrap_or_else(beside_us),
+            agent_dir: path(flags.agent_dir, "agent-dir")?.unwrap_or_else(default_agent_dir),
             local_machines: None,
         })
     }
+}
+
+fn is_system() -> bool {
+    geteuid().is_root() || User::from_uid(geteuid()).is_ok_and(|user| user.is_some_and(|user| user.name == SYSTEM_USER))
+}
+
+/// A package keeps the agents that it hands out apart from the one that this machine may run.
+fn default_agent_dir() -> PathBuf {
+    let beside =
+        std::env::current_exe().ok().and_then(|program| program.parent().map(Path::to_owned)).unwrap_or_default();
+    Some(beside.with_file_name("lib/fleetd")).filter(|packaged| packaged.is_dir()).unwrap_or(beside)
 }
 
 fn backup_interval(text: &str) -> Result<Duration, String> {

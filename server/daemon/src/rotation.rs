@@ -1,5 +1,7 @@
 //! Rotation of the fleet's own keys. The former key works beside the new one until nothing needs it.
 
+use std::collections::BTreeSet;
+
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::{abridge, counted, json_name};
 
@@ -51,8 +53,13 @@ fn objection(server: &Server, key: RotatedKey, keys: &Keys) -> Option<String> {
         }
         RotatedKey::Secrets => {
             let loaded = server.revisions.loaded();
-            let (number, _) =
-                loaded.in_use.iter().find(|(_, revision)| keys.secrets.needs_former(&revision.secrets))?;
+            let of_vms = server.vms.all().into_iter().map(|(_, record)| record.vm.spec.site.clone());
+            let sites = BTreeSet::from_iter(of_vms.chain(server.revisions.site_names()));
+            let with_credentials: Vec<_> = sites.iter().filter_map(|site| server.revisions.with_site(site)).collect();
+            let mut read = loaded.in_use.iter().filter(|(number, revision)| {
+                loaded.is_placed(**number) || with_credentials.iter().any(|it| it.snapshot == revision.snapshot)
+            });
+            let (number, _) = read.find(|(_, revision)| keys.secrets.needs_former(&revision.secrets))?;
             Some(format!(
                 "revision {number} is in use, and has secrets that only a former key opens; run `fleetd secret rekey`, \
                  then `fleetd apply` for every machine"

@@ -99,6 +99,7 @@ impl Record for FleetIdRecord {
 
 /// A runtime whose threads have the stack that compiling needs.
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    fleetd_shared::process::share_heaps();
     tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(fleetd_sls::STACK_SIZE).build()
 }
 

@@ -3,12 +3,11 @@
 //! sled's flush is not an fsync, it never syncs large pages, and it can deadlock under concurrent use. So one thread
 //! uses it at a time, each commit is followed by an fsync, and large values go to synced files of our own.
 
-use std::collections::HashSet;
-use std::fs::File;
+use std::collections::{HashMap, HashSet};
 use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use async_trait::async_trait;
 use flate2::Compression;
@@ -20,6 +19,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use crate::backend::{Backend, Change, Committed, Condition, Position, Range, Row};
+use crate::generations::Generations;
 use crate::reserve::Reserve;
 use crate::{Result, StoreError};
 
@@ -30,7 +30,6 @@ const KEY_FILES: [&str; 4] = [SSH_KEY, "server.key", "secrets.key", "https.key"]
 const SSH_KEY: &str = "ssh.key";
 
 pub(crate) const FOLDER: &str = "store";
-const CACHE_BYTES: u64 = 8 << 20;
 /// Sixteen of these make a page, which must stay under the 128 KiB at which sled moves it to an unsynced file.
 const INLINE_BYTES: usize = 6 << 10;
 /// The first byte of a stored value says what the rest is.
@@ -47,9 +46,16 @@ impl Embedded {
         Sled::open(data_dir).map(|sled| Self(Arc::new(sled.into())))
     }
 
-    async fn with<T: Send + 'static>(&self, work: impl FnOnce(&Sled) -> Result<T> + Send + 'static) -> Result<T> {
+    async fn with<T: Send + 'static>(&self, work: impl FnOnce(&mut Sled) -> Result<T> + Send + 'static) -> Result<T> {
         let sled = self.0.clone();
-        spawn_blocking(move || work(&lock(&sled))).await?
+        spawn_blocking(move || work(&mut lock(&sled))).await?
+    }
+
+    /// Others get their turn between the pieces.
+    async fn compact(sled: Weak<Mutex<Sled>>) {
+        while let Some(store) = sled.upgrade().map(Self)
+            && let Ok(true) = store.with(|sled| Ok(sled.compact(0, Generations::move_some))).await
+        {}
     }
 }
 
@@ -63,14 +69,18 @@ impl Backend for Embedded {
         if writes.is_empty() {
             return Ok(Committed { made: Vec::new(), position: since, changes: Some(Vec::new()) });
         }
-        let (made, changes) = self.with(|sled| sled.commit(writes)).await?;
+        let ((made, changes), is_moving) =
+            self.with(|sled| Ok((sled.commit(writes)?, sled.begin_compacting()))).await?;
+        if is_moving {
+            tokio::spawn(Self::compact(Arc::downgrade(&self.0)));
+        }
         Ok(Committed { made, position: since + 1, changes: Some(changes) })
     }
 
     async fn export(&self, rows: mpsc::Sender<Row>) -> Result<()> {
-        let export = move |sled: &Sled| {
+        let export = move |sled: &mut Sled| {
             let keys = sled.key_files()?.into_iter().map(|(key, value)| Ok(Row { table: KEYRING.into(), key, value }));
-            for row in keys.chain(sled.db.iter().map(|entry| sled.row(entry))) {
+            for row in keys.chain(sled.files.db().iter().map(|entry| sled.row(entry))) {
                 if rows.blocking_send(row?).is_err() {
                     break;
                 }
@@ -93,9 +103,7 @@ fn read_all(mut reader: impl Read) -> std::io::Result<Vec<u8>> {
 }
 
 struct Sled {
-    db: sled::Db,
-    /// sled's own log, opened again only to be synced.
-    log: File,
+    files: Generations,
     reserve: Reserve,
     large: PathBuf,
     data_dir: PathBuf,
@@ -107,23 +115,18 @@ impl Sled {
         let large = directory.join("large");
         fs::create_private_dir(&large)?;
         let reserve = Reserve::release(&directory.join("reserve"))?;
-        let db = sled::Config::new().path(directory).cache_capacity(CACHE_BYTES).flush_every_ms(None).open();
-        let db = db.map_err(|error| match error.to_string() {
-            message if message.contains("could not acquire lock") => StoreError::InUse(directory.display().to_string()),
-            message => StoreError::Backend(format!("cannot open {}: {message}", directory.display())),
-        })?;
-        fs::sync_directory(directory)?;
+        let files = Generations::open(directory)?;
         // The store is of use even if it can only be read.
         let _ = reserve.check(0);
-        let sled = Self { db, log: File::open(directory.join("db"))?, reserve, large, data_dir: data_dir.into() };
+        let sled = Self { files, reserve, large, data_dir: data_dir.into() };
         sled.remove_orphans()?;
         Ok(sled)
     }
 
     /// A crash can leave a large value's file with no record that names it.
     fn remove_orphans(&self) -> Result<()> {
-        let values = self.db.iter().values().collect::<Result<Vec<_>, _>>()?;
-        let named: HashSet<PathBuf> = values.iter().filter_map(|value| self.file_of(value)).collect();
+        let named = self.files.db().iter().values().filter_map(|value| value.map(|it| self.file_of(&it)).transpose());
+        let named: HashSet<PathBuf> = named.collect::<sled::Result<_>>()?;
         for entry in std::fs::read_dir(&self.large)? {
             let path = entry?.path();
             if !named.contains(&path) {
@@ -136,7 +139,7 @@ impl Sled {
     fn read(&self, Range { table, before, limit }: &Range) -> Result<Vec<(String, Vec<u8>)>> {
         // `0` follows `/`.
         let end = before.as_ref().map_or_else(|| format!("{table}0"), |key| format!("{table}/{key}"));
-        let entries = self.db.range(format!("{table}/")..end).rev().take(*limit);
+        let entries = self.files.db().range(format!("{table}/")..end).rev().take(*limit);
         entries.map(|entry| self.row(entry).map(|row| (row.key, row.value))).collect()
     }
 
@@ -153,34 +156,53 @@ impl Sled {
     }
 
     /// Nobody else writes here, so only [`Condition::Absent`] can fail.
-    fn commit(&self, writes: Vec<(Change, Condition)>) -> Result<(Vec<bool>, Vec<Change>)> {
+    fn commit(&mut self, writes: Vec<(Change, Condition)>) -> Result<(Vec<bool>, Vec<Change>)> {
         let bytes = writes.iter().filter_map(|(change, _)| change.value.as_ref()).map(Vec::len).sum();
         self.reserve.check(bytes).map_err(|error| {
             StoreError::Backend(format!("cannot write in {}: {error}; make room there", self.data_dir.display()))
         })?;
-        let (mut batch, mut in_batch, mut replaced) = (sled::Batch::default(), HashSet::new(), Vec::new());
-        let (mut made, mut changes) = (Vec::new(), Vec::new());
+        let (mut batch, mut sizes, mut replaced) = (sled::Batch::default(), HashMap::new(), Vec::new());
+        let (mut made, mut changes, mut growth) = (Vec::new(), Vec::new(), 0);
         for (change, condition) in writes {
             let name = format!("{}/{}", change.table, change.key);
-            let old = self.db.get(&name)?;
-            let is_present = old.is_some() || !in_batch.insert(name.clone());
-            made.push(condition != Condition::Absent || !is_present);
+            let old = self.files.db().get(&name)?;
+            made.push(condition != Condition::Absent || (old.is_none() && !sizes.contains_key(&name)));
             if made.last() == Some(&false) {
                 continue;
             }
-            replaced.extend(old.and_then(|old| self.file_of(&old)));
-            match &change.value {
-                _ if change.table == KEYRING => self.write_key_file(&change)?,
-                None => batch.remove(name.as_str()),
-                Some(value) => batch.insert(name.as_str(), self.stored_form(value)?),
+            replaced.extend(old.as_ref().and_then(|old| self.file_of(old)));
+            if change.table == KEYRING {
+                self.write_key_file(&change)?;
+            } else {
+                let new = change.value.as_deref().map(|value| self.stored_form(value)).transpose()?;
+                let size = |stored: Option<&[u8]>| stored.map_or(0, |stored| (name.len() + stored.len()) as i64);
+                let after = size(new.as_deref());
+                growth += after - sizes.insert(name.clone(), after).unwrap_or(size(old.as_deref()));
+                match new {
+                    Some(stored) => batch.insert(name.as_str(), stored),
+                    None => batch.remove(name.as_str()),
+                }
             }
             changes.push(change);
         }
-        let written =
-            self.db.apply_batch(batch).and_then(|()| self.db.flush()).and_then(|_| Ok(self.log.sync_all()?));
-        written.map_err(|error| StoreError::Backend(format!("{error}; see to the disk, then restart the server")))?;
+        self.files.commit(batch, growth).map_err(|error| match error {
+            StoreError::Backend(cause) => {
+                StoreError::Backend(format!("{cause}; see to the disk, then restart the server"))
+            }
+            other => other,
+        })?;
         replaced.into_iter().for_each(|path| drop(std::fs::remove_file(path)));
         Ok((made, changes))
+    }
+
+    fn begin_compacting(&mut self) -> bool {
+        self.files.is_due_to_move() && self.compact(self.files.size(), |files| files.begin_move().map(|()| true))
+    }
+
+    /// Takes a step if the disk has that much room to spare. Returns whether there are more steps.
+    fn compact(&mut self, room: u64, step: impl FnOnce(&mut Generations) -> Result<bool>) -> bool {
+        let stepped = self.reserve.check(room as usize).map_err(Into::into).and_then(|()| step(&mut self.files));
+        stepped.inspect_err(|error| self.files.give_up(error)).unwrap_or(false)
     }
 
     fn stored_form(&self, value: &[u8]) -> Result<Vec<u8>> {

@@ -7,6 +7,7 @@ mod blobs;
 mod cluster;
 mod embedded;
 mod files;
+mod generations;
 mod postgres;
 mod reserve;
 mod scribe;

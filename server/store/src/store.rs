@@ -1,10 +1,12 @@
 //! Opens either store, and checks that it is one that this program can use.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use fleetd_shared::fs;
 use futures_util::future::try_join_all;
+use nix::unistd::{Uid, User, geteuid};
 use tokio::sync::{mpsc, watch};
 
 use crate::backend::{Backend, Change, Condition, Range, Row};
@@ -55,6 +57,7 @@ impl Store {
             return Err(StoreError::Unfit(format!("{} {misuse}", data_dir.display())));
         }
         fs::create_private_dir(data_dir)?;
+        refuse_other_owner(data_dir)?;
         let database = match url {
             Some(url) => Some(Postgres::open(url, data_dir).await?),
             None => None,
@@ -111,6 +114,19 @@ impl Store {
     pub async fn export(&self, rows: mpsc::Sender<Row>) -> Result<()> {
         self.backend.export(rows).await
     }
+}
+
+/// Files that root made there would lock the folder's own server out.
+fn refuse_other_owner(data_dir: &Path) -> Result<()> {
+    let owner = Uid::from_raw(data_dir.metadata()?.uid());
+    if !geteuid().is_root() || owner.is_root() {
+        return Ok(());
+    }
+    let name = User::from_uid(owner).ok().flatten().map_or_else(|| owner.to_string(), |user| user.name);
+    Err(StoreError::Unfit(format!(
+        "{} belongs to the user {name}; run this as that user, not as root",
+        data_dir.display()
+    )))
 }
 
 /// A store that is being filled. No server starts on it until it is finished.

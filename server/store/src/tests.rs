@@ -13,7 +13,7 @@ async fn large_records_leave_no_file_behind_and_none_that_sled_does_not_sync() {
         store.put("notes", key, value).await.unwrap();
     }
     let files = |folder| std::fs::read_dir(directory.path().join("store").join(folder)).unwrap().count();
-    assert_eq!((files("large"), files("blobs")), (1, 0));
+    assert_eq!((files("large"), files("sled-1/blobs")), (1, 0));
     assert!(matches!(Store::open(directory.path(), None).await, Err(StoreError::InUse(_))));
 }
 
@@ -28,6 +28,29 @@ async fn a_value_comes_back_whole_in_each_of_its_stored_forms() {
             assert!(store.backend.read(backend::Range::all("notes")).await.unwrap() == [("a".into(), value)], "{size}");
         }
     }
+}
+
+#[tokio::test]
+async fn the_room_of_removed_records_is_given_back() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(directory.path(), None).await.unwrap();
+    let keys: Vec<String> = (0..20_000).map(|number| format!("{number:05}")).collect();
+    for (keys, value) in [(&keys[..], Some(vec![1; 2000])), (&keys[1..], None)] {
+        futures_util::future::try_join_all(keys.iter().map(|key| store.put("notes", key, value.clone())))
+            .await
+            .unwrap();
+    }
+    let size = || {
+        let folders = std::fs::read_dir(directory.path().join("store")).unwrap().flatten();
+        folders.filter_map(|folder| folder.path().join("db").metadata().ok()).map(|db| db.len()).sum::<u64>()
+    };
+    let shrink = async {
+        while size() > 32 << 20 {
+            store.put("notes", "none", None).await.unwrap();
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(90), shrink).await.unwrap();
+    assert!(store.backend.read(backend::Range::all("notes")).await.unwrap() == [("00000".into(), vec![1; 2000])]);
 }
 
 #[test]

@@ -192,6 +192,7 @@ pub const MINE_GET: FunctionSignature =
 /// Functions of `fleetd call` that the server works out.
 pub const FLEET_FUNCTIONS: &[FunctionSignature] = &[
     function("agent.rotate_key", &[], 0),
+    function("agent.upgrade", &["patience"], 0),
     function("grains.get", &["key", "default"], 1),
     function("grains.item", &["*keys"], 0),
     function("grains.items", &[], 0),

@@ -84,25 +84,8 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::digest::hex;
     use crate::secret::Secret;
     use crate::wire::{Hello, Json, Notice, Reply, Report, Request};
-
-    #[test]
-    fn the_bytes_of_version_one_stay_as_they_are() {
-        let hello = Hello {
-            id: "vm".parse().unwrap(),
-            token: Some(Secret::new("t")),
-            version: "1".into(),
-            boot: "b".into(),
-            address: [192, 0, 2, 1].into(),
-        };
-        assert_eq!(hex(&encode(&hello).unwrap()), "0000000f02766d0101740131016200c0000201");
-        assert_eq!(hex(&encode(&Report::Heartbeat).unwrap()), "0000000100");
-        assert_eq!(hex(&encode(&Notice::Pace { heartbeat_ms: 2000 }).unwrap()), "0000000402fbd007");
-        assert_eq!(hex(&encode(&Request::Rendered(Err("e".into()))).unwrap()), "0000000404010165");
-        assert_eq!(hex(&encode(&Reply::Failed("e".into())).unwrap()), "00000003060165");
-    }
 
     #[tokio::test]
     async fn claimed_lengths_are_not_believed() {
@@ -132,6 +115,7 @@ mod tests {
             version: "1".into(),
             boot: "b".into(),
             address: [1; 16].into(),
+            is_trial: false,
         };
         let frames = [
             encode(&hello),

@@ -4,7 +4,8 @@
 //! names its sender or its job: the connection's key and the stream say that, so one agent cannot speak for another.
 //!
 //! bincode is not self-describing. Within a protocol version, variants may only be appended and fields never change.
-//! Anything open-ended travels as [`Json`].
+//! Anything open-ended travels as [`Json`]. An agent passes over a notice that it does not know, and refuses such a
+//! request. `docs/compatibility.md` has the promise.
 
 mod codec;
 
@@ -41,6 +42,8 @@ pub struct Hello {
     pub boot: String,
     /// The machine's address on its route to the server.
     pub address: IpAddr,
+    /// A new program is only showing that it can link, beside the agent that it is to replace.
+    pub is_trial: bool,
 }
 
 /// From the agent, on the control stream.
@@ -111,6 +114,24 @@ pub enum Request {
     NewKey,
     /// The server has recorded that key. The agent keeps it in place of its own, and dials again.
     UseKey(Fingerprint),
+    /// Only as a job. Answered by [`Reply::Need`] for the program, unless the agent is that program already. The result
+    /// of a change is collected from whichever agent links next.
+    Upgrade(Json<Upgrade>),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Upgrade {
+    pub program: Content,
+    /// How long the program has to reach a server.
+    pub patience_ms: u64,
+}
+
+/// What an upgrade returns. Two builds may have the same version.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Upgraded {
+    pub changed: bool,
+    pub old: String,
+    pub new: String,
 }
 
 /// From the agent, on a job's stream.
@@ -156,6 +177,8 @@ pub enum Farewell {
     Silent,
     #[error("the link failed")]
     Broken,
+    #[error("the trial is passed")]
+    Proven,
 }
 
 impl Farewell {
@@ -170,9 +193,9 @@ impl Farewell {
 
     /// What the peer said as it closed the link, if it did.
     pub fn of(connection: &quinn::Connection) -> Option<Self> {
-        use Farewell::{Broken, Deleted, Denied, Full, Leaving, Rejected, Replaced, Revoked, Silent};
+        use Farewell::{Broken, Deleted, Denied, Full, Leaving, Proven, Rejected, Replaced, Revoked, Silent};
         let quinn::ConnectionError::ApplicationClosed(close) = connection.close_reason()? else { return None };
-        [Leaving, Rejected, Denied, Revoked, Deleted, Full, Replaced, Silent, Broken]
+        [Leaving, Rejected, Denied, Revoked, Deleted, Full, Replaced, Silent, Broken, Proven]
             .into_iter()
             .find(|farewell| *farewell as u64 == close.error_code.into_inner())
     }

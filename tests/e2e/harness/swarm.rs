@@ -145,6 +145,7 @@ impl Swarm {
                 shared_endpoint: Some(sockets[index % sockets.len()].clone()),
                 machine: Arc::new(Idle(id.to_string(), swarm.clone())),
                 journal: Arc::default(),
+                upgrader: None,
                 id,
             }
         };

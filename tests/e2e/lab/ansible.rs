@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{operator_key, site};
-use crate::harness::{FLEETD, Ran, TestFleet, read, write_program};
+use crate::harness::{FLEETD, Ran, TestFleet, read};
 use crate::inventory::with_a_hand_made_vm;
 
 /// Runs a program as an operator whose ssh and Ansible keep their files in the test's folder.
@@ -57,7 +57,9 @@ fn one_apply_makes_a_guest_and_runs_its_playbook_once_and_ansible_reads_the_inve
     fleet.write("vms/hosts.yaml", "");
     fleet.ok(&["apply"]).says("No changes.");
 
-    write_program(&fleet.path("fleet/inventory"), &format!("exec {FLEETD} inventory \"$@\""));
+    let commands = format!("PATH=$(dirname {FLEETD}):$PATH\n{}", super::guides::block("docs/ansible.md", "printf"));
+    as_operator(fleet, "bash", &["-ec", &commands]).exits(0).says("pong");
+    fleet.edit("inventory", "exec fleetd", &format!("exec {FLEETD}"));
     let listed =
         as_operator(fleet, "ansible-inventory", &["-i", "inventory", "--list"]).exits(0).never_says("WARNING").json();
     assert_eq!(

@@ -1,5 +1,9 @@
 //! The recipe in docs/backups.md, which moves a server from a laptop into a VM that it made itself.
 
+use std::path::Path;
+
+use super::guides::block;
+use super::packages::pack;
 use super::{BOOT_TIME, operator_key, site};
 use crate::harness::{FLEETD, Ran, wait_for, wait_within};
 
@@ -25,8 +29,7 @@ fn a_server_moves_into_a_protected_vm_of_its_own_making_and_the_agents_follow() 
     site.fleet.server.take().unwrap().terminate();
 
     let fleet = &site.fleet;
-    let (key, unit) =
-        (fleet.place("operator-key"), concat!(env!("CARGO_MANIFEST_DIR"), "/../../packaging/systemd/fleetd.service"));
+    let key = fleet.place("operator-key");
     let over_ssh = |program: &str, arguments: &[&str]| {
         let options = [
             "-i",
@@ -38,15 +41,15 @@ fn a_server_moves_into_a_protected_vm_of_its_own_making_and_the_agents_follow() 
         ];
         Ran::of(&mut fleet.command(program, &[&options, arguments].concat()), "")
     };
-    Ran::of(&mut fleet.command("strip", &["-o", "fleetd", FLEETD]), "").exits(0);
+    pack(Path::new(FLEETD).parent().unwrap(), &fleet.path(""), "1");
+    let package = fleet.place(&format!("1/fleetd_{}-1_amd64.deb", fleetd_shared::VERSION));
     wait_for(
         "it is copied",
-        || over_ssh("scp", &["fleetd", "fleet.tar.gz", unit, "ops@192.0.2.5:"]),
+        || over_ssh("scp", &[&package, "fleet.tar.gz", "ops@192.0.2.5:"]),
         |ran| ran.code == Some(0),
     );
-    let script = "sudo install fleetd /usr/local/bin && sudo install -m 644 fleetd.service /etc/systemd/system && \
-                  sudo fleetd restore fleet.tar.gz --data-dir /var/lib/fleetd && sudo systemctl enable --now fleetd";
-    over_ssh("ssh", &["ops@192.0.2.5", script]).exits(0).says("Restored the fleet test");
+    let script = format!("set -e\n{}", block("docs/backups.md", "sudo apt install"));
+    over_ssh("ssh", &["ops@192.0.2.5", &script]).exits(0).says("Restored the fleet test");
     let log_in = || fleet.piped(&["login", "192.0.2.5", "--fingerprint", https_key.as_str().unwrap()], &token);
     wait_for("the new server answers", log_in, |ran| ran.code == Some(0));
 

@@ -17,8 +17,9 @@ use crate::{Context, terminal};
 
 #[derive(clap::Args)]
 pub struct BackupArgs {
+    /// The file to write, like fleet.tar.gz
     file: PathBuf,
-    /// Encrypt it to this age recipient; it can be given several times
+    /// Encrypt it to this age recipient; may be repeated
     #[arg(short, long, value_name = "age1…")]
     recipient: Vec<String>,
     /// Encrypt it with a passphrase, which is typed at a prompt or piped in
@@ -69,15 +70,16 @@ fn new_passphrase() -> Result<Lock> {
 
 #[derive(clap::Args)]
 pub struct RestoreArgs {
+    /// A file from `fleetd backup`
     file: PathBuf,
     /// The data folder of the server that is to run the fleet; it must hold no fleet yet
-    #[arg(long, value_name = "D", required_unless_present = "check")]
+    #[arg(long, value_name = "DIR", required_unless_present = "check")]
     data_dir: Option<PathBuf>,
     /// An empty PostgreSQL database to restore into [default: the embedded store]
     #[arg(long, value_name = "URL", env = "FLEETD_STORE", hide_env_values = true)]
     store: Option<String>,
     /// An age identity file, for a backup that is encrypted to recipients
-    #[arg(short, long, value_name = "F")]
+    #[arg(short, long, value_name = "FILE")]
     identity: Option<PathBuf>,
     /// Only read the backup to its end, and say whether it is whole
     #[arg(long, conflicts_with = "data_dir")]

@@ -27,10 +27,10 @@ pub struct Args {
     /// Also check the files that no machine gets, and say what fleetd lacks [default if no machine is declared]
     #[arg(long)]
     all: bool,
-    /// A Salt state tree; repeat it for several [default: found in the directory]
+    /// A Salt state tree; may be repeated [default: found in the directory]
     #[arg(long, value_name = "DIR")]
     file_root: Vec<PathBuf>,
-    /// A Salt pillar tree; repeat it for several
+    /// A Salt pillar tree; may be repeated
     #[arg(long, value_name = "DIR")]
     pillar_root: Vec<PathBuf>,
     /// Check for these machines: the JSON that `grains.items` prints, in Salt or fleetd

@@ -32,6 +32,7 @@ pub enum Command {
     },
     /// Change a VM's fields in the file that declares it
     Set {
+        /// The VM's name, as it is declared
         name: String,
         /// Like memory=2GiB, 'tags=[web, eu]' or pillar.role=db; each value is YAML
         #[arg(value_name = "FIELD=VALUE", required_unless_present = "unset")]
@@ -41,7 +42,10 @@ pub enum Command {
         unset: Vec<String>,
     },
     /// Remove a VM's declaration, and leave the VM itself alone
-    Remove { name: String },
+    Remove {
+        /// The VM's name, as it is declared
+        name: String,
+    },
 }
 
 pub fn run(context: &Context, command: Command) -> Result<()> {

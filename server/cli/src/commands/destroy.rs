@@ -1,13 +1,11 @@
 //! `fleetd destroy`.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use fleetd_daemon::api::{DestroyRequest, Stage, VmInfo};
 use fleetd_shared::text::counted;
-use fleetd_shared::units::parse_duration;
 use serde_json::json;
 
+use super::rollout;
 use super::status::place;
 use crate::output::progress;
 use crate::output::stages::Follower;
@@ -23,9 +21,8 @@ pub struct Args {
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
-    /// Stop waiting after this long; the server carries on
-    #[arg(long, default_value = "30m", value_parser = parse_duration)]
-    timeout: Duration,
+    #[command(flatten)]
+    patience: rollout::Patience,
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
@@ -41,7 +38,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let remaining = loop {
         let mut machines = follower.next(|machine| machine.vm.is_some()).await?;
         machines.retain(|machine| machine.vm.is_some());
-        if follower.elapsed() >= args.timeout || machines.iter().all(|machine| machine.stage != Stage::Destroying) {
+        if follower.elapsed() >= args.patience.timeout
+            || machines.iter().all(|machine| machine.stage != Stage::Destroying)
+        {
             break machines;
         }
     };

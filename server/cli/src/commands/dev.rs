@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use clap::{Args as _, FromArgMatches};
+use clap::Parser;
 use fleetd_daemon::Running;
 use fleetd_daemon::api::{
     ApplyRequest, KeyAction, KeyInfo, KeyState, MachineStatus, Plan, Published, Role, Stage, TargetGroup, TokenInfo,
@@ -164,11 +164,7 @@ pub fn local_machine(root: &Path) -> ExitCode {
         let _ = nix::sys::signal::kill(nix::unistd::Pid::this(), nix::sys::signal::SIGTERM);
     });
     let words = ["fleetd-agent".into(), "--config-dir".into(), root.join("etc/fleetd").into_os_string()];
-    let matches = fleetd_agent::Flags::augment_args(clap::Command::new("fleetd-agent")).get_matches_from(words);
-    fleetd_agent::main(
-        fleetd_agent::Flags::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
-        Some(root.into()),
-    )
+    fleetd_agent::main(fleetd_agent::Flags::parse_from(words), Some(root.into()))
 }
 
 /// File states stay inside the folder by themselves. For commands, the kernel must see to it.

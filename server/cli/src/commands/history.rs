@@ -6,9 +6,10 @@ use anyhow::Result;
 use fleetd_daemon::api::{HistoryEntry, KeyState, MachineStatus, Rollback, RollbackRequest, Stage};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::{abridge, counted};
-use fleetd_shared::units::{parse_duration, show_duration};
+use fleetd_shared::units::show_duration;
 use serde_json::json;
 
+use super::rollout;
 use crate::client::Client;
 use crate::output::stages::Follower;
 use crate::{Context, exit, output, terminal};
@@ -23,9 +24,8 @@ pub struct RollbackArgs {
     /// Do not ask before changing things
     #[arg(short, long)]
     yes: bool,
-    /// Stop waiting after this long; the server carries on
-    #[arg(long, default_value = "30m", value_parser = parse_duration)]
-    timeout: Duration,
+    #[command(flatten)]
+    patience: rollout::Patience,
 }
 
 pub async fn list(context: &Context) -> Result<()> {
@@ -63,7 +63,7 @@ pub async fn rollback(context: &Context, args: RollbackArgs) -> Result<()> {
     request.machines = Some(machines.clone());
     client.post::<Rollback>("/v1/rollback", &request).await?;
 
-    let machines = wait(&client, machines, args.timeout).await?;
+    let machines = wait(&client, machines, args.patience.timeout).await?;
     // A machine that has not enrolled gets the revision when it does.
     let (ready, unready): (Vec<&MachineStatus>, Vec<_>) = machines
         .iter()

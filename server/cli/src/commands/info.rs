@@ -39,7 +39,7 @@ fn text(info: &Info) -> String {
         (
             "agent for",
             if info.agents.is_empty() {
-                "nothing; put fleetd-agent beside fleetd".into()
+                "nothing; put fleetd-agent beside fleetd, or see --agent-dir".into()
             } else {
                 info.agents.join(", ")
             },

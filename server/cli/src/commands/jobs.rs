@@ -16,11 +16,11 @@ use crate::output::results::{Layout, Results};
 use crate::output::{self, Format, ago, outcome, table};
 use crate::{Context, exit};
 
-#[derive(Default, clap::Args)]
+#[derive(clap::Args)]
 #[group(id = "job")]
 pub struct Flags {
     /// End the job on a machine after this long, with all that it started
-    #[arg(short, long, value_parser = parse_duration)]
+    #[arg(short, long, value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
     /// Work on this many machines at once, like 5 or 10%, and start no more after a failure
     #[arg(short, long, value_name = "N|N%")]
@@ -80,9 +80,15 @@ pub enum Command {
     /// List the recent jobs, oldest first
     List,
     /// Show what a job came to on each machine
-    Show { id: JobId },
+    Show {
+        /// An id from `fleetd jobs list`
+        id: JobId,
+    },
     /// End a job with all that it started, and skip the machines that it has not reached
-    Cancel { id: JobId },
+    Cancel {
+        /// An id from `fleetd jobs list`
+        id: JobId,
+    },
     /// List the schedules, with their next and last jobs
     Schedules,
 }
@@ -160,10 +166,7 @@ fn show(context: &Context, JobDetails { job, results }: JobDetails) -> Result<()
             job.standing(),
             ago(job.started)
         ));
-        let mut shown = Results::new(
-            context.out,
-            if function == Layout::COMMAND_FUNCTION { Layout::Command } else { Layout::Call },
-        );
+        let mut shown = Results::new(context.out, Layout::of(function));
         for (id, outcome) in results {
             shown.add(id, outcome.unwrap_or_else(|| Outcome::NoAnswer("its result is still awaited".into())));
         }

@@ -34,7 +34,7 @@ pub struct Args {
     #[command(flatten)]
     salt: SaltFlags,
     /// Act on this one key, whatever its state
-    #[arg(long, global = true, value_name = "FP")]
+    #[arg(long, global = true, value_name = "FINGERPRINT")]
     fingerprint: Option<Fingerprint>,
     /// Do not ask
     #[arg(short, long, global = true)]
@@ -50,17 +50,35 @@ pub struct Args {
 #[derive(Subcommand)]
 enum Command {
     /// List keys by state
-    List { glob: Option<String> },
+    List {
+        /// An id, or a glob like 'web-*' [default: all]
+        glob: Option<String>,
+    },
     /// Trust pending keys; with one exact id, nothing is asked
-    Accept { glob: String },
+    Accept {
+        /// An id, or a glob like 'web-*'
+        glob: String,
+    },
     /// Refuse pending keys
-    Reject { glob: String },
+    Reject {
+        /// An id, or a glob like 'web-*'
+        glob: String,
+    },
     /// Stop trusting accepted keys, and close their links
-    Revoke { glob: String },
+    Revoke {
+        /// An id, or a glob like 'web-*'
+        glob: String,
+    },
     /// Forget keys, so that their agents ask again
-    Delete { glob: String },
+    Delete {
+        /// An id, or a glob like 'web-*'
+        glob: String,
+    },
     /// Show fingerprints
-    Fingerprint { glob: Option<String> },
+    Fingerprint {
+        /// An id, or a glob like 'web-*' [default: all]
+        glob: Option<String>,
+    },
 }
 
 impl Command {
@@ -79,16 +97,16 @@ struct SaltFlags {
     /// List all keys
     #[arg(short = 'L', long)]
     list_all: bool,
-    /// Accept
+    /// The same as `accept`
     #[arg(short, long, value_name = "GLOB")]
     accept: Option<String>,
     /// Accept all pending keys
     #[arg(short = 'A', long)]
     accept_all: bool,
-    /// Reject
+    /// The same as `reject`
     #[arg(short, long, value_name = "GLOB")]
     reject: Option<String>,
-    /// Delete
+    /// The same as `delete`
     #[arg(short, long, value_name = "GLOB")]
     delete: Option<String>,
     /// Show fingerprints

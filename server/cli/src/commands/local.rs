@@ -35,10 +35,10 @@ pub struct Flags {
     /// Run on this machine, as `salt-call --local` does
     #[arg(long = "local", conflicts_with = "job")]
     pub enabled: bool,
-    /// The state tree; repeat it for several [default: the fleet directory's]
+    /// The state tree; may be repeated [default: the fleet directory's]
     #[arg(long, value_name = "DIR", requires = "enabled")]
     file_root: Vec<PathBuf>,
-    /// The pillar tree; repeat it for several [default: the fleet directory's]
+    /// The pillar tree; may be repeated [default: the fleet directory's]
     #[arg(long, value_name = "DIR", requires = "enabled")]
     pillar_root: Vec<PathBuf>,
     /// This machine's name [default: its host name]
@@ -48,7 +48,7 @@ pub struct Flags {
     #[arg(long, value_name = "FILE", requires = "enabled")]
     grains: Option<PathBuf>,
     /// An age identity file that opens secrets.yaml
-    #[arg(long, value_name = "FILE", requires = "enabled")]
+    #[arg(short, long, value_name = "FILE", requires = "enabled")]
     identity: Option<PathBuf>,
 }
 
@@ -137,7 +137,7 @@ fn perform(
     }
     Ok(match work {
         Work::Host(call) | Work::ReadMine(call) => ask(machine, &call).into(),
-        Work::RotateKey => Outcome::Error("rotating a key needs a server".into()),
+        Work::RotateKey | Work::UpgradeAgent { .. } => Outcome::Error("that needs a server; leave out --local".into()),
         Work::UpdateMine => Outcome::Error("the mine needs a server".into()),
         Work::Show(query, pillar) => {
             subject.pillar.extend(pillar);

@@ -24,10 +24,10 @@ pub struct Args {
     /// The server, like fleet.example or https://fleet.example:7451
     url: String,
     /// Pin this key, which `fleetd info` on the server shows as "https key"
-    #[arg(long, value_name = "FP")]
+    #[arg(long, value_name = "FINGERPRINT")]
     fingerprint: Option<Fingerprint>,
     /// Trust the certificates that this authority signs
-    #[arg(long, value_name = "F", conflicts_with = "fingerprint")]
+    #[arg(long, value_name = "FILE", conflicts_with = "fingerprint")]
     ca_file: Option<PathBuf>,
 }
 

@@ -24,7 +24,7 @@ const OFFLINE_GRACE: Duration = Duration::from_secs(120);
 #[derive(clap::Args)]
 pub struct Patience {
     /// Stop waiting after this long; the server carries on
-    #[arg(long, default_value = "30m", value_parser = parse_duration)]
+    #[arg(short, long, value_name = "TIME", default_value = "30m", value_parser = parse_duration)]
     pub timeout: Duration,
 }
 

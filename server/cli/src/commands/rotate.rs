@@ -6,6 +6,7 @@ use fleetd_shared::state::Call;
 
 use super::jobs;
 use crate::Context;
+use crate::exit::bad_input;
 use crate::output::progress;
 use crate::output::results::Layout;
 
@@ -20,6 +21,8 @@ pub enum Command {
     AgentKey {
         /// A glob, or a compound target like 'T@web and not db-*'
         target: String,
+        #[command(flatten)]
+        job: jobs::Flags,
     },
 }
 
@@ -46,9 +49,11 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             step,
             "Run `fleetd secret rekey` and `fleetd apply`, then `fleetd rotate secrets-key --finish`.",
         ),
-        Command::AgentKey { target } => {
-            let flags = jobs::Flags::default();
-            flags.follow(context, &client, flags.request(&target, Call::new("agent.rotate_key")), Layout::Call).await?;
+        Command::AgentKey { target, job } => {
+            if job.detach {
+                return Err(bad_input("a rotation leaves no job to look at later; leave out --async"));
+            }
+            job.follow(context, &client, job.request(&target, Call::new("agent.rotate_key")), Layout::Call).await?;
             progress("Make a backup now: an earlier one knows only the old keys.");
             return Ok(());
         }

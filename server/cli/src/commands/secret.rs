@@ -33,17 +33,24 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Encrypt a value, which is typed at a prompt or piped in
-    Set { name: String },
+    Set {
+        /// The secret's name
+        name: String,
+    },
     /// List the names
     List,
     /// Print a value
     Show {
+        /// The secret's name
         name: String,
         #[command(flatten)]
         opener: Opener,
     },
     /// Remove a value
-    Remove { name: String },
+    Remove {
+        /// The secret's name
+        name: String,
+    },
     /// Encrypt every value again, after the recipients or the server have changed
     Rekey(Opener),
 }

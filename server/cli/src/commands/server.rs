@@ -8,6 +8,7 @@ pub async fn run(flags: Flags) -> Result<()> {
     logging::init(log::LevelFilter::Info);
     let stop = process::stop_signal()?;
     let server = fleetd_daemon::start(Config::load(flags)?).await?;
+    process::report_ready();
     stop.await;
     server.stop().await;
     Ok(())

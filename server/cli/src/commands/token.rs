@@ -14,7 +14,9 @@ use crate::output::{ago, progress, table, word};
 pub enum Command {
     /// Make a token and print it, once
     Create {
+        /// Who or what it is for; the audit log shows this
         name: String,
+        /// What it may do
         #[arg(long, value_enum, default_value = "discovery")]
         role: Role,
         /// Let it work only for this long, like 90d [default: until it is revoked]
@@ -24,7 +26,10 @@ pub enum Command {
     /// List tokens by name
     List,
     /// Stop a token from working
-    Revoke { name: String },
+    Revoke {
+        /// A name from `fleetd token list`
+        name: String,
+    },
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {

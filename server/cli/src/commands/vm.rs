@@ -34,6 +34,7 @@ pub enum Operation {
     Reboot(Switch),
     /// Destroy VMs and create them again, each with a new key
     Rebuild {
+        /// The VMs' names
         #[arg(required = true)]
         names: Vec<NodeId>,
         #[command(flatten)]
@@ -41,6 +42,7 @@ pub enum Operation {
     },
     /// Stop managing a VM, and leave it and its key as they are
     Forget {
+        /// The VM's name
         name: NodeId,
         /// Do not ask
         #[arg(short, long)]
@@ -48,17 +50,23 @@ pub enum Operation {
     },
     /// Rename a VM in the fleet's files, on the server and on its hypervisor
     Rename {
+        /// The VM's name
         name: NodeId,
+        /// The name that it is to have
         new_name: NodeId,
         #[command(flatten)]
         consent: Consent,
     },
     /// Print a VM's addresses
-    Address { name: NodeId },
+    Address {
+        /// The VM's name
+        name: NodeId,
+    },
 }
 
 #[derive(clap::Args)]
 pub struct Switch {
+    /// The VM's name
     name: NodeId,
     #[command(flatten)]
     patience: rollout::Patience,

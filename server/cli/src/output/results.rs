@@ -8,7 +8,9 @@ use fleetd_shared::job::Stream;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::state::StateResult;
 use fleetd_shared::text::{abridge, printable};
+use fleetd_shared::wire::Upgraded;
 use indicatif::ProgressBar;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Format, data, highstate, outcome, progress};
@@ -19,10 +21,21 @@ pub enum Layout {
     Call,
     /// Each line of a command's output after its machine's id, on the stream that it came from.
     Command,
+    /// One line for each agent.
+    Upgrade,
 }
 
 impl Layout {
     pub const COMMAND_FUNCTION: &str = "cmd.run_all";
+    pub const UPGRADE_FUNCTION: &str = "agent.upgrade";
+
+    pub fn of(function: &str) -> Self {
+        match function {
+            Self::COMMAND_FUNCTION => Self::Command,
+            Self::UPGRADE_FUNCTION => Self::Upgrade,
+            _ => Self::Call,
+        }
+    }
 }
 
 pub struct Results {
@@ -97,6 +110,13 @@ impl Results {
                     self.show_lines(&id, stream, value[key].as_str().unwrap_or_default().lines().skip(shown));
                 }
                 progress(&format!("{id}: exit {}", value["retcode"]));
+            }
+            (_, Outcome::Value { value, .. }) if self.layout == Layout::Upgrade => {
+                data(&match Upgraded::deserialize(value) {
+                    Ok(Upgraded { changed: true, old, new }) => format!("{id}: upgraded from {old} to {new}"),
+                    Ok(Upgraded { new, .. }) => format!("{id}: already has the server's agent, {new}"),
+                    Err(_) => outcome::text(&id, &outcome),
+                })
             }
             _ if self.layout == Layout::Command => progress(outcome::text(&id, &outcome).trim_end()),
             _ => data(&outcome::text(&id, &outcome)),

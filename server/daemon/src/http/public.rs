@@ -53,7 +53,7 @@ async fn agent(
     Extension(channel): Extension<Channel>,
     Path(checksum): Path<Digest>,
 ) -> Result<Download> {
-    let found = server.agent_binaries.list().await.into_values().find(|(_, digest)| *digest == checksum);
+    let found = server.agent_binaries.list().await.into_values().find(|(_, content)| content.digest == checksum);
     let (path, _) = found.ok_or_else(|| {
         Error::NotFound("the server has no agent with this checksum; it may have been upgraded".into())
     })?;

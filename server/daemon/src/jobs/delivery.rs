@@ -5,16 +5,15 @@ use std::sync::Arc;
 use fleetd_shared::job::JobId;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::sync::lock;
-use fleetd_shared::wire::{Reply, Request, WireError};
+use fleetd_shared::wire::{Reply, Request};
 use tokio::time::Instant;
 
 use super::attempt::Attempt;
 use super::errands::{self, Errand, Start};
 use super::exchange::{self, Halt};
-use super::{Job, Work, answer, mine, run};
+use super::{Job, Work, agents, answer, mine, run};
 use crate::api::Outcome;
 use crate::error::Result;
-use crate::keys;
 use crate::links::{Link, Reach};
 use crate::server::Server;
 
@@ -83,7 +82,10 @@ async fn perform(server: &Server, link: &Link, job: &Job, attempt: Option<&Arc<A
     let mut outcome = match job.work.clone() {
         Work::Run(wanted) => Box::pin(run::run(server, link, job.working_copy.clone(), wanted, attempt)).await,
         Work::UpdateMine => Box::pin(mine::update(server, link)).await.map(|()| true.into()).into(),
-        Work::RotateKey => Box::pin(rotate_key(server, link)).await.unwrap_or_else(Outcome::from),
+        Work::RotateKey => Box::pin(agents::rotate_key(server, link)).await.unwrap_or_else(Outcome::from),
+        Work::UpgradeAgent { patience } => {
+            Box::pin(agents::upgrade(server, link, patience, attempt)).await.unwrap_or_else(Outcome::from)
+        }
         Work::Host(call) => {
             let returned = exchange::call(link, attempt, &call).await;
             if ["grains.", "saltutil."].iter().any(|module| call.function.starts_with(module)) {
@@ -95,20 +97,4 @@ async fn perform(server: &Server, link: &Link, job: &Job, attempt: Option<&Arc<A
     };
     own.mask(&mut outcome);
     outcome
-}
-
-/// It waits its turn, because the link ends with it, and so that two rotations never cross.
-async fn rotate_key(server: &Server, link: &Link) -> Result<Outcome, Halt> {
-    let _turn = link.run_turn.lock().await;
-    let Reply::NewKey(key) = exchange::ask(link, Request::NewKey).await? else {
-        return Err(WireError::Unexpected.into());
-    };
-    keys::name_successor(server, link, key).await.map_err(|error| Halt::Error(error.to_string()))?;
-    if let Err(Halt::Error(error)) = exchange::ask(link, Request::UseKey(key)).await {
-        return Ok(Outcome::Error(format!("{error}; the old key still works")));
-    }
-    Ok(match keys::await_successor(server, link, key).await {
-        true => Outcome::Value { value: key.to_string().into(), success: true },
-        false => Outcome::NoAnswer("it has not come back yet; either of its keys will be let in".into()),
-    })
 }

@@ -133,9 +133,11 @@ async fn first_word(
         let Some(attempt) = attempt else { return drop(tell.send(outcome)) };
         let mut tell = Some(tell);
         if matches!(outcome, Outcome::NoAnswer(_)) {
-            attempt.pass_output(job::Stream::Notice, "the link was lost; waiting for the machine to come back\n");
+            if job.work.time_without_link().is_zero() {
+                attempt.pass_output(job::Stream::Notice, "the link was lost; waiting for the machine to come back\n");
+            }
             let mut recovery = Box::pin(attempt.recover(&server, Some(&job)));
-            outcome = match timeout(RELINK_TIME, &mut recovery).await {
+            outcome = match timeout(RELINK_TIME + job.work.time_without_link(), &mut recovery).await {
                 Ok(outcome) => outcome,
                 Err(_) => {
                     tell.take_if(|_| server.reach(&id).is_none()).map(|tell| tell.send(lost));

@@ -1,5 +1,6 @@
 //! The server's side of one job's stream.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -90,6 +91,18 @@ impl Exchange {
         }
     }
 
+    /// The inner error is that of a file that cannot be opened, in which case nothing was sent.
+    pub async fn send_from_disk(&mut self, path: &Path) -> Result<std::io::Result<()>, Halt> {
+        let open = async {
+            let file = tokio::fs::File::open(path).await?;
+            Ok((file.metadata().await?.len(), file))
+        };
+        match open.await {
+            Ok((size, file)) => self.send_file(size, file).await.map(Ok),
+            Err(error) => Ok(Err(error)),
+        }
+    }
+
     pub async fn send_file(&mut self, size: u64, mut content: impl AsyncRead + Unpin) -> Result<(), Halt> {
         self.say(&Request::File(Ok(size))).await?;
         let mut buffer = vec![0; size.min(128 << 10) as usize];
@@ -99,7 +112,7 @@ impl Exchange {
             content
                 .read_exact(piece)
                 .await
-                .map_err(|error| Halt::Error(format!("cannot read a file of the revision: {error}")))?;
+                .map_err(|error| Halt::Error(format!("the server cannot read its own file: {error}")))?;
             timeout(STALL_TIME, self.send.write_all(piece)).await?.map_err(|_| Halt::Lost)?;
             left -= piece.len() as u64;
         }

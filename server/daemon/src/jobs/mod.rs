@@ -1,5 +1,6 @@
 //! Jobs: the server picks the targets, and sends each its part on a stream of its own.
 
+mod agents;
 mod arguments;
 mod attempt;
 mod convergence;
@@ -124,7 +125,9 @@ async fn answer(server: &Server, link: &Link, revision: &Arc<Revision>, work: Wo
             let shown = Box::pin(run::show(server, link, revision, subject, query)).await;
             shown.map_or_else(Outcome::from, |value| Outcome::Value { value, success: true })
         }
-        Work::Run(_) | Work::UpdateMine | Work::RotateKey => Outcome::Error("that function cannot be used here".into()),
+        Work::Run(_) | Work::UpdateMine | Work::RotateKey | Work::UpgradeAgent { .. } => {
+            Outcome::Error("that function cannot be used here".into())
+        }
     };
     revision.mask(&mut outcome);
     outcome

@@ -132,12 +132,8 @@ async fn send_file(server: &Server, exchange: &mut Exchange, body: Option<&Body>
         None => "no state of this run names that file".into(),
         Some(Body::Rendered(bytes)) => return exchange.send_file(bytes.len() as u64, &bytes[..]).await,
         Some(Body::File(path)) => {
-            let open = async {
-                let file = tokio::fs::File::open(server.store.files.local.path(digest)).await?;
-                std::io::Result::Ok((file.metadata().await?.len(), file))
-            };
-            match open.await {
-                Ok((size, file)) => return exchange.send_file(size, file).await,
+            match exchange.send_from_disk(&server.store.files.local.path(digest)).await? {
+                Ok(()) => return Ok(()),
                 // A built-in formula's file is no blob.
                 Err(error) => match fleetd_sls::built_in(path).filter(|text| Digest::of(text) == digest) {
                     Some(text) => return exchange.send_file(text.len() as u64, text.as_bytes()).await,

@@ -1,7 +1,11 @@
 //! What a `fleetd call` asks for.
 
+use std::time::Duration;
+
+use fleetd_shared::limits;
 use fleetd_shared::signatures::FunctionSignature;
 use fleetd_shared::state::{Call, Returned, scalar_text};
+use fleetd_shared::units::{parse_duration, show_duration};
 use fleetd_shared::yaml::Node;
 use fleetd_sls::{Answers, Compiler, Data, Selection, Stop, Subject};
 use serde_json::{Value, json};
@@ -17,6 +21,9 @@ pub enum Work {
     ReadMine(Call),
     UpdateMine,
     RotateKey,
+    UpgradeAgent {
+        patience: Duration,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -119,10 +126,12 @@ impl Work {
             .map(|mods| mods.iter().flat_map(|text| text.split(',')).map(|name| name.trim().into()).collect());
         let selection = files.clone().map_or(Selection::Highstate, Selection::Named);
         let [key, keys, id, function] = ["key", "keys", "id_", "fun"].map(|name| texts(name).unwrap_or_default());
+        let patience = texts("patience");
         let run = |selection| Ok(Self::Run(Run { selection, test, pillar: pillar.clone() }));
         let store = if call.function.starts_with("grains.") { Store::Grains } else { Store::Pillar };
         let query = match call.function.as_str() {
             "agent.rotate_key" => return Ok(Self::RotateKey),
+            "agent.upgrade" => return Self::upgrade(patience.map(|words| words.concat())),
             "mine.get" => return Ok(Self::ReadMine(call)),
             "mine.update" => return Ok(Self::UpdateMine),
             "state.apply" | "state.highstate" | "state.sls" => return run(selection),
@@ -144,19 +153,34 @@ impl Work {
         Ok(Self::Show(query, pillar))
     }
 
+    fn upgrade(patience: Option<String>) -> Result<Self, String> {
+        match patience.map_or(Ok(limits::UPGRADE_PATIENCE), |text| parse_duration(&text))? {
+            patience if (Duration::from_secs(1)..=limits::RUN_TIME).contains(&patience) => {
+                Ok(Self::UpgradeAgent { patience })
+            }
+            _ => Err(format!("the patience must be from 1s to {}", show_duration(limits::RUN_TIME))),
+        }
+    }
+
     /// Keeps a command's own default limit from ending it before the job's time is up.
-    pub fn allow(&mut self, time: std::time::Duration) {
+    pub fn allow(&mut self, time: Duration) {
         let Self::Host(call) = self else { return };
         let place = FunctionSignature::find_on_host(&call.function)
             .and_then(|found| found.parameters.iter().position(|name| *name == "timeout"));
-        if place.is_some_and(|place| place >= call.args.len()) && time > fleetd_shared::limits::COMMAND_TIME {
+        if place.is_some_and(|place| place >= call.args.len()) && time > limits::COMMAND_TIME {
             call.kwargs.entry("timeout").or_insert((time.as_secs() + 1).into());
         }
     }
 
     /// Whether it may change a machine, and so is recorded and runs at most once.
     pub fn is_job(&self) -> bool {
-        matches!(self, Self::Run(_)) || matches!(self, Self::Host(call) if call.function != "test.ping")
+        matches!(self, Self::Run(_) | Self::UpgradeAgent { .. })
+            || matches!(self, Self::Host(call) if call.function != "test.ping")
+    }
+
+    /// How long the machine may be away as a part of the work itself.
+    pub fn time_without_link(&self) -> Duration {
+        if let Self::UpgradeAgent { patience } = self { *patience } else { Duration::ZERO }
     }
 
     pub fn needs_fleet_directory(&self) -> bool {

@@ -3,6 +3,7 @@
 pub(crate) mod presence;
 mod reports;
 mod session;
+mod trial;
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;

@@ -19,7 +19,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::reports::{checked_grains, checked_report, is_accepted, take_services, update_facts};
-use super::{Link, refusal};
+use super::{Link, refusal, trial};
 use crate::api::KeyState;
 use crate::keys::{self, Knock};
 use crate::machines::{Facts, Twin};
@@ -53,21 +53,28 @@ pub(super) fn serve(
         let greeted = greeting.await.context("it timed out").flatten();
         drop(slot);
         match greeted {
-            Ok((session, send, receive)) => session.run(send, receive).await,
+            Ok(Some((session, send, receive))) => session.run(send, receive).await,
+            Ok(None) => {}
             Err(error) => log::debug!("no link with {from}: {error:#}"),
         }
     }
 }
 
-async fn greet(server: Arc<Server>, incoming: Incoming) -> Result<(Session, SendStream, RecvStream)> {
+/// A trial ends here, with no session.
+async fn greet(server: Arc<Server>, incoming: Incoming) -> Result<Option<(Session, SendStream, RecvStream)>> {
     let connection = incoming.await?;
     let key = quic::peer_key(&connection).context("it showed no key")?;
     let (send, mut receive) = connection.accept_bi().await?;
-    let Hello { id, token, version, boot, address } = wire::receive(&mut receive, limits::STRANGER_FRAME).await?;
+    let Hello { id, token, version, boot, address, is_trial } =
+        wire::receive(&mut receive, limits::STRANGER_FRAME).await?;
 
     // Another server may have just made its token. If the database is down, what is in memory decides.
     let _ = server.store.catch_up().await;
     let id = keys::known_as(&server, key, id);
+    if is_trial {
+        let state = server.keys.get(&id).and_then(|enrolment| enrolment.state_of(key));
+        return trial::hear(&connection, state, send, receive).await.map(|()| None);
+    }
     let from = connection.remote_address().ip().to_canonical();
     let knock = Knock { fingerprint: key, token: token.map(|token| token.digest()), from, now: Timestamp::now() };
     let state = keys::knock(&server, &id, knock).await?;
@@ -94,11 +101,8 @@ async fn greet(server: Arc<Server>, incoming: Incoming) -> Result<(Session, Send
     let heartbeat_ms = AtomicU32::new(server.links.heartbeat().as_millis() as u32);
     let version = abridge(&version, 32).into();
     let earlier_address = server.facts.get(&link.id).map(|facts| facts.address);
-    Ok((
-        Session { server, link, version, earlier_address, admitted: AtomicBool::new(false), heartbeat_ms },
-        send,
-        receive,
-    ))
+    let session = Session { server, link, version, earlier_address, admitted: AtomicBool::new(false), heartbeat_ms };
+    Ok(Some((session, send, receive)))
 }
 
 impl Session {

@@ -44,6 +44,11 @@ impl Loaded {
         self.placement.default.and_then(|slot| self.in_use.get(&slot.revision)).cloned().or_else(|| self.newest())
     }
 
+    /// Whether machines get its states. The others are loaded only for their sites.
+    pub fn is_placed(&self, number: u64) -> bool {
+        self.placement.revisions().contains(&number)
+    }
+
     pub fn newest(&self) -> Option<Arc<Revision>> {
         self.in_use.values().next_back().cloned()
     }

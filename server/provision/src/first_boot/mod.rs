@@ -74,6 +74,7 @@ impl Invitation {
 /// The installer is the same for every machine, and holds no secret.
 pub fn installer() -> String {
     let unit = include_str!("../../../../packaging/systemd/fleetd-agent.service");
+    let unit = unit.replace("/usr/bin/", "/usr/local/bin/");
     include_str!("../../../../cloud-init/install-agent.sh").replace("@AGENT_UNIT@", unit.trim_end())
 }
 

@@ -79,7 +79,9 @@ fn slow_memory_descriptors_and_the_store_level_off_in_half_an_hour() {
     let [memory, descriptors, store] = [0, 1, 2].map(|kind| sixths(&samples, kind));
     println!("{} machines came and went", samples.len() * GROUP);
     println!("RSS in MiB {memory:?}\ndescriptors {descriptors:?}\nstore in MiB {store:?}");
-    assert!([memory, descriptors, store].iter().all(|means| means[5] < means[3] * 1.1));
+    // The store rises and falls, as it is compacted.
+    let highest = |means: &[f64]| means.iter().copied().fold(0.0, f64::max);
+    assert!([memory, descriptors, store].iter().all(|means| highest(&means[4..]) < highest(&means[..4]) * 1.1));
 }
 
 /// It grows by design until it is at its limit.

@@ -1,0 +1,55 @@
+//! Work on the agent itself: a new key, or a new program. Both wait their turn, because the link ends with them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fleetd_shared::wire::{Json, Reply, Request, Upgrade, WireError};
+
+use super::attempt::{self, Attempt};
+use super::exchange::{self, Exchange, Halt};
+use crate::api::Outcome;
+use crate::keys;
+use crate::links::Link;
+use crate::server::Server;
+
+/// Once the new program takes over, this ends as a lost link does, and the result is collected from the next.
+pub(super) async fn upgrade(
+    server: &Server,
+    link: &Link,
+    patience: Duration,
+    attempt: Option<&Arc<Attempt>>,
+) -> Result<Outcome, Halt> {
+    let grains = server.facts.get(&link.id).map(|facts| facts.grains()).unwrap_or_default();
+    let architecture = grains.get("cpuarch").and_then(|name| name.as_str()).unwrap_or("unknown");
+    let (path, program) = server.agent_binaries.of(architecture).await.map_err(Halt::Error)?;
+    let order = Request::Upgrade(Json::new(&Upgrade { program, patience_ms: patience.as_millis() as u64 }));
+
+    let _turn = attempt::unless_ended(attempt, link.run_turn.lock()).await?;
+    let mut exchange = Exchange::open(link, attempt, &order).await?;
+    let mut reply = exchange.next().await?;
+    if matches!(reply, Reply::Need(digest) if digest == program.digest) {
+        if let Err(error) = exchange.send_from_disk(&path).await? {
+            exchange.say(&Request::File(Err(format!("the server cannot read {}: {error}", path.display())))).await?;
+        }
+        reply = exchange.next().await?;
+    }
+    match reply {
+        Reply::Returned(returned) => Ok(returned.open()?.into()),
+        _ => Err(WireError::Unexpected.into()),
+    }
+}
+
+pub(super) async fn rotate_key(server: &Server, link: &Link) -> Result<Outcome, Halt> {
+    let _turn = link.run_turn.lock().await;
+    let Reply::NewKey(key) = exchange::ask(link, Request::NewKey).await? else {
+        return Err(WireError::Unexpected.into());
+    };
+    keys::name_successor(server, link, key).await.map_err(|error| Halt::Error(error.to_string()))?;
+    if let Err(Halt::Error(error)) = exchange::ask(link, Request::UseKey(key)).await {
+        return Ok(Outcome::Error(format!("{error}; the old key still works")));
+    }
+    Ok(match keys::await_successor(server, link, key).await {
+        true => Outcome::Value { value: key.to_string().into(), success: true },
+        false => Outcome::NoAnswer("it has not come back yet; either of its keys will be let in".into()),
+    })
+}
