@@ -50,6 +50,10 @@ pub fn main(flags: Flags, scratch_root: Option<PathBuf>) -> ExitCode {
     outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
+fn too_old() -> String {
+    format!("the agent has version {}; if the server's is later, run `fleetd upgrade-agents`", fleetd_shared::VERSION)
+}
+
 async fn run(config: Config, scratch_root: Option<PathBuf>) -> Result<()> {
     let stop = process::stop_signal()?;
     fs::create_private_dir(&config.data_dir)?;

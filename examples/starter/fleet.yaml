@@ -16,7 +16,7 @@ fleet:
 #  lan: {bridge: vmbr0, cidr: 192.0.2.0/24, gateway: 192.0.2.1, dns: [192.0.2.1]}
 
 #profiles:
-#  debian:
+#  base:
 #    template: debian-13              # a Proxmox template made from a cloud image
 #    cores: 1
 #    memory: 1GiB
@@ -25,4 +25,4 @@ fleet:
 #    users: [{name: ops, sudo: true, ssh_keys: []}]
 
 #vms:
-#  vm-01: {profile: debian, ip: 192.0.2.99}
+#  vm-01: {profile: base, ip: 192.0.2.99}

@@ -50,8 +50,12 @@ if [ -d /run/systemd/system ]; then
 fi
 
 %post agent
-if [ "$1" = 1 ]; then systemctl --quiet preset fleetd-agent.service || :; fi
-if [ -d /run/systemd/system ]; then systemctl daemon-reload || :; fi
+# Most presets would disable it, and so lose a machine that has enrolled. It starts only once it has its settings.
+if [ "$1" = 1 ]; then systemctl --quiet enable fleetd-agent.service || :; fi
+if [ -d /run/systemd/system ]; then
+  systemctl daemon-reload || :
+  if [ "$1" = 1 ]; then systemctl restart fleetd-agent.service || :; fi
+fi
 
 %preun agent
 if [ "$1" = 0 ]; then

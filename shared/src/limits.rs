@@ -106,6 +106,8 @@ limits! {
     LATE_RESULT_TIME: Duration = Duration::from_secs(24 * 3600) => time;
     /// Time that a new agent has to reach its server, without `--patience`
     UPGRADE_PATIENCE: Duration = Duration::from_secs(45) => time;
+    /// Agent programs that the server keeps for machines that have yet to fetch them
+    AGENT_COPIES: usize = 16 => count;
     /// A file whose changes are shown as a diff
     DIFF: usize = 256 * KIB => bytes;
     /// What one archive expands to

@@ -23,6 +23,7 @@ fn dev_leaves_one_key_pending_serves_real_metrics_and_cleans_up() {
     };
     suggested("fleetd-key list").says("Unaccepted Keys:\ndb-01");
     suggested("fleetd-key accept db-01 && unset FLEETD_SERVER && fleetd apply -y");
+    suggested("fleetd doctor && ! fleetd upgrade-agents").says("its machines are folders");
     suggested("fleetd call db-01 cmd.run 'cat etc/motd'").says("Mind the data.");
 
     let address = after("- url: http://").trim_end_matches("/sd").parse().unwrap();
@@ -120,4 +121,39 @@ fn secrets_are_edited_in_place_and_move_to_a_new_server() {
 #[test]
 fn with_no_server_a_command_says_so_and_fails() {
     TestFleet::offline().run(&["status"]).exits(1).says("is `fleetd server` running?");
+}
+
+#[test]
+fn a_natural_guess_gets_its_next_step() {
+    let site = Site::start();
+    site.declare("web-[1:2]: {profile: auto, tags: [web]}");
+    site.fleet.apply();
+    for (words, hint) in [
+        ("key list", "`fleetd-key list`"),
+        ("vm list", "`fleetd status`"),
+        ("apply --dry-run", "`fleetd plan` is the dry run"),
+        ("run web-1 uptime", "goes after `--`"),
+        ("destroy web-1 web-2", "L@a,b"),
+        ("status web-1,web-2", "did you mean `L@web-1,web-2`?"),
+        ("plan web", "did you mean `T@web`?"),
+        ("apply --plan nope", "cannot read nope"),
+        ("--server 127.0.0.1:1 status", "run `fleetd login https://127.0.0.1:1`"),
+    ] {
+        site.fleet.run(&Vec::from_iter(words.split(' '))).exits(2).says(hint);
+    }
+    site.fleet.keys(&["reject", "web-1"]).exits(2).says("`fleetd-key revoke`");
+}
+
+#[test]
+fn a_stopped_vm_is_no_failure_of_a_plan_and_a_destroyed_one_is_counted() {
+    let site = Site::start();
+    site.declare("a: {profile: auto}");
+    site.fleet.apply();
+    site.fleet.ok(&["vm", "stop", "a"]);
+    site.fleet.run(&["plan", "--check"]).exits(3).says("it is stopped, so its states are not previewed");
+    site.declare("a: {profile: auto, power: stopped}");
+    site.fleet.apply();
+    site.fleet.ok(&["plan", "--check"]);
+    site.declare("b: {profile: bare}");
+    site.fleet.ok(&["apply", "-y", "--allow-destroy"]).says("1 VM destroyed");
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 use fleetd_shared::digest::Digest;
 use serde_json::json;
 
-use crate::harness::{FLEETD, Process, Ran, TestFleet, read, until, wait_for, write};
+use crate::harness::{FLEETD, Process, Ran, TestFleet, http, read, until, wait_for, write};
 
 /// The server hands out the same program that the machines have.
 fn fleet_of<const N: usize>(ids: [&str; N]) -> (TestFleet, [Installed; N]) {
@@ -155,4 +155,16 @@ fn the_server_says_which_agent_it_lacks_and_where_to_put_it() {
     fleet.run(&["upgrade-agents"]).exits(1).says(&advice);
     fs::remove_file(fleet.path("agents/fleetd-agent-s390x")).unwrap();
     fleet.run(&["upgrade-agents"]).exits(1).says("the server has no agent to hand out");
+}
+
+#[test]
+fn a_machine_that_was_invited_before_the_server_was_upgraded_still_gets_its_agent() {
+    let mut fleet = TestFleet::start();
+    let invited_with = Digest::of(read(&fleet.path("agents/fleetd-agent")));
+    fleet.ok(&["join", "a"]).says(&invited_with.to_string());
+    offer(&fleet, b"a later agent");
+    fleet.crash_server();
+    fleet.ok(&["join", "b"]).says(&Digest::of("a later agent").to_string());
+    let fetch = |checksum| http::get(fleet.address, &format!("/agent/{checksum}"), "");
+    assert_eq!((Digest::of(fetch(invited_with).body), fetch(Digest::of("")).status), (invited_with, 404));
 }

@@ -5,6 +5,7 @@ use fleetd_shared::digest::Digest;
 use fleetd_shared::identity::Identity;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::service::{Service, ServiceReport};
+use fleetd_shared::state::Returned;
 use fleetd_shared::wire::{self, Farewell, Hello, Json, Notice, Reply, Report, Request};
 use fleetd_shared::{JsonMap, limits, quic};
 use quinn::{Connection, Endpoint, RecvStream, SendStream};
@@ -95,6 +96,8 @@ async fn a_trial_needs_an_accepted_key_and_leaves_no_trace() {
         let mut trial = Peer::say_hello(&fleet, &identity, Hello { is_trial: true, ..hello("a") }).await;
         if wire::receive::<Notice>(&mut trial.receive, limits::SERVER_FRAME).await.is_ok() {
             trial.claim(&grains(json!({})), vec![service("node")]).await;
+            let (mut send, _ping) = trial.connection.accept_bi().await.unwrap();
+            wire::send(&mut send, &Reply::Returned(Json::new(&Returned::Value(true.into())))).await.unwrap();
         }
         trial.connection.closed().await;
         assert_eq!(Farewell::of(&trial.connection), farewell);

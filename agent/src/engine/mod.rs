@@ -194,7 +194,7 @@ fn perform(context: &mut Context<'_>, run: &StateRun, state: &State, triggered: 
     }
     let (Some(signature), Some(inspect)) = (StateSignature::find(&state.function), states::find(&state.function))
     else {
-        bail!("this agent has no state function `{}`; upgrade it", state.function);
+        bail!("this agent has no state function `{}`; {}", state.function, crate::too_old());
     };
     // A newer server may send what this agent would otherwise ignore.
     if let Some(name) = state.arguments.keys().find(|name| !matches!(signature.standing(name), Standing::Known(_))) {

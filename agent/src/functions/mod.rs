@@ -51,7 +51,8 @@ pub(crate) fn call(host: &Host, call: &Call) -> Returned {
 
 fn dispatch(host: &Host, call: &Call) -> Result<Value> {
     let bound = FunctionSignature::find(&call.function).and_then(|signature| signature.bind(call));
-    let bound = bound.map_err(anyhow::Error::msg)?;
+    // Whoever sent it has checked it against a table of their own.
+    let bound = bound.map_err(|error| anyhow::anyhow!("{error}\n{}", crate::too_old()))?;
     let found = TABLES.iter().copied().flatten().find(|(name, _)| *name == call.function);
     let (_, function) = found.with_context(|| format!("{} does not run on the agent", call.function))?;
     function(host, &Arguments(&bound))

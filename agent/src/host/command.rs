@@ -22,8 +22,9 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::accounts;
 use crate::control;
-use crate::upgrade::Stage;
 
+/// Tells a new agent where its upgrade stands. No other child may see it.
+pub(crate) const STAGE_VARIABLE: &str = "FLEETD_AGENT_STAGE";
 /// How long an interrupted command has between SIGTERM and SIGKILL.
 const GRACE_TIME: Duration = Duration::from_secs(2);
 
@@ -78,7 +79,7 @@ impl Command {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         let mut inner = std::process::Command::new(program);
         inner.stdin(Stdio::null()).process_group(0);
-        for name in SYSTEMD_VARIABLES.into_iter().chain([Stage::VARIABLE]) {
+        for name in SYSTEMD_VARIABLES.into_iter().chain([STAGE_VARIABLE]) {
             inner.env_remove(name);
         }
         Self {

@@ -88,7 +88,7 @@ impl<'a> Control<'a> {
                 Notice::Admitted { heartbeat_ms } => {
                     log::info!("linked to {}", self.connection.remote_address());
                     self.link.machine.judged(true);
-                    self.link.upgrader.iter().for_each(|upgrader| upgrader.linked.notify_one());
+                    self.link.journal.note_link(true);
                     admitted = true;
                     heartbeat_ms
                 }

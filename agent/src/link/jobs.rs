@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Error, Result, ensure};
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::job::{JobId, JobStart};
+use fleetd_shared::limits;
 use fleetd_shared::state::StateResult;
 use fleetd_shared::sync::lock;
 use fleetd_shared::wire::{self, Json, Reply, Request, WireError};
-use fleetd_shared::{VERSION, limits};
 use quinn::{RecvStream, SendStream};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
@@ -49,6 +49,7 @@ pub(super) async fn serve(link: Link, send: SendStream, receive: RecvStream) {
                 performed
             }
             Request::Collect(id) => {
+                link.upgrader.iter().for_each(|upgrader| upgrader.asked.notify_one());
                 stream.replay(&*close(&journal, id, "it never reached this machine, and was not run").await?).await
             }
             Request::Cancel(id) => close(&journal, id, "it was cancelled before it began")
@@ -152,7 +153,7 @@ impl JobStream {
     async fn next(&mut self) -> Result<Request> {
         let request = timeout(limits::RUN_TIME, wire::receive(&mut self.receive, limits::SERVER_FRAME)).await?;
         if let Err(WireError::Malformed(_)) = request {
-            let refusal = format!("the agent, version {VERSION}, is too old for this; run `fleetd upgrade-agents`");
+            let refusal = format!("the request is not understood; {}", crate::too_old());
             self.voice.say(&Reply::Failed(refusal)).await?;
         }
         Ok(request?)

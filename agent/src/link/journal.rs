@@ -14,8 +14,8 @@ use fleetd_shared::wire::Reply;
 use fleetd_shared::{fs, limits};
 use tokio::sync::watch;
 
-/// A result that the server has not taken in this time is not on its way there.
-const DELIVERY_TIME: Duration = Duration::from_secs(5);
+/// A result that the server has not taken in this time, over one link, is not wanted. No dead link lasts so long.
+const DELIVERY_TIME: Duration = Duration::from_secs(150);
 
 /// The default one is not kept on disk.
 #[derive(Default)]
@@ -23,6 +23,7 @@ pub struct Journal {
     path: Option<PathBuf>,
     begun: Mutex<VecDeque<JobId>>,
     held: Mutex<VecDeque<(JobId, Arc<Entry>)>>,
+    linked_since: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
@@ -56,7 +57,7 @@ impl Journal {
     pub fn open(path: PathBuf) -> Self {
         let begun =
             std::fs::read_to_string(&path).unwrap_or_default().lines().filter_map(|id| id.parse().ok()).collect();
-        Self { path: Some(path), begun: Mutex::new(begun), held: Mutex::default() }
+        Self { path: Some(path), begun: Mutex::new(begun), ..Self::default() }
     }
 
     /// A job's entry, and whether the job is new, in which case the caller must see it to its end. It may block.
@@ -95,10 +96,15 @@ impl Journal {
         entry
     }
 
+    pub(super) fn note_link(&self, is_up: bool) {
+        *lock(&self.linked_since) = is_up.then(Instant::now);
+    }
+
     /// Succeeds if the process could end now at the cost of no other job. None begins until the seal is dropped.
     pub(crate) fn seal(&self, own: &JobId) -> Option<impl Sized + use<'_>> {
-        let begun = lock(&self.begun);
-        let is_over = |entry: &Entry| entry.ended.get().is_some_and(|ended| ended.elapsed() > DELIVERY_TIME);
+        let (begun, linked) = (lock(&self.begun), (*lock(&self.linked_since))?);
+        let is_over =
+            |entry: &Entry| entry.ended.get().is_some_and(|ended| linked.max(*ended).elapsed() > DELIVERY_TIME);
         lock(&self.held).iter().all(|(id, entry)| id == own || is_over(entry)).then_some(begun)
     }
 
@@ -115,6 +121,18 @@ impl Journal {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn it_is_sealed_only_with_a_link_and_once_the_other_results_are_delivered() {
+        let (journal, [own, other]) = (Journal::default(), ["1", "2"].map(|id| id.parse::<JobId>().unwrap()));
+        journal.enter(&own);
+        assert!(journal.seal(&own).is_none());
+        journal.note_link(true);
+        journal.enter(&other).0.add(Reply::Failed("ended".into()));
+        assert!(journal.seal(&own).is_none());
+        journal.forget(&other);
+        assert!(journal.seal(&own).is_some());
+    }
 
     #[test]
     fn a_job_is_new_only_once_across_a_restart_too() {

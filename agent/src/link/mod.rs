@@ -73,6 +73,7 @@ impl Link {
                     let error = tokio::select! {
                         biased;
                         () = self.credentials.rekeyed.notified() => {
+                            self.journal.note_link(false);
                             log::info!("the agent now has the key {}", self.credentials.identity().fingerprint());
                             Farewell::Broken.close(&connection);
                             backoff = Backoff::default();
@@ -85,6 +86,7 @@ impl Link {
                             return;
                         }
                     };
+                    self.journal.note_link(false);
                     let farewell = Farewell::of(&connection);
                     if matches!(
                         farewell,

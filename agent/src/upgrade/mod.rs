@@ -1,9 +1,10 @@
 //! Replaces the agent's own program, so that no fault of the new one loses the machine.
 //!
 //! 1. The new program is fetched into a folder beside the installed one.
-//! 2. It stands *trial* as a child: a server must admit it and take its facts. The old link stays up meanwhile.
+//! 2. It stands *trial* as a child: a server must admit it, take its facts and ping it. The old link stays up.
 //! 3. Once no job runs, this process becomes the new program, on *probation*.
-//! 4. When that has linked, it moves itself over the installed one. Until then, any restart brings the old one back.
+//! 4. When a server asks that for the result, it moves itself over the installed one. Until then, any restart brings
+//!    the old one back.
 
 mod probation;
 
@@ -27,7 +28,7 @@ use tokio::sync::Notify;
 
 use crate::control;
 use crate::engine::Session;
-use crate::host::command::Command;
+use crate::host::command::{Command, STAGE_VARIABLE};
 use crate::link::Link;
 
 /// The last line of a program that has passed its trial. Any program can exit with 0.
@@ -43,10 +44,8 @@ pub(crate) enum Stage {
 }
 
 impl Stage {
-    pub const VARIABLE: &str = "FLEETD_AGENT_STAGE";
-
     pub fn of_this_process() -> Option<Self> {
-        let given = std::env::var(Self::VARIABLE).ok()?;
+        let given = std::env::var(STAGE_VARIABLE).ok()?;
         [Self::Trial, Self::Probation].into_iter().find(|stage| stage.name() == given)
     }
 
@@ -72,7 +71,8 @@ pub struct Upgrader {
     installed: PathBuf,
     handover_file: PathBuf,
     under_way: Mutex<()>,
-    pub(crate) linked: Notify,
+    /// A server has asked for a result, so both the link and its jobs work.
+    pub(crate) asked: Notify,
 }
 
 pub(crate) async fn stand_trial(link: &Link) -> Result<()> {
@@ -83,7 +83,7 @@ pub(crate) async fn stand_trial(link: &Link) -> Result<()> {
 
 /// Returns only if this program stays.
 pub(crate) fn carry_out(link: &Link, job: &JobId, order: &Upgrade, session: &mut dyn Session) -> Result<Upgraded> {
-    let upgrader = link.upgrader.as_ref().context("this agent is a part of `fleetd dev`, and has no program")?;
+    let upgrader = link.upgrader.as_ref().context("this machine is a folder, with no program of its own")?;
     let _only = upgrader.under_way.try_lock().ok().context("another upgrade is under way on this machine")?;
     if own_digest()? == order.program.digest {
         return Ok(Upgraded { changed: false, old: VERSION.into(), new: VERSION.into() });
@@ -153,7 +153,7 @@ impl Upgrader {
 
     fn try_out(&self, patience: Duration) -> Result<()> {
         let trial = Command::new(self.staged()).args(std::env::args_os().skip(1));
-        let said = trial.env(Stage::VARIABLE, Stage::Trial.name()).time_limit(patience).check()?;
+        let said = trial.env(STAGE_VARIABLE, Stage::Trial.name()).time_limit(patience).check()?;
         ensure!(said.lines().last() == Some(PROOF), "it ended without linking; is the server's file a fleetd-agent?");
         Ok(())
     }
@@ -161,8 +161,8 @@ impl Upgrader {
     /// The process keeps its id, so systemd sees no restart.
     fn exec(&self, program: &Path, stage: Option<Stage>) -> Error {
         let mut command = std::process::Command::new(program);
-        command.arg0(&self.installed).args(std::env::args_os().skip(1)).env_remove(Stage::VARIABLE);
-        fs::at(program, "start", command.envs(stage.map(|stage| (Stage::VARIABLE, stage.name()))).exec()).into()
+        command.arg0(&self.installed).args(std::env::args_os().skip(1)).env_remove(STAGE_VARIABLE);
+        fs::at(program, "start", command.envs(stage.map(|stage| (STAGE_VARIABLE, stage.name()))).exec()).into()
     }
 
     fn clean_up(&self) {

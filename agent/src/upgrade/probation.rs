@@ -34,7 +34,7 @@ impl Upgrader {
             (None, Some(Stage::Probation)) => return Err(anyhow!("{} cannot be read", handover_file.display())),
             _ => std::env::current_exe().context("cannot find the agent's own program; is /proc mounted?")?,
         };
-        let upgrader = Arc::new(Self { installed, handover_file, under_way: ().into(), linked: Default::default() });
+        let upgrader = Arc::new(Self { installed, handover_file, under_way: ().into(), asked: Default::default() });
         let Some(handover) = handover else { return Ok((upgrader, None)) };
         let job = journal.take_over(handover.job.clone());
         if stage == Some(Stage::Probation) {
@@ -59,10 +59,10 @@ impl Handover {
 }
 
 impl Probation {
-    /// Installs this program once it has linked, or else becomes the old one again.
+    /// Installs this program once a server has reached it, or else becomes the old one again.
     pub async fn serve(self) {
         let Self { upgrader, handover, job } = self;
-        let linked = timeout(Duration::from_millis(handover.order.patience_ms), upgrader.linked.notified()).await;
+        let linked = timeout(Duration::from_millis(handover.order.patience_ms), upgrader.asked.notified()).await;
         if let Err(error) = linked.ok().context("it did not link in time").and_then(|()| install(&upgrader)) {
             log::error!("the new agent gives way to version {}: {error:#}", handover.old_version);
             nix::unistd::alarm::cancel();

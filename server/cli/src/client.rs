@@ -41,7 +41,7 @@ impl Client {
     /// `given` is a socket or a URL.
     pub fn connect(given: Option<&Path>) -> Result<Self> {
         let origin = match given {
-            Some(url) if url.to_string_lossy().contains("://") => login::origin(&url.to_string_lossy())?,
+            Some(url) if is_remote(url) => login::origin(&url.to_string_lossy())?,
             Some(socket) => return Self::on_socket(socket.into()),
             None => match find_socket() {
                 Some(socket) => return Self::on_socket(socket),
@@ -190,6 +190,12 @@ impl Client {
         };
         anyhow!("cannot reach the server at {place}: {cause}; {next_step}")
     }
+}
+
+/// A URL, or `HOST:PORT` as `fleetd login` takes it.
+fn is_remote(given: &Path) -> bool {
+    let text = given.to_string_lossy();
+    text.contains("://") || (text.contains(':') && !text.contains('/') && !given.exists())
 }
 
 pub fn root_cause(error: &dyn std::error::Error) -> String {

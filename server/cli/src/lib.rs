@@ -4,6 +4,7 @@ mod ansible;
 mod client;
 mod commands;
 mod directory;
+mod edit;
 mod exit;
 mod git;
 mod login;
@@ -11,6 +12,7 @@ mod output;
 mod salt_tree;
 mod saved_text;
 mod terminal;
+mod usage;
 mod variables;
 
 use std::path::{Path, PathBuf};
@@ -173,7 +175,7 @@ pub fn main() -> ExitCode {
     if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("fleetd-key")) {
         return key_main();
     }
-    let Fleetd { command, context } = Fleetd::parse();
+    let Fleetd { command, context } = Fleetd::try_parse().unwrap_or_else(|error| usage::with_hint(error).exit());
     let context = &context;
     exit::report(
         context.out,

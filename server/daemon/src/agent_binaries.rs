@@ -1,20 +1,26 @@
 //! The agent programs that the server hands out.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::sync::lock;
 use fleetd_shared::text::abridge;
+use fleetd_shared::{fs, limits};
+
+use crate::config::Config;
 
 const ARCHITECTURES: &[&str] = &["x86_64", "aarch64", "armv7l", "i686", "riscv64", "ppc64le", "s390x"];
 
 #[derive(Clone)]
 pub(crate) struct AgentBinaries {
     directory: PathBuf,
+    /// Copies by checksum, because first-boot data names a program that an upgrade of the server may replace.
+    promised: PathBuf,
+    is_dev: bool,
     hashed: Arc<Mutex<HashMap<PathBuf, (Stamp, Content)>>>,
 }
 
@@ -22,8 +28,9 @@ pub(crate) struct AgentBinaries {
 type Stamp = (i64, i64);
 
 impl AgentBinaries {
-    pub fn new(directory: PathBuf) -> Self {
-        Self { directory, hashed: Arc::default() }
+    pub fn new(config: &Config) -> Self {
+        let (directory, promised) = (config.agent_dir.clone(), config.data_dir.join("agents"));
+        Self { directory, promised, is_dev: config.local_machines.is_some(), hashed: Arc::default() }
     }
 
     /// By architecture, as `uname -m` names it. A file that is replaced is noticed.
@@ -40,6 +47,25 @@ impl AgentBinaries {
 
     pub async fn checksums(&self) -> BTreeMap<String, Digest> {
         self.list().await.into_iter().map(|(architecture, (_, content))| (architecture, content.digest)).collect()
+    }
+
+    /// The checksums, of programs that stay at hand even if their files are replaced.
+    pub async fn promise(&self) -> BTreeMap<String, Digest> {
+        let all = self.list().await;
+        for (path, content) in
+            all.values().filter(|(_, it)| !self.promised.join(it.digest.to_string()).exists()).cloned()
+        {
+            let folder = self.promised.clone();
+            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || keep(&path, content, &folder)).await {
+                log::warn!("cannot keep a copy of the agent: {error}");
+            }
+        }
+        all.into_iter().map(|(architecture, (_, content))| (architecture, content.digest)).collect()
+    }
+
+    pub async fn with_checksum(&self, checksum: Digest) -> Option<PathBuf> {
+        let current = self.list().await.into_values().find(|(_, content)| content.digest == checksum);
+        current.map(|(path, _)| path).or(Some(self.promised.join(checksum.to_string())).filter(|path| path.exists()))
     }
 
     /// `architecture` is a machine's own claim.
@@ -61,6 +87,10 @@ impl AgentBinaries {
     }
 
     pub fn none_found(&self) -> String {
+        if self.is_dev {
+            return "`fleetd dev` has no agent to hand out, because its machines are folders; use `fleetd server`"
+                .into();
+        }
         format!(
             "the server has no agent to hand out; put fleetd-agent in {}, or set --agent-dir",
             self.directory.display()
@@ -80,4 +110,19 @@ impl AgentBinaries {
         hashed.insert(path.clone(), (stamp, content));
         Some((path, content))
     }
+}
+
+fn keep(program: &Path, content: Content, folder: &Path) -> std::io::Result<()> {
+    fs::create_private_dir(folder)?;
+    let bytes = std::fs::read(program)?;
+    if Content::of(&bytes) == content {
+        fs::write_atomic(&folder.join(content.digest.to_string()), &bytes, 0o600)?;
+    }
+    let copies =
+        folder.read_dir()?.flatten().filter_map(|copy| Some((copy.metadata().ok()?.modified().ok()?, copy.path())));
+    BTreeSet::from_iter(copies)
+        .iter()
+        .rev()
+        .skip(limits::AGENT_COPIES)
+        .try_for_each(|(_, path)| std::fs::remove_file(path))
 }

@@ -14,7 +14,7 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 
 use crate::api::words::vm_change;
-use crate::api::{Action, ApplyRequest, Caller, Plan, Published, Rollout};
+use crate::api::{Action, ApplyRequest, Caller, Outcome, Plan, Published, Rollout};
 use crate::check::{Findings, sample_grains};
 use crate::error::{Error, Result};
 use crate::jobs::{self, Job, Order};
@@ -42,9 +42,20 @@ pub(crate) async fn plan(server: Arc<Server>, rollout: Rollout, caller: Caller) 
     // A dry run executes `unless` and `onlyif`, so it belongs in the log.
     server.audit.record(&caller, Action::Plan, scope(&rollout), "").await;
     let call = Call { kwargs: JsonMap::from_iter([("test".into(), true.into())]), ..Call::new("state.highstate") };
-    let order = Order { call, snapshot: Some(rollout.snapshot), timeout: Some(limits::PREVIEW_TIME), batch: None };
+    let order = Order {
+        call,
+        snapshot: Some(rollout.snapshot),
+        timeout: Some(limits::PREVIEW_TIME),
+        batch: None,
+        agents: BTreeMap::new(),
+    };
     let job = Job::prepare(&server, order).await?;
-    let states = jobs::dispatch(server, enrolled, job).collect().await;
+    let mut states: BTreeMap<_, _> = jobs::dispatch(server, enrolled, job).collect().await;
+    for vm in vms.iter().filter(|vm| vm.observed.as_ref().is_some_and(|settings| !settings.running)) {
+        states
+            .entry(vm.id.clone())
+            .and_modify(|it| *it = Outcome::Skipped("it is stopped, so its states are not previewed".into()));
+    }
     Ok(Plan { machines, digest: Plan::digest_of(&vms), vms, networks, playbooks, states, warnings, left_out })
 }
 
@@ -173,11 +184,8 @@ fn select(server: &Server, revision: &Arc<Revision>, rollout: &Rollout) -> Resul
         machines.retain(|id| server.site_of(id, Some(revision)).as_ref() == Some(site));
     }
     if let Some(target) = &rollout.target {
-        let names = did_you_mean(target, machines.iter().map(NodeId::as_str));
-        machines = server.select(machines, &server.parse_target(target, Some(revision))?, Some(revision));
-        if machines.is_empty() {
-            return Err(Error::Invalid(format!("no machine matches `{target}`; {names}")));
-        }
+        machines =
+            server.select_some(machines, target, &server.parse_target(target, Some(revision))?, Some(revision))?;
     }
     Ok(machines)
 }

@@ -11,6 +11,7 @@ use fleetd_shared::JsonMap;
 use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::service::ServiceReport;
+use fleetd_shared::text::did_you_mean;
 use fleetd_sls::target::{Candidate, Target};
 use fleetd_sls::{Data, Subject};
 use fleetd_store::Record;
@@ -161,6 +162,30 @@ impl Server {
 
     pub fn subject(&self, id: &NodeId, revision: &Revision, claimed: JsonMap) -> Subject {
         revision.subject_on(self.config.listen.port(), id, claimed, self.vms.get(id).as_ref().map(|record| &record.vm))
+    }
+
+    /// Like `select`, but a target that matches none of them is an error.
+    pub fn select_some(
+        &self,
+        ids: impl IntoIterator<Item = NodeId>,
+        text: &str,
+        target: &Target,
+        working_copy: Option<&Arc<Revision>>,
+    ) -> Result<Vec<NodeId>> {
+        let ids: Vec<NodeId> = ids.into_iter().collect();
+        let selected = self.select(ids.clone(), target, working_copy);
+        if !selected.is_empty() {
+            return Ok(selected);
+        }
+        let matches = |text: &String| {
+            self.parse_target(text, working_copy)
+                .is_ok_and(|it| !self.select(ids.clone(), &it, working_copy).is_empty())
+        };
+        let meant =
+            ["L@", "T@"].map(|kind| format!("{kind}{text}")).into_iter().filter(|_| !text.contains(' ')).find(matches);
+        let hint = meant
+            .map_or_else(|| did_you_mean(text, ids.iter().map(NodeId::as_str)), |it| format!("did you mean `{it}`?"));
+        Err(Error::Invalid(format!("no machine matches `{text}`; {hint}")))
     }
 
     pub fn parse_target(&self, text: &str, working_copy: Option<&Arc<Revision>>) -> Result<Target> {

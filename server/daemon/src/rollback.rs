@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
-use fleetd_shared::text::{counted, did_you_mean};
+use fleetd_shared::text::counted;
 
 use crate::api::{Action, Caller, HistoryEntry, RevisionInfo, Rollback, RollbackRequest};
 use crate::error::{Error, Result};
@@ -32,11 +32,7 @@ pub(crate) async fn rollback(server: Arc<Server>, request: RollbackRequest, call
 
     let mut selected = known(&server);
     if let Some(target) = &target {
-        let names = did_you_mean(target, selected.iter().map(NodeId::as_str));
-        selected = server.select(selected, &server.parse_target(target, None)?, None);
-        if selected.is_empty() {
-            return Err(Error::Invalid(format!("no machine matches `{target}`; {names}")));
-        }
+        selected = server.select_some(selected, target, &server.parse_target(target, None)?, None)?;
     }
     // Such a machine would lose its own states, pillar and tags, and run the top file without them.
     let is_declared_later = |id: &NodeId| {

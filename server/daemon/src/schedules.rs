@@ -10,9 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{CallEvent, CallRequest, Caller, Role, ScheduleInfo, ScheduleRun};
 use crate::error::Result;
-use crate::http::to_the_end;
 use crate::jobs;
-use crate::server::Server;
+use crate::server::{Server, to_the_end};
 
 /// A time that was missed by more than this, because no server ran, is passed over.
 const GRACE: Duration = Duration::from_secs(300);

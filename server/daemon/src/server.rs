@@ -37,9 +37,9 @@ use crate::revision::Revisions;
 use crate::schedules::Served;
 use crate::shares::Shares;
 use crate::tokens::{ApiToken, Session};
-use crate::upkeep;
 use crate::vms::listing::Listings;
 use crate::vms::{Operator, VmRecord};
+use crate::{error, upkeep};
 
 pub(crate) struct Server {
     pub config: Config,
@@ -101,6 +101,13 @@ impl Record for FleetIdRecord {
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     fleetd_shared::process::share_heaps();
     tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(fleetd_sls::STACK_SIZE).build()
+}
+
+/// Runs a change to its end even if the client goes away, which would otherwise stop it between two writes.
+pub(crate) async fn to_the_end<T: Send + 'static>(
+    change: impl Future<Output = error::Result<T>> + Send + 'static,
+) -> error::Result<T> {
+    tokio::spawn(change).await?
 }
 
 pub struct Running {
@@ -180,7 +187,7 @@ impl Server {
             blocking_queries: Semaphore::new(limits::BLOCKING_QUERIES),
             admitted: Shares::default(),
             operator: Operator::default(),
-            agent_binaries: AgentBinaries::new(config.agent_dir.clone()),
+            agent_binaries: AgentBinaries::new(&config),
             local: local.transpose()?,
             compiling: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from) * 2),
             running: Semaphore::new(limits::RUNS_AT_ONCE),

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 
 use crate::api::{KeyState, MachineStatus, Role, Stage, Status};
 use crate::catalog;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::server::Server;
 use crate::vms::{Progress, VmRecord};
 
@@ -22,12 +22,7 @@ pub(crate) fn status(server: &Server, target: Option<&str>, role: Role) -> Resul
     let ids = ids(server);
     let ids = match target {
         None => ids.into_iter().collect(),
-        Some(target) => match server.select(ids, &server.parse_search(target, role)?, None) {
-            ids if ids.is_empty() => {
-                return Err(Error::Invalid(format!("no machine matches `{target}`; see `fleetd status`")));
-            }
-            ids => ids,
-        },
+        Some(target) => server.select_some(ids, target, &server.parse_search(target, role)?, None)?,
     };
     Ok(Status { version, machines: ids.iter().map(|id| machine(server, id)).collect() })
 }

@@ -131,7 +131,7 @@ fn from_install_to_removal(rootfs: &str) {
     guest.ok("! find /usr/{bin,lib,share} /etc/systemd -name '*fleetd*' | grep .");
 
     // Debian's rpm runs the scripts too, but knows nothing of what is installed.
-    guest.ok("rpm --nodeps -i *.rpm && systemctl enable --now fleetd fleetd-agent");
+    guest.ok("rpm --nodeps -i *.rpm && systemctl enable --now fleetd");
     assert_eq!(guest.fleet(), fleet);
     let before = guest.main_processes();
     guest.ok("rpm --nodeps -U ../2/*.rpm");

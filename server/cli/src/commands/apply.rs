@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use fleetd_daemon::api::{ApplyRequest, Info, Plan, Published, RevisionInfo, Rollout, Stage};
 use fleetd_provision::plan::Wishes;
+use fleetd_provision::vm::Operation;
 use fleetd_shared::job::Batch;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::{abridge, counted};
@@ -180,8 +181,11 @@ pub(super) async fn carry_out(
             } else {
                 format!("; {} not ready (see `fleetd status`)", unready.len())
             };
+            let is_gone = |id: &NodeId| !spared.contains(id) && !unready.contains(id);
+            let gone = plan.vms.iter().filter(|vm| vm.operation == Some(Operation::Destroy) && is_gone(&vm.id)).count();
+            let gone = if gone > 0 { format!(", {} destroyed", counted(gone, "VM")) } else { String::new() };
             format!(
-                "Revision {revision}: {} ready, {} changed{rest}.",
+                "Revision {revision}: {} ready, {} changed{gone}{rest}.",
                 counted(ready, "machine"),
                 counted(changed, "state")
             )

@@ -157,9 +157,12 @@ pub async fn run(args: Args) -> Result<()> {
         if keys.is_empty() {
             let (id, state) = (&first.id, word(&first.state));
             let message = format!("no {} key matches `{glob}`: that of {id} is {state}", word(&from));
-            return Err(exit::bad_input(format!(
-                "{message}; to act on a key in any state, name it with --fingerprint"
-            )));
+            let next_step = match (action, first.state) {
+                (Accept, Accepted) | (Reject, Rejected) | (Revoke, Revoked) => "there is nothing to do",
+                (Reject, Accepted) => "`fleetd-key revoke` stops trusting it",
+                _ => "to act on a key in any state, name it with --fingerprint",
+            };
+            return Err(exit::bad_input(format!("{message}; {next_step}")));
         }
     }
     if !args.yes && (action != Accept || is_glob(glob)) {

@@ -63,7 +63,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         output::progress(&format!("Saved. `fleetd apply --plan {}` does exactly this to the VMs.", path.display()));
     }
     exit::unless(
-        plan.states.values().all(Outcome::succeeded) && plan.vms.iter().all(|vm| !vm.unknown) && !plan.left_out,
+        plan.states.values().all(|outcome| outcome.succeeded() || matches!(outcome, Outcome::Skipped(_)))
+            && plan.vms.iter().all(|vm| !vm.unknown)
+            && !plan.left_out,
     )?;
     let differs = !plan.is_empty() || plan.vms.iter().any(|vm| !vm.changes.is_empty());
     if args.check && differs { Err(exit::differences()) } else { Ok(()) }
@@ -71,7 +73,8 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
 
 /// Makes a saved plan again, and refuses it unless it comes out the same.
 pub(super) async fn load(context: &Context, client: &Client, path: &Path) -> Result<(Rollout, Plan)> {
-    let bytes = fs::read_limited(path, limits::TEXT).map_err(|error| bad_input(error.to_string()))?;
+    let missing = |error| bad_input(format!("{}; `fleetd plan --save FILE` makes one", fs::at(path, "read", error)));
+    let bytes = fs::read_limited(path, limits::TEXT).map_err(missing)?;
     let unreadable =
         |_| bad_input(format!("{} is not a saved plan; make one with `fleetd plan --save`", path.display()));
     let Saved { fleet_id, revision, mut rollout, digest } = serde_json::from_slice(&bytes).map_err(unreadable)?;

@@ -46,7 +46,7 @@ pub(super) fn is_unready(machine: &MachineStatus) -> bool {
 }
 
 fn was_offline(plan: &Plan, id: &NodeId) -> bool {
-    matches!(plan.states.get(id), Some(Outcome::NoAnswer(_)))
+    matches!(plan.states.get(id), Some(Outcome::NoAnswer(_) | Outcome::Skipped(_)))
 }
 
 /// Machines that are offline go last, because nobody would see them fail. With no size given, only restarts go in turn.

@@ -12,7 +12,7 @@ use crate::output::results::Layout;
 pub struct Args {
     /// A glob, or a compound target like 'T@web and not db-*'
     target: String,
-    /// One word is a script for the machine's shell. Several are a program and its arguments, passed as they are
+    /// After `--`. One word is a script for the machine's shell. Several are a program and its arguments, passed as they are
     #[arg(required = true, last = true)]
     command: Vec<String>,
     /// Run as this user [default: the agent's]

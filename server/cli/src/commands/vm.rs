@@ -134,7 +134,7 @@ async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, 
     let label = |id: &NodeId| {
         if context.fleet().is_ok_and(|fleet| fleet.settings.fqdn_ids) { id.host().to_owned() } else { id.to_string() }
     };
-    let edit = declare::rename(context, &label(from), &label(to))?;
+    let edit = crate::edit::rename(context, &label(from), &label(to))?;
     terminal::confirm(&format!("Rename {from} to {to}, and apply it? The guest keeps its host name."), consent.yes)?;
     let path = format!("/v1/vms/{from}");
     client.post::<VmInfo>(&path, &VmOrder::Rename(to.clone())).await?;

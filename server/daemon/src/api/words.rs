@@ -122,7 +122,7 @@ impl Plan {
         self.networks.is_empty()
             && self.playbooks.is_empty()
             && self.vms.iter().all(|vm| vm.operation.is_none())
-            && self.states.values().all(Outcome::is_quiet)
+            && self.states.values().all(|outcome| outcome.is_quiet() || matches!(outcome, Outcome::Skipped(_)))
     }
 
     pub fn notable_vms(&self) -> impl Iterator<Item = &VmPlan> {

@@ -61,10 +61,7 @@ pub(crate) async fn change(server: &Server, request: MaintenanceRequest, caller:
     let mut known = server.known_ids(server.revisions.for_fleet().as_deref());
     known.extend(view.members.iter().map(|member| member.id.clone()));
     known.extend(server.maintenance.all().into_iter().map(|(id, _)| id));
-    let ids = server.select(known, &server.parse_target(&target, None)?, None);
-    if ids.is_empty() {
-        return Err(Error::Invalid(format!("no machine matches `{target}`; see `fleetd status`")));
-    }
+    let ids = server.select_some(known, &target, &server.parse_target(&target, None)?, None)?;
     let matched: Vec<_> = view.members.iter().filter(|member| ids.binary_search(&member.id).is_ok()).collect();
     let meant = |id: &NodeId| -> Vec<Option<String>> {
         let Some(wanted) = &service else { return vec![None] };

@@ -19,8 +19,8 @@ use super::parts::{Search, Tone, empty, foreign, prose, refusal, table, time};
 use super::{feed, outcome};
 use crate::api::{CallEvent, CallRequest, JobDetails, JobInfo, Outcome, Tally};
 use crate::error::{Error, Result};
-use crate::http::to_the_end;
 use crate::jobs;
+use crate::server::to_the_end;
 
 /// Of a question that leaves no job to page through.
 const ANSWERS_SHOWN: usize = 200;

@@ -13,8 +13,8 @@ use super::parts::{Search, Tone, empty, machine_link, prose, table, time};
 use crate::api::words::word;
 use crate::api::{KeyAction, KeyChange, KeyInfo, KeyState};
 use crate::error::{Error, Result};
-use crate::http::to_the_end;
 use crate::keys;
+use crate::server::to_the_end;
 
 pub(super) async fn list(visit: Visit, Query(search): Query<Search>) -> Response {
     let (mut keys, matches) = (keys::list(&visit.server), search.matcher());

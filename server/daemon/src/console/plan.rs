@@ -18,7 +18,7 @@ use super::parts::{Tone, address, diagnostics, empty, foreign, prose, refusal, t
 use crate::api::words::{vm_change, word};
 use crate::api::{ApplyRequest, Plan, RevisionInfo, Rollout};
 use crate::error::{Error, Result};
-use crate::http::to_the_end;
+use crate::server::to_the_end;
 
 /// Of each kind. A plan for thousands of machines is read by its summary, and by narrowing it.
 const SHOWN: usize = 100;

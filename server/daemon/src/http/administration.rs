@@ -6,11 +6,12 @@ use axum::{Extension, Json};
 use fleetd_shared::secret::Secret;
 
 use super::route::{Answer, Download, api};
-use super::{Access, Route, Shared, to_the_end};
+use super::{Access, Route, Shared};
 use crate::api::{
     Action, AuditPage, AuditQuery, Caller, Info, Role, Rotation, RotationRequest, Sealed, TokenInfo, TokenRequest,
 };
 use crate::error::{Error, Result};
+use crate::server::to_the_end;
 use crate::{backup, rotation, tokens};
 
 const VIEWER: Access = Access::Token(Role::Viewer);

@@ -20,7 +20,7 @@ use serde::Deserialize;
 use tokio::task::block_in_place;
 
 use super::route::{Answer, Lines, api};
-use super::{Access, Route, Shared, to_the_end};
+use super::{Access, Route, Shared};
 use crate::api::{
     ApplyRequest, CallEvent, CallRequest, Caller, DestroyRequest, JobDetails, JobInfo, JoinRequest, Joining, KeyChange,
     KeyChanged, Maintenance, MaintenanceRequest, Plan, Published, Role, Rollback, RollbackRequest, Rollout, SiteQuery,
@@ -29,6 +29,7 @@ use crate::api::{
 use crate::catalog::{View, maintenance};
 use crate::error::{Error, Result};
 use crate::revision::Manifest;
+use crate::server::to_the_end;
 use crate::{apply, inventory, jobs, keys, playbooks, rollback, schedules, status, vms};
 
 /// How long `/v1/status?after=` waits for a change.

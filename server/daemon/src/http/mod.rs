@@ -24,7 +24,7 @@ pub(crate) use self::access::Access;
 pub(crate) use self::browser::{Visitor, session_cookie};
 pub(crate) use self::certificate::{Certificate, keep_certificate};
 pub(crate) use self::listeners::{Channel, bind_socket, serve_consul, serve_https, serve_plain, serve_socket};
-pub(crate) use self::route::{Route, Shared, page, to_the_end};
+pub(crate) use self::route::{Route, Shared, page};
 use crate::api::Failure;
 use crate::console;
 use crate::error::Error;

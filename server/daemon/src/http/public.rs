@@ -53,10 +53,10 @@ async fn agent(
     Extension(channel): Extension<Channel>,
     Path(checksum): Path<Digest>,
 ) -> Result<Download> {
-    let found = server.agent_binaries.list().await.into_values().find(|(_, content)| content.digest == checksum);
-    let (path, _) = found.ok_or_else(|| {
-        Error::NotFound("the server has no agent with this checksum; it may have been upgraded".into())
-    })?;
+    let path =
+        server.agent_binaries.with_checksum(checksum).await.ok_or_else(|| {
+            Error::NotFound("the server has no agent with this checksum; run `fleetd join` again".into())
+        })?;
     let download = Download::of(tokio::fs::File::open(path).await?).await?;
     channel.peer().into_iter().for_each(|peer| server.operator.note_download(&server, peer.address));
     Ok(download)

@@ -63,13 +63,6 @@ where
     Route { manual: Some(Manual { summary, describe: H::describe }), ..page(method, path, access, handler) }
 }
 
-/// Runs a change to its end even if the client goes away, which would otherwise stop it between two writes.
-pub(crate) async fn to_the_end<T: Send + 'static>(
-    change: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    tokio::spawn(change).await?
-}
-
 pub(super) struct Text(pub String);
 
 impl IntoResponse for Text {

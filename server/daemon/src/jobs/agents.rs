@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fleetd_shared::wire::{Json, Reply, Request, Upgrade, WireError};
 
+use super::Order;
 use super::attempt::{self, Attempt};
 use super::exchange::{self, Exchange, Halt};
 use crate::api::Outcome;
@@ -16,16 +17,23 @@ use crate::server::Server;
 pub(super) async fn upgrade(
     server: &Server,
     link: &Link,
+    order: &Order,
     patience: Duration,
     attempt: Option<&Arc<Attempt>>,
 ) -> Result<Outcome, Halt> {
     let grains = server.facts.get(&link.id).map(|facts| facts.grains()).unwrap_or_default();
     let architecture = grains.get("cpuarch").and_then(|name| name.as_str()).unwrap_or("unknown");
     let (path, program) = server.agent_binaries.of(architecture).await.map_err(Halt::Error)?;
-    let order = Request::Upgrade(Json::new(&Upgrade { program, patience_ms: patience.as_millis() as u64 }));
+    if order.agents.get(architecture) != Some(&program.digest) {
+        return Err(Halt::Error(format!(
+            "{} on this machine's server is not the agent that the upgrade began with; give every server the same, and run it again",
+            path.display()
+        )));
+    }
+    let request = Request::Upgrade(Json::new(&Upgrade { program, patience_ms: patience.as_millis() as u64 }));
 
     let _turn = attempt::unless_ended(attempt, link.run_turn.lock()).await?;
-    let mut exchange = Exchange::open(link, attempt, &order).await?;
+    let mut exchange = Exchange::open(link, attempt, &request).await?;
     let mut reply = exchange.next().await?;
     if matches!(reply, Reply::Need(digest) if digest == program.digest) {
         if let Err(error) = exchange.send_from_disk(&path).await? {

@@ -84,7 +84,7 @@ async fn perform(server: &Server, link: &Link, job: &Job, attempt: Option<&Arc<A
         Work::UpdateMine => Box::pin(mine::update(server, link)).await.map(|()| true.into()).into(),
         Work::RotateKey => Box::pin(agents::rotate_key(server, link)).await.unwrap_or_else(Outcome::from),
         Work::UpgradeAgent { patience } => {
-            Box::pin(agents::upgrade(server, link, patience, attempt)).await.unwrap_or_else(Outcome::from)
+            Box::pin(agents::upgrade(server, link, &job.order, patience, attempt)).await.unwrap_or_else(Outcome::from)
         }
         Work::Host(call) => {
             let returned = exchange::call(link, attempt, &call).await;

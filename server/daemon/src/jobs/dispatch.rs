@@ -1,5 +1,6 @@
 //! Takes a piece of work to its machines, a batch at a time, whichever servers they are linked to.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -35,6 +36,9 @@ pub(crate) struct Order {
     pub snapshot: Option<Digest>,
     pub timeout: Option<Duration>,
     pub batch: Option<Batch>,
+    /// For an upgrade, the programs of the server that was asked, by architecture.
+    #[serde(default)]
+    pub agents: BTreeMap<String, Digest>,
 }
 
 pub(crate) struct Job {

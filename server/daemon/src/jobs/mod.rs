@@ -51,8 +51,14 @@ pub(crate) async fn call(
 ) -> Result<mpsc::Receiver<CallEvent>> {
     let CallRequest { target, call, snapshot, timeout_ms, force, batch, live } = request;
     vms::credentials::guard(&server, &caller, snapshot).await?;
-    let mut job =
-        Job::prepare(&server, Order { call, snapshot, timeout: timeout_ms.map(Duration::from_millis), batch }).await?;
+    let mut job = Job::prepare(
+        &server,
+        Order { call, snapshot, timeout: timeout_ms.map(Duration::from_millis), batch, agents: Default::default() },
+    )
+    .await?;
+    if let Work::UpgradeAgent { .. } = job.work {
+        job.order.agents = server.agent_binaries.checksums().await;
+    }
     let working_copy = job.working_copy.as_ref();
     if let (Some(working_copy), Work::Run(_), false) = (working_copy, &job.work, force) {
         server.revisions.refuse_other_fleet(working_copy)?;

@@ -116,7 +116,7 @@ async fn invitation(server: &Server, id: &NodeId, servers: &[HostPort]) -> Invit
         servers: servers.iter().map(|address| address.or_port(server.config.listen.port())).collect(),
         server_key: server.keyring.keys().current(),
         token: Secret::generate(),
-        agents: server.agent_binaries.checksums().await,
+        agents: server.agent_binaries.promise().await,
     }
 }
 

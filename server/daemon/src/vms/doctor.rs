@@ -49,7 +49,7 @@ pub(crate) async fn examine(
             Some((id, _)) => Finding::ok(CHECK, format!("{id} is linked")),
             None => way_home(fleet.settings.servers.first(), server.config.listen, &own_addresses(), &specs),
         });
-        examination.findings.extend((!has_agent).then(|| {
+        examination.findings.extend((!has_agent && server.local.is_none()).then(|| {
             Finding::failed("agent", server.agent_binaries.none_found(), "install fleetd-agent on the server")
         }));
         examination

@@ -20,7 +20,10 @@ impl OwnMachine {
         let line = |path: std::path::PathBuf| Some(std::fs::read_to_string(path).ok()?.trim().to_lowercase());
         let interfaces = std::fs::read_dir("/sys/class/net").into_iter().flatten().flatten();
         Self {
-            uuid: line("/sys/class/dmi/id/product_uuid".into()),
+            // The packaged unit makes the second, because only root can read the first.
+            uuid: ["/sys/class/dmi/id/product_uuid", "/run/fleetd/product_uuid"]
+                .into_iter()
+                .find_map(|it| line(it.into())),
             macs: interfaces.filter_map(|interface| line(interface.path().join("address"))).collect(),
             addresses: own_addresses().into_iter().collect(),
         }

@@ -8,7 +8,7 @@ use fleetd_shared::text::{counted, did_you_mean};
 
 use self::declarations::Declarations;
 use super::apply::{self, Consent};
-use super::{declare, doctor, status};
+use super::{doctor, status};
 use crate::exit::{self, bad_input};
 use crate::output::progress;
 use crate::{Context, terminal};
@@ -86,7 +86,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         progress("There is nothing to import.");
         return exit::unless(is_whole);
     }
-    let edit = declare::add_all(context, &args.file, &entries)?;
+    let edit = crate::edit::add_all(context, &args.file, &entries)?;
     entries.iter().for_each(|(section, name, fields)| progress(&format!("+ {section}.{name}: {fields}")));
     terminal::confirm(
         &format!("Write this to {}, and manage {}?", args.file, counted(ids.len(), "VM")),

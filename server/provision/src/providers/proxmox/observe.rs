@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fleetd_shared::units::Size;
 use futures_util::{FutureExt, StreamExt, stream};
+use nix::unistd::{AccessFlags, access};
 use reqwest::Method;
 use serde_json::Value;
 
@@ -261,6 +262,11 @@ impl Proxmox {
             Some(snippets) => listing.lacks_content(&snippets.storage, "snippets").or_else(|| match &snippets.path {
                 SnippetPath::Directory(directory) if !directory.is_dir() => Some(format!(
                     "the server has no directory {}; mount the storage's snippets folder there, or use `ssh:`",
+                    directory.display()
+                )),
+                SnippetPath::Directory(directory) if access(directory, AccessFlags::W_OK).is_err() => Some(format!(
+                    "the server may not write to {0}; use `ssh:`, or give that folder to the server's user and add \
+                     ReadWritePaths={0} with `systemctl edit fleetd`",
                     directory.display()
                 )),
                 _ => None,
