@@ -8,6 +8,7 @@ use fleetd_shared::digest::Digest;
 use serde_json::json;
 
 use crate::harness::{FLEETD, Process, Ran, TestFleet, http, read, until, wait_for, write};
+use crate::lab::guides::block;
 
 /// The server hands out the same program that the machines have.
 fn fleet_of<const N: usize>(ids: [&str; N]) -> (TestFleet, [Installed; N]) {
@@ -57,6 +58,17 @@ fn offer(fleet: &TestFleet, program: &[u8]) {
 fn good_only_on_trial(fleet: &TestFleet, otherwise: &str) -> Vec<u8> {
     let real = fleet.place("release");
     format!("#!/bin/sh\n[ $FLEETD_AGENT_STAGE = probation ] || exec {real} \"$@\"\n{otherwise}\n").into()
+}
+
+#[test]
+fn the_manual_upgrades_a_canary_and_then_the_rest() {
+    let (fleet, mut agents) = fleet_of(["vm-01", "vm-02"]);
+    let new = [&fs::read(fleet.path("release")).unwrap()[..], b"another build"].concat();
+    offer(&fleet, &new);
+    for line in block("docs/upgrades.md", "fleetd upgrade-agents").lines() {
+        fleet.ok(&line.split_whitespace().skip(1).take_while(|word| *word != "#").collect::<Vec<_>>());
+    }
+    agents.iter_mut().for_each(|agent| agent.has(&new));
 }
 
 #[test]

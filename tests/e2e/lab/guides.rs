@@ -18,6 +18,7 @@ const ELSEWHERE: &[(&str, &str)] = &[
     ("cargo test --release", "a benchmark"),
     ("fleetd init lab", "the second test"),
     ("fleetd token create prometheus", "the second test"),
+    ("fleetd upgrade-agents", "upgrades::the_manual_*, whose agents have programs of their own"),
     ("packaging/build", "tests/lab/release"),
     ("printf '#!/bin/sh", "lab::ansible"),
     ("pveum", "nowhere: it needs a real Proxmox"),

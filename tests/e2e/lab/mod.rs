@@ -12,7 +12,7 @@ mod endurance;
 mod examples;
 mod faults;
 mod guests;
-mod guides;
+pub mod guides;
 mod libvirt;
 mod moving;
 mod packages;
