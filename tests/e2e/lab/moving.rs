@@ -53,10 +53,17 @@ fn a_server_moves_into_a_protected_vm_of_its_own_making_and_the_agents_follow() 
     let log_in = || fleet.piped(&["login", "192.0.2.5", "--fingerprint", https_key.as_str().unwrap()], &token);
     wait_for("the new server answers", log_in, |ran| ran.code == Some(0));
 
-    // The node's snippets are at another path, as seen from the VM.
-    fleet.edit("fleet.yaml", &fleet.place("vz"), "/var/lib/vz");
     fleet.edit("fleet.yaml", "['192.0.2.5:7450', 192.0.2.1]", "192.0.2.5");
     let remotely = |arguments: &[&str]| fleet.run(&[&["--server", URL], arguments].concat());
+
+    // The node's snippets are at another path, as seen from the VM, and the unit has to be let in there.
+    fleet.edit("fleet.yaml", &fleet.place("vz"), "/var/lib/vz");
+    remotely(&["plan"]).exits(2).says("ReadWritePaths=/var/lib/vz/snippets");
+    let let_in = "sudo chown fleetd /var/lib/vz/snippets && sudo mkdir /etc/systemd/system/fleetd.service.d &&
+        printf '[Service]\\nReadWritePaths=/var/lib/vz/snippets\\n' |
+        sudo tee /etc/systemd/system/fleetd.service.d/override.conf &&
+        sudo systemctl daemon-reload && sudo systemctl restart fleetd";
+    over_ssh("ssh", &["ops@192.0.2.5", let_in]).exits(0);
     wait_within(
         BOOT_TIME,
         "both agents have followed",
