@@ -16,7 +16,7 @@ use crate::harness::swarm::Swarm;
 
 const GROUP: usize = 10;
 const GROUPS: usize = 5;
-/// Files that no revision names stay for an hour, so the same ones return, but only after their revision has gone.
+/// Files that no revision names stay for a day, so the same ones return, but only after their revision has gone.
 const CONTENTS: usize = limits::REVISIONS + 20;
 
 /// Each cycle replaces the oldest group of machines. Gives the server's memory, descriptors and store after each.
@@ -65,21 +65,17 @@ fn machines_that_have_gone_leave_no_descriptor_and_no_target() {
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run slow"]
+#[ignore = "needs root and the lab: run tests/lab/run --optimised slow_memory"]
 fn slow_memory_descriptors_and_the_store_level_off_in_half_an_hour() {
     const LENGTH: Duration = Duration::from_secs(30 * 60);
-    const PACE: Duration = Duration::from_secs(3);
     let (fleet, _host) = server_apart(|_| {});
     fill_audit_log(&fleet);
     let started = Instant::now();
-    let samples = churn(&fleet, |cycle| {
-        std::thread::sleep((PACE * cycle as u32).saturating_sub(started.elapsed()));
-        started.elapsed() < LENGTH
-    });
+    let samples = churn(&fleet, |_| started.elapsed() < LENGTH);
     let [memory, descriptors, store] = [0, 1, 2].map(|kind| sixths(&samples, kind));
     println!("{} machines came and went", samples.len() * GROUP);
     println!("RSS in MiB {memory:?}\ndescriptors {descriptors:?}\nstore in MiB {store:?}");
-    // The store rises and falls, as it is compacted.
+    // The store is compacted about every 3,500 machines. It takes several of those rounds to show that it is level.
     let highest = |means: &[f64]| means.iter().copied().fold(0.0, f64::max);
     assert!([memory, descriptors, store].iter().all(|means| highest(&means[4..]) < highest(&means[..4]) * 1.1));
 }
