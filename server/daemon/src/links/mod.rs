@@ -3,6 +3,7 @@
 pub(crate) mod presence;
 mod reports;
 mod session;
+mod silence;
 mod trial;
 
 use std::collections::{HashMap, HashSet};

@@ -19,6 +19,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::reports::{checked_grains, checked_report, is_accepted, take_services, update_facts};
+use super::silence::Silence;
 use super::{Link, refusal, trial};
 use crate::api::KeyState;
 use crate::keys::{self, Knock};
@@ -165,11 +166,8 @@ impl Session {
         let limit = || if self.admitted.load(SeqCst) { limits::AGENT_FRAME } else { limits::STRANGER_FRAME };
         let mut unsaved: Vec<Report> = Vec::new();
         loop {
-            let heartbeat = Duration::from_millis(self.heartbeat_ms.load(SeqCst).into());
-            // The agent may be about to hear of a slower pace.
-            let pace = heartbeat.max(self.server.links.heartbeat());
-            match self.in_time(pace, wire::receive_within(&mut stream, limit)).await?? {
-                Report::Heartbeat if heartbeat != self.server.links.heartbeat() => self.link.review.notify_one(),
+            match self.in_time(wire::receive_within(&mut stream, limit)).await?? {
+                Report::Heartbeat if self.pace_told() != self.server.links.heartbeat() => self.link.review.notify_one(),
                 Report::Heartbeat => {}
                 _ if !self.admitted.load(SeqCst) => bail!(WireError::Unexpected),
                 report => {
@@ -190,9 +188,15 @@ impl Session {
         }
     }
 
-    async fn in_time<T>(&self, heartbeat: Duration, report: impl Future<Output = T>) -> Result<T, Farewell> {
-        let (mut report, due) = (std::pin::pin!(report), heartbeat.mul_f32(OVERDUE_HEARTBEATS));
-        if let Ok(report) = timeout(due, &mut report).await {
+    fn pace_told(&self) -> Duration {
+        Duration::from_millis(self.heartbeat_ms.load(SeqCst).into())
+    }
+
+    async fn in_time<T>(&self, report: impl Future<Output = T>) -> Result<T, Farewell> {
+        // The agent may be about to hear of a slower pace.
+        let pace = || self.pace_told().max(self.server.links.heartbeat());
+        let (mut report, mut silence) = (std::pin::pin!(report), Silence::begin());
+        if let Some(report) = silence.ended_within(OVERDUE_HEARTBEATS, pace, &mut report).await {
             return Ok(report);
         }
         let mark = |is_overdue| {
@@ -200,7 +204,7 @@ impl Session {
             self.server.changed();
         };
         mark(true);
-        let late = timeout(heartbeat * MISSED_HEARTBEATS - due, report).await.map_err(|_| Farewell::Silent)?;
+        let late = silence.ended_within(MISSED_HEARTBEATS as f32, pace, report).await.ok_or(Farewell::Silent)?;
         log::warn!("lost {} for a moment: its heartbeat was late", self.link.id);
         mark(false);
         Ok(late)
