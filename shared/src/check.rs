@@ -65,6 +65,10 @@ pub struct CheckResult {
     pub notes: String,
     pub status: Health,
     pub output: String,
+    /// The check has given no verdict since it was defined, the agent started, or the server asked for a new one.
+    /// `status` is from before that moment.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -195,6 +199,7 @@ impl<'a> Fields<'a> {
                 notes: self.read("notes", long_text)?.unwrap_or_default(),
                 status: self.read("status", status)?.unwrap_or_default(),
                 output: String::new(),
+                stale: false,
             },
             probe,
             interval: time("interval")?.unwrap_or(USUAL_INTERVAL).max(LEAST_INTERVAL),

@@ -175,6 +175,7 @@ pub fn replies() -> Vec<(Reply, bool)> {
         (Reply::Output(Stream::Stdout, "a".into()), false),
         (Reply::Begun(true), false),
         (Reply::NewKey(Identity::generate().fingerprint()), false),
+        (Reply::Interrupted(Json::new(&fleetd_shared::wire::Interruption::LinkLost)), false),
     ]
 }
 
@@ -207,6 +208,7 @@ pub fn requests() -> Vec<(Request, &'static str)> {
         (Request::NewKey, "NewKey"),
         (Request::UseKey(Identity::generate().fingerprint()), "Failed"),
         (Request::Upgrade(Json::new(&Upgrade { program: Content::of(b""), patience_ms: 1000 })), ""),
+        (Request::Recheck { for_ms: 1000 }, "Finished"),
     ]
 }
 

@@ -62,6 +62,10 @@ pub(super) async fn serve(link: Link, send: SendStream, receive: RecvStream) {
             Request::HasBegun(id) => {
                 stream.voice.say(&Reply::Begun(spawn_blocking(move || journal.has(&id)).await?)).await
             }
+            Request::Recheck { .. } => {
+                let report = Json::new(&*link.machine.services().borrow());
+                stream.voice.say(&Reply::Finished(report)).await
+            }
             Request::NewKey => stream.voice.say(&Reply::NewKey(credentials.prepare_key())).await,
             Request::UseKey(key) => match spawn_blocking(move || credentials.switch_key(key)).await? {
                 Err(error) => stream.voice.say(&Reply::Failed(format!("{error:#}"))).await,

@@ -30,12 +30,15 @@ pub struct ServiceReport {
     pub meta: BTreeMap<String, String>,
     /// What is wrong with files in `services.d`.
     pub problems: Vec<String>,
+    /// The longest that any check takes to find a failure after a `Recheck`. `None` with no checks, and from 0.1.0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict_ms: Option<u64>,
 }
 
 impl ServiceReport {
     /// An agent keeps these rules itself, but it may be hostile.
     pub fn within_rules(self) -> Self {
-        let Self { sequence, services: claimed, checks: mut results, mut addresses, meta, problems: said } = self;
+        let Self { sequence, services: claimed, checks: mut results, mut addresses, meta, problems: said, verdict_ms } = self;
         let (mut services, mut problems) = (Vec::<Service>::new(), Vec::new());
         if claimed.len() > limits::SERVICES {
             problems.push(format!("the services past the limit of {} are refused", limits::SERVICES));
@@ -76,7 +79,7 @@ impl ServiceReport {
         problems.extend(said);
         problems.truncate(limits::SERVICES);
         problems.iter_mut().for_each(|problem| cut(problem, LINE));
-        Self { sequence, services, checks, addresses, meta, problems }
+        Self { sequence, services, checks, addresses, meta, problems, verdict_ms }
     }
 }
 

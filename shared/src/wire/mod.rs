@@ -117,6 +117,11 @@ pub enum Request {
     /// Only as a job. Answered by [`Reply::Need`] for the program, unless the agent is that program already. The result
     /// of a change is collected from whichever agent links next.
     Upgrade(Json<Upgrade>),
+    /// Marks every health check as stale, and runs it now and then at least every 10 s for this long. Answered at once
+    /// by [`Reply::Finished`], with the report in which they are stale.
+    Recheck {
+        for_ms: u64,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -153,6 +158,31 @@ pub enum Reply {
     Output(Stream, String),
     Begun(bool),
     NewKey(Fingerprint),
+    /// Ends a job's replies in place of `Finished` or `Returned`, after the results that there are.
+    Interrupted(Json<Interruption>),
+}
+
+/// Why a job that the agent began did not reach its end.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Interruption {
+    /// The agent was stopped or killed, or the machine restarted.
+    AgentStopped {
+        /// The id of the state that was being carried out.
+        state: Option<String>,
+    },
+    /// The run needed something from the server, and the link was gone. The states that needed it have no result.
+    LinkLost,
+}
+
+impl std::fmt::Display for Interruption {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::AgentStopped { state: Some(state) } => write!(f, "the agent stopped during the state `{state}`"),
+            Self::AgentStopped { state: None } => f.write_str("the agent stopped before the job ended"),
+            Self::LinkLost => f.write_str("the link was lost while the run needed the server"),
+        }
+    }
 }
 
 /// Why a link was closed. It travels as QUIC's close code.

@@ -49,7 +49,7 @@ pub(super) fn checks(server: &Server, id: &NodeId, is_switched_off: bool) -> Vec
         kind: "maintenance".into(),
         notes: reason,
         status: Health::Maintenance,
-        output: String::new(),
+        ..CheckResult::default()
     };
     reasons.into_iter().map(check).collect()
 }

@@ -175,6 +175,7 @@ pub(super) async fn collect(link: &Link, job: JobId) -> Result<Outcome, Halt> {
             Reply::Returned(returned) => return Ok(returned.open()?.into()),
             Reply::Result(result) => _ = results.add(&result)?,
             Reply::Finished(_) => return Ok(Outcome::States(results.all)),
+            Reply::Interrupted(interruption) => return Ok(results.ended_by(interruption.open()?.to_string())),
             _ => return Err(WireError::Unexpected.into()),
         }
     }
