@@ -192,7 +192,8 @@ fn the_openapi_document_has_every_route_of_the_api_and_no_loose_end() {
     let document: Value = serde_json::from_str(&text).unwrap();
     for (method, path) in fleetd_daemon::routes().into_iter().filter(|(_, path)| path.starts_with("/v1/")) {
         let operation = &document["paths"][path][method.as_str().to_lowercase()];
-        let in_path = operation["parameters"].as_array().unwrap().iter().filter(|it| it["in"] == "path").count();
+        assert!(operation["operationId"].is_string(), "{path}");
+        let in_path = operation["parameters"].as_array().into_iter().flatten().filter(|it| it["in"] == "path").count();
         assert_eq!(in_path, path.matches('{').count(), "{path}");
     }
     let references: BTreeSet<&str> =

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use fleetd_daemon::api::{Inventory, InventoryHost, PlaybookPlan};
+use fleetd_daemon::api::{Inventory, InventoryHost, PlaybookPlan, routes};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::counted;
 use fleetd_shared::units::show_duration;
@@ -54,7 +54,7 @@ pub async fn run(client: &Client, root: &Path, due: &[&PlaybookPlan], patience: 
             continue;
         }
         for plan in plans {
-            client.post::<()>(&format!("/v1/playbooks/{}", plan.id), &plan.playbook.digest).await?;
+            client.call(routes::RECORD_PLAYBOOK, (&plan.id, &plan.playbook.digest)).await?;
             failed.remove(&plan.id);
         }
     }
@@ -74,7 +74,7 @@ fn has_address(hosts: &[InventoryHost], plan: &PlaybookPlan) -> bool {
 async fn addressed(client: &Client, due: &[&PlaybookPlan], patience: Duration) -> Result<Vec<InventoryHost>> {
     let started = Instant::now();
     loop {
-        let Inventory { hosts, .. } = client.get("/v1/inventory").await?;
+        let Inventory { hosts, .. } = client.call(routes::INVENTORY, ()).await?;
         if due.iter().all(|plan| has_address(&hosts, plan)) || started.elapsed() >= patience.min(limits::CALL_HOME_TIME)
         {
             return Ok(hosts);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fleetd_daemon::api::{ApplyRequest, Info, Plan, Published, RevisionInfo, Rollout, Stage};
+use fleetd_daemon::api::{ApplyRequest, Plan, Published, RevisionInfo, Rollout, Stage, routes};
 use fleetd_provision::plan::Wishes;
 use fleetd_provision::vm::Operation;
 use fleetd_shared::job::Batch;
@@ -88,7 +88,7 @@ pub(super) async fn commit_of(client: &Client, root: &Path, force: bool) -> Resu
     if commit.is_some()
         && !force
         && let Some(RevisionInfo { commit: Some(published), author, .. }) =
-            client.get::<Info>("/v1/info").await?.revision
+            client.call(routes::INFO, ()).await?.revision
         && !git::contains(root, &published)
     {
         let behind = format!("this checkout lacks the commit {published:.12}, which {author} published");
@@ -99,7 +99,7 @@ pub(super) async fn commit_of(client: &Client, root: &Path, force: bool) -> Resu
 
 pub async fn publish(context: &Context, scope: Scope) -> Result<()> {
     let client = context.client()?;
-    let published: Published = client.post("/v1/publish", &send_directory(context, &client, scope).await?).await?;
+    let published = client.call(routes::PUBLISH, &send_directory(context, &client, scope).await?).await?;
     output::diagnostics(&published.warnings);
     context.out.print(&published, |Published { revision, machines, .. }| {
         format!(

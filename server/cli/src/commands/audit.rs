@@ -1,11 +1,10 @@
 //! `fleetd audit`.
 
 use anyhow::Result;
-use fleetd_daemon::api::{AuditEntry, AuditPage};
+use fleetd_daemon::api::{AuditEntry, AuditQuery, routes};
 use fleetd_shared::text::json_name;
 
 use crate::Context;
-use crate::client::escape;
 use crate::output::table;
 
 #[derive(clap::Args)]
@@ -19,11 +18,11 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, Args { words, limit }: Args) -> Result<()> {
-    let (client, search) = (context.client()?, escape(&words.join(" ")));
+    let client = context.client()?;
     let (mut entries, mut next) = (Vec::new(), Some(String::new()));
     while let Some(before) = next.filter(|_| entries.len() < limit) {
-        let query = format!("search={search}&before={}&limit={}", escape(&before), limit - entries.len());
-        let page: AuditPage = client.get(&format!("/v1/audit?{query}")).await?;
+        let query = AuditQuery { search: words.join(" "), before: Some(before), limit: Some(limit - entries.len()) };
+        let page = client.call(routes::AUDIT, &query).await?;
         entries.extend(page.entries);
         next = page.next;
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
 use fleetd_daemon::DatabaseUrl;
+use fleetd_daemon::api::routes;
 use fleetd_daemon::backup::{self, Contents, Lock, Opener, Protection};
 use fleetd_daemon::secrets::SecretsKey;
 use fleetd_shared::fs;
@@ -46,7 +47,7 @@ pub async fn back_up(context: &Context, BackupArgs { file, recipient, passphrase
     let path = std::path::absolute(&file)?;
     let plain = tempfile::tempfile_in(path.parent().unwrap_or(&path));
     let mut plain = plain.map_err(|error| bad_input(fs::at(&file, "write", error).to_string()))?;
-    client.download("/v1/backup", &mut plain).await?;
+    client.download(routes::BACKUP, &mut plain).await?;
     plain.rewind()?;
     let contents = backup::inspect(&plain).context("the server's backup cannot be used")?;
     plain.rewind()?;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use fleetd_daemon::api::Member;
+use fleetd_daemon::api::{Member, routes};
 use fleetd_shared::check::{CheckResult, Health};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::{abridge, did_you_mean};
@@ -42,14 +42,14 @@ pub enum Command {
 }
 
 pub async fn members(context: &Context) -> Result<()> {
-    let mut members: Vec<Member> = context.client()?.get("/v1/members").await?;
+    let mut members = context.client()?.call(routes::MEMBERS, ()).await?;
     members.retain(|member| member.status.is_some());
     context.out.print(&members, |members| nodes(members));
     Ok(())
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
-    let mut members: Vec<Member> = context.client()?.get("/v1/members").await?;
+    let mut members = context.client()?.call(routes::MEMBERS, ()).await?;
     match command {
         Command::Services { node, tags } => {
             keep_only(&mut members, node)?;

@@ -1,7 +1,7 @@
 //! `fleetd destroy`.
 
 use anyhow::Result;
-use fleetd_daemon::api::{DestroyRequest, Stage, VmInfo};
+use fleetd_daemon::api::{DestroyRequest, Stage, routes};
 use fleetd_shared::text::counted;
 use serde_json::json;
 
@@ -28,12 +28,12 @@ pub struct Args {
 pub async fn run(context: &Context, args: Args) -> Result<()> {
     let client = context.client()?;
     let mut request = DestroyRequest { target: args.target, site: args.site, instances: None };
-    let listed: Vec<VmInfo> = client.post("/v1/destroy", &request).await?;
+    let listed = client.call(routes::DESTROY, &request).await?;
     listed.iter().for_each(|vm| progress(&format!("- {} ({})", vm.id, place(vm))));
     terminal::confirm(&format!("Destroy {}, with all disks?", counted(listed.len(), "VM")), args.yes)?;
 
     request.instances = Some(listed.into_iter().map(|vm| vm.instance).collect());
-    let vms: Vec<VmInfo> = client.post("/v1/destroy", &request).await?;
+    let vms = client.call(routes::DESTROY, &request).await?;
     let mut follower = Follower::new(&client, vms.iter().map(|vm| vm.id.clone()));
     let remaining = loop {
         let mut machines = follower.next(|machine| machine.vm.is_some()).await?;

@@ -9,8 +9,7 @@ use anyhow::{Result, bail, ensure};
 use clap::Parser;
 use fleetd_daemon::Running;
 use fleetd_daemon::api::{
-    ApplyRequest, KeyAction, KeyInfo, KeyState, MachineStatus, Plan, Published, Role, Stage, TargetGroup, TokenInfo,
-    TokenRequest,
+    ApplyRequest, KeyAction, KeyState, MachineStatus, Role, ServiceFilter, Stage, TargetGroup, TokenRequest, routes,
 };
 use fleetd_daemon::config::{Config, HTTPS_PORT, user_socket};
 use fleetd_shared::address::DEFAULT_PORT;
@@ -76,13 +75,13 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
             let row = |TargetGroup { targets: [target], labels }: &TargetGroup| {
                 [target.clone(), labels["job"].clone(), labels["node"].clone()]
             };
-            context.out.print(&client.get::<Vec<TargetGroup>>("/sd").await?, |groups| {
+            context.out.print(&client.call(routes::DISCOVER_SERVICES, &ServiceFilter::default()).await?, |groups| {
                 table(["TARGET", "JOB", "NODE"], groups.iter().map(row))
             });
             return Ok(());
         }
         let request = TokenRequest { name: "dev".into(), role: Role::Admin, life_ms: None };
-        let token = client.post::<TokenInfo>("/v1/tokens", &request).await?.token.unwrap_or_else(|| Secret::new(""));
+        let token = client.call(routes::CREATE_TOKEN, &request).await?.token.unwrap_or_else(|| Secret::new(""));
         output::data(&what_next(folder, context.server.as_deref().unwrap_or(folder), &server, token.expose())?);
         std::future::pending().await
     };
@@ -97,10 +96,10 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
 /// Applies the example, and waits until only a person could take it further.
 async fn bring_up(context: &Context, client: &Client, accept: bool) -> Result<()> {
     let rollout = apply::send_directory(context, client, apply::Scope::default()).await?;
-    let plan: Plan = client.post("/v1/plan", &rollout).await?;
+    let plan = client.call(routes::PLAN, &rollout).await?;
     progress(&output::plan::text(&plan));
-    let published: Published = client
-        .post("/v1/apply", &ApplyRequest { rollout, plan: plan.digest, destroy: Vec::new(), newest: None })
+    let published = client
+        .call(routes::APPLY, &ApplyRequest { rollout, plan: plan.digest, destroy: Vec::new(), newest: None })
         .await?;
     let mut follower = Follower::new(client, published.machines);
     loop {
@@ -109,7 +108,7 @@ async fn bring_up(context: &Context, client: &Client, accept: bool) -> Result<()
         if any(Stage::Failed) {
             bail!("the example did not converge");
         } else if any(Stage::WaitingForKey) && accept {
-            let mut pending: Vec<KeyInfo> = client.get("/v1/keys").await?;
+            let mut pending = client.call(routes::KEYS, ()).await?;
             pending.retain(|key| key.state == KeyState::Pending);
             keys::change(client, KeyAction::Accept, &pending, false).await?;
         } else if machines.iter().all(|machine| matches!(machine.stage, Stage::Ready | Stage::WaitingForKey)) {

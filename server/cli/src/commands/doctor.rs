@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use fleetd_daemon::api::SiteQuery;
+use fleetd_daemon::api::{SiteQuery, routes};
 use fleetd_provision::providers::{Examination, Finding, Verdict};
 
 use crate::client::Client;
@@ -24,7 +24,7 @@ pub(super) async fn examine(
     site: Option<String>,
 ) -> Result<BTreeMap<String, Examination>> {
     let snapshot = Some(client.upload(&context.fleet_directory()?).await?);
-    client.post("/v1/doctor", &SiteQuery { snapshot, site, ..SiteQuery::default() }).await
+    client.call(routes::DOCTOR, &SiteQuery { snapshot, site, ..SiteQuery::default() }).await
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use fleetd_daemon::api::{HistoryEntry, KeyState, MachineStatus, Rollback, RollbackRequest, Stage};
+use fleetd_daemon::api::{HistoryEntry, KeyState, MachineStatus, Rollback, RollbackRequest, Stage, routes};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::{abridge, counted};
 use fleetd_shared::units::show_duration;
@@ -29,7 +29,7 @@ pub struct RollbackArgs {
 }
 
 pub async fn list(context: &Context) -> Result<()> {
-    let history: Vec<HistoryEntry> = context.client()?.get("/v1/revisions").await?;
+    let history = context.client()?.call(routes::REVISIONS, ()).await?;
     let row = |HistoryEntry { revision, machines }: &HistoryEntry| {
         [
             revision.number.to_string(),
@@ -49,7 +49,7 @@ pub async fn rollback(context: &Context, args: RollbackArgs) -> Result<()> {
     let client = context.client()?;
     let (number, mut request) =
         (args.revision, RollbackRequest { revision: args.revision, target: args.target, machines: None });
-    let Rollback { revision, machines, left } = client.post("/v1/rollback", &request).await?;
+    let Rollback { revision, machines, left } = client.call(routes::ROLLBACK, &request).await?;
     output::progress(&format!(
         "Revision {number}, published by {} {}, goes to {}. No VM changes.",
         revision.author,
@@ -61,7 +61,7 @@ pub async fn rollback(context: &Context, args: RollbackArgs) -> Result<()> {
     }
     terminal::confirm("Roll back?", args.yes)?;
     request.machines = Some(machines.clone());
-    client.post::<Rollback>("/v1/rollback", &request).await?;
+    client.call(routes::ROLLBACK, &request).await?;
 
     let machines = wait(&client, machines, args.patience.timeout).await?;
     // A machine that has not enrolled gets the revision when it does.

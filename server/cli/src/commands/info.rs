@@ -3,14 +3,14 @@
 use std::fmt::Display;
 
 use anyhow::Result;
-use fleetd_daemon::api::{BackupInfo, Info, RevisionInfo, ServerInfo};
+use fleetd_daemon::api::{BackupInfo, Info, RevisionInfo, ServerInfo, routes};
 use fleetd_shared::text::counted;
 
 use crate::Context;
 use crate::output::{ago, indent, word};
 
 pub async fn run(context: &Context) -> Result<()> {
-    context.out.print(&context.client()?.get("/v1/info").await?, text);
+    context.out.print(&context.client()?.call(routes::INFO, ()).await?, text);
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! `fleetd inventory`.
 
 use anyhow::Result;
-use fleetd_daemon::api::Inventory;
+use fleetd_daemon::api::{Inventory, routes};
 use fleetd_shared::text::did_you_mean;
 
 use crate::ansible::inventory;
@@ -20,7 +20,7 @@ pub struct Args {
 
 /// Ansible drops a whole inventory for an exit code, so a site that is down is only a warning.
 pub async fn run(context: &Context, args: Args) -> Result<()> {
-    let Inventory { hosts, warnings } = context.client()?.get("/v1/inventory").await?;
+    let Inventory { hosts, warnings } = context.client()?.call(routes::INVENTORY, ()).await?;
     warnings.iter().for_each(|warning| output::progress(&format!("warning: {warning}")));
     let Some(name) = args.host else {
         output::json(&inventory::dynamic(&hosts));

@@ -4,7 +4,9 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::Result;
-use fleetd_daemon::api::{CallEvent, CallRequest, JobDetails, JobInfo, Outcome, ScheduleInfo, ScheduleRun, Tally};
+use fleetd_daemon::api::{
+    CallEvent, CallRequest, JobDetails, JobInfo, Outcome, ScheduleInfo, ScheduleRun, Tally, routes,
+};
 use fleetd_shared::job::{Batch, JobId};
 use fleetd_shared::state::Call;
 use fleetd_shared::text::{abridge, counted};
@@ -39,7 +41,7 @@ impl Flags {
     pub async fn follow(&self, context: &Context, client: &Client, request: CallRequest, layout: Layout) -> Result<()> {
         let request = CallRequest { live: !self.detach && context.out != Format::Json, ..request };
         let (mut results, mut started) = (Results::new(context.out, layout), None);
-        let streamed = client.post_for_lines("/v1/call", &request, |event| {
+        let streamed = client.follow(routes::CALL, &request, |event| {
             match event {
                 CallEvent::Started { job, targets, working_copy_differs } => {
                     if working_copy_differs {
@@ -96,11 +98,11 @@ pub enum Command {
 pub async fn run(context: &Context, command: Command) -> Result<()> {
     let client = context.client()?;
     match command {
-        Command::List => context.out.print(&client.get::<Vec<JobInfo>>("/v1/jobs").await?, |jobs| list(jobs)),
-        Command::Schedules => context.out.print(&client.get::<Vec<_>>("/v1/schedules").await?, |all| schedules(all)),
-        Command::Show { id } => return show(context, client.get(&format!("/v1/jobs/{id}")).await?),
+        Command::List => context.out.print(&client.call(routes::JOBS, ()).await?, |jobs| list(jobs)),
+        Command::Schedules => context.out.print(&client.call(routes::SCHEDULES, ()).await?, |all| schedules(all)),
+        Command::Show { id } => return show(context, client.call(routes::JOB, &id).await?),
         Command::Cancel { id } => {
-            let job: JobInfo = client.post(&format!("/v1/jobs/{id}/cancel"), &()).await?;
+            let job = client.call(routes::CANCEL_JOB, &id).await?;
             context
                 .out
                 .print(&job, |job| format!("Job {id} is cancelled on {}.", counted(job.tally.awaited, "machine")));

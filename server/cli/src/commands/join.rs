@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context as _, Result, ensure};
-use fleetd_daemon::api::{JoinRequest, Joining};
+use fleetd_daemon::api::{JoinRequest, Joining, routes};
 use fleetd_shared::address::HostPort;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
@@ -28,8 +28,7 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
-    let joining: Joining =
-        context.client()?.post("/v1/join", &JoinRequest { id: args.name, address: args.address }).await?;
+    let joining = context.client()?.call(routes::JOIN, &JoinRequest { id: args.name, address: args.address }).await?;
     if let Some(destination) = &args.ssh {
         let command = joining
             .command

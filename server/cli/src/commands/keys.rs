@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use fleetd_daemon::api::KeyAction::{Accept, Delete, Reject, Revoke};
 use fleetd_daemon::api::KeyState::{Accepted, Denied, Pending, Rejected, Revoked};
-use fleetd_daemon::api::{Info, KeyAction, KeyChange, KeyChanged, KeyInfo, KeyState};
+use fleetd_daemon::api::{KeyAction, KeyChange, KeyChanged, KeyInfo, KeyState, routes};
 use fleetd_shared::JsonMap;
 use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::text::{counted, glob_matches, is_glob};
@@ -136,7 +136,7 @@ pub async fn run(args: Args) -> Result<()> {
         (command, flag) => command.or(flag).unwrap_or(Command::List { glob: None }),
     };
     let client = Client::connect(args.server.as_deref())?;
-    let mut keys: Vec<KeyInfo> = client.get("/v1/keys").await?;
+    let mut keys = client.call(routes::KEYS, ()).await?;
     let Some(glob) = command.glob() else { return show(&client, args.out, &command, &keys).await };
     keys.retain(|key| {
         glob_matches(glob, key.id.as_str()) && args.fingerprint.is_none_or(|given| given == key.fingerprint)
@@ -185,12 +185,8 @@ pub(super) async fn change(
     keys: &[KeyInfo],
     vouched: bool,
 ) -> Result<Vec<KeyChanged>> {
-    client
-        .post(
-            "/v1/keys",
-            &KeyChange { action, keys: keys.iter().map(|key| (key.id.clone(), key.fingerprint)).collect(), vouched },
-        )
-        .await
+    let keys = keys.iter().map(|key| (key.id.clone(), key.fingerprint)).collect();
+    client.call(routes::CHANGE_KEYS, &KeyChange { action, keys, vouched }).await
 }
 
 /// What an operator needs in order to judge a waiting key.
@@ -209,7 +205,7 @@ async fn show(client: &Client, format: Format, command: &Command, keys: &[KeyInf
     let (mut lists, mut text) = (JsonMap::new(), String::new());
     let fingerprints = matches!(command, Command::Fingerprint { .. });
     if matches!(command, Command::Fingerprint { glob: None }) {
-        let own = client.get::<Info>("/v1/info").await?.key.with_colons();
+        let own = client.call(routes::INFO, ()).await?.key.with_colons();
         text = format!("Local Keys:\nserver:  {own}\n");
         lists.insert("local".into(), json!({"server": own}));
     }

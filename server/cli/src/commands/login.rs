@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
-use fleetd_daemon::api::Info;
+use fleetd_daemon::api::{Info, routes};
 use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::{fs, limits};
 use reqwest::tls::TlsInfo;
@@ -49,7 +49,7 @@ pub async fn login(context: &Context, args: Args) -> Result<()> {
     if !login.token.expose().trim().chars().all(|c| c.is_ascii_graphic()) {
         return Err(bad_input("that is not a token; give only what `fleetd token create` printed"));
     }
-    let Info { caller, .. } = Client::over_https(origin.clone(), login.clone())?.get("/v1/info").await?;
+    let Info { caller, .. } = Client::over_https(origin.clone(), login.clone())?.call(routes::INFO, ()).await?;
     logins.servers.insert(origin.clone(), login);
     logins.last = Some(origin.clone());
     logins.save()?;
@@ -65,7 +65,7 @@ pub async fn login(context: &Context, args: Args) -> Result<()> {
 /// Nothing secret is sent until the server is known.
 async fn find_trust(origin: &str, earlier: Option<Trust>) -> Result<Trust> {
     let probe = async |http: ClientBuilder| -> reqwest::Result<Response> {
-        http.build()?.get(format!("{origin}/healthz")).timeout(PROBE_TIME).send().await
+        http.build()?.get(format!("{origin}{}", routes::HEALTH.path)).timeout(PROBE_TIME).send().await
     };
     let answer = probe(Client::builder().tls_danger_accept_invalid_certs(true).tls_info(true)).await;
     let answer = answer.map_err(|error| {

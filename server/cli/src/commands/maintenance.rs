@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use fleetd_daemon::api::{Maintenance, MaintenanceRequest};
+use fleetd_daemon::api::{Maintenance, MaintenanceRequest, routes};
 use fleetd_shared::units::parse_duration;
 
 use crate::Context;
@@ -42,7 +42,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
     let change = async |Subject { target, service }, reason, duration: Option<Duration>| {
         let duration_ms = duration.and_then(|duration| duration.as_millis().try_into().ok());
         let request = MaintenanceRequest { target, service, reason, duration_ms };
-        client.post::<Vec<Maintenance>>("/v1/maintenance", &request).await
+        client.call(routes::CHANGE_MAINTENANCE, &request).await
     };
     match command {
         Command::Enable { subject, reason, duration } => {
@@ -58,7 +58,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             if ended.is_empty() { "None of that was in maintenance.".into() } else { ended.iter().map(line).collect() }
         }),
         Command::List => {
-            context.out.print(&client.get::<Vec<Maintenance>>("/v1/maintenance").await?, |windows| listing(windows));
+            context.out.print(&client.call(routes::MAINTENANCE, ()).await?, |windows| listing(windows));
         }
     }
     Ok(())

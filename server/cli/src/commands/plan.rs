@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fleetd_daemon::api::{Info, Outcome, Plan, Rollout};
+use fleetd_daemon::api::{Info, Outcome, Plan, Rollout, routes};
 use fleetd_provision::plan::Wishes;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::{fs, limits};
@@ -40,7 +40,7 @@ struct Saved {
 
 /// Makes the plan, and holds the rollout to the nodes that it chose.
 pub(super) async fn make(client: &Client, rollout: &mut Rollout) -> Result<Plan> {
-    let plan: Plan = client.post("/v1/plan", rollout).await?;
+    let plan = client.call(routes::PLAN, rollout).await?;
     output::diagnostics(&plan.warnings);
     rollout.wishes.nodes = plan.chosen_nodes();
     Ok(plan)
@@ -50,7 +50,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let client = context.client()?;
     let wishes = Wishes { reboot: args.reboot, ..Wishes::default() };
     let mut rollout = Rollout { wishes, ..send_directory(context, &client, args.scope).await? };
-    let Info { fleet_id, revision, .. } = client.get("/v1/info").await?;
+    let Info { fleet_id, revision, .. } = client.call(routes::INFO, ()).await?;
     let plan = make(&client, &mut rollout).await?;
     if let Some(published) = revision.as_ref().filter(|revision| revision.snapshot != rollout.snapshot) {
         output::progress(&format!("note: the working copy differs from revision {}", published.number));
@@ -80,7 +80,7 @@ pub(super) async fn load(context: &Context, client: &Client, path: &Path) -> Res
     let Saved { fleet_id, revision, mut rollout, digest } = serde_json::from_slice(&bytes).map_err(unreadable)?;
     let stale =
         |reason: &str| Err(bad_input(format!("the plan in {} is stale: {reason}; make a new one", path.display())));
-    let info: Info = client.get("/v1/info").await?;
+    let info = client.call(routes::INFO, ()).await?;
     if info.fleet_id != fleet_id {
         return stale("it was made on another server");
     }

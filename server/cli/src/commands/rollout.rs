@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fleetd_daemon::api::{
-    ApplyRequest, KeyAction, KeyInfo, KeyState, MachineStatus, Outcome, Plan, Published, Rollout, Stage,
+    ApplyRequest, KeyAction, KeyInfo, KeyState, MachineStatus, Outcome, Plan, Published, Rollout, Stage, routes,
 };
 use fleetd_provision::vm::Operation;
 use fleetd_shared::job::Batch;
@@ -98,14 +98,14 @@ pub(super) async fn run(
         }
     }
     if rollout.target.is_none() && rollout.site.is_none() {
-        moved.revision = client.post::<Published>("/v1/publish", &rollout).await?.revision;
+        moved.revision = client.call(routes::PUBLISH, &rollout).await?.revision;
     }
     Ok(moved)
 }
 
 impl Moved {
     async fn add(&mut self, client: &Client, request: &ApplyRequest, plan: &Plan, timeout: Duration) -> Result<()> {
-        let Published { revision, machines, blocked, .. } = client.post("/v1/apply", request).await?;
+        let Published { revision, machines, blocked, .. } = client.call(routes::APPLY, request).await?;
         blocked
             .iter()
             .for_each(|(site, reason)| output::progress(&format!("error: the site {site} is left alone: {reason}")));
@@ -183,7 +183,7 @@ impl Offer {
         {
             return Ok(());
         }
-        let mut new: Vec<KeyInfo> = client.get("/v1/keys").await?;
+        let mut new = client.call(routes::KEYS, ()).await?;
         new.retain(|key| {
             key.state == KeyState::Pending && is_waiting(&key.id) && self.keys.iter().all(|shown| shown.id != key.id)
         });

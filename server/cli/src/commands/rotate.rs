@@ -1,7 +1,7 @@
 //! `fleetd rotate`.
 
 use anyhow::Result;
-use fleetd_daemon::api::{RotatedKey, Rotation, RotationRequest};
+use fleetd_daemon::api::{RotatedKey, Rotation, RotationRequest, routes};
 use fleetd_shared::state::Call;
 
 use super::jobs;
@@ -58,7 +58,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             return Ok(());
         }
     };
-    let rotation: Rotation = client.post("/v1/rotate", &RotationRequest { key, finish, force }).await?;
+    let rotation = client.call(routes::ROTATE, &RotationRequest { key, finish, force }).await?;
     context.out.print(&rotation, |Rotation { current, .. }| match finish {
         true => format!("Only {current} works now."),
         false => format!("The key is now {current}, and the former one still works."),

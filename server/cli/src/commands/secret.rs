@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
-use fleetd_daemon::api::{Info, Sealed};
+use fleetd_daemon::api::{Info, Sealed, routes};
 use fleetd_daemon::secrets::{SECRETS_FILE, SecretsFile, SecretsKey, seal};
 use fleetd_shared::diagnostic::Source;
 use fleetd_shared::names::{NAME_RULE, is_name};
@@ -66,7 +66,7 @@ impl Opener {
     async fn open(&self, context: &Context, name: &str, sealed: &str) -> Result<Secret> {
         let opened = match &self.identity {
             Some(path) => SecretsKey::load(path)?.open(sealed).map_err(|why| anyhow!(why)),
-            None => context.client()?.post("/v1/secrets/open", &Sealed { sealed: sealed.into() }).await,
+            None => context.client()?.call(routes::OPEN_SECRET, &Sealed { sealed: sealed.into() }).await,
         };
         opened.map_err(|why| {
             anyhow!("cannot open the secret {name}: {why}; pass --identity with one of its recipients' keys")
@@ -137,7 +137,7 @@ pub async fn run(context: &Context, Args { command, yes }: Args) -> Result<()> {
 /// With no server to ask, the recipients that the file lists are enough. A server that is new to a file that has
 /// recipients may be the wrong one, and `fleetd dev` loses its key, so both need a yes.
 async fn include_server(context: &Context, editor: &mut Editor, yes: bool) -> Result<()> {
-    let info: Info = match async { context.client()?.get("/v1/info").await }.await {
+    let info: Info = match async { context.client()?.call(routes::INFO, ()).await }.await {
         Ok(info) => info,
         Err(error) if editor.file.recipients.is_empty() => {
             return Err(error.context("the first secret needs the server's key"));

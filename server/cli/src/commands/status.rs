@@ -1,12 +1,11 @@
 //! `fleetd status`.
 
 use anyhow::Result;
-use fleetd_daemon::api::{MachineStatus, SiteQuery, Stage, Status, Unmanaged, VmInfo};
+use fleetd_daemon::api::{MachineStatus, SiteQuery, Stage, StatusQuery, Unmanaged, VmInfo, routes};
 use fleetd_provision::plan::Stranger;
 use fleetd_shared::text::counted;
 
 use crate::Context;
-use crate::client::escape;
 use crate::output::stages::{describe, run_text};
 use crate::output::{Format, ago, data, indent, table, word};
 
@@ -21,13 +20,12 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
     let client = context.client()?;
-    let strangers = async || client.post::<Vec<Unmanaged>>("/v1/unmanaged", &SiteQuery::default()).await;
+    let strangers = async || client.call(routes::UNMANAGED, &SiteQuery::default()).await;
     if args.unmanaged {
         context.out.print(&strangers().await?, |sites| unmanaged(sites).unwrap_or("Every VM is managed.".into()));
         return Ok(());
     }
-    let query = args.target.as_ref().map(|target| format!("?target={}", escape(target))).unwrap_or_default();
-    let status: Status = client.get(&format!("/v1/status{query}")).await?;
+    let status = client.call(routes::STATUS, &StatusQuery { target: args.target.clone(), after: None }).await?;
     context.out.print(&status.machines, |machines| text(machines));
     if args.target.is_none()
         && context.out != Format::Json

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use fleetd_daemon::api::{Role, TokenInfo, TokenRequest};
+use fleetd_daemon::api::{Role, TokenInfo, TokenRequest, routes};
 use fleetd_shared::units::parse_duration;
 
 use crate::Context;
-use crate::client::escape;
 use crate::output::{ago, progress, table, word};
 
 #[derive(clap::Subcommand)]
@@ -37,7 +36,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
     match command {
         Command::Create { name, role, expires } => {
             let life_ms = expires.map(|life| life.as_millis().try_into().unwrap_or(u64::MAX));
-            let created: TokenInfo = client.post("/v1/tokens", &TokenRequest { name, role, life_ms }).await?;
+            let created = client.call(routes::CREATE_TOKEN, &TokenRequest { name, role, life_ms }).await?;
             progress(match role {
                 Role::Discovery => {
                     "The token is shown only now. In Prometheus, it goes under `authorization: {credentials: …}`."
@@ -50,12 +49,12 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             let row = |token: &TokenInfo| {
                 [token.name.clone(), word(&token.role), ago(token.created), token.expires.map(ago).unwrap_or_default()]
             };
-            context.out.print(&client.get::<Vec<TokenInfo>>("/v1/tokens").await?, |tokens| {
+            context.out.print(&client.call(routes::TOKENS, ()).await?, |tokens| {
                 table(["NAME", "ROLE", "CREATED", "EXPIRES"], tokens.iter().map(row))
             });
         }
         Command::Revoke { name } => {
-            client.delete(&format!("/v1/tokens/{}", escape(&name))).await?;
+            client.call(routes::REVOKE_TOKEN, &name).await?;
             progress(&format!("Revoked the token {name}."));
         }
     }

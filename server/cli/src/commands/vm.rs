@@ -1,9 +1,7 @@
 //! `fleetd vm`: what is done to one VM, besides declaring it.
 
-use std::net::IpAddr;
-
 use anyhow::Result;
-use fleetd_daemon::api::{Rollout, Stage, VmInfo, VmOrder};
+use fleetd_daemon::api::{Rollout, Stage, VmOrder, routes};
 use fleetd_provision::plan::Wishes;
 use fleetd_shared::names::NodeId;
 
@@ -89,7 +87,7 @@ async fn operate(context: &Context, operation: Operation) -> Result<()> {
         Operation::Rename { name, new_name, consent } => rename(context, &client, &name, &new_name, consent).await,
         Operation::Forget { name, yes } => {
             terminal::confirm(&format!("Stop managing {name}?"), yes)?;
-            let vm: VmInfo = client.post(&format!("/v1/vms/{name}"), &VmOrder::Forget).await?;
+            let vm = client.call(routes::ORDER_VM, (&name, &VmOrder::Forget)).await?;
             let next = format!(
                 "Take it out of `vms` with `fleetd vm remove {name}`; `fleetd-key delete {name}` also shuts its agent out."
             );
@@ -97,7 +95,7 @@ async fn operate(context: &Context, operation: Operation) -> Result<()> {
             Ok(())
         }
         Operation::Address { name } => {
-            let addresses: Vec<IpAddr> = client.get(&format!("/v1/vms/{name}/addresses")).await?;
+            let addresses = client.call(routes::VM_ADDRESSES, &name).await?;
             context.out.print(&addresses, |addresses| addresses.iter().map(|address| format!("{address}\n")).collect());
             Ok(())
         }
@@ -105,7 +103,7 @@ async fn operate(context: &Context, operation: Operation) -> Result<()> {
 }
 
 async fn switch(context: &Context, client: &Client, Switch { name, patience }: Switch, order: VmOrder) -> Result<()> {
-    client.post::<VmInfo>(&format!("/v1/vms/{name}"), &order).await?;
+    client.call(routes::ORDER_VM, (&name, &order)).await?;
     let machines = rollout::wait(client, vec![name], None, patience.timeout).await?;
     context.out.print(&machines, |machines| {
         machines.iter().map(|machine| format!("{}: {}\n", machine.id, describe(machine))).collect()
@@ -136,8 +134,7 @@ async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, 
     };
     let edit = crate::edit::rename(context, &label(from), &label(to))?;
     terminal::confirm(&format!("Rename {from} to {to}, and apply it? The guest keeps its host name."), consent.yes)?;
-    let path = format!("/v1/vms/{from}");
-    client.post::<VmInfo>(&path, &VmOrder::Rename(to.clone())).await?;
+    client.call(routes::ORDER_VM, (from, &VmOrder::Rename(to.clone()))).await?;
     edit.write().map_err(|error| {
         error.context(format!("the server now knows {from} as {to}; rename it in the files by hand"))
     })?;

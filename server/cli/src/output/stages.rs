@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 pub use fleetd_daemon::api::words::run_text;
-use fleetd_daemon::api::{MachineStatus, Stage, Status};
+use fleetd_daemon::api::{MachineStatus, Stage, Status, StatusQuery, routes};
 use fleetd_shared::names::NodeId;
 use indicatif::ProgressBar;
 
@@ -96,8 +96,7 @@ impl<'a> Follower<'a> {
             tokio::time::sleep(Duration::from_micros(100) * self.ids.len() as u32).await;
         }
         loop {
-            let query = self.version.map(|version| format!("?after={version}")).unwrap_or_default();
-            match self.client.get(&format!("/v1/status{query}")).await {
+            match self.client.call(routes::STATUS, &StatusQuery { target: None, after: self.version }).await {
                 Err(_) if asked.elapsed() < SERVER_AWAY_TIME => {
                     self.spinner.set_message("waiting for the server");
                     self.version = None;

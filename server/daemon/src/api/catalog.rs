@@ -52,6 +52,28 @@ impl Member {
     }
 }
 
+/// The query of `/sd`. An empty value counts as not given.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ServiceFilter {
+    pub service: String,
+    /// A tag of the service or of its machine.
+    pub tag: String,
+    pub site: String,
+    pub health: String,
+    /// Also lists the services that are not meant to be scraped.
+    pub all: Option<String>,
+}
+
+/// The query of `/sd/vms`.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct VmFilter {
+    pub site: String,
+    pub tag: String,
+    pub port: Option<u16>,
+}
+
 /// One group of Prometheus's http_sd.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct TargetGroup {

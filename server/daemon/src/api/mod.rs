@@ -1,7 +1,9 @@
-//! The JSON of the HTTP API. The routes are in `http/`.
+//! The JSON of the HTTP API. The routes are declared in `routes.rs`, and served by `http/`.
 
 mod administration;
 mod catalog;
+pub mod endpoint;
+pub mod routes;
 pub mod words;
 
 use std::collections::BTreeMap;
@@ -11,7 +13,7 @@ use fleetd_provision::fleet::Playbook;
 use fleetd_provision::plan::{Settings, Stranger, VmPlan, Wishes};
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
-use fleetd_shared::digest::Digest;
+use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::job::{Batch, JobId, Stream};
 use fleetd_shared::names::NodeId;
@@ -26,7 +28,9 @@ pub use self::administration::{
     Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, Caller, Role, RotatedKey, Rotation, RotationRequest,
     ScheduleInfo, ScheduleRun, ServerInfo, TokenInfo, TokenRequest,
 };
-pub use self::catalog::{Inventory, InventoryHost, Liveness, Maintenance, MaintenanceRequest, Member, TargetGroup};
+pub use self::catalog::{
+    Inventory, InventoryHost, Liveness, Maintenance, MaintenanceRequest, Member, ServiceFilter, TargetGroup, VmFilter,
+};
 
 pub const SUDO_USER_HEADER: &str = "fleetd-sudo-user";
 
@@ -176,6 +180,21 @@ pub struct Joining {
     pub expires: Timestamp,
     /// Installs and starts the agent. `None` if the server has no agent to hand out.
     pub command: Option<String>,
+}
+
+/// A fleet directory's list of files. Its JSON is a blob too, and that blob's digest names the snapshot.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Manifest {
+    pub files: BTreeMap<String, Entry>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Entry {
+    #[serde(flatten)]
+    pub content: Content,
+    /// The path that its author knows, if it came from another root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
 }
 
 /// The answer to a manifest: its digest, or else the files that must be sent first.
@@ -432,6 +451,14 @@ impl Outcome {
             Self::Mistakes(_) | Self::Error(_) | Self::NoAnswer(_) | Self::Skipped(_) => false,
         }
     }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct StatusQuery {
+    pub target: Option<String>,
+    /// An earlier answer's `version`, to wait a moment for a change.
+    pub after: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

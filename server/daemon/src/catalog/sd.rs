@@ -7,43 +7,19 @@ use fleetd_shared::address::HostPort;
 use fleetd_shared::check::Health;
 use fleetd_shared::service::Service;
 use fleetd_shared::units::show_duration;
-use schemars::JsonSchema;
-use serde::Deserialize;
 
 use super::entry::Entry;
 use super::target_of;
-use crate::api::{InventoryHost, Member, TargetGroup};
+use crate::api::{InventoryHost, Member, ServiceFilter, TargetGroup, VmFilter};
 
 const NODE_EXPORTER_PORT: u16 = 9100;
-
-/// The query of `/sd`. An empty value counts as not given.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Filter {
-    service: String,
-    /// A tag of the service or of its machine.
-    tag: String,
-    site: String,
-    health: String,
-    /// Also lists the services that are not meant to be scraped.
-    all: Option<String>,
-}
-
-/// The query of `/sd/vms`.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct VmFilter {
-    pub site: String,
-    tag: String,
-    port: Option<u16>,
-}
 
 fn allows(wanted: &str, value: &str) -> bool {
     wanted.is_empty() || wanted == value
 }
 
 /// A list of [`TargetGroup`], as JSON.
-pub(crate) fn services(entries: &[Arc<Entry>], filter: &Filter) -> Result<String, String> {
+pub(crate) fn services(entries: &[Arc<Entry>], filter: &ServiceFilter) -> Result<String, String> {
     let wanted = Health::named(&filter.health);
     if wanted.is_none() && !["", "any"].contains(&filter.health.as_str()) {
         return Err(format!("`health={}` is not valid; use passing, warning, critical or maintenance", filter.health));

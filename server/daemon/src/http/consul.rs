@@ -10,8 +10,8 @@ use fleetd_shared::secret::Secret;
 use fleetd_shared::units::parse_duration;
 use serde_json::{Value, json};
 
-use super::route::api;
-use super::{Access, Route, Shared};
+use super::openapi::Manual;
+use super::{Access, Route, Shared, page};
 use crate::catalog::View;
 use crate::catalog::consul::{Answers, Wanted};
 
@@ -41,7 +41,8 @@ const QUESTIONS: &[(&str, Question)] = &[
 pub(super) fn routes() -> Vec<Route> {
     let route = |&(path, question): &(&'static str, Question)| {
         let handler = move |server, name, query| answer(question, server, name, query);
-        api(Method::GET, path, Access::Consul, handler, "As in Consul's API")
+        let manual = Manual::of::<Path<String>, Json<Value>>("As in Consul's API");
+        Route { manual: Some(manual), ..page(Method::GET, path, Access::Consul, handler) }
     };
     QUESTIONS.iter().map(route).collect()
 }

@@ -1,12 +1,11 @@
-//! A route, and the kinds of answer that the API gives.
+//! Binds handlers to routes. A handler takes and gives plain values, whose types the route's declaration fixes.
 
 use std::convert::Infallible;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use axum::Json;
-use axum::body::Body;
-use axum::extract::State;
+use axum::Extension;
+use axum::extract::{FromRequest, State};
 use axum::handler::Handler;
 use axum::http::{Method, header};
 use axum::response::{IntoResponse, Response};
@@ -17,25 +16,21 @@ use tokio::sync::mpsc;
 use tokio_util::io::ReaderStream;
 
 use super::Access;
-use super::openapi::{Described, Operation};
+use super::openapi::{DescribeAnswer, DescribeInput, Manual};
+use crate::api::Role;
+use crate::api::endpoint::{Body, Download, Endpoint, Json, Lines, Path, Query, Text};
 use crate::error::Result;
 use crate::server::Server;
 
 pub(crate) type Shared = State<Arc<Server>>;
-pub(super) type Answer<T> = Result<Json<T>>;
 
+/// A route with its handler.
 pub(crate) struct Route {
     pub(super) method: Method,
     pub(super) path: &'static str,
     pub(super) access: Access,
     pub(super) handler: MethodRouter<Arc<Server>>,
     pub(super) manual: Option<Manual>,
-}
-
-/// What the OpenAPI document says about a route.
-pub(super) struct Manual {
-    pub summary: &'static str,
-    pub describe: fn(&mut Operation<'_>),
 }
 
 /// A route that is no part of the API.
@@ -49,26 +44,92 @@ pub(crate) fn page<H: Handler<T, Arc<Server>>, T: 'static>(
     Route { method, path, access, handler: on(filter, handler), manual: None }
 }
 
-/// What it takes and gives is read from the handler's signature.
-pub(super) fn api<H, T: 'static>(
-    method: Method,
-    path: &'static str,
-    access: Access,
-    handler: H,
-    summary: &'static str,
+/// The handler gets the server, the route's input, and who is asking. That is the `Caller` on a route for viewers and
+/// above, and the `Channel` on one that needs no token.
+pub(super) fn bind<I, A, Who, Work, Value, Via: 'static>(
+    endpoint: Endpoint<I, A>,
+    handler: impl FnOnce(Arc<Server>, I::Value, Who) -> Work + Clone + Send + Sync + 'static,
 ) -> Route
 where
-    H: Handler<T, Arc<Server>> + Described<T>,
+    I: Input + DescribeInput + FromRequest<Arc<Server>, Via> + Send + 'static,
+    A: DescribeAnswer,
+    Who: Clone + Send + Sync + 'static,
+    Work: Future<Output = Result<Value>> + Send + 'static,
+    Value: Answers<A>,
 {
-    Route { manual: Some(Manual { summary, describe: H::describe }), ..page(method, path, access, handler) }
+    let access = match endpoint.least_role {
+        None => Access::Anyone,
+        Some(Role::Discovery) => Access::Discovery,
+        Some(role) => Access::Token(role),
+    };
+    let serve = move |State(server): Shared, Extension(who): Extension<Who>, input: I| {
+        let work = handler(server, input.into_value(), who);
+        async move { work.await.map(Value::respond) }
+    };
+    Route { manual: Some(Manual::of::<I, A>(endpoint.summary)), ..page(endpoint.method, endpoint.path, access, serve) }
 }
 
-pub(super) struct Text(pub String);
+/// A route's input, and the value that its handler gets.
+pub(super) trait Input {
+    type Value;
 
-impl IntoResponse for Text {
-    fn into_response(self) -> Response {
-        // Prometheus looks for the version, and nothing else minds it.
-        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], self.0).into_response()
+    fn into_value(self) -> Self::Value;
+}
+
+impl Input for () {
+    type Value = ();
+
+    fn into_value(self) {}
+}
+
+impl<T> Input for Path<T> {
+    type Value = T;
+
+    fn into_value(self) -> T {
+        self.0
+    }
+}
+
+impl<T> Input for Query<T> {
+    type Value = T;
+
+    fn into_value(self) -> T {
+        self.0
+    }
+}
+
+impl<T> Input for Json<T> {
+    type Value = T;
+
+    fn into_value(self) -> T {
+        self.0
+    }
+}
+
+impl Input for Body {
+    type Value = Self;
+
+    fn into_value(self) -> Self {
+        self
+    }
+}
+
+impl<A: Input, B: Input> Input for (A, B) {
+    type Value = (A::Value, B::Value);
+
+    fn into_value(self) -> Self::Value {
+        (self.0.into_value(), self.1.into_value())
+    }
+}
+
+/// A value that a handler may return where the route declares the answer `A`.
+pub(super) trait Answers<A> {
+    fn respond(self) -> Response;
+}
+
+impl<T: Serialize> Answers<Json<T>> for T {
+    fn respond(self) -> Response {
+        Json(self).into_response()
     }
 }
 
@@ -81,39 +142,36 @@ impl<T> Prepared<T> {
     }
 }
 
-impl<T> IntoResponse for Prepared<T> {
-    fn into_response(self) -> Response {
+impl<T> Answers<Json<T>> for Prepared<T> {
+    fn respond(self) -> Response {
         ([(header::CONTENT_TYPE, "application/json")], self.0).into_response()
     }
 }
 
-pub(super) struct Download {
-    file: tokio::fs::File,
-    size: u64,
-}
-
-impl Download {
-    pub async fn of(file: tokio::fs::File) -> Result<Self> {
-        Ok(Self { size: file.metadata().await?.len(), file })
+impl<T: Serialize> Answers<Json<Vec<T>>> for Arc<Vec<Arc<T>>> {
+    fn respond(self) -> Response {
+        Json(self).into_response()
     }
 }
 
-impl IntoResponse for Download {
-    fn into_response(self) -> Response {
-        let headers = [
-            (header::CONTENT_TYPE, "application/octet-stream".into()),
-            (header::CONTENT_LENGTH, self.size.to_string()),
-        ];
-        (headers, Body::from_stream(ReaderStream::with_capacity(self.file, 64 << 10))).into_response()
+impl Answers<Text> for String {
+    fn respond(self) -> Response {
+        // Prometheus looks for the version, and nothing else minds it.
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], self).into_response()
     }
 }
 
-/// One JSON document a line, each sent as soon as it is known.
-pub(super) struct Lines<T>(pub mpsc::Receiver<T>);
+impl Answers<Download> for std::fs::File {
+    fn respond(self) -> Response {
+        let size = self.metadata().ok().map(|metadata| [(header::CONTENT_LENGTH, metadata.len())]);
+        let pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(self), 64 << 10);
+        ([(header::CONTENT_TYPE, "application/octet-stream")], size, Body::from_stream(pieces)).into_response()
+    }
+}
 
-impl<T: Serialize + Send + 'static> IntoResponse for Lines<T> {
-    fn into_response(mut self) -> Response {
-        let items = stream::poll_fn(move |context| self.0.poll_recv(context));
+impl<T: Serialize + Send + 'static> Answers<Lines<T>> for mpsc::Receiver<T> {
+    fn respond(mut self) -> Response {
+        let items = stream::poll_fn(move |context| self.poll_recv(context));
         let lines = items.map(|item| Ok::<_, Infallible>(serde_json::to_string(&item).unwrap_or_default() + "\n"));
         ([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()
     }

@@ -21,8 +21,8 @@ use serde_json::json;
 
 pub(crate) use self::history::Revisions;
 pub(crate) use self::loaded::Assigned;
-pub use self::snapshot::{Entry, Manifest};
 use crate::api::Outcome;
+pub use crate::api::{Entry, Manifest};
 use crate::secrets::{SECRETS_FILE, SecretsFile, SecretsKey, Vault};
 
 pub struct Revision {

@@ -1,28 +1,13 @@
 //! A fleet directory as the server stores it: a list of paths, whose contents are blobs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::{self, Read};
 
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::tree::{Tree, keys_under};
 use fleetd_store::Blobs;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
-/// Its JSON is a blob too, and that blob's digest names the snapshot.
-#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct Manifest {
-    pub files: BTreeMap<String, Entry>,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Entry {
-    #[serde(flatten)]
-    pub content: Content,
-    /// The path that its author knows, if it came from another root.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub origin: Option<String>,
-}
+use crate::api::Manifest;
 
 impl Manifest {
     pub(super) fn digests(&self) -> BTreeSet<Digest> {

@@ -3,7 +3,7 @@
 mod declarations;
 
 use anyhow::Result;
-use fleetd_daemon::api::{SiteQuery, Unmanaged};
+use fleetd_daemon::api::{SiteQuery, routes};
 use fleetd_shared::text::{counted, did_you_mean};
 
 use self::declarations::Declarations;
@@ -40,8 +40,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let (client, fleet) = (context.client()?, context.fleet()?);
     let snapshot = Some(client.upload(&context.fleet_directory()?).await?);
     let inspect = if args.all { vec!["*".into()] } else { args.vms.clone() };
-    let sites: Vec<Unmanaged> =
-        client.post("/v1/unmanaged", &SiteQuery { snapshot, site: args.site.clone(), inspect }).await?;
+    let sites = client.call(routes::UNMANAGED, &SiteQuery { snapshot, site: args.site.clone(), inspect }).await?;
     if args.vms.is_empty() && !args.all && !args.networks {
         context.out.print(&sites, |sites| status::unmanaged(sites).unwrap_or("Every VM is managed.".into()));
         return exit::unless(sites.iter().all(|site| site.error.is_none()));

@@ -1,5 +1,7 @@
 //! The server's API, over its Unix socket or over HTTPS.
 
+mod request;
+
 use std::collections::HashMap;
 use std::io::{ErrorKind, Write};
 use std::ops::ControlFlow;
@@ -8,17 +10,20 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use fleetd_daemon::api::{Failure, SUDO_USER_HEADER, Stored};
+use fleetd_daemon::api::endpoint::{Download, Endpoint, Json, Lines};
+use fleetd_daemon::api::{Failure, SUDO_USER_HEADER, Stored, routes};
 use fleetd_daemon::config::{SYSTEM_SOCKET, user_socket};
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 use fleetd_shared::secret::Secret;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::header::CONTENT_TYPE;
 use reqwest::redirect::Policy;
 use reqwest::{ClientBuilder, Method, RequestBuilder, Response};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::request::{Input, Parts};
 use crate::directory::FleetDirectory;
 use crate::exit::{bad_input, mistakes};
 use crate::login::{self, Login, Logins};
@@ -79,35 +84,33 @@ impl Client {
         Ok(Self { http: trust.configure(Self::builder())?.build()?, place: Place::Https { origin, token } })
     }
 
+    pub async fn call<I: Input, T: DeserializeOwned>(
+        &self,
+        route: Endpoint<I, Json<T>>,
+        input: I::Value<'_>,
+    ) -> Result<T> {
+        let response = self.send(self.request(&route, input)?).await?;
+        let body = response.bytes().await.map_err(|error| self.unreachable(&error))?;
+        serde_json::from_slice(&body).context("the server's answer is not understood; is it another version of fleetd?")
+    }
+
     /// Into a file that is already open.
-    pub async fn download(&self, path: &str, file: &mut impl Write) -> Result<()> {
-        let mut response = self.send(self.request(Method::POST, path)).await?;
+    pub async fn download(&self, route: Endpoint<(), Download>, file: &mut impl Write) -> Result<()> {
+        let mut response = self.send(self.request(&route, ())?).await?;
         while let Some(piece) = response.chunk().await.map_err(|error| self.unreachable(&error))? {
             file.write_all(&piece)?;
         }
         Ok(())
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        self.json(self.request(Method::GET, path)).await
-    }
-
-    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
-        self.json(self.request(Method::POST, path).json(body)).await
-    }
-
-    pub async fn delete(&self, path: &str) -> Result<()> {
-        self.json(self.request(Method::DELETE, path)).await
-    }
-
-    /// For an answer that has one JSON document a line.
-    pub async fn post_for_lines<T: DeserializeOwned>(
+    /// Hands each line of the answer to `each`, as it arrives.
+    pub async fn follow<I: Input, T: DeserializeOwned>(
         &self,
-        path: &str,
-        body: &impl Serialize,
+        route: Endpoint<I, Lines<T>>,
+        input: I::Value<'_>,
         mut each: impl FnMut(T) -> ControlFlow<()>,
     ) -> Result<()> {
-        let mut response = self.send(self.request(Method::POST, path).json(body)).await?;
+        let mut response = self.send(self.request(&route, input)?).await?;
         let mut unfinished = Vec::new();
         while let Some(piece) = response.chunk().await.map_err(|error| self.unreachable(&error))? {
             for part in piece.split_inclusive(|byte| *byte == b'\n') {
@@ -123,38 +126,39 @@ impl Client {
     /// Sends the files that the server lacks, and returns the directory's digest.
     pub async fn upload(&self, directory: &FleetDirectory) -> Result<Digest> {
         let manifest = directory.manifest()?;
-        let Stored { snapshot: None, missing } = self.post("/v1/snapshots", &manifest).await? else {
+        let Stored { snapshot: None, missing } = self.call(routes::STORE_SNAPSHOT, &manifest).await? else {
             return Ok(Digest::of(serde_json::to_vec(&manifest)?));
         };
         let paths: HashMap<Digest, &str> =
             manifest.files.iter().map(|(path, entry)| (entry.content.digest, path.as_str())).collect();
         let send = async |digest: Digest| {
-            let file = tokio::fs::File::from_std(directory.file(paths.get(&digest).unwrap_or(&""))?);
-            self.json::<()>(self.request(Method::PUT, &format!("/v1/files/{digest}")).body(file)).await
+            let file = directory.file(paths.get(&digest).unwrap_or(&""))?;
+            self.call(routes::STORE_FILE, (&digest, file)).await
         };
         stream::iter(missing).map(send).buffer_unordered(UPLOADS_AT_ONCE).try_collect::<()>().await?;
-        self.post::<Stored>("/v1/snapshots", &manifest).await?.snapshot.context("the server did not keep the files")
+        self.call(routes::STORE_SNAPSHOT, &manifest).await?.snapshot.context("the server did not keep the files")
     }
 
-    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+    fn request<I: Input, A>(&self, route: &Endpoint<I, A>, input: I::Value<'_>) -> Result<RequestBuilder> {
+        let mut parts = Parts { address: route.path.into(), body: None };
+        I::put(input, &mut parts)?;
+        let origin = match &self.place {
+            Place::Https { origin, .. } => origin,
+            Place::Socket(_) => "http://fleetd",
+        };
         // A plan or a call lasts as long as the machines take, which the server bounds.
-        let time = if method == Method::GET { READ_TIME } else { limits::RUN_TIME * 6 };
-        match &self.place {
-            Place::Https { origin, token } => {
-                self.http.request(method, format!("{origin}{path}")).timeout(time).bearer_auth(token.expose().trim())
-            }
-            Place::Socket(_) => {
-                let request = self.http.request(method, format!("http://fleetd{path}")).timeout(time);
-                std::env::var("SUDO_USER")
-                    .iter()
-                    .fold(request, |request, name| request.header(SUDO_USER_HEADER, escape(name)))
-            }
+        let time = if route.method == Method::GET { READ_TIME } else { limits::RUN_TIME * 6 };
+        let mut request = self.http.request(route.method.clone(), format!("{origin}{}", parts.address)).timeout(time);
+        if let Some((media_type, body)) = parts.body {
+            request = request.header(CONTENT_TYPE, media_type).body(body);
         }
-    }
-
-    async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        let body = self.send(request).await?.bytes().await.map_err(|error| self.unreachable(&error))?;
-        serde_json::from_slice(&body).context("the server's answer is not understood; is it another version of fleetd?")
+        Ok(match (&self.place, std::env::var("SUDO_USER")) {
+            (Place::Https { token, .. }, _) => request.bearer_auth(token.expose().trim()),
+            (Place::Socket(_), Ok(name)) => {
+                request.header(SUDO_USER_HEADER, utf8_percent_encode(&name, NON_ALPHANUMERIC).to_string())
+            }
+            (Place::Socket(_), Err(_)) => request,
+        })
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
@@ -210,11 +214,4 @@ pub fn find_socket() -> Option<PathBuf> {
 
 fn is_forbidden(socket: &str) -> bool {
     UnixStream::connect(socket).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
-}
-
-/// Text as one part of a path or a query.
-pub fn escape(text: &str) -> String {
-    text.bytes()
-        .map(|byte| if byte.is_ascii_alphanumeric() { char::from(byte).to_string() } else { format!("%{byte:02X}") })
-        .collect()
 }

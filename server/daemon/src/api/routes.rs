@@ -1,0 +1,102 @@
+//! Every route of fleetd's own API. The server binds a handler to each, the CLI calls them, and the OpenAPI document
+//! describes them. Consul's routes are not ours to define, and are listed with their answers in `http/consul.rs`.
+
+use axum::http::Method;
+use fleetd_provision::providers::Examination;
+
+use super::endpoint::{Body, Download, Endpoint, Json, Lines, Path, Query, Text, route};
+use super::*;
+
+const ANYONE: Option<Role> = None;
+const DISCOVERY: Option<Role> = Some(Role::Discovery);
+const VIEWER: Option<Role> = Some(Role::Viewer);
+const OPERATOR: Option<Role> = Some(Role::Operator);
+const ADMIN: Option<Role> = Some(Role::Admin);
+
+// For machines, load balancers and Prometheus. These are also served without TLS.
+pub const HEALTH: Endpoint<(), Text> = route(Method::GET, "/healthz", ANYONE, "Whether the server answers");
+pub const READINESS: Endpoint<(), Text> = route(Method::GET, "/readyz", ANYONE, "Whether the server can do its work");
+pub const OPENAPI: Endpoint<(), Json<Value>> = route(Method::GET, "/openapi.json", ANYONE, "This API, described");
+pub const INSTALLER: Endpoint<(), Text> = route(Method::GET, "/install-agent.sh", ANYONE, "The agent's installer");
+pub const AGENT_PROGRAM: Endpoint<Path<Digest>, Download> =
+    route(Method::GET, "/agent/{checksum}", ANYONE, "The agent's program");
+pub const DISCOVER_SERVICES: Endpoint<Query<ServiceFilter>, Json<Vec<TargetGroup>>> =
+    route(Method::GET, "/sd", DISCOVERY, "Services, for Prometheus");
+pub const DISCOVER_VMS: Endpoint<Query<VmFilter>, Json<Vec<TargetGroup>>> =
+    route(Method::GET, "/sd/vms", DISCOVERY, "Every VM of the sites, for Prometheus");
+pub const METRICS: Endpoint<(), Text> = route(Method::GET, "/metrics", DISCOVERY, "The server's metrics");
+
+// Machines and their keys.
+pub const STATUS: Endpoint<Query<StatusQuery>, Json<Status>> =
+    route(Method::GET, "/v1/status", VIEWER, "Each machine, from its VM to its scrape targets");
+pub const MEMBERS: Endpoint<(), Json<Vec<Member>>> =
+    route(Method::GET, "/v1/members", VIEWER, "Members, with their services and checks");
+pub const INVENTORY: Endpoint<(), Json<Inventory>> =
+    route(Method::GET, "/v1/inventory", VIEWER, "The fleet, and the other VMs of its sites");
+pub const KEYS: Endpoint<(), Json<Vec<KeyInfo>>> = route(Method::GET, "/v1/keys", VIEWER, "Agents' keys");
+pub const CHANGE_KEYS: Endpoint<Json<KeyChange>, Json<Vec<KeyChanged>>> =
+    route(Method::POST, "/v1/keys", OPERATOR, "Accept, reject, revoke or delete keys");
+pub const JOIN: Endpoint<Json<JoinRequest>, Json<Joining>> =
+    route(Method::POST, "/v1/join", OPERATOR, "Invite an existing machine");
+pub const MAINTENANCE: Endpoint<(), Json<Vec<Maintenance>>> =
+    route(Method::GET, "/v1/maintenance", VIEWER, "What is in maintenance");
+pub const CHANGE_MAINTENANCE: Endpoint<Json<MaintenanceRequest>, Json<Vec<Maintenance>>> =
+    route(Method::POST, "/v1/maintenance", OPERATOR, "Begin or end maintenance");
+
+// Changing the fleet.
+pub const STORE_FILE: Endpoint<(Path<Digest>, Body), Json<()>> =
+    route(Method::PUT, "/v1/files/{digest}", OPERATOR, "Send one file of a fleet directory");
+pub const STORE_SNAPSHOT: Endpoint<Json<Manifest>, Json<Stored>> =
+    route(Method::POST, "/v1/snapshots", OPERATOR, "Send a fleet directory's list of files");
+pub const PLAN: Endpoint<Json<Rollout>, Json<Plan>> =
+    route(Method::POST, "/v1/plan", OPERATOR, "What an apply would change");
+pub const PUBLISH: Endpoint<Json<Rollout>, Json<Published>> =
+    route(Method::POST, "/v1/publish", OPERATOR, "Make a snapshot the fleet's revision");
+pub const APPLY: Endpoint<Json<ApplyRequest>, Json<Published>> =
+    route(Method::POST, "/v1/apply", OPERATOR, "Publish a snapshot, and carry out its plan");
+pub const REVISIONS: Endpoint<(), Json<Vec<HistoryEntry>>> =
+    route(Method::GET, "/v1/revisions", VIEWER, "Revisions, the newest first");
+pub const ROLLBACK: Endpoint<Json<RollbackRequest>, Json<Rollback>> =
+    route(Method::POST, "/v1/rollback", OPERATOR, "Move machines to an earlier revision");
+pub const RECORD_PLAYBOOK: Endpoint<(Path<NodeId>, Json<Digest>), Json<()>> =
+    route(Method::POST, "/v1/playbooks/{id}", OPERATOR, "Record that a machine's playbook has run");
+
+// VMs and their sites.
+pub const DESTROY: Endpoint<Json<DestroyRequest>, Json<Vec<VmInfo>>> =
+    route(Method::POST, "/v1/destroy", OPERATOR, "Destroy VMs");
+pub const ORDER_VM: Endpoint<(Path<NodeId>, Json<VmOrder>), Json<VmInfo>> =
+    route(Method::POST, "/v1/vms/{id}", OPERATOR, "Start, stop, reboot, rename or forget a VM");
+pub const VM_ADDRESSES: Endpoint<Path<NodeId>, Json<Vec<IpAddr>>> =
+    route(Method::GET, "/v1/vms/{id}/addresses", VIEWER, "A VM's addresses");
+pub const UNMANAGED: Endpoint<Json<SiteQuery>, Json<Vec<Unmanaged>>> =
+    route(Method::POST, "/v1/unmanaged", VIEWER, "The sites' VMs that fleetd did not make");
+pub const DOCTOR: Endpoint<Json<SiteQuery>, Json<BTreeMap<String, Examination>>> =
+    route(Method::POST, "/v1/doctor", OPERATOR, "Test the sites");
+
+// Jobs.
+pub const CALL: Endpoint<Json<CallRequest>, Lines<CallEvent>> =
+    route(Method::POST, "/v1/call", OPERATOR, "Run a function on machines, and follow it");
+pub const JOBS: Endpoint<(), Json<Vec<JobInfo>>> =
+    route(Method::GET, "/v1/jobs", VIEWER, "Recent jobs, the oldest first");
+pub const JOB: Endpoint<Path<JobId>, Json<JobDetails>> =
+    route(Method::GET, "/v1/jobs/{id}", VIEWER, "What a job came to on each machine");
+pub const CANCEL_JOB: Endpoint<Path<JobId>, Json<JobInfo>> =
+    route(Method::POST, "/v1/jobs/{id}/cancel", OPERATOR, "End a job");
+pub const SCHEDULES: Endpoint<(), Json<Vec<ScheduleInfo>>> =
+    route(Method::GET, "/v1/schedules", VIEWER, "The jobs that start by the clock");
+
+// The server itself.
+pub const INFO: Endpoint<(), Json<Info>> =
+    route(Method::GET, "/v1/info", VIEWER, "The server's keys and addresses, and who is asking");
+pub const AUDIT: Endpoint<Query<AuditQuery>, Json<AuditPage>> =
+    route(Method::GET, "/v1/audit", VIEWER, "Who did what, the newest first");
+pub const TOKENS: Endpoint<(), Json<Vec<TokenInfo>>> = route(Method::GET, "/v1/tokens", ADMIN, "Tokens");
+pub const CREATE_TOKEN: Endpoint<Json<TokenRequest>, Json<TokenInfo>> =
+    route(Method::POST, "/v1/tokens", ADMIN, "Make a token");
+pub const REVOKE_TOKEN: Endpoint<Path<String>, Json<()>> =
+    route(Method::DELETE, "/v1/tokens/{name}", ADMIN, "Revoke a token, and end its sessions");
+pub const OPEN_SECRET: Endpoint<Json<Sealed>, Json<Secret>> =
+    route(Method::POST, "/v1/secrets/open", ADMIN, "Decrypt a value of secrets.yaml");
+pub const BACKUP: Endpoint<(), Download> = route(Method::POST, "/v1/backup", ADMIN, "A backup, not encrypted");
+pub const ROTATE: Endpoint<Json<RotationRequest>, Json<Rotation>> =
+    route(Method::POST, "/v1/rotate", ADMIN, "Begin or finish the rotation of a key");
