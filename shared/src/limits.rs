@@ -128,6 +128,10 @@ limits! {
     FAN_OUT: usize = 256 => count;
     /// Time for one Proxmox task
     PROVIDER_TASK_TIME: Duration = Duration::from_secs(3600) => time;
+    /// A VM's `shutdown_timeout`
+    SHUTDOWN_TIME: Duration = Duration::from_secs(3600) => time;
+    /// A rollout's `settle` or `deadline`
+    ROLLOUT_WAIT: Duration = Duration::from_secs(24 * 3600) => time;
     /// VM operations at once on one site
     OPERATIONS_PER_SITE: usize = 4 => count;
     /// Time from power-on until a silent VM gets a diagnosis

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use fleetd_shared::digest::{hex, random};
 use fleetd_shared::hashing::Algorithm;
@@ -11,6 +12,8 @@ use fleetd_shared::units::Size;
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+const DEFAULT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A declaration with its profile, flavor and networks filled in. What is `None` stays as the template has it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -48,6 +51,9 @@ pub struct VmSpec {
     pub pool: Option<String>,
     pub start_at_boot: Option<bool>,
     pub power: Option<Power>,
+    /// As declared. `time_to_shut_down` adds the default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shutdown_timeout: Option<Duration>,
     /// The provider's own settings.
     pub options: BTreeMap<String, String>,
     /// Fields that are set at creation, and left to others after that.
@@ -169,6 +175,11 @@ impl fmt::Display for Addressing {
 }
 
 impl VmSpec {
+    /// How long the guest is waited for, once it has been asked to shut down.
+    pub fn time_to_shut_down(&self) -> Duration {
+        self.shutdown_timeout.unwrap_or(DEFAULT_SHUTDOWN_TIMEOUT)
+    }
+
     /// Each static address, with the link that it is on.
     pub fn addresses(&self) -> impl Iterator<Item = (IpAddr, &Link)> {
         let of =

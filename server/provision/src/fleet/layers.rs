@@ -7,7 +7,7 @@ use super::Section;
 
 pub(super) const FLAVOR_FIELDS: &[&str] = &["cores", "sockets", "cpu", "memory", "balloon", "disk"];
 pub(super) const HOST_FIELDS: &[&str] =
-    &["ip", "family", "tags", "states", "pillar", "grains", "agent", "services", "ansible"];
+    &["ip", "family", "tags", "states", "pillar", "grains", "agent", "services", "ansible", "rollout", "after"];
 /// A profile names its parent with `extends`, and a VM with `profile`.
 pub(super) const PROFILE_FIELDS: &[&str] = ALL_FIELDS.split_at(1).1;
 pub(super) const VM_FIELDS: &[&str] = ALL_FIELDS.split_at(ALL_FIELDS.len() - 1).0;
@@ -42,6 +42,7 @@ const ALL_FIELDS: &[&str] = &[
     "pool",
     "start_at_boot",
     "power",
+    "shutdown_timeout",
     "options",
     "ignore",
     "protect",
@@ -52,6 +53,8 @@ const ALL_FIELDS: &[&str] = &[
     "grains",
     "services",
     "ansible",
+    "rollout",
+    "after",
     "extends",
 ];
 

@@ -15,6 +15,7 @@ use fleetd_shared::{JsonMap, limits};
 use super::layers::{HOST_FIELDS, Layers, VM_FIELDS};
 use super::network::Network;
 use super::playbook::{self, Playbook};
+use super::rollout::{self, RolloutPolicy};
 use super::settings::{dns_name, service_with};
 use super::{Mistakes, Section, Settings, Site, ranges};
 use crate::vm::{Addressing, Family, Image, VmSpec};
@@ -36,6 +37,9 @@ pub struct Machine {
     pub playbook: Option<Playbook>,
     /// Whom Ansible logs in as.
     pub login: Option<String>,
+    pub rollout: RolloutPolicy,
+    /// Targets, each a text. In one rollout, the machines that they match go before this one.
+    pub after: Vec<Node>,
     /// `None` for a host that fleetd did not create.
     pub vm: Option<DeclaredVm>,
 }
@@ -133,6 +137,8 @@ impl Resolver<'_> {
                 let origin = layers.get("template").or_else(|| layers.get("iso")?.get("url"));
                 family_of(origin.and_then(Node::as_text).unwrap_or_default())
             }),
+            rollout: RolloutPolicy::read(&layers)?,
+            after: rollout::after(&layers)?,
             vm: None,
         };
         if is_vm {

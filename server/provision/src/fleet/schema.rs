@@ -33,6 +33,7 @@ const TABLES: &[(&str, &[&[Key]])] = &[
     ("host", &[&[("ip", Text, "The address to scrape, in place of the one that its agent reports")], CONFIGURATION]),
     ("template", &[&[("site", Text, "The site to build it on")], IMAGE]),
     ("network", &[NETWORK]),
+    ("rollout", &[ROLLOUT]),
     ("service", &[SERVICE]),
     ("schedule", &[SCHEDULE]),
     ("proxmox", &[PROXMOX]),
@@ -170,6 +171,7 @@ const MACHINE: &[Key] = &[
     ("pool", Text, "The Proxmox resource pool"),
     ("start_at_boot", Flag, "Start the VM when its host starts"),
     ("power", Choice(&["running", "stopped"]), "Whether the VM runs"),
+    ("shutdown_timeout", Text, "How long the guest may take to shut down; by default 5m"),
     ("options", Named(&Any), "The provider's own settings, passed on as they are"),
     ("ignore", List(&Choice(IGNORABLE)), "Fields that are left to other automation"),
     ("protect", Flag, "Never destroy this VM"),
@@ -194,6 +196,14 @@ const CONFIGURATION: &[Key] = &[
     ("agent", Flag, "`false` for a machine that runs no agent"),
     ("services", List(&Table("service")), "Services that no agent registers"),
     ("ansible", Fields(ANSIBLE), "A playbook that `fleetd apply` runs"),
+    ("rollout", Table("rollout"), "How a change is rolled out to it"),
+    ("after", List(&Text), "Targets whose machines go first in a rollout"),
+];
+
+const ROLLOUT: &[Key] = &[
+    ("batch", Text, "How many machines change at once, like 5 or 10%"),
+    ("settle", Text, "How long its checks must stay out of critical, like 30s"),
+    ("deadline", Text, "How long it has to become well, like 5m"),
 ];
 
 const ANSIBLE: &[Key] = &[
@@ -324,6 +334,7 @@ mod tests {
             (HOST_FIELDS, keys("host")),
             (image::TEMPLATE_FIELDS, keys("template")),
             (super::super::schedule::FIELDS, keys("schedule")),
+            (super::super::rollout::FIELDS, keys("rollout")),
             (network::FIELDS, keys("network")),
             (site::PROXMOX_FIELDS, keys("proxmox")),
             (site::LIBVIRT_FIELDS, keys("libvirt")),

@@ -1,12 +1,13 @@
 //! From a VM's fields to its spec.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::did_you_mean;
-use fleetd_shared::units::{GIB, MIB, Size};
+use fleetd_shared::units::{GIB, MIB, Size, parse_duration, show_duration};
 use fleetd_shared::yaml::Node;
 
 use super::layers::Layers;
@@ -97,6 +98,7 @@ impl Resolver<'_> {
             power: layers
                 .optional("power", |power| power.choice(&[("running", Power::Running), ("stopped", Power::Stopped)]))?
                 .or(Some(Power::Running)),
+            shutdown_timeout: layers.optional("shutdown_timeout", shutdown_timeout)?,
             options: options(layers, &self.sites[&site])?,
             ignore: layers.items("ignore").map(|field| field.read(ignorable)).collect::<Result<BTreeSet<_>, _>>()?,
             protect: flag("protect")? == Some(true),
@@ -182,6 +184,19 @@ impl Resolver<'_> {
 
 fn missing(at: &Node, field: &str, hint: &str) -> Diagnostic {
     at.error(format!("this VM has no `{field}`")).hint(format!("{hint}, here or in its profile"))
+}
+
+fn shutdown_timeout(node: &Node) -> Result<Duration, Diagnostic> {
+    let time = node.read(parse_duration)?;
+    if time < Duration::from_secs(1) {
+        let too_short = node.error("no guest shuts down in less than a second");
+        return Err(too_short.hint("give it some time, like 5m; `fleetd vm stop --force` cuts the power at once"));
+    }
+    if time > limits::SHUTDOWN_TIME {
+        let limit = show_duration(limits::SHUTDOWN_TIME);
+        return Err(node.error(format!("this time is over the limit of {limit}")).hint("shorten it"));
+    }
+    Ok(time)
 }
 
 fn ignorable(field: &str) -> Result<String, String> {

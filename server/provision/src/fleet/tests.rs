@@ -1,4 +1,7 @@
+use std::time::Duration;
+
 use fleetd_shared::diagnostic::Source;
+use fleetd_shared::job::Batch;
 use fleetd_shared::tree::MemoryTree;
 use fleetd_shared::units::{GIB, Size};
 use fleetd_shared::yaml;
@@ -36,6 +39,30 @@ fn a_vm_takes_what_it_lacks_from_its_profiles_and_flavor() {
     assert_eq!((db.cores, db.memory, db.disk), (Some(2), Some(Size(4 * GIB)), None));
     assert_eq!(db.tags, ["db".into(), "lab".into()].into());
     assert_eq!(fleet.machines["vm-01"].address, Some([192, 0, 2, 99].into()));
+}
+
+#[test]
+fn rollout_keys_merge_one_by_one_and_after_adds_up() {
+    let more = "profiles:
+  web: {extends: debian, after: T@db, rollout: {batch: 2, settle: 30s, deadline: 5m}}
+vms:
+  a: {profile: web, after: [cache-*, dns], rollout: {settle: 0s, deadline: ~}, shutdown_timeout: 20m}
+  b: {profile: debian}
+hosts:
+  c: {after: a, rollout: {batch: 10%}}";
+    let machines = load(BASE, &[("vms/all.yaml", more)]).unwrap().machines;
+    let merged = RolloutPolicy { batch: Some(Batch::Count(2)), settle: Some(Duration::ZERO), deadline: None };
+    assert_eq!(machines["a"].rollout, merged);
+    assert_eq!(machines["b"].rollout, RolloutPolicy::default());
+    assert_eq!(machines["c"].rollout.batch, Some(Batch::Percent(10)));
+
+    let after = |id: &str| machines[id].after.iter().map(|target| target.text().unwrap()).collect::<Vec<_>>();
+    assert_eq!(after("a"), ["T@db", "cache-*", "dns"]);
+    assert_eq!(after("c"), ["a"]);
+
+    let minutes_to_shut_down = |id: &str| machines[id].vm.as_ref().unwrap().spec.time_to_shut_down().as_secs() / 60;
+    assert_eq!(minutes_to_shut_down("a"), 20);
+    assert_eq!(minutes_to_shut_down("b"), 5);
 }
 
 #[test]
@@ -98,6 +125,15 @@ fn mistakes_have_a_place_and_a_hint() {
         ("a: {profile: debian, cloud_init: web}", "no file cloud-init/web", "none"),
         ("a: {profile: debian, cloud_init: {password: !secret x}}", "takes no secret", "pillar"),
         ("a: {profile: debian, users: [{name: b, ssh_keys: ~/.ssh/id.pub}]}", "SSH public key", "paste"),
+        ("a: {profile: debian, rollout: {setle: 1s}}", "unknown key `setle`", "`settle`"),
+        ("a: {profile: debian, rollout: {batch: 0}}", "a batch is", "10%"),
+        ("a: {profile: debian, rollout: {settle: 25h}}", "limit of 24h", "shorten"),
+        ("a: {profile: debian, rollout: {deadline: 0s}}", "deadline of zero", "5m"),
+        ("a: {profile: debian, rollout: {settle: 1m, deadline: 60s}}", "settled for 1m", "longer"),
+        ("a: {profile: debian, after: {tag: db}}", "expected text", "one value"),
+        ("a: {profile: debian, after: ''}", "empty", "T@db"),
+        ("a: {profile: debian, shutdown_timeout: 0s}", "less than a second", "--force"),
+        ("a: {profile: debian, shutdown_timeout: 2h}", "limit of 1h", "shorten"),
         ("a: {network: lan}", "no `template`", "profile"),
     ] {
         let mistakes = load(&format!("{BASE}vms:\n  {vm}"), &[]).unwrap_err();

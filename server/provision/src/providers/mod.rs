@@ -68,6 +68,8 @@ pub struct StepInput {
     pub wanted: VmSpec,
     /// For `Configure`.
     pub dropped: Dropped,
+    /// For `Stop` and `Power`: cut the power at once, and do not ask the guest to shut down.
+    pub force: bool,
 }
 
 /// A network that fleetd is to create.
