@@ -340,7 +340,7 @@ pub enum Step {
     InstallAgent,
     /// Fail if the hypervisor protects it.
     Guard,
-    /// Ask it to shut down, and switch it off if it does not.
+    /// Ask it to shut down, and fail if it outlasts its `shutdown_timeout`. With `force`, cut its power.
     Stop,
     /// Remove it with its disks.
     Remove,

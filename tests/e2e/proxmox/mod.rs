@@ -5,6 +5,7 @@ mod interruptions;
 mod lifecycle;
 mod property;
 mod reported;
+mod shutdown;
 mod sites;
 
 use proxmox_stand_in::{Effect, Fault, TOKEN, Version, Vm};

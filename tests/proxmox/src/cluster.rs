@@ -43,6 +43,10 @@ pub struct Cluster {
     pub urls: BTreeMap<String, Vec<u8>>,
     /// Guests that ignore a shutdown.
     pub stubborn: BTreeSet<u32>,
+    /// Guests that need this many seconds to shut down, counted as a shutdown's `timeout` is.
+    pub shutdown_seconds: BTreeMap<u32, u32>,
+    /// The VMs whose power was cut while they ran, in that order.
+    pub power_cuts: Vec<u32>,
     /// A running VM that has `agent` on and an entry here has a running guest agent.
     pub guest_interfaces: BTreeMap<u32, Vec<Interface>>,
     /// How often each id was powered on.
@@ -66,7 +70,8 @@ pub struct Cluster {
     pub(crate) tasks: BTreeMap<String, Option<String>>,
     /// Each with its node, if other nodes have a lock of that name too.
     pub(crate) file_locks: BTreeSet<(String, Option<String>)>,
-    pub(crate) awaited_shutdowns: BTreeSet<u32>,
+    /// The guests that a shutdown task is waiting for.
+    pub awaited_shutdowns: BTreeSet<u32>,
     /// By VM and pid: the exit code and the output, once there are any.
     pub(crate) guest_commands: BTreeMap<(u32, u32), Option<(i32, String)>>,
     pub(crate) tickets: BTreeMap<String, Instant>,
@@ -189,6 +194,8 @@ impl Cluster {
             bridges: ["vmbr0", "br0", "br1", "br9"].map(String::from).into(),
             urls: BTreeMap::new(),
             stubborn: BTreeSet::new(),
+            shutdown_seconds: BTreeMap::new(),
+            power_cuts: Vec::new(),
             guest_interfaces: BTreeMap::new(),
             starts: BTreeMap::new(),
             latency: Duration::ZERO,

@@ -36,18 +36,32 @@ pub(crate) fn change(target: &Target<'_>, action: &str) -> Result<Value, Refusal
 fn shut_down(shared: &Shared, vmid: u32, timeout: Duration, forces: bool) -> Result<(), String> {
     let mut cluster = shared.cluster();
     cluster.vm(vmid)?.check_lock()?;
-    if !cluster.vm(vmid)?.running || !cluster.stubborn.contains(&vmid) {
+    let needed = time_to_shut_down(&cluster, vmid);
+    if !cluster.vm(vmid)?.running || needed.is_zero() {
         drop(cluster);
         return power_off(shared, vmid, true);
     }
     cluster.awaited_shutdowns.insert(vmid);
-    drop(shared.released.wait_timeout_while(cluster, timeout, |cluster| cluster.awaited_shutdowns.contains(&vmid)));
-    let was_overruled = !shared.cluster().awaited_shutdowns.remove(&vmid);
-    match (was_overruled, forces) {
-        (true, _) => Err("received interrupt".into()),
-        (false, true) => power_off(shared, vmid, false),
-        (false, false) => Err("VM quit/powerdown failed - got timeout".into()),
+    let is_awaited = |cluster: &mut Cluster| {
+        cluster.awaited_shutdowns.contains(&vmid) && !time_to_shut_down(cluster, vmid).is_zero()
+    };
+    drop(shared.released.wait_timeout_while(cluster, needed.min(timeout), is_awaited));
+
+    if !shared.cluster().awaited_shutdowns.remove(&vmid) {
+        return Err("received interrupt".into());
     }
+    let has_shut_down = time_to_shut_down(&shared.cluster(), vmid) <= timeout;
+    if !has_shut_down && !forces {
+        return Err("VM quit/powerdown failed - got timeout".into());
+    }
+    power_off(shared, vmid, has_shut_down)
+}
+
+fn time_to_shut_down(cluster: &Cluster, vmid: u32) -> Duration {
+    if cluster.stubborn.contains(&vmid) {
+        return Duration::MAX;
+    }
+    SCALED_SECOND * cluster.shutdown_seconds.get(&vmid).copied().unwrap_or(0)
 }
 
 pub(crate) fn power_on(shared: &Shared, vmid: u32) -> Result<(), String> {
@@ -86,6 +100,10 @@ fn check_devices(cluster: &Cluster, vmid: u32) -> Result<(), String> {
 pub(crate) fn power_off(shared: &Shared, vmid: u32, gracefully: bool) -> Result<(), String> {
     shared.cluster().vm(vmid)?.check_lock()?;
     shared.guests.stop(vmid, gracefully);
-    shared.cluster().vms.entry(vmid).and_modify(|vm| vm.running = false);
+    let mut cluster = shared.cluster();
+    let was_running = cluster.vms.get_mut(&vmid).is_some_and(|vm| std::mem::take(&mut vm.running));
+    if was_running && !gracefully {
+        cluster.power_cuts.push(vmid);
+    }
     Ok(())
 }

@@ -186,6 +186,8 @@ async fn take(server: &Server, vm: &mut Vm, progress: &Progress) -> Result<Resul
     };
     let mut input =
         StepInput { wanted: progress.wanted(&vm.spec), dropped: progress.dropped.clone(), ..StepInput::default() };
+    // Its disks are about to be erased, so a clean shutdown would save nothing.
+    input.force = matches!(progress.operation, Operation::Destroy | Operation::Rebuild);
     match progress.step {
         Step::Image | Step::Reserve => {
             let others =

@@ -11,6 +11,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use async_trait::async_trait;
+use fleetd_shared::units::show_duration;
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -19,9 +20,6 @@ pub use self::ssh::SshKey;
 use crate::first_boot::Invitation;
 use crate::plan::{Settings, Stranger, Survey};
 use crate::vm::{Dropped, Step, Vm, VmSpec};
-
-/// How long a guest may take to shut down before it is switched off.
-const SHUTDOWN_SECONDS: u32 = 60;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProviderError {
@@ -68,7 +66,7 @@ pub struct StepInput {
     pub wanted: VmSpec,
     /// For `Configure`.
     pub dropped: Dropped,
-    /// For `Stop` and `Power`: cut the power at once, and do not ask the guest to shut down.
+    /// For `Stop`, `Power` and `Remove`: cut the power at once, and do not ask the guest to shut down.
     pub force: bool,
 }
 
@@ -197,4 +195,14 @@ fn causes(error: &dyn Error) -> String {
 
 fn not_installed(vm: &Vm, cause: &str) -> ProviderError {
     ProviderError::Failed(format!("the agent was not installed: {cause}; try `fleetd join {} --ssh USER@HOST`", vm.id))
+}
+
+/// For a guest that has outlasted its `shutdown_timeout`.
+fn still_running(vm: &Vm) -> ProviderError {
+    let time = show_duration(vm.spec.time_to_shut_down());
+    ProviderError::Failed(format!(
+        "the guest did not shut down within {time}, and is still running; \
+         declare a longer `shutdown_timeout`, or cut its power with `fleetd vm stop --force {}`",
+        vm.id
+    ))
 }

@@ -9,6 +9,7 @@ mod guest;
 mod images;
 mod networks;
 mod observe;
+mod power;
 mod steps;
 mod virsh;
 mod volumes;
@@ -54,13 +55,13 @@ impl Provider for Libvirt {
             Step::Seed => self.seed(vm, &input.user_data).await,
             Step::Clone => self.make(vm).await,
             Step::Configure => self.configure(vm, &input.wanted, &input.dropped).await,
-            Step::Power => self.switch(vm, input.wanted.power).await,
+            Step::Power => self.switch(vm, input).await,
             Step::Eject => self.eject(vm).await,
             Step::Mark => self.mark(vm).await,
             Step::InstallAgent => self.install_agent(vm, input.invitation.as_ref()).await,
             Step::Guard => self.find(vm).await.map(drop),
-            Step::Stop => self.stop(vm).await,
-            Step::Remove => self.remove(vm).await,
+            Step::Stop => self.stop(vm, input.force).await,
+            Step::Remove => self.remove(vm, input.force).await,
             Step::Unseed => self.delete_own_volumes(vm).await,
         }
     }

@@ -1,6 +1,6 @@
-//! The steps of making, switching and destroying a VM. Each looks first, so repeating one does no harm.
+//! The steps of making and destroying a VM. Each looks first, so repeating one does no harm.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fleetd_shared::units::{GIB, Size};
 
@@ -11,12 +11,10 @@ use super::observe::{Located, uuid_of};
 use super::virsh::INPUT;
 use super::volumes::{disk_name, seed_name};
 use crate::providers::ProviderError::Failed;
-use crate::providers::{Result, SHUTDOWN_SECONDS};
-use crate::vm::{Power, Vm};
+use crate::providers::Result;
+use crate::vm::Vm;
 
 pub(super) const POLL: Duration = Duration::from_millis(500);
-/// A guest that is still booting does not hear the first request to shut down.
-const ASK_AGAIN: Duration = Duration::from_secs(10);
 
 impl Libvirt {
     pub(super) async fn define(&self, xml: &str) -> Result<()> {
@@ -65,19 +63,6 @@ impl Libvirt {
         self.define(&definition::with_description(&domain, &self.fleet.described(&domain.description, vm))?).await
     }
 
-    pub(super) async fn switch(&self, vm: &Vm, power: Option<Power>) -> Result<()> {
-        let Located { lasting, live, .. } = self.ours(vm).await?;
-        match (power, live.is_running) {
-            (Some(Power::Stopped), true) => self.stop(vm).await,
-            (Some(Power::Running), false) => {
-                // A name that is taken must not keep it off. The next plan says so.
-                let _ = self.catch_up_name(&lasting).await;
-                self.virsh.run(&["start", "--domain", &lasting.uuid]).await.map(drop)
-            }
-            _ => Ok(()),
-        }
-    }
-
     /// For a domain that is switched off.
     pub(super) async fn catch_up_name(&self, domain: &Domain) -> Result<()> {
         if *domain.called() != domain.name {
@@ -86,29 +71,9 @@ impl Libvirt {
         Ok(())
     }
 
-    pub(super) async fn stop(&self, vm: &Vm) -> Result<()> {
-        let Some(Located { lasting: Domain { uuid, .. }, .. }) = self.find(vm).await? else { return Ok(()) };
-        let is_running = async || Result::<bool>::Ok(self.virsh.list(&["list", "--uuid"]).await?.contains(&uuid));
-        let (deadline, mut next_request) =
-            (Instant::now() + Duration::from_secs(SHUTDOWN_SECONDS.into()), Instant::now());
-        while is_running().await? {
-            if Instant::now() >= deadline {
-                let ended = self.virsh.run(&["destroy", "--domain", &uuid]).await;
-                return if is_running().await? { ended.map(drop) } else { Ok(()) };
-            }
-            if Instant::now() >= next_request {
-                // It may have stopped just now, and a guest that cannot be asked is switched off at the deadline.
-                let _ = self.virsh.run(&["shutdown", "--domain", &uuid]).await;
-                next_request = Instant::now() + ASK_AGAIN;
-            }
-            tokio::time::sleep(POLL).await;
-        }
-        Ok(())
-    }
-
     /// The disks go first, because only the definition says which they are.
-    pub(super) async fn remove(&self, vm: &mut Vm) -> Result<()> {
-        self.stop(vm).await?;
+    pub(super) async fn remove(&self, vm: &mut Vm, force: bool) -> Result<()> {
+        self.stop(vm, force).await?;
         let Some(Located { lasting, .. }) = self.find(vm).await? else { return Ok(()) };
         let is_own = |path: &&str| vm.spec.imported || path.contains(&vm.instance);
         let paths: Vec<&str> = lasting.disks().filter_map(|disk| disk.path.as_deref()).filter(is_own).collect();

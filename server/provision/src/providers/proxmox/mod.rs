@@ -8,6 +8,7 @@ mod guest;
 mod login;
 mod media;
 mod observe;
+mod power;
 mod sdn;
 mod snippets;
 mod steps;
@@ -58,13 +59,13 @@ impl Provider for Proxmox {
                 Step::Clone => self.make(vm).await,
                 Step::Prepare => self.prepare(vm).await,
                 Step::Configure => self.configure(vm, &input.wanted, &input.dropped).await,
-                Step::Power => self.switch(vm, input.wanted.power).await,
+                Step::Power => self.switch(vm, input).await,
                 Step::Eject => self.eject(vm).await,
                 Step::Mark => self.mark(vm).await,
                 Step::InstallAgent => self.install_agent(vm, input.invitation.as_ref()).await,
                 Step::Guard => self.guard(vm).await,
-                Step::Stop => self.stop(vm).await,
-                Step::Remove => self.remove(vm).await,
+                Step::Stop => self.stop(vm, input.force).await,
+                Step::Remove => self.remove(vm, input.force).await,
                 Step::Unseed => self.unseed(vm).await,
             }
         };

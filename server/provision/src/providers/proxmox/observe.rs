@@ -70,6 +70,7 @@ pub(super) enum Found {
 }
 
 pub(super) struct Located {
+    pub vmid: u32,
     pub node: String,
     /// Like `nodes/pve/qemu/100`.
     pub path: String,
@@ -131,6 +132,7 @@ impl Proxmox {
             Ok(answer) => {
                 let (config, pending) = Config::with_pending(&answer);
                 Ok(Located {
+                    vmid,
                     node: node.into(),
                     path,
                     config,

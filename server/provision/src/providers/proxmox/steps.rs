@@ -10,8 +10,8 @@ use super::config::number;
 use super::observe::{Found, Located};
 use super::tasks::Poll;
 use crate::providers::ProviderError::{Failed, IdTaken, Transient};
-use crate::providers::{Result, SHUTDOWN_SECONDS};
-use crate::vm::{Power, Vm};
+use crate::providers::Result;
+use crate::vm::Vm;
 
 const IDS_TRIED: usize = 1000;
 /// What a VM that is not a clone starts with. Proxmox's own default CPU cannot boot the Red Hat family.
@@ -117,20 +117,6 @@ impl Proxmox {
         }
     }
 
-    pub(super) async fn switch(&self, vm: &mut Vm, power: Option<Power>) -> Result<()> {
-        let located = self.ours(vm).await?;
-        match (power, self.is_running(&located).await?) {
-            (Some(Power::Stopped), true) => self.stop(vm).await,
-            (Some(Power::Running), false) => {
-                match self.client.run(Method::POST, &format!("{}/status/start", located.path), &[]).await {
-                    Err(Failed(reason)) if reason.contains("already running") => Ok(()),
-                    other => other,
-                }
-            }
-            _ => Ok(()),
-        }
-    }
-
     pub(super) async fn guard(&self, vm: &Vm) -> Result<()> {
         match self.settled(vm).await? {
             Found::Ours(located) if located.config.settings().protected => {
@@ -140,18 +126,9 @@ impl Proxmox {
         }
     }
 
-    pub(super) async fn stop(&self, vm: &Vm) -> Result<()> {
-        let Found::Ours(located) = self.settled(vm).await? else { return Ok(()) };
-        if self.is_running(&located).await? {
-            let parameters = [("timeout", SHUTDOWN_SECONDS.to_string()), ("forceStop", "1".into())];
-            self.client.run(Method::POST, &format!("{}/status/shutdown", located.path), &parameters).await?;
-        }
-        Ok(())
-    }
-
-    /// A stranger's VM that has taken over the id is left alone.
-    pub(super) async fn remove(&self, vm: &mut Vm) -> Result<()> {
-        self.stop(vm).await?;
+    /// Someone else's VM that has taken over the id is left alone.
+    pub(super) async fn remove(&self, vm: &mut Vm, force: bool) -> Result<()> {
+        self.stop(vm, force).await?;
         let Found::Ours(located) = self.settled(vm).await? else { return Ok(()) };
         match self.client.run(Method::DELETE, &located.path, &[("purge", "1".into())]).await {
             // A removal from before a crash has got there first.
@@ -161,7 +138,7 @@ impl Proxmox {
     }
 
     /// What has the VM's id, once any clone to it has ended.
-    async fn settled(&self, vm: &Vm) -> Result<Found> {
+    pub(super) async fn settled(&self, vm: &Vm) -> Result<Found> {
         let vmid = vm.vmid.unwrap_or_default();
         let mut poll = Poll::new(format!("the clone to VM {vmid}"));
         let mut had_task = true;

@@ -19,6 +19,23 @@ pub(super) async fn noting_warnings<T>(work: impl Future<Output = T>) -> (T, Opt
     WARNING.scope(RefCell::default(), async { (work.await, WARNING.with(RefCell::take)) }).await
 }
 
+/// What a task's id says about it.
+pub(super) struct Task {
+    pub node: String,
+    /// Like `qmclone`.
+    pub kind: String,
+    /// The vmid, for a task on a VM.
+    pub subject: String,
+}
+
+impl Task {
+    /// From `UPID:node:pid:pstart:start:kind:subject:user:`.
+    fn of(upid: &str) -> Self {
+        let part = |index| upid.split(':').nth(index).unwrap_or_default().to_owned();
+        Self { node: part(1), kind: part(5), subject: part(6) }
+    }
+}
+
 impl Client {
     /// Makes a request and waits for the task that it starts, if it starts one.
     pub async fn run(&self, method: Method, path: &str, parameters: Parameters<'_>) -> Result<()> {
@@ -26,10 +43,13 @@ impl Client {
     }
 
     pub async fn follow(&self, started: &Value) -> Result<()> {
+        self.follow_for(started, limits::PROVIDER_TASK_TIME).await
+    }
+
+    pub async fn follow_for(&self, started: &Value, time: Duration) -> Result<()> {
         let Some(upid) = started.as_str() else { return Ok(()) };
-        let parts: Vec<&str> = upid.split(':').collect();
-        let (node, kind) = (parts.get(1).unwrap_or(&""), parts.get(5).unwrap_or(&""));
-        let mut poll = Poll::new(format!("the task {upid}"));
+        let Task { node, kind, .. } = Task::of(upid);
+        let mut poll = Poll::lasting(format!("the task {upid}"), time);
         loop {
             let status = self.get(&format!("nodes/{node}/tasks/{}/status", escape(upid))).await?;
             match status["exitstatus"].as_str().filter(|_| status["status"] == "stopped") {
@@ -47,17 +67,14 @@ impl Client {
         }
     }
 
+    pub async fn active_tasks(&self, node: &str) -> Result<Vec<Task>> {
+        let active = self.get_list(format!("nodes/{node}/tasks?source=active&limit=1000")).await?;
+        Ok(active.iter().filter_map(|task| task["upid"].as_str()).map(Task::of).collect())
+    }
+
     /// Whether a task of these kinds is running, as one from before a crash may be.
     pub async fn is_busy_with(&self, node: &str, kinds: &[&str]) -> Result<bool> {
-        let active = self
-            .request(
-                Method::GET,
-                &format!("nodes/{node}/tasks"),
-                &[("source", "active".into()), ("limit", "1000".into())],
-            )
-            .await?;
-        let kind = |task: &Value| Some(task["upid"].as_str()?.split(':').nth(5)?.to_owned());
-        Ok(active.as_array().into_iter().flatten().filter_map(kind).any(|kind| kinds.contains(&kind.as_str())))
+        Ok(self.active_tasks(node).await?.iter().any(|task| kinds.contains(&task.kind.as_str())))
     }
 
     pub async fn wait_out(&self, node: &str, kinds: &[&str]) -> Result<()> {
@@ -73,17 +90,22 @@ impl Client {
 pub(super) struct Poll {
     what: String,
     pause: Duration,
-    deadline: Instant,
+    started: Instant,
+    time: Duration,
 }
 
 impl Poll {
     pub fn new(what: String) -> Self {
-        Self { what, pause: Duration::from_millis(20), deadline: Instant::now() + limits::PROVIDER_TASK_TIME }
+        Self::lasting(what, limits::PROVIDER_TASK_TIME)
+    }
+
+    pub fn lasting(what: String, time: Duration) -> Self {
+        Self { what, pause: Duration::from_millis(20), started: Instant::now(), time }
     }
 
     pub async fn pause(&mut self) -> Result<(), ProviderError> {
-        if Instant::now() >= self.deadline {
-            let time = fleetd_shared::units::show_duration(limits::PROVIDER_TASK_TIME);
+        if self.started.elapsed() >= self.time {
+            let time = fleetd_shared::units::show_duration(self.time);
             return Err(ProviderError::Failed(format!(
                 "{} did not end within {time}; look at it in Proxmox",
                 self.what

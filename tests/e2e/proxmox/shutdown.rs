@@ -1,0 +1,86 @@
+//! A guest is waited for while it shuts down, and loses its power only when that is asked for.
+
+use crate::harness::site::Site;
+use crate::harness::wait_for;
+
+fn running_vm(fields: &str) -> Site {
+    let site = Site::start();
+    site.declare(&format!("db: {{profile: bare, {fields}}}"));
+    site.fleet.apply();
+    site
+}
+
+fn power_cuts(site: &Site) -> Vec<u32> {
+    site.proxmox.with(|cluster| cluster.power_cuts.clone())
+}
+
+#[test]
+fn a_guest_that_needs_over_a_minute_is_waited_for() {
+    let site = running_vm("");
+    site.proxmox.with(|cluster| cluster.shutdown_seconds.insert(100, 90));
+    site.fleet.ok(&["vm", "stop", "db"]);
+    assert!(!site.vm(100).running);
+    assert!(power_cuts(&site).is_empty());
+}
+
+#[test]
+fn a_guest_that_outlasts_its_timeout_keeps_running_until_it_is_given_longer() {
+    let site = running_vm("shutdown_timeout: 20s");
+    site.proxmox.with(|cluster| cluster.shutdown_seconds.insert(100, 30));
+    for command in ["stop", "reboot"] {
+        site.writes();
+        let failed = site.fleet.run(&["vm", command, "db"]);
+        failed.exits(1).says("did not shut down within 20s").says("`fleetd vm stop --force db`");
+        assert!(site.vm(100).running);
+        let requests = site.writes().iter().filter(|write| write.ends_with("/status/shutdown")).count();
+        assert_eq!(requests, 1, "a guest that has had its time is not given it again");
+    }
+
+    site.declare("db: {profile: bare, shutdown_timeout: 40s}");
+    site.fleet.apply();
+    site.fleet.ok(&["vm", "stop", "db"]);
+    assert!(!site.vm(100).running);
+    assert!(power_cuts(&site).is_empty());
+}
+
+#[test]
+fn a_new_timeout_takes_effect_with_no_change_to_the_vm() {
+    let site = running_vm("");
+    site.declare("db: {profile: bare, shutdown_timeout: 3s}");
+    site.writes();
+    site.fleet.apply();
+    assert!(site.writes().is_empty());
+
+    site.proxmox.with(|cluster| cluster.stubborn.insert(100));
+    site.fleet.run(&["vm", "stop", "db"]).exits(1).says("within 3s");
+}
+
+#[test]
+fn a_restarted_server_waits_for_the_shutdown_that_it_began() {
+    let mut site = running_vm("shutdown_timeout: 1h");
+    site.proxmox.with(|cluster| cluster.stubborn.insert(100));
+    let mut stop = site.fleet.in_background(&["vm", "stop", "db"]);
+    let is_awaited = || site.proxmox.with(|cluster| cluster.awaited_shutdowns.contains(&100));
+    wait_for("the guest is asked to shut down", is_awaited, |is_awaited| *is_awaited);
+
+    site.writes();
+    site.fleet.crash_server();
+    let requests = || site.proxmox.with(|cluster| cluster.requests.clone());
+    wait_for("the server looks for its task", requests, |all| all.iter().any(|request| request.ends_with("/tasks")));
+    assert!(site.writes().is_empty());
+
+    site.proxmox.with(|cluster| cluster.stubborn.clear());
+    assert_eq!(stop.wait(), Some(0), "{}", stop.log());
+    assert!(!site.vm(100).running);
+    assert!(power_cuts(&site).is_empty());
+}
+
+#[test]
+fn a_vm_whose_disks_are_erased_is_not_waited_for() {
+    let site = running_vm("shutdown_timeout: 1h");
+    site.proxmox.with(|cluster| cluster.stubborn.insert(100));
+    site.fleet.ok(&["vm", "rebuild", "-y", "db"]);
+    site.fleet.ok(&["destroy", "-y", "db"]);
+    assert_eq!(power_cuts(&site), [100, 100]);
+    assert!(!site.writes().iter().any(|write| write.ends_with("/status/shutdown")));
+}
