@@ -53,6 +53,11 @@ impl<R: Record> Shelf<R> {
         rows.into_iter().map(|(key, value)| Ok((key_of::<R>(&key)?, R::decode(&key, &value)?))).collect()
     }
 
+    /// It is no error if there is no such record.
+    pub async fn remove(&self, group: &impl Display, key: &R::Key) -> Result<()> {
+        self.store.put(&Self::range(group).table, &key.to_string(), None).await
+    }
+
     /// Removes the group, or only its records before a key.
     pub async fn clear(&self, group: &impl Display, before: Option<&R::Key>) -> Result<()> {
         let range = Range { before: before.map(ToString::to_string), limit: REMOVALS_AT_ONCE, ..Self::range(group) };

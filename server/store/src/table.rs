@@ -81,6 +81,14 @@ impl<R: Record> Table<R> {
         lock(&self.memory.records).get(key).cloned()
     }
 
+    pub fn len(&self) -> usize {
+        lock(&self.memory.records).len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// In key order.
     pub fn all(&self) -> Vec<(R::Key, Arc<R>)> {
         lock(&self.memory.records).iter().map(|(key, record)| (key.clone(), record.clone())).collect()
