@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::str::FromStr;
 
+use crate::diagnostic::Problem;
+
 pub const DEFAULT_PORT: u16 = 7450;
 
 /// A host name or IP address, with a port if one was written.
@@ -20,9 +22,9 @@ impl HostPort {
 }
 
 impl FromStr for HostPort {
-    type Err = String;
+    type Err = Problem;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Problem> {
         let text = text.trim();
         if let Ok(address) = text.parse::<SocketAddr>() {
             return Ok(address.into());
@@ -30,7 +32,7 @@ impl FromStr for HostPort {
         if let Ok(ip) = text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
             return Ok(Self { host: ip.to_string(), port: None });
         }
-        let invalid = || format!("`{}` is not HOST or HOST:PORT", text.escape_debug());
+        let invalid = || Problem::new(format!("`{}` is not HOST or HOST:PORT", text.escape_debug()));
         let (host, port) = match text.split_once(':') {
             Some((host, port)) => (host, Some(port.parse().map_err(|_| invalid())?)),
             None => (text, None),

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::JsonMap;
 use crate::address::HostPort;
+use crate::diagnostic::Problem;
 use crate::service::{FieldError, Service, text};
 use crate::text::did_you_mean;
 use crate::units::parse_duration;
@@ -134,8 +135,8 @@ fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-fn mistake(field: &str, message: impl Into<String>) -> FieldError {
-    FieldError { field: field.into(), message: message.into() }
+fn mistake(field: &str, problem: impl Into<Problem>) -> FieldError {
+    FieldError { field: field.into(), problem: problem.into() }
 }
 
 struct Fields<'a>(BTreeMap<&'static str, &'a Value>);
@@ -152,19 +153,22 @@ impl<'a> Fields<'a> {
                 _ if value.is_null() || value == "" || among(IGNORED).is_some() => {}
                 Some(name) => drop(fields.insert(name, value)),
                 None if among(LACKING).is_some() => {
-                    return Err(mistake(key, "fleetd has no such check; use `http`, `tcp` or `args`"));
+                    return Err(mistake(
+                        key,
+                        Problem::new("fleetd has no such check").next("use `http`, `tcp` or `args`"),
+                    ));
                 }
                 None => {
                     let hint = did_you_mean(key, FIELDS.split(' '));
-                    return Err(mistake(key, format!("a check has no such field; {hint}")));
+                    return Err(mistake(key, Problem::new("a check has no such field").next(hint)));
                 }
             }
         }
         Ok(Self(fields))
     }
 
-    fn read<T>(&self, field: &str, read: impl FnOnce(&Value) -> Result<T, String>) -> Result<Option<T>, FieldError> {
-        self.0.get(field).map(|value| read(value).map_err(|message| mistake(field, message))).transpose()
+    fn read<T>(&self, field: &str, read: impl FnOnce(&Value) -> Result<T, Problem>) -> Result<Option<T>, FieldError> {
+        self.0.get(field).map(|value| read(value).map_err(|problem| mistake(field, problem))).transpose()
     }
 
     fn text(&self, field: &str) -> Result<Option<String>, FieldError> {
@@ -176,7 +180,10 @@ impl<'a> Fields<'a> {
         let id = self.text("id")?.or(self.text("check_id")?).or(usual_id).or(name.clone());
         let id = id.ok_or_else(|| mistake("check", "one that is outside a service needs a `name`"))?;
         if is_reserved(&id) {
-            return Err(mistake("id", format!("`{id}` is kept for fleetd's own checks; choose another")));
+            return Err(mistake(
+                "id",
+                Problem::new(format!("`{id}` is kept for fleetd's own checks")).next("choose another"),
+            ));
         }
         let (kind, usual_timeout) = match probe {
             Probe::Http(_) => ("http", NETWORK_TIMEOUT),
@@ -219,7 +226,9 @@ impl<'a> Fields<'a> {
         };
         let words = |value: &Value| {
             let words = value.as_array().filter(|words| !words.is_empty());
-            let words = words.ok_or("it must be a list of a program and its arguments; `command` takes one line")?;
+            let words = words.ok_or_else(|| {
+                Problem::new("it must be a list of a program and its arguments").next("`command` takes one line")
+            })?;
             words.iter().map(long_text).collect::<Result<_, _>>().map(Probe::Command)
         };
         let shell = |value: &Value| Ok(Probe::Command(vec!["/bin/sh".into(), "-c".into(), long_text(value)?]));
@@ -262,7 +271,7 @@ impl<'a> Fields<'a> {
     }
 }
 
-fn long_text(value: &Value) -> Result<String, String> {
+fn long_text(value: &Value) -> Result<String, Problem> {
     crate::state::scalar_text(value).ok_or_else(|| "it must be text".into())
 }
 

@@ -8,6 +8,53 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::{self, printable};
 
+/// What is wrong and what to do about it, from code that does not know the place. [`Location::explain`] adds that.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Problem {
+    pub cause: String,
+    pub next_step: Option<String>,
+}
+
+impl Problem {
+    pub fn new(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), next_step: None }
+    }
+
+    pub fn next(self, step: impl Into<String>) -> Self {
+        Self { next_step: Some(step.into()), ..self }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.next_step {
+            Some(next_step) => write!(f, "{}; {next_step}", self.cause),
+            None => f.write_str(&self.cause),
+        }
+    }
+}
+
+impl std::error::Error for Problem {}
+
+impl From<String> for Problem {
+    fn from(cause: String) -> Self {
+        Self::new(cause)
+    }
+}
+
+impl From<&str> for Problem {
+    fn from(cause: &str) -> Self {
+        Self::new(cause)
+    }
+}
+
+/// For the edges, where an error is only ever shown or sent as text.
+impl From<Problem> for String {
+    fn from(problem: Problem) -> Self {
+        problem.to_string()
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
@@ -230,12 +277,10 @@ impl Location {
         }
     }
 
-    /// An error from a message of the form `cause; next step`.
-    pub fn explain(&self, message: &str) -> Diagnostic {
-        match message.split_once("; ") {
-            Some((cause, next_step)) => self.error(cause).hint(next_step),
-            None => self.error(message).hint("correct this value"),
-        }
+    /// An error at this place, with the problem's next step as its hint.
+    pub fn explain(&self, problem: impl Into<Problem>) -> Diagnostic {
+        let Problem { cause, next_step } = problem.into();
+        self.error(cause).hint(next_step.as_deref().unwrap_or("correct this value"))
     }
 
     pub fn place(&self) -> Place {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::{self, Read, Write};
 use std::str::FromStr;
 
+use crate::diagnostic::Problem;
 use ring::digest::{Context, SHA256};
 use ring::rand::{SecureRandom, SystemRandom};
 use serde::{Deserialize, Serialize};
@@ -24,10 +25,10 @@ impl Digest {
 }
 
 impl FromStr for Digest {
-    type Err = String;
+    type Err = Problem;
 
     /// Reads hex in either case, with or without the colons of a fingerprint.
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Problem> {
         let text = text.trim();
         let hex = text.strip_prefix("sha256:").unwrap_or(text);
         let digits: Option<Vec<u32>> = hex.chars().filter(|c| *c != ':').map(|c| c.to_digit(16)).collect();
@@ -35,7 +36,8 @@ impl FromStr for Digest {
             Some(digits) if digits.len() == 64 => {
                 Ok(Self(std::array::from_fn(|i| (digits[2 * i] << 4 | digits[2 * i + 1]) as u8)))
             }
-            _ => Err(format!("`{}` is not a SHA-256 digest, which has 64 hex digits", crate::text::abridge(text, 100))),
+            _ => Err(format!("`{}` is not a SHA-256 digest, which has 64 hex digits", crate::text::abridge(text, 100))
+                .into()),
         }
     }
 }

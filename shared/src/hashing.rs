@@ -6,6 +6,7 @@ use std::str::FromStr;
 use md5::Digest as _;
 use ring::digest::{self, Context};
 
+use crate::diagnostic::Problem;
 use crate::text::did_you_mean;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,12 +28,13 @@ const ALGORITHMS: [(Algorithm, &str, usize); 5] = [
 ];
 
 impl FromStr for Algorithm {
-    type Err = String;
+    type Err = Problem;
 
-    fn from_str(name: &str) -> Result<Self, String> {
+    fn from_str(name: &str) -> Result<Self, Problem> {
         let found = ALGORITHMS.iter().find(|(_, known, _)| name.eq_ignore_ascii_case(known));
         found.map(|(algorithm, ..)| *algorithm).ok_or_else(|| {
-            format!("`{name}` is not a hash function; {}", did_you_mean(name, ALGORITHMS.map(|(_, name, _)| name)))
+            Problem::new(format!("`{name}` is not a hash function"))
+                .next(did_you_mean(name, ALGORITHMS.map(|(_, name, _)| name)))
         })
     }
 }

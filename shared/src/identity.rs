@@ -10,6 +10,7 @@ use rcgen::{CertificateParams, KeyPair, PKCS_ED25519};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use rustls::server::ParsedCertificate;
 
+use crate::diagnostic::Problem;
 use crate::digest::{Digest, hex};
 use crate::secret::Secret;
 
@@ -30,9 +31,9 @@ impl Fingerprint {
 }
 
 impl FromStr for Fingerprint {
-    type Err = String;
+    type Err = Problem;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Problem> {
         text.parse().map(Self)
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::diagnostic::Problem;
 use serde::{Deserialize, Serialize};
 
 /// The time of its start and a few random digits, so that ids sort by age.
@@ -18,11 +19,13 @@ impl JobId {
 }
 
 impl FromStr for JobId {
-    type Err = String;
+    type Err = Problem;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Problem> {
         let is_id = (1..=32).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_digit());
-        is_id.then(|| Self(text.into())).ok_or_else(|| "this is not a job's id; see `fleetd jobs list`".into())
+        is_id
+            .then(|| Self(text.into()))
+            .ok_or_else(|| Problem::new("this is not a job's id").next("see `fleetd jobs list`"))
     }
 }
 
@@ -74,13 +77,13 @@ impl Batch {
 }
 
 impl FromStr for Batch {
-    type Err = String;
+    type Err = Problem;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Problem> {
         match (text.trim_end_matches('%').trim().parse(), text.ends_with('%')) {
             (Ok(count @ 1..), false) => Ok(Self::Count(count)),
             (Ok(percent @ 1..=100), true) => Ok(Self::Percent(percent)),
-            _ => Err("a batch is a number of machines or a share; write it like 5 or 10%".into()),
+            _ => Err(Problem::new("a batch is a number of machines or a share").next("write it like 5 or 10%")),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use crate::diagnostic::Problem;
 use crate::limits;
 
 /// A machine's id. It is safe in a path, a URL, a label and a terminal, and is never a glob or a flag.
@@ -23,13 +24,14 @@ impl NodeId {
 }
 
 impl FromStr for NodeId {
-    type Err = String;
+    type Err = Problem;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Problem> {
         if is_name(text) {
             return Ok(Self(text.into()));
         }
-        Err(format!("`{}` is not a valid machine name; {NAME_RULE}", crate::text::abridge(text, 60).escape_debug()))
+        Err(Problem::new(format!("`{}` is not a valid machine name", crate::text::abridge(text, 60).escape_debug()))
+            .next(NAME_RULE))
     }
 }
 

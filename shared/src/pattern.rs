@@ -2,6 +2,7 @@
 
 use fancy_regex::{Regex, RegexBuilder};
 
+use crate::diagnostic::Problem;
 use crate::limits;
 use crate::text::abridge;
 
@@ -20,7 +21,7 @@ pub struct Flags {
 pub struct Pattern(Regex);
 
 impl Pattern {
-    pub fn new(text: &str, flags: Flags) -> Result<Self, String> {
+    pub fn new(text: &str, flags: Flags) -> Result<Self, Problem> {
         let built = RegexBuilder::new(&translate(text, flags.multiline))
             .case_insensitive(flags.ignore_case)
             .multi_line(flags.multiline)
@@ -29,28 +30,30 @@ impl Pattern {
             .backtrack_limit(limits::PATTERN_STEPS)
             .build();
         built.map(Self).map_err(|_| {
-            format!("`{}` is not a regular expression; check its brackets and backslashes", abridge(text, 200))
+            Problem::new(format!("`{}` is not a regular expression", abridge(text, 200)))
+                .next("check its brackets and backslashes")
         })
     }
 
     /// The first match anywhere.
-    pub fn search<'t>(&self, text: &'t str) -> Result<Option<Captures<'t>>, String> {
+    pub fn search<'t>(&self, text: &'t str) -> Result<Option<Captures<'t>>, Problem> {
         self.search_from(text, 0)
     }
 
     /// A match at the start, which need not reach the end.
-    pub fn at_start<'t>(&self, text: &'t str) -> Result<Option<Captures<'t>>, String> {
+    pub fn at_start<'t>(&self, text: &'t str) -> Result<Option<Captures<'t>>, Problem> {
         Ok(self.search(text)?.filter(|found| span(found).start == 0))
     }
 
-    fn search_from<'t>(&self, text: &'t str, start: usize) -> Result<Option<Captures<'t>>, String> {
+    fn search_from<'t>(&self, text: &'t str, start: usize) -> Result<Option<Captures<'t>>, Problem> {
         self.0.captures_from_pos(text, start).map_err(|_| {
-            format!("a regular expression is past the limit of {} steps; make it simpler", limits::PATTERN_STEPS)
+            Problem::new(format!("a regular expression is past the limit of {} steps", limits::PATTERN_STEPS))
+                .next("make it simpler")
         })
     }
 
     /// Replaces the first `most` matches, and says how many there were.
-    pub fn replace(&self, text: &str, template: &str, most: usize) -> Result<(String, usize), String> {
+    pub fn replace(&self, text: &str, template: &str, most: usize) -> Result<(String, usize), Problem> {
         let (mut replaced, mut copied, mut start, mut count) = (String::new(), 0, Some(0), 0);
         while let Some(from) = start.filter(|_| count < most) {
             let Some(found) = self.search_from(text, from)? else { break };
@@ -70,7 +73,7 @@ pub fn span(found: &Captures<'_>) -> std::ops::Range<usize> {
 }
 
 /// Salt's `include_pat` and `exclude_pat`: a glob, or a regular expression after `E@`.
-pub fn path_matches(pattern: &str, path: &str) -> Result<bool, String> {
+pub fn path_matches(pattern: &str, path: &str) -> Result<bool, Problem> {
     match pattern.strip_prefix("E@") {
         Some(regex) => Ok(Pattern::new(regex, Flags::default())?.search(path)?.is_some()),
         None => Ok(crate::text::glob_matches(pattern, path)),
@@ -118,11 +121,12 @@ fn translate(pattern: &str, multiline: bool) -> String {
 }
 
 /// Python's replacement syntax: `\1`, `\g<name>` and the usual escapes.
-fn expand(template: &str, found: &Captures<'_>, out: &mut String) -> Result<(), String> {
+fn expand(template: &str, found: &Captures<'_>, out: &mut String) -> Result<(), Problem> {
     let mut rest = template;
     loop {
         if out.len() > limits::TEXT {
-            return Err(format!("the result is over the limit of {}; replace less", limits::bytes(limits::TEXT)));
+            return Err(Problem::new(format!("the result is over the limit of {}", limits::bytes(limits::TEXT)))
+                .next("replace less"));
         }
         let Some((before, after)) = rest.split_once('\\') else {
             out.push_str(rest);
@@ -135,7 +139,9 @@ fn expand(template: &str, found: &Captures<'_>, out: &mut String) -> Result<(), 
         let (piece, tail) = match (group.parse::<usize>(), after.chars().next()) {
             (Ok(0), Some('0')) => ("\0", tail),
             (Ok(number), _) if number >= found.len() => {
-                return Err(format!("the pattern has no group {number}; write `\\\\` for a backslash"));
+                return Err(
+                    Problem::new(format!("the pattern has no group {number}")).next("write `\\\\` for a backslash")
+                );
             }
             (Ok(number), _) => (found.get(number).map_or("", |group| group.as_str()), tail),
             _ if !group.is_empty() => (found.name(group).map_or("", |group| group.as_str()), tail),
@@ -173,6 +179,6 @@ mod tests {
     #[test]
     fn a_runaway_pattern_hits_the_limit() {
         let error = Pattern::new(r"(a*)*\1b", Flags::default()).unwrap().search(&"a".repeat(80)).unwrap_err();
-        assert!(error.contains("limit"), "{error}");
+        assert!(error.cause.contains("limit"), "{error}");
     }
 }

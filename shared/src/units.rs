@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::diagnostic::Problem;
 use serde::{Deserialize, Serialize};
 
 pub const MIB: u64 = 1 << 20;
@@ -15,8 +16,8 @@ pub struct Size(pub u64);
 
 impl Size {
     /// Reads `2G`, `2GiB` or `2 GB`, all as powers of 1024, as hypervisors do. A bare number counts `bare_unit`s.
-    pub fn parse(text: &str, bare_unit: u64) -> Result<Self, String> {
-        let invalid = || format!("`{text}` is not a size; write it like 512MiB or 2GiB");
+    pub fn parse(text: &str, bare_unit: u64) -> Result<Self, Problem> {
+        let invalid = || Problem::new(format!("`{text}` is not a size")).next("write it like 512MiB or 2GiB");
         let (number, unit) = split_number(text.trim());
         let unit = match unit.trim().to_ascii_lowercase().as_str() {
             "" => bare_unit,
@@ -27,7 +28,7 @@ impl Size {
             _ => return Err(invalid()),
         };
         let bytes = number.parse::<f64>().map_err(|_| invalid())? * unit as f64;
-        if bytes < (1u64 << 60) as f64 { Ok(Self(bytes as u64)) } else { Err(format!("`{text}` is too large")) }
+        if bytes < (1u64 << 60) as f64 { Ok(Self(bytes as u64)) } else { Err(format!("`{text}` is too large").into()) }
     }
 }
 
@@ -46,9 +47,9 @@ fn split_number(text: &str) -> (&str, &str) {
 }
 
 /// Reads `90`, `90s`, `500ms` or `1h30m`. A bare number is seconds.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, Problem> {
     const TEN_YEARS: f64 = 3.2e8;
-    let invalid = || format!("`{text}` is not a duration; write it like 30s, 5m or 1h30m");
+    let invalid = || Problem::new(format!("`{text}` is not a duration")).next("write it like 30s, 5m or 1h30m");
     let mut rest = text.trim();
     let mut seconds = 0.0;
     loop {
@@ -87,11 +88,11 @@ pub struct Mode(pub u32);
 
 impl Mode {
     /// As in Salt, the digits are octal whether they were written as a number or as text.
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, Problem> {
         let digits = text.trim().trim_start_matches("0o");
         match u32::from_str_radix(digits, 8) {
             Ok(bits) if bits <= 0o7777 && !digits.starts_with('+') => Ok(Self(bits)),
-            _ => Err(format!("`{text}` is not a file mode; write octal digits, like '0644'")),
+            _ => Err(Problem::new(format!("`{text}` is not a file mode")).next("write octal digits, like '0644'")),
         }
     }
 }

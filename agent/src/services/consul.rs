@@ -51,7 +51,7 @@ impl Reader<'_> {
             .flat_map(|(_, value)| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
         let services: Vec<_> = blocks.map(|block| self.service(block)).collect::<Result<_, _>>()?;
         let meta = document.get("node_meta").map(service::meta).transpose();
-        let meta = meta.map_err(|message| self.mistake(&FieldError { field: "node_meta".into(), message }))?;
+        let meta = meta.map_err(|problem| self.mistake(&FieldError { field: "node_meta".into(), problem }))?;
         let declares_more = meta.is_some() || document.keys().any(|key| is_checks_key(key));
         if services.is_empty() && !declares_more && !document.is_empty() && !self.is_consuls {
             let idle = source.line(1).error("the file declares no service");

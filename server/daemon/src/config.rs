@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use fleetd_shared::address::DEFAULT_PORT;
-use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::diagnostic::{Diagnostic, Problem, Source};
 use fleetd_shared::units::parse_duration;
 use fleetd_shared::{limits, yaml};
 use fleetd_store::DatabaseUrl;
@@ -178,9 +178,9 @@ fn default_agent_dir() -> PathBuf {
     Some(beside.with_file_name("lib/fleetd")).filter(|packaged| packaged.is_dir()).unwrap_or(beside)
 }
 
-fn backup_interval(text: &str) -> Result<Duration, String> {
+fn backup_interval(text: &str) -> Result<Duration, Problem> {
     let interval = Some(parse_duration(text)?).filter(|interval| interval.as_secs() > 0);
-    interval.ok_or_else(|| "backups must be at least a second apart; write it like 6h".into())
+    interval.ok_or_else(|| Problem::new("backups must be at least a second apart").next("write it like 6h"))
 }
 
 /// IPv6's wildcard takes IPv4 too, unless the system has no IPv6 or keeps the two apart.

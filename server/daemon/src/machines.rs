@@ -193,7 +193,7 @@ impl Server {
             .cloned()
             .or_else(|| self.revisions.for_fleet())
             .map(|revision| revision.fleet.settings.nodegroups.clone());
-        Target::parse(text, &nodegroups.unwrap_or_default()).map_err(Error::Invalid)
+        Target::parse(text, &nodegroups.unwrap_or_default()).map_err(|problem| Error::Invalid(problem.into()))
     }
 
     /// A pillar is matched unmasked, so a viewer could guess at its secrets a character at a time.

@@ -13,7 +13,7 @@ use age::secrecy::ExposeSecret;
 use age::x25519::{Identity, Recipient};
 use anyhow::{Context, Result, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::diagnostic::{Diagnostic, Problem, Source};
 use fleetd_shared::secret::Secret;
 use fleetd_shared::text::closest;
 use fleetd_shared::{fs, limits, yaml};
@@ -150,16 +150,18 @@ impl Vault {
     }
 
     /// For the server's own use.
-    pub(crate) fn credential(&self, name: &str) -> Result<Secret, String> {
+    pub(crate) fn credential(&self, name: &str) -> Result<Secret, Problem> {
         match self.secrets.get(name) {
             Some(Ok(secret)) => Ok(secret.clone()),
-            Some(Err(why)) => Err(format!(
-                "the secret `{name}` cannot be opened: {why}; set it again or run `fleetd secret rekey`, or with --local pass --identity"
-            )),
-            None => Err(match closest(name, self.secrets.keys()) {
-                Some(near) => format!("there is no secret `{name}`; did you mean `{near}`?"),
-                None => format!("there is no secret `{name}`; run `fleetd secret set {name}`"),
-            }),
+            Some(Err(why)) => Err(Problem::new(format!("the secret `{name}` cannot be opened: {why}"))
+                .next("set it again or run `fleetd secret rekey`, or with --local pass --identity")),
+            None => {
+                let next_step = match closest(name, self.secrets.keys()) {
+                    Some(near) => format!("did you mean `{near}`?"),
+                    None => format!("run `fleetd secret set {name}`"),
+                };
+                Err(Problem::new(format!("there is no secret `{name}`")).next(next_step))
+            }
         }
     }
 
@@ -254,11 +256,10 @@ fn in_base64(secret: &Secret) -> impl Iterator<Item = String> {
 }
 
 impl fleetd_sls::Secrets for Vault {
-    fn reveal(&self, name: &str) -> Result<Secret, String> {
+    fn reveal(&self, name: &str) -> Result<Secret, Problem> {
         if self.credentials.contains(name) {
-            return Err(format!(
-                "the secret `{name}` is a site's credential, which no machine is given; set another secret for this"
-            ));
+            return Err(Problem::new(format!("the secret `{name}` is a site's credential, which no machine is given"))
+                .next("set another secret for this"));
         }
         self.credential(name)
     }

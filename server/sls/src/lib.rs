@@ -25,7 +25,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fleetd_shared::JsonMap;
-use fleetd_shared::diagnostic::{Diagnostic, Location, Source};
+use fleetd_shared::diagnostic::{Diagnostic, Location, Problem, Source};
 use fleetd_shared::digest::{Digest, random};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::secret::Secret;
@@ -98,7 +98,7 @@ pub enum Selection {
 
 pub trait Secrets: Send + Sync {
     /// The error is `cause; next step`.
-    fn reveal(&self, name: &str) -> Result<Secret, String>;
+    fn reveal(&self, name: &str) -> Result<Secret, Problem>;
 }
 
 /// What the machine has answered so far.

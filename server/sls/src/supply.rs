@@ -185,7 +185,7 @@ impl Supplier {
                 .choice(&[("yaml", false), ("json", true)])
                 .map_err(|other| other.lacking("serializers besides yaml and json"))
         })?;
-        let text = serialized(&dataset, is_json).map_err(|message| declaration.at.explain(&message))?;
+        let text = serialized(&dataset, is_json).map_err(|problem| declaration.at.explain(problem))?;
         state.source = Some(Supply::Ready(self.keep(text)));
         state.arguments.shift_remove("dataset");
         state.arguments.insert("serializer".into(), if is_json { "json" } else { "yaml" }.into());

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::limits;
 use fleetd_shared::pattern::{Flags, Pattern as Regex};
 use fleetd_shared::text::{did_you_mean, glob_matches};
@@ -68,7 +69,7 @@ pub struct Lookup {
 
 impl Pattern {
     /// As with Python's `re.match`, it must match at the start and need not reach the end.
-    fn regex(text: &str) -> Result<Self, String> {
+    fn regex(text: &str) -> Result<Self, Problem> {
         Regex::new(text, Flags::default()).map(Self::Regex)
     }
 
@@ -82,12 +83,12 @@ impl Pattern {
 
 impl Target {
     /// Reads a compound target, of which a plain glob is the simplest.
-    pub fn parse(text: &str, nodegroups: &Nodegroups) -> Result<Self, String> {
+    pub fn parse(text: &str, nodegroups: &Nodegroups) -> Result<Self, Problem> {
         Self::of_kind("compound", text, nodegroups)
     }
 
     /// Reads a target whose kind a top file's `match:` gives.
-    pub fn of_kind(kind: &str, text: &str, nodegroups: &Nodegroups) -> Result<Self, String> {
+    pub fn of_kind(kind: &str, text: &str, nodegroups: &Nodegroups) -> Result<Self, Problem> {
         Parser { nodegroups, terms: 0 }.term(kind, text.trim(), 0)
     }
 
@@ -135,17 +136,17 @@ struct Parser<'a> {
 type Words<'a> = std::iter::Peekable<std::vec::IntoIter<&'a str>>;
 
 impl Parser<'_> {
-    fn term(&mut self, kind: &str, text: &str, depth: usize) -> Result<Target, String> {
+    fn term(&mut self, kind: &str, text: &str, depth: usize) -> Result<Target, Problem> {
         self.terms += 1;
         if self.terms > MOST_TERMS {
             return Err(too_involved());
         }
         let lookup = |is_regex| match text.split_once(':') {
             Some((name, rest)) => Ok(Lookup { name: name.into(), rest: rest.into(), is_regex }),
-            None => Err(format!("`{text}` has no value to match; write it like os_family:Debian")),
+            None => Err(Problem::new(format!("`{text}` has no value to match")).next("write it like os_family:Debian")),
         };
         Ok(match kind {
-            _ if text.is_empty() => return Err("the target is empty; use '*' for every machine".into()),
+            _ if text.is_empty() => return Err(Problem::new("the target is empty").next("use '*' for every machine")),
             "glob" => Target::Id(Pattern::Glob(text.into())),
             "pcre" => Target::Id(Pattern::regex(text)?),
             "list" => Target::List(text.split(',').map(|id| id.trim().into()).collect()),
@@ -154,34 +155,33 @@ impl Parser<'_> {
             "pillar" | "pillar_pcre" => Target::Pillar(lookup(kind != "pillar")?),
             "ipcidr" => {
                 let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-                Target::Network(network.map_err(|_| format!("`{text}` is not a network; write it like 192.0.2.0/24"))?)
+                Target::Network(network.map_err(|_| {
+                    Problem::new(format!("`{text}` is not a network")).next("write it like 192.0.2.0/24")
+                })?)
             }
             "nodegroup" => match self.nodegroups.get(text) {
                 Some(definition) => self.term("compound", definition, depth + 1)?,
                 None => {
-                    return Err(format!(
-                        "fleet.yaml has no nodegroup `{text}`; {}",
-                        did_you_mean(text, self.nodegroups.keys())
-                    ));
+                    return Err(Problem::new(format!("fleet.yaml has no nodegroup `{text}`"))
+                        .next(did_you_mean(text, self.nodegroups.keys())));
                 }
             },
             "compound" => {
                 let mut words = words(text).into_iter().peekable();
                 let target = self.any(&mut words, depth)?;
                 words.next().map_or(Ok(target), |word| {
-                    Err(format!("`{word}` is out of place in the target; join terms with `and` or `or`"))
+                    Err(Problem::new(format!("`{word}` is out of place in the target"))
+                        .next("join terms with `and` or `or`"))
                 })?
             }
             _ => {
-                return Err(format!(
-                    "`{kind}` is not a kind of target; {}",
-                    did_you_mean(kind, KINDS.iter().map(|(name, _)| name))
-                ));
+                return Err(Problem::new(format!("`{kind}` is not a kind of target"))
+                    .next(did_you_mean(kind, KINDS.iter().map(|(name, _)| name))));
             }
         })
     }
 
-    fn any(&mut self, words: &mut Words<'_>, depth: usize) -> Result<Target, String> {
+    fn any(&mut self, words: &mut Words<'_>, depth: usize) -> Result<Target, Problem> {
         let mut choices = Vec::new();
         loop {
             let mut needed = vec![self.factor(words, depth)?];
@@ -196,11 +196,11 @@ impl Parser<'_> {
         }
     }
 
-    fn factor(&mut self, words: &mut Words<'_>, depth: usize) -> Result<Target, String> {
+    fn factor(&mut self, words: &mut Words<'_>, depth: usize) -> Result<Target, Problem> {
         match words.next() {
             _ if depth > limits::DEPTH => Err(too_involved()),
             None | Some("and" | "or" | ")") => {
-                Err("the target lacks a term; put one on each side of `and` and `or`".into())
+                Err(Problem::new("the target lacks a term").next("put one on each side of `and` and `or`"))
             }
             Some("not") => Ok(Target::Not(Box::new(self.factor(words, depth + 1)?))),
             Some("(") => {
@@ -208,23 +208,22 @@ impl Parser<'_> {
                 words
                     .next_if_eq(&")")
                     .map(|_| inner)
-                    .ok_or_else(|| "a bracket in the target is not closed; add `)`".into())
+                    .ok_or_else(|| Problem::new("a bracket in the target is not closed").next("add `)`"))
             }
             Some(word) => match word.split_once('@') {
                 None => self.term("glob", word, depth),
                 Some((letter, text)) => match KINDS.iter().find(|(_, known)| *known == letter && !letter.is_empty()) {
                     Some((kind, _)) => self.term(kind, text, depth),
-                    None => {
-                        Err(format!("`{letter}@` is not a kind of target; use one of L, E, G, P, I, J, S, N and T"))
-                    }
+                    None => Err(Problem::new(format!("`{letter}@` is not a kind of target"))
+                        .next("use one of L, E, G, P, I, J, S, N and T")),
                 },
             },
         }
     }
 }
 
-fn too_involved() -> String {
-    "the target is past the limit of nesting; look for nodegroups that name each other".into()
+fn too_involved() -> Problem {
+    Problem::new("the target is past the limit of nesting").next("look for nodegroups that name each other")
 }
 
 /// Brackets need no spaces around them. Those that a regular expression opens stay part of it.

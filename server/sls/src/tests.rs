@@ -1,3 +1,4 @@
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::state::{RequisiteKind, Supply};
 use fleetd_shared::tree::MemoryTree;
 use serde_json::json;
@@ -7,8 +8,12 @@ use super::*;
 struct OneSecret;
 
 impl Secrets for OneSecret {
-    fn reveal(&self, name: &str) -> Result<Secret, String> {
-        if name == "db" { Ok(Secret::new("hunter2")) } else { Err(format!("there is no secret `{name}`; set it")) }
+    fn reveal(&self, name: &str) -> Result<Secret, Problem> {
+        if name == "db" {
+            Ok(Secret::new("hunter2"))
+        } else {
+            Err(Problem::new(format!("there is no secret `{name}`")).next("set it"))
+        }
     }
 }
 

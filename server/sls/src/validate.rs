@@ -42,8 +42,8 @@ pub(crate) fn arguments(
                 let value = Data::from_node(&argument.value).map(|data| data.to_json());
                 let checked = value.and_then(|value| match kind.check(&value) {
                     Ok(()) => Ok(value),
-                    Err(message) => {
-                        Err(argument.value.error(format!("`{name}` has the wrong kind of value")).hint(message))
+                    Err(problem) => {
+                        Err(argument.value.error(format!("`{name}` has the wrong kind of value")).hint(problem))
                     }
                 });
                 arguments.extend(checked.map(|value| (name.clone(), value)).map_err(|mistake| findings.push(mistake)));
@@ -75,7 +75,7 @@ fn by_function(function: &str, state: &Declaration, arguments: &JsonMap) -> Opti
     match function {
         "catalog.registered" => {
             let error = Service::from_state(&state.name, arguments).err()?;
-            Some(at(&error.field).explain(&error.to_string()))
+            Some(at(&error.field).explain(error))
         }
         "cmd.run"
             if ["unless", "onlyif", "creates", "onchanges"].iter().all(|guard| state.argument(guard).is_none()) =>
@@ -94,7 +94,7 @@ fn by_function(function: &str, state: &Declaration, arguments: &JsonMap) -> Opti
         "module.run" | "module.wait" => module_calls(&state.name, arguments).iter().find_map(|call| {
             let (name, at) = (&call.function, at(&call.function));
             match FunctionSignature::find_on_host(name) {
-                Some(signature) => Some(at.explain(&signature.bind(call).err()?)),
+                Some(signature) => Some(at.explain(signature.bind(call).err()?)),
                 None => {
                     let unknown =
                         at.error(format!("fleetd has no function `{name}`")).lacking(format!("the function {name}"));

@@ -11,6 +11,7 @@ use serde_json::Value;
 pub use self::report::ServiceReport;
 use crate::address::HostPort;
 use crate::check::Check;
+use crate::diagnostic::Problem;
 use crate::names::{NAME_RULE, is_name};
 use crate::state::scalar_text;
 use crate::text::did_you_mean;
@@ -48,10 +49,16 @@ pub struct Service {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("`{field}`: {message}")]
+#[error("`{field}`: {problem}")]
 pub struct FieldError {
     pub field: String,
-    pub message: String,
+    pub problem: Problem,
+}
+
+impl From<FieldError> for Problem {
+    fn from(FieldError { field, problem }: FieldError) -> Self {
+        Self { cause: format!("`{field}`: {}", problem.cause), ..problem }
+    }
 }
 
 const FIELDS: &[&str] = &[
@@ -66,7 +73,7 @@ impl Service {
     pub fn from_fields(fields: &JsonMap) -> Result<Self, FieldError> {
         let mut service = Self::default().with(fields)?;
         if service.name.is_empty() {
-            return Err(FieldError { field: "name".into(), message: "a service needs a name".into() });
+            return Err(FieldError { field: "name".into(), problem: "a service needs a name".into() });
         }
         if service.id.is_empty() {
             service.id = service.name.clone();
@@ -89,8 +96,8 @@ impl Service {
         let mut service = Self::from_fields(fields)?;
         service.scrape.get_or_insert(true);
         if service.is_scraped() && service.port.is_none() {
-            let message = "a scraped service needs one; set `scrape: False` if it has no metrics".into();
-            return Err(FieldError { field: "port".into(), message });
+            let problem = Problem::new("a scraped service needs one").next("set `scrape: False` if it has no metrics");
+            return Err(FieldError { field: "port".into(), problem });
         }
         Ok(service)
     }
@@ -99,11 +106,11 @@ impl Service {
     pub fn with(&self, fields: &JsonMap) -> Result<Self, FieldError> {
         let mut service = self.clone();
         for (field, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
-            service.set(field, value).map_err(|message| FieldError { field: field.clone(), message })?;
+            service.set(field, value).map_err(|problem| FieldError { field: field.clone(), problem })?;
         }
         if serde_json::to_string(&service).map_or(0, |json| json.len()) > limits::SERVICE {
-            let message = format!("the service is larger than the limit of {}", limits::bytes(limits::SERVICE));
-            return Err(FieldError { field: "name".into(), message });
+            let problem = format!("the service is larger than the limit of {}", limits::bytes(limits::SERVICE)).into();
+            return Err(FieldError { field: "name".into(), problem });
         }
         Ok(service)
     }
@@ -132,9 +139,11 @@ impl Service {
         }
     }
 
-    fn set(&mut self, field: &str, value: &Value) -> Result<(), String> {
+    fn set(&mut self, field: &str, value: &Value) -> Result<(), Problem> {
         match field {
-            "name" if value == "fleetd" => return Err("that is the job of the server itself; choose another".into()),
+            "name" if value == "fleetd" => {
+                return Err(Problem::new("that is the job of the server itself").next("choose another"));
+            }
             "name" => self.name = checked(value, is_name, NAME_RULE)?,
             "id" => self.id = text(value)?,
             "port" => {
@@ -162,33 +171,33 @@ impl Service {
                 self.labels = pairs(value, is_free, rule)?;
             }
             "scrape" => self.scrape = Some(value.as_bool().ok_or("it must be true or false")?),
-            _ => return Err(format!("a service has no such field; {}", did_you_mean(field, FIELDS))),
+            _ => return Err(Problem::new("a service has no such field").next(did_you_mean(field, FIELDS))),
         }
         Ok(())
     }
 }
 
-pub fn meta(value: &Value) -> Result<BTreeMap<String, String>, String> {
+pub fn meta(value: &Value) -> Result<BTreeMap<String, String>, Problem> {
     pairs(value, |key| is_label(&format!("_{}", key.replace('-', "_"))), "use letters, digits, `_` and `-`")
 }
 
-pub(crate) fn text(value: &Value) -> Result<String, String> {
+pub(crate) fn text(value: &Value) -> Result<String, Problem> {
     scalar_text(value)
         .filter(|text| !text.contains(char::is_control))
         .ok_or_else(|| "it must be one line of text".into())
 }
 
-fn checked(value: &Value, is_valid: impl Fn(&str) -> bool, rule: &str) -> Result<String, String> {
+fn checked(value: &Value, is_valid: impl Fn(&str) -> bool, rule: &str) -> Result<String, Problem> {
     let text = text(value)?;
-    if is_valid(&text) { Ok(text) } else { Err(format!("`{text}` is not valid; {rule}")) }
+    if is_valid(&text) { Ok(text) } else { Err(Problem::new(format!("`{text}` is not valid")).next(rule)) }
 }
 
-fn duration(value: &Value) -> Result<String, String> {
+fn duration(value: &Value) -> Result<String, Problem> {
     let duration = parse_duration(&text(value)?)?;
     if duration.is_zero() { Err("it must be more than zero".into()) } else { Ok(show_duration(duration)) }
 }
 
-fn pairs(value: &Value, is_key: impl Fn(&str) -> bool, rule: &str) -> Result<BTreeMap<String, String>, String> {
+fn pairs(value: &Value, is_key: impl Fn(&str) -> bool, rule: &str) -> Result<BTreeMap<String, String>, Problem> {
     let pair = |(key, value): (&String, &Value)| {
         // Prometheus's own configuration writes each parameter as a list.
         let value = match value.as_array().map(Vec::as_slice) {

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::JsonMap;
+use crate::diagnostic::Problem;
 use crate::state::Call;
 use crate::text::did_you_mean;
 
@@ -222,15 +223,16 @@ impl FunctionSignature {
         HOST_FUNCTIONS.iter().find(|signature| signature.name == name)
     }
 
-    pub fn find(name: &str) -> Result<&'static Self, String> {
+    pub fn find(name: &str) -> Result<&'static Self, Problem> {
         let all = || HOST_FUNCTIONS.iter().chain(FLEET_FUNCTIONS);
         all().find(|signature| signature.name == name).ok_or_else(|| {
-            format!("`{name}` is not a function; {}", did_you_mean(name, all().map(|signature| signature.name)))
+            Problem::new(format!("`{name}` is not a function"))
+                .next(did_you_mean(name, all().map(|signature| signature.name)))
         })
     }
 
     /// Names the positional arguments, and refuses those that are missing, doubled or unknown.
-    pub fn bind(&self, call: &Call) -> Result<JsonMap, String> {
+    pub fn bind(&self, call: &Call) -> Result<JsonMap, Problem> {
         let (name, mut bound, mut given) = (self.name, JsonMap::new(), call.args.iter().cloned());
         for parameter in self.parameters.iter().filter(|parameter| **parameter != "**") {
             match parameter.strip_prefix('*') {
@@ -239,18 +241,20 @@ impl FunctionSignature {
             }
         }
         if given.next().is_some() {
-            return Err(format!("{name} takes at most {} arguments, not {}", bound.len(), call.args.len()));
+            return Err(format!("{name} takes at most {} arguments, not {}", bound.len(), call.args.len()).into());
         }
         for (key, value) in &call.kwargs {
             if !self.parameters.iter().any(|parameter| parameter == key || *parameter == "**") {
-                return Err(format!("{name} has no argument `{key}`; {}", did_you_mean(key, self.parameters)));
+                return Err(
+                    Problem::new(format!("{name} has no argument `{key}`")).next(did_you_mean(key, self.parameters))
+                );
             }
             if bound.insert(key.clone(), value.clone()).is_some() {
-                return Err(format!("{name} got `{key}` twice"));
+                return Err(format!("{name} got `{key}` twice").into());
             }
         }
         match self.parameters[..self.required].iter().find(|parameter| !bound.contains_key(**parameter)) {
-            Some(missing) => Err(format!("{name} needs the argument `{missing}`")),
+            Some(missing) => Err(format!("{name} needs the argument `{missing}`").into()),
             None => Ok(bound),
         }
     }

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 pub use self::functions::{FLEET_FUNCTIONS, FunctionSignature, HOST_FUNCTIONS, MINE_GET};
 pub use self::states::{GLOBAL, STATES};
+use crate::diagnostic::Problem;
 use crate::state::{RequisiteKind, as_flag, scalar_text};
 use crate::units::Mode;
 
@@ -24,7 +25,7 @@ pub enum Kind {
 
 impl Kind {
     /// `None` always passes: templates write it for "not set".
-    pub fn check(self, value: &Value) -> Result<(), String> {
+    pub fn check(self, value: &Value) -> Result<(), Problem> {
         let (fits, wanted) = match (self, value) {
             (Self::Any, _) | (_, Value::Null) => return Ok(()),
             (Self::Mode, _) => return Mode::parse(&scalar_text(value).unwrap_or_else(|| value.to_string())).map(drop),
@@ -36,7 +37,7 @@ impl Kind {
             (Self::Flag, _) => (as_flag(value).is_some(), "True or False"),
             (Self::Number, _) => (scalar_text(value).is_some_and(|text| text.parse::<u32>().is_ok()), "a whole number"),
         };
-        if fits { Ok(()) } else { Err(format!("it must be {wanted}")) }
+        if fits { Ok(()) } else { Err(format!("it must be {wanted}").into()) }
     }
 }
 

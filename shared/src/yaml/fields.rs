@@ -1,10 +1,9 @@
 //! Typed reading of configuration, with errors that point at the value.
 
-use std::fmt::Display;
 use std::str::FromStr;
 
 use super::{Kind, Node, Scalar};
-use crate::diagnostic::Diagnostic;
+use crate::diagnostic::{Diagnostic, Problem};
 use crate::text::did_you_mean;
 
 impl Node {
@@ -37,12 +36,12 @@ impl Node {
         }
     }
 
-    /// Reads text with a parser whose errors are `cause; next step`.
-    pub fn read<T, E: Display>(&self, parser: impl FnOnce(&str) -> Result<T, E>) -> Result<T, Diagnostic> {
-        parser(self.text()?).map_err(|error| self.at.explain(&error.to_string()))
+    /// Reads text with a parser whose problem, if it has one, is shown at this value.
+    pub fn read<T, E: Into<Problem>>(&self, parser: impl FnOnce(&str) -> Result<T, E>) -> Result<T, Diagnostic> {
+        parser(self.text()?).map_err(|error| self.at.explain(error))
     }
 
-    pub fn parse<T: FromStr<Err = String>>(&self) -> Result<T, Diagnostic> {
+    pub fn parse<T: FromStr<Err = Problem>>(&self) -> Result<T, Diagnostic> {
         self.read(str::parse)
     }
 

@@ -99,3 +99,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_semicolon_in_a_value_does_not_end_the_cause() {
+    let node = read("5m; 10m").unwrap();
+    let mistake = node.read(crate::units::parse_duration).unwrap_err();
+    assert_eq!(mistake.message, "`5m; 10m` is not a duration");
+    assert_eq!(mistake.hint.as_deref(), Some("write it like 30s, 5m or 1h30m"));
+}

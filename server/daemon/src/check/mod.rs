@@ -5,7 +5,7 @@ mod samples;
 
 use fleetd_provision::first_boot::password_secrets;
 use fleetd_provision::fleet::Site;
-use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::counted;
 use fleetd_sls::target::Target;
@@ -90,22 +90,21 @@ impl Findings {
             let missing = password_secrets(&vm.spec.cloud_config)
                 .into_iter()
                 .filter_map(|name| revision.vault.reveal(&name).err());
-            missing.for_each(|message| self.add(vm.place_of("users").explain(&message), None));
+            missing.for_each(|problem| self.add(vm.place_of("users").explain(problem), None));
         }
     }
 
     /// Checks what reading the file could not: each schedule's target, and that its call leaves a job to look at.
     pub fn schedules(&mut self, revision: &Revision) {
         for schedule in revision.fleet.schedules.values() {
-            if let Err(message) = Target::parse(&schedule.target, &revision.fleet.settings.nodegroups) {
-                self.add(schedule.target_at.explain(&message), None);
+            if let Err(problem) = Target::parse(&schedule.target, &revision.fleet.settings.nodegroups) {
+                self.add(schedule.target_at.explain(problem), None);
             }
             match Work::parse(schedule.call.clone()) {
                 Ok(work) if work.is_job() => {}
-                Ok(_) => {
-                    self.add(schedule.call_at.explain("this function leaves no job to look at; choose another"), None)
-                }
-                Err(message) => self.add(schedule.call_at.explain(&message), None),
+                Ok(_) => self
+                    .add(schedule.call_at.error("this function leaves no job to look at").hint("choose another"), None),
+                Err(problem) => self.add(schedule.call_at.explain(problem), None),
             }
         }
     }
@@ -119,11 +118,12 @@ impl Findings {
             let Site::Proxmox(site) = site else { continue };
             if !site.token.is_reference {
                 let in_the_clear = site.token.explain(
-                    "this credential is in the clear; run `fleetd secret set pve-token`, and write `!secret pve-token`",
+                    Problem::new("this credential is in the clear")
+                        .next("run `fleetd secret set pve-token`, and write `!secret pve-token`"),
                 );
                 self.add(in_the_clear.into_warning(), None);
-            } else if let Err(message) = revision.vault.credential(site.token.text.expose()) {
-                self.add(site.token.explain(&message), None);
+            } else if let Err(problem) = revision.vault.credential(site.token.text.expose()) {
+                self.add(site.token.explain(problem), None);
             }
         }
     }

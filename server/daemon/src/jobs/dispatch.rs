@@ -56,7 +56,7 @@ pub(crate) struct Job {
 
 impl Job {
     pub async fn prepare(server: &Server, order: Order) -> Result<Self> {
-        let mut work = Work::parse(order.call.clone()).map_err(Error::Invalid)?;
+        let mut work = Work::parse(order.call.clone()).map_err(|problem| Error::Invalid(problem.into()))?;
         if order.timeout.is_some_and(|time| time > limits::RUN_TIME) {
             let limit = show_duration(limits::RUN_TIME);
             return Err(Error::Invalid(format!("the time-out is over the limit of {limit}")));

@@ -67,7 +67,7 @@ pub(super) async fn update(server: &Server, link: &Link) -> Result<(), String> {
         let (call, readers) = definition(name, written);
         let outcome = match Work::parse(call) {
             Ok(work) => answer(server, link, &revision, work).await,
-            Err(error) => Outcome::Error(error),
+            Err(error) => Outcome::Error(error.into()),
         };
         let problem = match outcome {
             // A machine could write its own YAML into another's states with one.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::limits;
 use fleetd_shared::signatures::FunctionSignature;
 use fleetd_shared::state::{Call, Returned, scalar_text};
@@ -100,7 +101,7 @@ impl Part {
 }
 
 impl Work {
-    pub fn parse(call: Call) -> Result<Self, String> {
+    pub fn parse(call: Call) -> Result<Self, Problem> {
         let mut arguments = FunctionSignature::find(&call.function)?.bind(&call)?;
         if FunctionSignature::find_on_host(&call.function).is_some() {
             return Ok(Self::Host(call));
@@ -114,7 +115,8 @@ impl Work {
             pillar => pillar.as_ref().map(Node::from_json),
         };
         if take("saltenv").is_some_and(|environment| environment != "base") {
-            return Err("only the environment `base` exists; run this in the checkout that has the other tree".into());
+            return Err(Problem::new("only the environment `base` exists")
+                .next("run this in the checkout that has the other tree"));
         }
         let mut texts = |name: &str| {
             take(name).map(|value| match value {
@@ -153,12 +155,12 @@ impl Work {
         Ok(Self::Show(query, pillar))
     }
 
-    fn upgrade(patience: Option<String>) -> Result<Self, String> {
+    fn upgrade(patience: Option<String>) -> Result<Self, Problem> {
         match patience.map_or(Ok(limits::UPGRADE_PATIENCE), |text| parse_duration(&text))? {
             patience if (Duration::from_secs(1)..=limits::RUN_TIME).contains(&patience) => {
                 Ok(Self::UpgradeAgent { patience })
             }
-            _ => Err(format!("the patience must be from 1s to {}", show_duration(limits::RUN_TIME))),
+            _ => Err(format!("the patience must be from 1s to {}", show_duration(limits::RUN_TIME)).into()),
         }
     }
 

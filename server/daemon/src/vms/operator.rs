@@ -202,7 +202,7 @@ async fn take(server: &Server, vm: &mut Vm, progress: &Progress) -> Result<Resul
             input.invitation = invite(server, &revision, vm).await?;
             let uses_iso = revision.fleet.sites[&vm.spec.site].uses_iso();
             match first_boot::user_data(&vm.spec.cloud_config, input.invitation.as_ref(), uses_iso, |name| {
-                revision.vault.reveal(name)
+                revision.vault.reveal(name).map_err(String::from)
             }) {
                 Ok(user_data) => input.user_data = user_data,
                 Err(message) => return Ok(Err(ProviderError::Failed(message))),

@@ -38,7 +38,7 @@ pub(crate) async fn destroy(server: Arc<Server>, request: DestroyRequest, caller
     let objection =
         |record: &Arc<VmRecord>| own.objection(&record.vm, Some(&server.revisions.of_or_empty(&record.vm.id)));
     if let Some(objection) = records.iter().find_map(objection) {
-        return Err(Error::Invalid(objection));
+        return Err(Error::Invalid(objection.into()));
     }
     let _turn =
         turns::take(&server, records.iter().map(|record| record.vm.spec.site.clone()).collect(), &caller.name).await?;

@@ -186,7 +186,7 @@ impl Judge<'_> {
         let holder =
             || self.records.iter().find(|other| other.vm.id != **id && other.vm.spec.address_clashes(&declared.spec));
         if let Some(objection) = (is_made && plan.is_destructive()).then(objection).flatten() {
-            Err(at.explain(&objection))
+            Err(at.explain(objection))
         } else if let Some(holder) = is_made.then(holder).flatten().map(|holder| &holder.vm.id) {
             let taken = declared.place_of("ip").error(format!("the VM {holder} still has this address"));
             Err(taken.hint(format!(

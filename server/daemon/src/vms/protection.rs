@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use fleetd_provision::vm::Vm;
+use fleetd_shared::diagnostic::Problem;
 
 use crate::revision::Revision;
 
@@ -29,8 +30,8 @@ impl OwnMachine {
         }
     }
 
-    /// Why the VM must stay, as `cause; next step`. Either the last apply or `revision` can protect it.
-    pub fn objection(&self, vm: &Vm, revision: Option<&Revision>) -> Option<String> {
+    /// Why the VM must stay. Either the last apply or `revision` can protect it.
+    pub fn objection(&self, vm: &Vm, revision: Option<&Revision>) -> Option<Problem> {
         let declared = revision.and_then(|revision| revision.fleet.machines.get(&vm.id)?.vm.as_ref());
         let servers = revision.iter().flat_map(|revision| &revision.fleet.settings.servers);
         let dialled: BTreeSet<IpAddr> = servers.filter_map(|server| server.host.parse().ok()).collect();
@@ -38,11 +39,16 @@ impl OwnMachine {
             || (0..vm.spec.nics.len()).any(|nic| self.macs.contains(&vm.mac(nic)))
             || vm.spec.addresses().any(|(address, _)| self.addresses.contains(&address) || dialled.contains(&address));
         if is_own {
-            return Some(format!("this server runs on {0}; `fleetd vm forget {0}` lets go of it", vm.id));
+            return Some(
+                Problem::new(format!("this server runs on {}", vm.id))
+                    .next(format!("`fleetd vm forget {}` lets go of it", vm.id)),
+            );
         }
         let is_protected = vm.spec.protect || declared.is_some_and(|declared| declared.spec.protect);
-        is_protected
-            .then(|| format!("{} is protected; declare it without `protect: true`, and apply that first", vm.id))
+        is_protected.then(|| {
+            Problem::new(format!("{} is protected", vm.id))
+                .next("declare it without `protect: true`, and apply that first")
+        })
     }
 }
 
@@ -66,7 +72,7 @@ mod tests {
     fn the_server_knows_its_own_machine_by_its_uuid() {
         let vm = Vm { uuid: Some("AB-12".into()), ..Vm::new("a".parse().unwrap(), VmSpec::default()) };
         let own = |uuid: &str| OwnMachine { uuid: Some(uuid.into()), ..OwnMachine::default() };
-        assert!(own("ab-12").objection(&vm, None).unwrap().contains("this server runs on a"));
+        assert!(own("ab-12").objection(&vm, None).unwrap().cause.contains("this server runs on a"));
         assert_eq!(own("ab-13").objection(&vm, None), None);
     }
 }

@@ -64,7 +64,7 @@ pub(super) fn provider(server: &Server, revision: &Revision, site: &Site) -> Res
             });
             let provider = Proxmox::new(
                 (**proxmox).clone(),
-                login.map_err(|message| credential.explain(&message))?,
+                login.map_err(|problem| credential.explain(problem))?,
                 roots(revision, proxmox)?,
                 server.fleet_id.clone(),
                 server.ssh_key.clone(),
@@ -100,11 +100,13 @@ fn roots(revision: &Revision, site: &ProxmoxSite) -> Result<Roots, Diagnostic> {
 pub(super) fn locate(site: &Site, error: &ProviderError) -> Diagnostic {
     match (site, error) {
         (Site::Proxmox(site), ProviderError::Misconfigured { setting, message }) => match setting {
-            Setting::Url => site.url_at.explain(message),
-            Setting::Token => site.token.explain(message),
-            Setting::Snippets => site.snippets.as_ref().map_or(&site.url_at, |snippets| &snippets.at).explain(message),
+            Setting::Url => site.url_at.explain(message.as_str()),
+            Setting::Token => site.token.explain(message.as_str()),
+            Setting::Snippets => {
+                site.snippets.as_ref().map_or(&site.url_at, |snippets| &snippets.at).explain(message.as_str())
+            }
         },
-        (Site::Libvirt(site), ProviderError::Misconfigured { message, .. }) => site.at.explain(message),
+        (Site::Libvirt(site), ProviderError::Misconfigured { message, .. }) => site.at.explain(message.as_str()),
         _ => Diagnostic::error(error.to_string()),
     }
 }

@@ -1,6 +1,6 @@
 //! `templates:`, and the `iso:` of a VM.
 
-use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::digest::Digest;
 use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::Node;
@@ -37,7 +37,9 @@ pub(super) fn read(node: &Node, known: &[&str], tree: &dyn Tree) -> Result<Image
         let is_valid = |hex: &String| hex.len() == digits && hex.chars().all(|c| c.is_ascii_hexdigit());
         fields.optional(key, |given| {
             given.read(|text| {
-                digest(text).filter(is_valid).ok_or(format!("this is not a {key} checksum; it has {digits} hex digits"))
+                digest(text).filter(is_valid).ok_or_else(|| {
+                    Problem::new(format!("this is not a {key} checksum")).next(format!("it has {digits} hex digits"))
+                })
             })
         })
     };
@@ -46,10 +48,9 @@ pub(super) fn read(node: &Node, known: &[&str], tree: &dyn Tree) -> Result<Image
         (Some(url), None) => {
             let is_web = |url: &Url| ["http", "https"].contains(&url.scheme());
             let url = url.read(|text| {
-                Url::parse(text)
-                    .ok()
-                    .filter(is_web)
-                    .ok_or("this is not an http or https URL; use `file:` for a local image")
+                Url::parse(text).ok().filter(is_web).ok_or_else(|| {
+                    Problem::new("this is not an http or https URL").next("use `file:` for a local image")
+                })
             })?;
             let checksum = sha256.or(sha512).ok_or_else(|| {
                 node.error("this image has no checksum").hint("add `sha256:` or `sha512:`, from its publisher")

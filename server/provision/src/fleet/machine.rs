@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use fleetd_shared::diagnostic::{Diagnostic, Location};
+use fleetd_shared::diagnostic::{Diagnostic, Location, Problem};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::service::Service;
 use fleetd_shared::text::did_you_mean;
@@ -82,7 +82,7 @@ impl Resolver<'_> {
         for ((key, value), is_vm) in declarations {
             let mut declare = |name: &str| {
                 if machines.len() >= limits::DECLARED_MACHINES {
-                    return Err(key.at.explain(&ranges::too_many()));
+                    return Err(key.at.explain(ranges::too_many()));
                 }
                 let (id, machine) = self.machine(name, key, value, is_vm)?;
                 match machines.insert(id.clone(), machine) {
@@ -249,12 +249,13 @@ fn family_of(template: &str) -> Family {
 }
 
 /// Proxmox's rule, which keeps tags lower-case.
-pub fn tag_name(text: &str) -> Result<String, String> {
+pub fn tag_name(text: &str) -> Result<String, Problem> {
     let is_tag = text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "_+.-".contains(c));
     if is_tag {
         Ok(text.to_lowercase())
     } else {
-        Err(format!("`{text}` is not a valid tag; use letters, digits and `_+.-`, and a list for several"))
+        Err(Problem::new(format!("`{text}` is not a valid tag"))
+            .next("use letters, digits and `_+.-`, and a list for several"))
     }
 }

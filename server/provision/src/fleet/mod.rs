@@ -62,7 +62,7 @@ impl Fleet {
         let sites = sites.read_all(&mut mistakes, |_, node| Ok(Site::read(node)));
         let networks = networks.read_all(&mut mistakes, |name, node| Network::read(name, node, &sites));
         let templates = templates.read_all(&mut mistakes, |name, node| {
-            settings::dns_name(name).map_err(|message| node.at.explain(&message))?;
+            settings::dns_name(name).map_err(|problem| node.at.explain(problem))?;
             let site =
                 node.get("site").map(|site| find(&sites, "sites", site).and_then(|_| site.string())).transpose()?;
             Ok((site, image::read(node, image::TEMPLATE_FIELDS, tree)?))

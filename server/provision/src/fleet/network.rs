@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::yaml::Node;
 use ipnet::IpNet;
 
@@ -114,7 +114,7 @@ impl Network {
             let six = |text: &str| match addressing(text, self.cidr6, nic.gateway6) {
                 _ if text.eq_ignore_ascii_case("auto") => Ok(Addressing::Auto),
                 Ok(given) if !is_v6(&given) => {
-                    Err("with `ip6`, `ip` is for IPv4 and `ip6` for IPv6; swap them, or keep one".into())
+                    Err(Problem::new("with `ip6`, `ip` is for IPv4 and `ip6` for IPv6").next("swap them, or keep one"))
                 }
                 other => other,
             };
@@ -127,34 +127,46 @@ impl Network {
 }
 
 /// `dhcp`, an address, or an address with its prefix length.
-fn addressing(text: &str, cidr: Option<IpNet>, gateway: Option<IpAddr>) -> Result<Addressing, String> {
+fn addressing(text: &str, cidr: Option<IpNet>, gateway: Option<IpAddr>) -> Result<Addressing, Problem> {
     let address = match (text.parse::<IpNet>(), text.parse::<IpAddr>(), cidr) {
         _ if text.eq_ignore_ascii_case("dhcp") => return Ok(Addressing::Dhcp),
         (Ok(address), ..) => address,
         (_, Ok(ip), Some(cidr)) => IpNet::new(ip, cidr.prefix_len()).map_err(|_| outside(ip, cidr))?,
         (_, Ok(ip), None) => {
             let (key, length) = if ip.is_ipv4() { ("cidr", 24) } else { ("cidr6", 64) };
-            return Err(format!("{text} has no prefix length; give the network a `{key}`, or write {text}/{length}"));
+            return Err(Problem::new(format!("{text} has no prefix length"))
+                .next(format!("give the network a `{key}`, or write {text}/{length}")));
         }
-        _ => return Err(format!("`{text}` is not an IP address; write it like 192.0.2.10, or `dhcp`")),
+        _ => {
+            return Err(
+                Problem::new(format!("`{text}` is not an IP address")).next("write it like 192.0.2.10, or `dhcp`")
+            );
+        }
     };
     let ip = address.addr();
     match (cidr, gateway) {
         (Some(cidr), _) if !cidr.contains(&ip) => Err(outside(ip, cidr)),
-        (_, Some(gateway)) if gateway == ip => Err(format!("{ip} is the network's gateway; choose another address")),
-        (_, Some(gateway)) if gateway.is_ipv4() != ip.is_ipv4() => {
-            Err(format!("{ip} cannot use the gateway {gateway}; use one IP version for both"))
+        (_, Some(gateway)) if gateway == ip => {
+            Err(Problem::new(format!("{ip} is the network's gateway")).next("choose another address"))
         }
-        _ if !is_usable(address) => Err(format!("{ip} is the network's own or its broadcast address; choose another")),
+        (_, Some(gateway)) if gateway.is_ipv4() != ip.is_ipv4() => {
+            Err(Problem::new(format!("{ip} cannot use the gateway {gateway}")).next("use one IP version for both"))
+        }
+        _ if !is_usable(address) => {
+            Err(Problem::new(format!("{ip} is the network's own or its broadcast address")).next("choose another"))
+        }
         _ => Ok(Addressing::Static(address)),
     }
 }
 
-fn vlan(text: &str) -> Result<u16, &'static str> {
-    text.parse().ok().filter(|vlan| (1..=4094).contains(vlan)).ok_or("this is not a VLAN; use a number from 1 to 4094")
+fn vlan(text: &str) -> Result<u16, Problem> {
+    text.parse()
+        .ok()
+        .filter(|vlan| (1..=4094).contains(vlan))
+        .ok_or_else(|| Problem::new("this is not a VLAN").next("use a number from 1 to 4094"))
 }
 
-fn mac(text: &str) -> Result<String, &'static str> {
+fn mac(text: &str) -> Result<String, Problem> {
     let bytes: Vec<Option<u8>> = text
         .split([':', '-'])
         .map(|pair| u8::from_str_radix(pair, 16).ok().filter(|_| pair.len() == 2 && !pair.starts_with('+')))
@@ -163,18 +175,17 @@ fn mac(text: &str) -> Result<String, &'static str> {
         [Some(first), Some(_), Some(_), Some(_), Some(_), Some(_)] if first & 1 == 0 => {
             Ok(text.to_lowercase().replace('-', ":"))
         }
-        _ => Err("this is not a unicast MAC address; write it like 02:00:00:ab:cd:ef"),
+        _ => Err(Problem::new("this is not a unicast MAC address").next("write it like 02:00:00:ab:cd:ef")),
     }
 }
 
-fn sdn_name(text: &str) -> Result<String, String> {
+fn sdn_name(text: &str) -> Result<String, Problem> {
     let is_valid = (2..=8).contains(&text.len())
         && text.starts_with(|c: char| c.is_ascii_alphabetic())
         && text.chars().all(|c| c.is_ascii_alphanumeric());
     is_valid.then(|| text.into()).ok_or_else(|| {
-        format!(
-            "`{text}` is not a name that Proxmox's SDN allows; use 2 to 8 letters or digits, and start with a letter"
-        )
+        Problem::new(format!("`{text}` is not a name that Proxmox's SDN allows"))
+            .next("use 2 to 8 letters or digits, and start with a letter")
     })
 }
 
@@ -184,17 +195,19 @@ pub(crate) fn is_usable(address: IpNet) -> bool {
         || ![address.network(), address.broadcast()].contains(&address.addr())
 }
 
-fn outside(ip: IpAddr, cidr: IpNet) -> String {
-    format!("{ip} is outside {cidr}; choose an address in that network")
+fn outside(ip: IpAddr, cidr: IpNet) -> Problem {
+    Problem::new(format!("{ip} is outside {cidr}")).next("choose an address in that network")
 }
 
-fn pool_of(text: &str, cidr: Option<IpNet>) -> Result<Addressing, String> {
+fn pool_of(text: &str, cidr: Option<IpNet>) -> Result<Addressing, Problem> {
     let ends = text
         .split_once(['-', '–'])
         .and_then(|(first, last)| Some((first.trim().parse().ok()?, last.trim().parse().ok()?)));
     let (Some((first, last)), Some(cidr)) = (ends.filter(|(first, last): &(IpAddr, IpAddr)| first <= last), cidr)
     else {
-        return Err(format!("`{text}` is not a range of addresses; write it like 192.0.2.100-192.0.2.199"));
+        return Err(
+            Problem::new(format!("`{text}` is not a range of addresses")).next("write it like 192.0.2.100-192.0.2.199")
+        );
     };
     match [first, last].into_iter().find(|end| !cidr.contains(end)) {
         Some(end) => Err(outside(end, cidr)),

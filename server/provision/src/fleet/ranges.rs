@@ -1,11 +1,12 @@
 //! Names like `db-[01:03]`.
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::limits;
 
 /// The names that a declaration stands for. Leading zeros set the width.
-pub(super) fn expand(name: &str) -> Result<Vec<String>, String> {
+pub(super) fn expand(name: &str) -> Result<Vec<String>, Problem> {
     let Some((before, rest)) = name.split_once('[') else { return Ok(vec![name.into()]) };
-    let invalid = || format!("`{name}` is not a valid range of names; write it like db-[01:03]");
+    let invalid = || Problem::new(format!("`{name}` is not a valid range of names")).next("write it like db-[01:03]");
     let (range, after) = rest.split_once(']').ok_or_else(invalid)?;
     let (first, last) = range.split_once(':').ok_or_else(invalid)?;
     let width = if first.starts_with('0') { first.len().min(limits::ID_LENGTH) } else { 0 };
@@ -18,6 +19,6 @@ pub(super) fn expand(name: &str) -> Result<Vec<String>, String> {
     }
 }
 
-pub(super) fn too_many() -> String {
-    format!("this passes the limit of {} machines; declare fewer", limits::DECLARED_MACHINES)
+pub(super) fn too_many() -> Problem {
+    Problem::new(format!("this passes the limit of {} machines", limits::DECLARED_MACHINES)).next("declare fewer")
 }

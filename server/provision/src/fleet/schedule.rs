@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use croner::Cron;
 use croner::parser::{CronParser, Seconds, Year};
-use fleetd_shared::diagnostic::{Diagnostic, Location};
+use fleetd_shared::diagnostic::{Diagnostic, Location, Problem};
 use fleetd_shared::job::Batch;
 use fleetd_shared::limits;
 use fleetd_shared::names::{NAME_RULE, is_name};
@@ -82,7 +82,7 @@ impl Schedule {
             (Some(function), None, args) => {
                 let signature = function.read(FunctionSignature::find)?;
                 let call = Call::from_items(signature.name, &args.map(Node::to_json).unwrap_or_default());
-                signature.bind(&call).map_err(|message| args.unwrap_or(function).at.explain(&message))?;
+                signature.bind(&call).map_err(|problem| args.unwrap_or(function).at.explain(problem))?;
                 (call, function.at.clone())
             }
             (None, Some(script), None) => {
@@ -106,30 +106,38 @@ impl Schedule {
     }
 }
 
-fn cron_timing(text: &str, zone: TimeZone) -> Result<Timing, String> {
+fn cron_timing(text: &str, zone: TimeZone) -> Result<Timing, Problem> {
     let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).build();
-    let invalid =
-        || format!("`{text}` is not a cron pattern; write minute, hour, day, month and weekday, like \"30 3 * * 1-5\"");
+    let invalid = || {
+        Problem::new(format!("`{text}` is not a cron pattern"))
+            .next("write minute, hour, day, month and weekday, like \"30 3 * * 1-5\"")
+    };
     let timing = Timing::Cron(text.trim().into(), Box::new(parser.parse(text).map_err(|_| invalid())?), zone);
     timing
         .next_after(Timestamp::now())
         .map(|_| timing)
-        .ok_or_else(|| format!("`{text}` never comes; check its day and month"))
+        .ok_or_else(|| Problem::new(format!("`{text}` never comes")).next("check its day and month"))
 }
 
-fn time_zone(name: &str) -> Result<TimeZone, String> {
-    TimeZone::get(name)
-        .map_err(|_| format!("`{name}` is not a time zone that tzdata here has; write it like Europe/Berlin"))
+fn time_zone(name: &str) -> Result<TimeZone, Problem> {
+    TimeZone::get(name).map_err(|_| {
+        Problem::new(format!("`{name}` is not a time zone that tzdata here has")).next("write it like Europe/Berlin")
+    })
 }
 
-fn interval(text: &str) -> Result<Duration, String> {
+fn interval(text: &str) -> Result<Duration, Problem> {
     let whole = Some(parse_duration(text)?).filter(|time| time.as_secs() > 0 && time.subsec_nanos() == 0);
-    whole.ok_or_else(|| format!("`{text}` is not a whole number of seconds; write it like 30s or 6h"))
+    whole.ok_or_else(|| {
+        Problem::new(format!("`{text}` is not a whole number of seconds")).next("write it like 30s or 6h")
+    })
 }
 
-fn time_allowed(text: &str) -> Result<Duration, String> {
+fn time_allowed(text: &str) -> Result<Duration, Problem> {
     let allowed = Some(parse_duration(text)?).filter(|time| *time <= limits::RUN_TIME);
-    allowed.ok_or_else(|| format!("the time-out is over the limit of {}; shorten it", show_duration(limits::RUN_TIME)))
+    allowed.ok_or_else(|| {
+        Problem::new(format!("the time-out is over the limit of {}", show_duration(limits::RUN_TIME)))
+            .next("shorten it")
+    })
 }
 
 #[cfg(test)]
@@ -153,6 +161,6 @@ mod tests {
     fn an_interval_keeps_to_the_clock_and_a_day_that_never_comes_is_refused() {
         let hourly = Timing::Every(interval("1h").unwrap());
         assert_eq!(next_three(&hourly, "2027-01-01T00:59:59Z"), ["01 01:00", "01 02:00", "01 03:00"]);
-        assert!(cron_timing("0 0 30 2 *", TimeZone::UTC).unwrap_err().contains("never comes"));
+        assert!(cron_timing("0 0 30 2 *", TimeZone::UTC).unwrap_err().to_string().contains("never comes"));
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fleetd_shared::JsonMap;
 use fleetd_shared::address::HostPort;
-use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::names::{is_dns_name, is_name};
 use fleetd_shared::service::{FieldError, Service};
 use fleetd_shared::text::glob_matches;
@@ -96,15 +96,16 @@ impl AddressRule {
 }
 
 impl FromStr for AddressRule {
-    type Err = String;
+    type Err = Problem;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Problem> {
         let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic())
             && !text.contains(['/', ' ', ','])
             && text.parse::<IpAddr>().is_err();
         text.parse().map(Self::Subnet).or_else(|_| match is_name {
             true => Ok(Self::Interface(text.into())),
-            false => Err(format!("`{text}` is neither a subnet nor an interface; write it like 192.0.2.0/24 or eth1")),
+            false => Err(Problem::new(format!("`{text}` is neither a subnet nor an interface"))
+                .next("write it like 192.0.2.0/24 or eth1")),
         })
     }
 }
@@ -197,12 +198,12 @@ impl Settings {
     }
 }
 
-pub fn dns_name(text: &str) -> Result<String, String> {
+pub fn dns_name(text: &str) -> Result<String, Problem> {
     let name = text.trim_end_matches('.');
     if is_dns_name(name) {
         Ok(name.into())
     } else {
-        Err(format!("`{text}` is not a DNS name; use letters, digits, `-` and `.`"))
+        Err(Problem::new(format!("`{text}` is not a DNS name")).next("use letters, digits, `-` and `.`"))
     }
 }
 
@@ -224,5 +225,5 @@ pub(super) fn service_with<T>(node: &Node, read: impl Fn(&JsonMap) -> Result<T, 
     if let Some(check) = node.get("check").or(node.get("checks")) {
         return Err(check.error("only an agent runs checks").hint("declare this service with `catalog.registered`"));
     }
-    read(&fields).map_err(|error| node.get(&error.field).unwrap_or(node).at.explain(&error.to_string()))
+    read(&fields).map_err(|error| node.get(&error.field).unwrap_or(node).at.explain(error))
 }

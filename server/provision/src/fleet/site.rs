@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use fleetd_shared::address::HostPort;
-use fleetd_shared::diagnostic::{Diagnostic, Location};
+use fleetd_shared::diagnostic::{Diagnostic, Location, Problem};
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::is_name;
 use fleetd_shared::secret::Secret;
@@ -121,12 +121,11 @@ impl LibvirtSite {
             Ok(uri)
                 if uri.query_pairs().any(|(key, _)| ["command", "netcat", "argv"].contains(&&*key.to_lowercase())) =>
             {
-                Err("a URI may not name a program; remove that parameter")
+                Err(Problem::new("a URI may not name a program").next("remove that parameter"))
             }
             Ok(uri) if ["qemu", "qemu+unix", "qemu+ssh", "qemu+tls"].contains(&uri.scheme()) => Ok(text.to_owned()),
-            _ => Err(
-                "this is not a libvirt URI; write it like qemu:///system, qemu:///session or qemu+ssh://user@host/system",
-            ),
+            _ => Err(Problem::new("this is not a libvirt URI")
+                .next("write it like qemu:///system, qemu:///session or qemu+ssh://user@host/system")),
         };
         Ok(Self {
             uri: fields.required("uri")?.read(uri)?,
@@ -151,7 +150,9 @@ impl ProxmoxSite {
             (None, None) => Trust::SystemRoots,
         };
         let realm = |text: &str| {
-            text.contains('@').then(|| text.to_owned()).ok_or("this user has no realm; write it like fleetd@pve")
+            text.contains('@')
+                .then(|| text.to_owned())
+                .ok_or_else(|| Problem::new("this user has no realm").next("write it like fleetd@pve"))
         };
         let user = fields.optional("user", |user| user.read(realm))?;
         if let Some(token) = fields.get("token").filter(|_| user.is_some() || fields.get("password").is_some()) {
@@ -187,14 +188,14 @@ impl Credential {
         let untagged = Node { tag: node.tag.clone().filter(|_| !is_reference), ..node.clone() };
         let credential = Self { text: Secret::new(untagged.text()?), is_reference, at: node.at.clone() };
         if is_token && !is_reference {
-            ApiToken::parse(&credential.text).map_err(|message| credential.explain(&message))?;
+            ApiToken::parse(&credential.text).map_err(|problem| credential.explain(problem))?;
         }
         Ok(credential)
     }
 
     /// An error at this value, which does not show the value if it is the credential itself.
-    pub fn explain(&self, message: &str) -> Diagnostic {
-        let mut diagnostic = self.at.explain(message);
+    pub fn explain(&self, problem: impl Into<Problem>) -> Diagnostic {
+        let mut diagnostic = self.at.explain(problem);
         if !self.is_reference && !self.text.expose().is_empty() {
             let mask = "*".repeat(self.text.expose().chars().count());
             diagnostic
@@ -223,8 +224,11 @@ impl Snippets {
 }
 
 /// Takes the address as the browser shows it, or as API guides write it.
-fn api_url(text: &str) -> Result<Url, String> {
-    let invalid = || format!("`{text}` is not the address of a Proxmox node; write it like https://pve.example:8006");
+fn api_url(text: &str) -> Result<Url, Problem> {
+    let invalid = || {
+        Problem::new(format!("`{text}` is not the address of a Proxmox node"))
+            .next("write it like https://pve.example:8006")
+    };
     let mut url = match text.split_once("://") {
         Some(("https", _)) => Url::parse(text).map_err(|_| invalid())?,
         Some(_) => return Err(invalid()),
@@ -235,7 +239,7 @@ fn api_url(text: &str) -> Result<Url, String> {
         .map_err(|_| invalid())?,
     };
     if !url.username().is_empty() {
-        return Err("the URL holds a user name; put the credentials in `token`".into());
+        return Err(Problem::new("the URL holds a user name").next("put the credentials in `token`"));
     }
     let prefix = url.path().trim_end_matches('/').trim_end_matches("/api2/json").to_owned();
     url.set_path(&format!("{prefix}/api2/json/"));
@@ -245,26 +249,28 @@ fn api_url(text: &str) -> Result<Url, String> {
 }
 
 /// The rule for the names of storages, nodes and bridges, which go into URLs and property strings.
-pub(super) fn proxmox_name(text: &str) -> Result<String, String> {
+pub(super) fn proxmox_name(text: &str) -> Result<String, Problem> {
     if is_name(text) {
         Ok(text.into())
     } else {
-        Err(format!("`{text}` is not a name that Proxmox allows; {}", fleetd_shared::names::NAME_RULE))
+        Err(Problem::new(format!("`{text}` is not a name that Proxmox allows")).next(fleetd_shared::names::NAME_RULE))
     }
 }
 
-fn absolute_path(text: &str) -> Result<String, String> {
+fn absolute_path(text: &str) -> Result<String, Problem> {
     if text.starts_with('/') {
         Ok(text.into())
     } else {
-        Err(format!("`{text}` is not an absolute path; start it with `/`"))
+        Err(Problem::new(format!("`{text}` is not an absolute path")).next("start it with `/`"))
     }
 }
 
-fn ssh_destination(text: &str) -> Result<(String, Option<HostPort>), String> {
+fn ssh_destination(text: &str) -> Result<(String, Option<HostPort>), Problem> {
     let (user, host) = text.split_once('@').map_or((text, None), |(user, host)| (user, Some(host)));
     if !is_name(user) {
-        return Err(format!("`{user}` is not a user name; write USER, USER@HOST or USER@HOST:PORT"));
+        return Err(
+            Problem::new(format!("`{user}` is not a user name")).next("write USER, USER@HOST or USER@HOST:PORT")
+        );
     }
     Ok((user.into(), host.map(str::parse).transpose()?))
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::did_you_mean;
@@ -199,18 +199,17 @@ fn shutdown_timeout(node: &Node) -> Result<Duration, Diagnostic> {
     Ok(time)
 }
 
-fn ignorable(field: &str) -> Result<String, String> {
-    IGNORABLE
-        .contains(&field)
-        .then(|| field.into())
-        .ok_or_else(|| format!("`{field}` is not a field that can be ignored; {}", did_you_mean(field, IGNORABLE)))
+fn ignorable(field: &str) -> Result<String, Problem> {
+    IGNORABLE.contains(&field).then(|| field.into()).ok_or_else(|| {
+        Problem::new(format!("`{field}` is not a field that can be ignored")).next(did_you_mean(field, IGNORABLE))
+    })
 }
 
 /// The name is also the disk's serial number, which has 20 characters at most.
 fn disk((name, given): &(Node, Node)) -> Result<(String, Disk), Diagnostic> {
     let name = name.read(|text| {
         if text.len() > 20 {
-            Err("this name is too long for a disk; use 20 characters at most".into())
+            Err(Problem::new("this name is too long for a disk").next("use 20 characters at most"))
         } else {
             proxmox_name(text)
         }
@@ -264,26 +263,29 @@ fn user(node: &Node) -> Result<User, Diagnostic> {
     })
 }
 
-fn ssh_key(text: &str) -> Result<String, &'static str> {
+fn ssh_key(text: &str) -> Result<String, Problem> {
     let words: Vec<&str> = text.split_whitespace().collect();
     let is_type = |word: &str| ["ssh-", "ecdsa-", "sk-"].iter().any(|prefix| word.starts_with(prefix));
     if !text.contains('\n') && words.windows(2).any(|pair| is_type(pair[0]) && pair[1].starts_with("AAAA")) {
         return Ok(text.into());
     }
-    Err("this is not one SSH public key; paste the line from a file like ~/.ssh/id_ed25519.pub")
+    Err(Problem::new("this is not one SSH public key").next("paste the line from a file like ~/.ssh/id_ed25519.pub"))
 }
 
-fn number(text: &str, least: u32, most: u32) -> Result<u32, String> {
+fn number(text: &str, least: u32, most: u32) -> Result<u32, Problem> {
     let number = text.parse().ok().filter(|number| (least..=most).contains(number));
-    number.ok_or_else(|| format!("`{text}` is not a valid number here; use a whole number from {least} to {most}"))
+    number.ok_or_else(|| {
+        Problem::new(format!("`{text}` is not a valid number here"))
+            .next(format!("use a whole number from {least} to {most}"))
+    })
 }
 
 /// Rounded up to whole MiB.
-fn size(text: &str, bare_unit: u64, least: u64) -> Result<Size, String> {
+fn size(text: &str, bare_unit: u64, least: u64) -> Result<Size, Problem> {
     const MOST: u64 = 1 << 50;
     match Size::parse(text, bare_unit)? {
-        size if size.0 < least => Err(format!("{size} is too small; add a unit, like 2GiB")),
-        size if size.0 > MOST => Err(format!("{size} is too large; add a unit, like 20GiB")),
+        size if size.0 < least => Err(Problem::new(format!("{size} is too small")).next("add a unit, like 2GiB")),
+        size if size.0 > MOST => Err(Problem::new(format!("{size} is too large")).next("add a unit, like 20GiB")),
         size => Ok(Size(size.0.next_multiple_of(MIB))),
     }
 }

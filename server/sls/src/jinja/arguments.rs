@@ -1,5 +1,6 @@
 //! Binds a call's arguments to named parameters, as Python does.
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::text::did_you_mean;
 use minijinja::Value;
 
@@ -35,8 +36,9 @@ pub(super) fn bind<const N: usize>(arguments: &[Value], names: [&'static str; N]
     for (key, value) in keywords {
         let key = key.to_string();
         let argument = bound.iter_mut().find(|argument| argument.name == key);
-        let argument =
-            argument.ok_or_else(|| fail(format!("there is no argument `{key}`; {}", did_you_mean(&key, names))))?;
+        let argument = argument.ok_or_else(|| {
+            fail(Problem::new(format!("there is no argument `{key}`")).next(did_you_mean(&key, names)))
+        })?;
         if argument.value.replace(value).is_some() {
             return Err(fail(format!("`{key}` is given twice")));
         }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use fleetd_shared::diagnostic::{Diagnostic, Source, Topic};
+use fleetd_shared::diagnostic::{Diagnostic, Problem, Source, Topic};
 use fleetd_shared::state::Call;
 use fleetd_shared::text::{abridge, closest};
 use fleetd_shared::{limits, sync};
@@ -12,9 +12,20 @@ use minijinja::{Error, ErrorKind, Value};
 use super::scope::Scope;
 use crate::Stop;
 
-/// A template's own mistake. The message is `cause` or `cause; next step`.
-pub(super) fn fail(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message.into())
+/// A template's own mistake.
+pub(super) fn fail(problem: impl Into<Problem>) -> Error {
+    let problem = problem.into();
+    Error::new(ErrorKind::InvalidOperation, problem.cause.clone()).with_source(problem)
+}
+
+/// The cause and the next step that [`fail`] was given. minijinja's own errors have only a cause.
+pub(super) fn problem_of(error: &Error) -> Problem {
+    let cause = match error.detail() {
+        Some(detail) if !detail.is_empty() => detail.to_owned(),
+        _ => error.kind().to_string(),
+    };
+    let given = std::error::Error::source(error).and_then(|source| source.downcast_ref::<Problem>());
+    Problem { cause, next_step: given.and_then(|problem| problem.next_step.clone()) }
 }
 
 pub(super) fn defined(value: &Value) -> Result<&Value, Error> {
@@ -122,11 +133,10 @@ fn describe(error: &Error, scope: &Scope, line: &str) -> (String, String) {
                 hint.unwrap_or_else(|| "define or import it first".into()),
             )
         }
-        kind => match detail.split_once("; ") {
-            Some((cause, next_step)) => (cause.into(), next_step.into()),
-            None if detail.is_empty() => (kind.to_string(), "check the values that this line uses".into()),
-            None => (detail.into(), "check the values that this line uses".into()),
-        },
+        _ => {
+            let Problem { cause, next_step } = problem_of(error);
+            (cause, next_step.unwrap_or_else(|| "check the values that this line uses".into()))
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::sync;
 use minijinja::value::{Object, ObjectRepr, Rest, ValueOrKwargs};
 use minijinja::{Environment, State, Value};
@@ -78,7 +79,10 @@ fn secret(state: &State, name: &str) -> Outcome {
     let scope = Scope::of(state)?;
     let session = &scope.session;
     let Powers::Secrets(secrets) = &*sync::lock(&session.powers) else {
-        return Err(fail("secret() exists in pillar only; put the secret in a pillar file, and read the pillar here"));
+        return Err(fail(
+            Problem::new("secret() exists in pillar only")
+                .next("put the secret in a pillar file, and read the pillar here"),
+        ));
     };
     let source = session.templates.source(state.name()).map_err(raise)?;
     let line = source.text.lines().position(|line| line.contains("secret(") && line.contains(name)).unwrap_or(0) + 1;

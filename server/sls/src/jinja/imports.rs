@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use fleetd_shared::diagnostic::Source;
+use fleetd_shared::diagnostic::{Problem, Source};
 use fleetd_shared::text::closest;
 use fleetd_shared::{limits, sync};
 use minijinja::{Environment, State, Value};
@@ -88,7 +88,10 @@ fn enter(state: &State, file: Value, from: &str, line: usize, how: &str) -> Outc
     }
     if imports.open.len() >= limits::DEPTH {
         let limit = limits::DEPTH;
-        return Err(fail(format!("imports nest past the limit of {limit}; look for files that import each other")));
+        return Err(fail(
+            Problem::new(format!("imports nest past the limit of {limit}"))
+                .next("look for files that import each other"),
+        ));
     }
     let is_known = is_module && !with_context && imports.modules.contains_key(&path);
     imports.open.push(Import { path: path.clone(), from: from.into(), line, with_context });

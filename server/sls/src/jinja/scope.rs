@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Instant;
 
-use fleetd_shared::diagnostic::Location;
+use fleetd_shared::diagnostic::{Location, Problem};
 use fleetd_shared::units::show_duration;
 use fleetd_shared::{limits, sync};
 use minijinja::value::Object;
@@ -78,10 +78,10 @@ impl Session {
         if sync::lock(&self.started).elapsed() <= limits::RENDER_TIME {
             return Ok(());
         }
-        Err(fail(format!(
-            "rendering is past the limit of {}; look for a runaway loop",
-            show_duration(limits::RENDER_TIME)
-        )))
+        Err(fail(
+            Problem::new(format!("rendering is past the limit of {}", show_duration(limits::RENDER_TIME)))
+                .next("look for a runaway loop"),
+        ))
     }
 }
 

@@ -165,3 +165,20 @@ proptest! {
         let _ = render(&format!("{{{{ salt['{function}']({}) }}}}", values.join(", ")));
     }
 }
+
+#[test]
+fn a_semicolon_in_the_users_text_does_not_end_the_cause() {
+    for (template, cause, hint) in [
+        ("{{ raise('no port; no host') }}", "no port; no host", "check the values that this line uses"),
+        ("{{ 'x' | regex_search('(a; b') }}", "`(a; b` is not a regular expression", "check its brackets"),
+        (
+            "{{ salt['file.file_exists']('x', **{'a; b': 1}) }}",
+            "file.file_exists has no argument `a; b`",
+            "the choices are",
+        ),
+    ] {
+        let error = render(template).unwrap_err();
+        assert!(error.contains(&format!("message: \"{cause}\"")), "{error}");
+        assert!(error.contains(&format!("hint: Some(\"{hint}")), "{error}");
+    }
+}

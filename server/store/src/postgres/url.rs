@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use fleetd_shared::diagnostic::Problem;
 use sqlx::postgres::PgConnectOptions;
 
 /// It shows without its password.
@@ -10,16 +11,18 @@ use sqlx::postgres::PgConnectOptions;
 pub struct DatabaseUrl(pub(super) Box<PgConnectOptions>);
 
 impl FromStr for DatabaseUrl {
-    type Err = String;
+    type Err = Problem;
 
     /// The error does not quote the text, which may hold a password.
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Problem> {
         const FORM: &str = "write it like postgres://fleetd@db.example/fleetd?sslmode=verify-full";
         let text = text.trim();
         if !text.starts_with("postgres://") && !text.starts_with("postgresql://") {
-            return Err(format!("the store is not a PostgreSQL URL; {FORM}"));
+            return Err(Problem::new("the store is not a PostgreSQL URL").next(FORM));
         }
-        text.parse().map(|options| Self(Box::new(options))).map_err(|_| format!("the store's URL is not valid; {FORM}"))
+        text.parse()
+            .map(|options| Self(Box::new(options)))
+            .map_err(|_| Problem::new("the store's URL is not valid").next(FORM))
     }
 }
 

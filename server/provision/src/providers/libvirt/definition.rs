@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fleetd_shared::diagnostic::Problem;
 use roxmltree::{Document, Node};
 
 use super::domain::{Domain, EXTRA_ALIAS, NAMESPACE, Note, USER_NETWORK, is_extra};
@@ -24,17 +25,17 @@ pub fn cpu_name(written: &str) -> &str {
     }
 }
 
-pub fn check_option(key: &str, value: &str) -> Result<(), String> {
+pub fn check_option(key: &str, value: &str) -> Result<(), Problem> {
     if key != "devices" {
-        return Err(format!("libvirt has no option `{key}`; there is only `devices`, with XML"));
+        return Err(Problem::new(format!("libvirt has no option `{key}`")).next("there is only `devices`, with XML"));
     }
     extra_devices(value).map(drop)
 }
 
 /// Each gets an alias, by which it is found again when the option changes.
-fn extra_devices(text: &str) -> Result<String, String> {
+fn extra_devices(text: &str) -> Result<String, Problem> {
     let wrapped = format!("<devices>{text}</devices>");
-    let mistake = |cause: String| format!("{cause}; write elements as they stand in a domain's <devices>");
+    let mistake = |cause: String| Problem::new(cause).next("write elements as they stand in a domain's <devices>");
     let document = Document::parse(&wrapped).map_err(|error| mistake(format!("this is not XML: {error}")))?;
     let root = document.root_element();
     if root.children().any(|child| child.is_text() && !child.source().trim().is_empty()) {
@@ -228,7 +229,7 @@ impl Revision<'_> {
         let stale =
             devices.children().filter(|device| is_extra(*device) || (had_display && device.has_tag_name("graphics")));
         stale.for_each(|device| edits.replace(device.range(), ""));
-        edits.append(devices, extra_devices(text).map_err(Failed)?);
+        edits.append(devices, extra_devices(text).map_err(|problem| Failed(problem.into()))?);
         note.devices = Some(text.clone());
         Ok(())
     }
@@ -307,7 +308,7 @@ mod tests {
     #[test]
     fn the_devices_option_cannot_leave_its_element() {
         for text in ["</devices><name>x</name><devices>", "<watchdog", "watchdog"] {
-            assert!(check_option("devices", text).unwrap_err().contains("write elements"), "{text}");
+            assert!(check_option("devices", text).unwrap_err().to_string().contains("write elements"), "{text}");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::units::{MIB, Size};
 use reqwest::Method;
 
@@ -24,10 +25,10 @@ const OWN_KEYS: &[(&str, &str)] = &[
     ("description smbios digest delete revert force template lock skiplock vmid node", "another key"),
 ];
 
-pub fn check_option(key: &str) -> Result<(), String> {
+pub fn check_option(key: &str) -> Result<(), Problem> {
     let stem = key.trim_end_matches(|c: char| c.is_ascii_digit());
     match OWN_KEYS.iter().find(|(keys, _)| keys.split(' ').any(|own| own == stem)) {
-        Some((_, instead)) => Err(format!("fleetd sets `{key}` itself; use {instead}")),
+        Some((_, instead)) => Err(Problem::new(format!("fleetd sets `{key}` itself")).next(format!("use {instead}"))),
         None => Ok(()),
     }
 }

@@ -1,5 +1,6 @@
 //! An API token, `user@realm!name=secret`, and what is wrong with one.
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::secret::Secret;
 
 #[derive(Debug, Clone)]
@@ -12,15 +13,20 @@ pub struct ApiToken {
 
 impl ApiToken {
     /// An error names the faulty part, and never shows the secret one.
-    pub fn parse(text: &Secret) -> Result<Self, String> {
-        let wrong = |cause: &str| Err(format!("the Proxmox token {cause}; write it as user@realm!name=secret"));
+    pub fn parse(text: &Secret) -> Result<Self, Problem> {
+        let wrong = |cause: &str| {
+            Err(Problem::new(format!("the Proxmox token {cause}")).next("write it as user@realm!name=secret"))
+        };
         let text = text.expose().trim().trim_matches(['"', '\'']);
         let text = text.strip_prefix("PVEAPIToken=").unwrap_or(text);
         let Some((id, secret)) = text.rsplit_once('=') else {
             return wrong(match text {
                 _ if is_uuid(text) => "is only the secret, with no token id before it",
                 _ if text.contains('!') => "has no `=secret` after its name",
-                _ => "is not an API token; for a password, use `user` and `password`",
+                _ => {
+                    let next_step = "for a password, use `user` and `password`; write it as user@realm!name=secret";
+                    return Err(Problem::new("the Proxmox token is not an API token").next(next_step));
+                }
             });
         };
         let Some((user, name)) = id.split_once('!') else { return wrong("has no token name, which follows a `!`") };
@@ -80,7 +86,7 @@ mod tests {
     const UUID: &str = "01234567-89ab-cdef-0123-456789abcdef";
 
     fn parse(text: &str) -> Result<ApiToken, String> {
-        ApiToken::parse(&Secret::new(text.replace("UUID", UUID)))
+        ApiToken::parse(&Secret::new(text.replace("UUID", UUID))).map_err(String::from)
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+use fleetd_shared::diagnostic::Problem;
 use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Value, tests as builtin};
 
@@ -87,5 +88,7 @@ fn is_callable(value: &Value) -> bool {
 
 fn remainder(value: &Value, divisor: f64) -> Outcome<f64> {
     let dividend = number(defined(value)?);
-    dividend.map(|dividend| dividend.rem_euclid(divisor)).ok_or_else(|| fail("this test needs a number; add `| int`"))
+    dividend
+        .map(|dividend| dividend.rem_euclid(divisor))
+        .ok_or_else(|| fail(Problem::new("this test needs a number").next("add `| int`")))
 }

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use fleetd_shared::diagnostic::Source;
+use fleetd_shared::diagnostic::{Problem, Source};
 use fleetd_shared::yaml;
-
 use minijinja::Value;
 
 use super::Filters;
@@ -14,7 +13,7 @@ use crate::Data;
 use crate::data::float_text;
 use crate::jinja::Outcome;
 use crate::jinja::arguments::{Argument, bind};
-use crate::jinja::errors::{fail, raise};
+use crate::jinja::errors::{fail, problem_of, raise};
 use crate::jinja::python::convert::{Sort, to_sorted_data, to_value};
 use crate::jinja::python::objects::pairs;
 use crate::jinja::python::{print, strings};
@@ -88,7 +87,9 @@ fn yaml_scalar(arguments: &[Value]) -> Outcome {
     let [value] = bind(arguments, ["data"])?;
     match data(&value, false)? {
         Data::Text(text) => Ok(dump::double_quoted(&text, false).into()),
-        Data::List(_) | Data::Map(_) => Err(fail("yaml_encode takes no list or dict; use `| yaml`")),
+        Data::List(_) | Data::Map(_) => {
+            Err(fail(Problem::new("yaml_encode takes no list or dict").next("use `| yaml`")))
+        }
         scalar => Ok(dump::yaml(&scalar, Layout::new(Flow::Always)).into()),
     }
 }
@@ -129,14 +130,13 @@ pub(crate) fn to_named_format(arguments: &[Value]) -> Outcome {
             let layout = Layout { flow: flow(&style, Flow::Innermost), unicode: unicode.flag(false), width };
             Ok(dump::yaml(&data(&value, sorted.flag(true))?, layout).into())
         }
-        _ => Err(fail("this serializer is not supported; use json, or yaml with an indent of 2")),
+        _ => Err(fail(Problem::new("this serializer is not supported").next("use json, or yaml with an indent of 2"))),
     }
 }
 
 /// What `file.serialize` writes.
-pub(crate) fn serialized(data: &Data, is_json: bool) -> Result<String, String> {
-    let sorted =
-        to_sorted_data(&to_value(data), Sort::All).map_err(|error| error.detail().unwrap_or_default().to_owned())?;
+pub(crate) fn serialized(data: &Data, is_json: bool) -> Result<String, Problem> {
+    let sorted = to_sorted_data(&to_value(data), Sort::All).map_err(|error| problem_of(&error))?;
     let layout = Layout { unicode: false, ..Layout::new(Flow::Never) };
     Ok(if is_json { json(&sorted, Some(2)) } else { dump::yaml(&sorted, layout) } + "\n")
 }
@@ -145,7 +145,7 @@ pub(crate) fn from_named_format(arguments: &[Value]) -> Outcome {
     let [format, text] = bind(arguments, ["serializer", "stream_or_string"])?;
     match format.text()? {
         format @ ("json" | "yaml") => load_filter(&[text.required()?.clone()], format),
-        _ => Err(fail("this serializer is not supported; use json or yaml")),
+        _ => Err(fail(Problem::new("this serializer is not supported").next("use json or yaml"))),
     }
 }
 

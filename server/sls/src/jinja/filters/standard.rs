@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+use fleetd_shared::diagnostic::Problem;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
@@ -125,7 +126,8 @@ fn extreme(arguments: &[Value], wanted: Ordering) -> Outcome {
 }
 
 fn as_number(value: &Value) -> Outcome<f64> {
-    number(defined(value)?).ok_or_else(|| fail(format!("expected a number, not {}; add `| int`", kind_of(value))))
+    number(defined(value)?)
+        .ok_or_else(|| fail(Problem::new(format!("expected a number, not {}", kind_of(value))).next("add `| int`")))
 }
 
 fn sum(arguments: &[Value]) -> Outcome {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use fleetd_shared::diagnostic::Problem;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
@@ -113,7 +114,9 @@ pub(crate) fn if_else(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
     let (values, [kind, id, merge, lists_join]) =
         bind_after_values(arguments, ["tgt_type", "minion_id", "merge", "merge_lists"])?;
     let (choices, [otherwise]) = values.as_chunks() else {
-        return Err(fail("ifelse needs an odd number of values; end with the one for when nothing matches"));
+        return Err(fail(
+            Problem::new("ifelse needs an odd number of values").next("end with the one for when nothing matches"),
+        ));
     };
     let machine = Machine::new(session, &id)?;
     for [condition, chosen] in choices {

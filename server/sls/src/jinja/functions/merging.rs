@@ -1,5 +1,6 @@
 //! Salt's ways of merging dicts.
 
+use fleetd_shared::diagnostic::Problem;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
@@ -46,7 +47,9 @@ pub(super) fn merge_into(base: Value, update: &Value, lists_join: bool) -> Outco
 
 fn merge_by(strategy: &Argument, first: &Value, second: &Value, lists_join: &Argument) -> Outcome {
     match strategy.text_or("smart")? {
-        "aggregate" => Err(fail("the strategy `aggregate` is not supported; use recurse, overwrite or list")),
+        "aggregate" => {
+            Err(fail(Problem::new("the strategy `aggregate` is not supported").next("use recurse, overwrite or list")))
+        }
         "list" => {
             let second = as_dict(second)?;
             let pair = |(key, value): (Value, Value)| match second.get(&key) {

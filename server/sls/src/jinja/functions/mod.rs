@@ -9,7 +9,7 @@ mod utilities;
 
 use std::sync::Arc;
 
-use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::signatures::{FunctionSignature, HOST_FUNCTIONS, MINE_GET};
 use fleetd_shared::state::{Call, Returned};
 use fleetd_shared::text::closest;
@@ -139,31 +139,34 @@ pub(super) fn call(session: &Arc<Session>, name: &str, arguments: &[Value]) -> O
         kwargs: keywords.iter().map(|(key, value)| Ok((key.to_string(), json(value)?))).collect::<Outcome<_>>()?,
     };
     let bound =
-        signature.bind(&call).map_err(|message| raise(explained(&message).lacking(format!("that call of {name}"))))?;
+        signature.bind(&call).map_err(|problem| raise(explained(problem).lacking(format!("that call of {name}"))))?;
     // Unlike on the command line, Salt gives a template's command no shell unless it asks for one.
     if signature.parameters.contains(&"python_shell") && name != "cmd.shell" && !bound.contains_key("python_shell") {
         call.kwargs.insert("python_shell".into(), false.into());
     }
     let Powers::Host(answers) = &mut *sync::lock(&session.powers) else {
-        let refusal = format!(
-            "pillar cannot call {name}, because the server runs nothing for a template; call it from a state file"
-        );
-        return Err(raise(explained(&refusal).lacking(format!("{name} in pillar"))));
+        let refusal =
+            Problem::new(format!("pillar cannot call {name}, because the server runs nothing for a template"))
+                .next("call it from a state file");
+        return Err(raise(explained(refusal).lacking(format!("{name} in pillar"))));
     };
     match answers.take(&call) {
         Some(Returned::Value(value) | Returned::Unsuccessful(value)) => Ok(to_value(&(&value).into())),
         Some(Returned::Error(error)) => Err(fail(format!("{name} failed: {error}"))),
-        None if answers.0.len() >= limits::HOST_CALLS => Err(fail(format!(
-            "the templates ask the machine more than the limit of {} questions; combine some",
-            limits::HOST_CALLS
-        ))),
+        None if answers.0.len() >= limits::HOST_CALLS => Err(fail(
+            Problem::new(format!(
+                "the templates ask the machine more than the limit of {} questions",
+                limits::HOST_CALLS
+            ))
+            .next("combine some"),
+        )),
         None => Err(ask(call)),
     }
 }
 
-fn explained(message: &str) -> Diagnostic {
-    let (cause, next_step) = message.split_once("; ").unwrap_or((message, "docs/functions.md lists its arguments"));
-    Diagnostic::error(cause).hint(next_step)
+fn explained(problem: Problem) -> Diagnostic {
+    let next_step = problem.next_step.as_deref().unwrap_or("docs/functions.md lists its arguments");
+    Diagnostic::error(problem.cause).hint(next_step)
 }
 
 /// The error for a function that fleetd does not have, still without its place.

@@ -193,7 +193,7 @@ pub(crate) fn base64_text(session: &Arc<Session>, arguments: &[Value]) -> Outcom
 
 pub(crate) fn hash(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
     let [_, algorithm] = bind(arguments, ["size", "hash_type"])?;
-    let algorithm: Algorithm = algorithm.text_or("md5")?.parse().map_err(|error: String| fail(error))?;
+    let algorithm: Algorithm = algorithm.text_or("md5")?.parse().map_err(fail)?;
     Ok(hex(&algorithm.of(&bytes(session, 32))).into())
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::diagnostic::{Diagnostic, Problem, Source};
 use minijinja::Value;
 
 use super::Functions;
@@ -74,7 +74,10 @@ fn find_upwards(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
 
 fn path_of(url: &str) -> Outcome<String> {
     tree_path(url, Diagnostic::error).map_err(raise)?.ok_or_else(|| {
-        fail(format!("`{url}` is not in the tree; start it with salt://, or read the machine's files with file.read"))
+        fail(
+            Problem::new(format!("`{url}` is not in the tree"))
+                .next("start it with salt://, or read the machine's files with file.read"),
+        )
     })
 }
 

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::hashing::Algorithm;
 use fleetd_shared::version::{Scheme, without_epoch};
 use jiff::Timestamp;
@@ -76,10 +77,7 @@ fn split_path(path: &str) -> (&str, &str) {
 
 fn digest(arguments: &[Value], names: [&'static str; 2], default: &str) -> Outcome {
     let [text, algorithm] = bind(arguments, names)?;
-    encoding::digest(
-        &[text.required()?.clone()],
-        algorithm.text_or(default)?.parse().map_err(|error: String| fail(error))?,
-    )
+    encoding::digest(&[text.required()?.clone()], algorithm.text_or(default)?.parse().map_err(fail)?)
 }
 
 fn base64_lines(arguments: &[Value]) -> Outcome {
@@ -142,7 +140,10 @@ pub(crate) fn date(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
         let from_calendar = || text.replace('/', "-").parse::<jiff::civil::DateTime>().ok()?.in_tz("UTC").ok();
         let time = from_seconds.or_else(|| text.parse().ok()).or_else(|| Some(from_calendar()?.timestamp()));
         time.or((text == "now").then_some(session.now)).ok_or_else(|| {
-            fail(format!("`{text}` is not a date; give seconds since 1970, or write it like 2030-01-31 23:59"))
+            fail(
+                Problem::new(format!("`{text}` is not a date"))
+                    .next("give seconds since 1970, or write it like 2030-01-31 23:59"),
+            )
         })
     };
     let time = if date.some().is_some() { parse(date.printed()?)? } else { session.now };
@@ -157,7 +158,7 @@ fn banner(arguments: &[Value]) -> Outcome {
     let (width, mark) = (width.int_or(72)?.clamp(0, 1000) as usize, mark.text_or("#")?);
     let (left, right) = (mark.trim_end(), mark.trim());
     let inside = width.checked_sub(left.chars().count() + right.chars().count()).filter(|inside| *inside > 2);
-    let inside = inside.ok_or_else(|| fail("the banner is too narrow; raise `width`"))?;
+    let inside = inside.ok_or_else(|| fail(Problem::new("the banner is too narrow").next("raise `width`")))?;
     let rule = format!("{mark}{}{right}", strings::pad("", "ljust", inside, border.text_or("#")?));
     let gap = format!("{mark}{}{mark}", " ".repeat(width.saturating_sub(mark.chars().count() * 2)));
     let paragraph = |text: &str, alignment: &'static str| {

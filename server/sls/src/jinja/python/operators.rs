@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::sync::Arc;
 
+use fleetd_shared::diagnostic::Problem;
 use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind};
 use minijinja::{State, Value};
 
@@ -61,7 +62,10 @@ pub(crate) fn order(left: &Value, right: &Value) -> Outcome<Ordering> {
         }
         _ => number(left).zip(number(right)).map(|(left, right)| left.total_cmp(&right)).ok_or_else(|| {
             let (left, right) = (kind_of(left), kind_of(right));
-            fail(format!("{left} and {right} cannot be put in order; convert one with `| int` or `| string`"))
+            fail(
+                Problem::new(format!("{left} and {right} cannot be put in order"))
+                    .next("convert one with `| int` or `| string`"),
+            )
         }),
     }
 }
@@ -91,9 +95,10 @@ pub(crate) fn sorted(mut keyed: Vec<(Value, Value)>, reverse: bool) -> Outcome<V
 /// What a loop runs over.
 pub(super) fn each(value: Value) -> Outcome {
     match defined(&value)?.kind() {
-        ValueKind::None | ValueKind::Bool | ValueKind::Number => {
-            Err(fail(format!("a loop cannot run over {}; give a default, as in `(x or [])`", kind_of(&value))))
-        }
+        ValueKind::None | ValueKind::Bool | ValueKind::Number => Err(fail(
+            Problem::new(format!("a loop cannot run over {}", kind_of(&value)))
+                .next("give a default, as in `(x or [])`"),
+        )),
         // minijinja does not know the length of a loop over a string.
         ValueKind::String => items(&value).map(Value::from),
         _ => Ok(value),

@@ -1,5 +1,6 @@
 //! Python's methods of strings.
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::limits;
 use minijinja::Value;
 
@@ -77,8 +78,12 @@ pub(crate) fn call(text: &str, method: &str, arguments: &[Value]) -> Outcome {
             let [parts] = bind(arguments, ["iterable"])?;
             let parts = items(parts.required()?)?;
             let parts = parts.iter().map(|part| {
-                part.as_str()
-                    .ok_or_else(|| fail(format!("join needs strings, not {}; use the `join` filter", kind_of(part))))
+                part.as_str().ok_or_else(|| {
+                    fail(
+                        Problem::new(format!("join needs strings, not {}", kind_of(part)))
+                            .next("use the `join` filter"),
+                    )
+                })
             });
             let parts: Vec<&str> = parts.collect::<Outcome<_>>()?;
             within_limit(parts.iter().map(|part| part.len() + text.len()).sum())?;
