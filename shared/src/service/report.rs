@@ -38,7 +38,8 @@ pub struct ServiceReport {
 impl ServiceReport {
     /// An agent keeps these rules itself, but it may be hostile.
     pub fn within_rules(self) -> Self {
-        let Self { sequence, services: claimed, checks: mut results, mut addresses, meta, problems: said, verdict_ms } = self;
+        let Self { sequence, services: claimed, checks: mut results, mut addresses, meta, problems: said, verdict_ms } =
+            self;
         let (mut services, mut problems) = (Vec::<Service>::new(), Vec::new());
         if claimed.len() > limits::SERVICES {
             problems.push(format!("the services past the limit of {} are refused", limits::SERVICES));

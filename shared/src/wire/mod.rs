@@ -119,9 +119,7 @@ pub enum Request {
     Upgrade(Json<Upgrade>),
     /// Marks every health check as stale, and runs it now and then at least every 10 s for this long. Answered at once
     /// by [`Reply::Finished`], with the report in which they are stale.
-    Recheck {
-        for_ms: u64,
-    },
+    Recheck { for_ms: u64 },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
