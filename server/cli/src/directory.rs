@@ -117,8 +117,7 @@ impl FleetDirectory {
             std::fs::read_dir(&self.root)?.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect();
         certificates
             .retain(|name| (name.ends_with(".pem") || name.ends_with(".crt")) && self.root.join(name).is_file());
-        let sites = documents.iter().filter_map(|document| document.node.get("sites")?.entries().ok()).flatten();
-        for named in sites.filter_map(|(_, site)| site.get("proxmox")?.get("ca_file")?.text().ok()) {
+        for named in fleetd_provision::fleet::certificate_files(documents) {
             if let Some(name) = certificates.iter().find(|name| *name == named.trim_start_matches("./")) {
                 self.add(name, self.root.join(name));
             }

@@ -170,7 +170,7 @@ async fn check(server: &Arc<Server>, rollout: &Rollout, caller: &Caller) -> Resu
 }
 
 fn select(server: &Server, revision: &Arc<Revision>, rollout: &Rollout) -> Result<Vec<NodeId>> {
-    if rollout.wishes.rebuild && rollout.target.as_ref().is_none_or(|target| !target.starts_with("L@")) {
+    if rollout.options.rebuild && rollout.target.as_ref().is_none_or(|target| !target.starts_with("L@")) {
         return Err(Error::Invalid("a rebuild takes a list of names, like L@a,b".into()));
     }
     let mut machines: Vec<NodeId> = server.known_ids(Some(revision)).into_iter().collect();

@@ -29,7 +29,7 @@ pub(crate) async fn all(server: &Arc<Server>) -> Inventory {
         .flat_map(|vms| &**vms)
     {
         // Proxmox lets two VMs have one name.
-        let place = [vm.site.clone(), vm.vmid.map(|vmid| vmid.to_string())].into_iter().flatten();
+        let place = [vm.site.clone(), vm.guest_id.map(|guest_id| guest_id.to_string())].into_iter().flatten();
         let name = match hosts.contains_key(&vm.name) && !vm.managed {
             true => place.fold(vm.name.clone(), |name, part| format!("{name}-{part}")),
             false => vm.name.clone(),
@@ -88,7 +88,7 @@ pub(crate) fn machine(server: &Server, id: &NodeId) -> InventoryHost {
         user: declared.and_then(|machine| machine.login.clone()),
         site: server.site_of(id, Some(&revision)),
         hypervisor: vm.and_then(|vm| vm.node.clone()),
-        vmid: vm.and_then(|vm| vm.vmid),
+        guest_id: vm.and_then(|vm| vm.guest_id),
         instance: vm.filter(|vm| !vm.spec.imported).map(|vm| vm.instance.clone()),
         tags: declared.map(|machine| machine.tags.clone()).unwrap_or_default(),
         ..InventoryHost::default()

@@ -13,6 +13,8 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::providers::GuestId;
+
 const DEFAULT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A declaration with its profile, flavor and networks filled in. What is `None` stays as the template has it.
@@ -23,7 +25,8 @@ pub struct VmSpec {
     /// The name that the hypervisor shows.
     pub name: String,
     pub node: Option<String>,
-    pub vmid: Option<u32>,
+    #[serde(rename = "vmid")]
+    pub guest_id: Option<GuestId>,
     /// A name or an id.
     pub template: Option<String>,
     /// What to build the template from, if it is missing.
@@ -225,6 +228,15 @@ impl VmSpec {
     }
 }
 
+/// One name for each CPU type that has two, so that either may be written on any site.
+pub(crate) fn cpu_name(written: &str) -> &str {
+    match written {
+        "host-passthrough" => "host",
+        "maximum" => "max",
+        other => other,
+    }
+}
+
 /// What was applied once and is no longer declared, and so is to be taken from the VM.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dropped {
@@ -289,7 +301,8 @@ pub struct Vm {
     /// Cloud-init's instance-id, fixed for life so that there is only ever one first boot.
     pub instance: String,
     pub node: Option<String>,
-    pub vmid: Option<u32>,
+    #[serde(rename = "vmid")]
+    pub guest_id: Option<GuestId>,
     /// The hypervisor's own identity for it. A copy of the VM inherits our mark, but not this.
     pub uuid: Option<String>,
     /// Whether it has an ISO that only first boot needs.
@@ -301,7 +314,16 @@ pub struct Vm {
 impl Vm {
     pub fn new(id: NodeId, spec: VmSpec) -> Self {
         let instance = format!("fleetd-{}", hex(&random::<8>()));
-        Self { id, instance, node: spec.node.clone(), vmid: None, uuid: None, has_media: false, warning: None, spec }
+        Self {
+            id,
+            instance,
+            node: spec.node.clone(),
+            guest_id: None,
+            uuid: None,
+            has_media: false,
+            warning: None,
+            spec,
+        }
     }
 
     /// The MAC that a NIC gets at creation. It is known before the VM exists, so that first boot can find the NIC by it.

@@ -50,7 +50,7 @@ pub fn variables(host: &InventoryHost) -> JsonMap {
         ("ansible_ssh_extra_args", json!(host.instance.as_ref().map(host_key))),
         ("fleetd_site", json!(host.site)),
         ("fleetd_hypervisor", json!(host.hypervisor)),
-        ("fleetd_vmid", json!(host.vmid)),
+        ("fleetd_vmid", json!(host.guest_id)),
         ("grains", json!(Some(&host.grains).filter(|grains| !grains.is_empty()))),
     ];
     variables

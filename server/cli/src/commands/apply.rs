@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fleetd_daemon::api::{ApplyRequest, Plan, Published, RevisionInfo, Rollout, Stage, routes};
-use fleetd_provision::plan::Wishes;
+use fleetd_provision::plan::PlanOptions;
 use fleetd_provision::vm::Operation;
 use fleetd_shared::job::Batch;
 use fleetd_shared::names::NodeId;
@@ -79,7 +79,14 @@ pub(super) async fn send_directory(
 ) -> Result<Rollout> {
     let directory = context.fleet_directory()?;
     let commit = commit_of(client, &directory.root, force).await?;
-    Ok(Rollout { snapshot: client.upload(&directory).await?, target, site, commit, force, wishes: Wishes::default() })
+    Ok(Rollout {
+        snapshot: client.upload(&directory).await?,
+        target,
+        site,
+        commit,
+        force,
+        options: PlanOptions::default(),
+    })
 }
 
 /// The checkout's commit, if it is one. One that is behind what was published would undo someone's work.
@@ -115,8 +122,8 @@ pub async fn apply(context: &Context, args: Args) -> Result<()> {
     let (rollout, plan) = match &args.plan {
         Some(saved) => plan::load(context, &client, saved).await?,
         None => {
-            let wishes = Wishes { reboot: args.reboot, ..Wishes::default() };
-            let mut rollout = Rollout { wishes, ..send_directory(context, &client, args.scope).await? };
+            let options = PlanOptions { reboot: args.reboot, ..PlanOptions::default() };
+            let mut rollout = Rollout { options, ..send_directory(context, &client, args.scope).await? };
             let plan = plan::make(&client, &mut rollout).await?;
             (rollout, plan)
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use fleetd_daemon::api::{SiteQuery, routes};
-use fleetd_provision::providers::{Examination, Finding, Verdict};
+use fleetd_provision::providers::{Finding, SiteReport, Verdict};
 
 use crate::client::Client;
 use crate::output::{indent, word};
@@ -22,7 +22,7 @@ pub(super) async fn examine(
     context: &Context,
     client: &Client,
     site: Option<String>,
-) -> Result<BTreeMap<String, Examination>> {
+) -> Result<BTreeMap<String, SiteReport>> {
     let snapshot = Some(client.upload(&context.fleet_directory()?).await?);
     client.call(routes::DOCTOR, &SiteQuery { snapshot, site, ..SiteQuery::default() }).await
 }
@@ -32,7 +32,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     if sites.is_empty() {
         return Err(exit::bad_input("there is no site to examine; declare one under `sites` in fleet.yaml"));
     }
-    let site = |(name, site): (&String, &Examination)| {
+    let site = |(name, site): (&String, &SiteReport)| {
         format!("{name}:\n{}", indent(&site.findings.iter().map(text).collect::<String>(), 2))
     };
     context.out.print(&sites, |sites| sites.iter().map(site).collect());

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fleetd_daemon::api::{Info, Outcome, Plan, Rollout, routes};
-use fleetd_provision::plan::Wishes;
+use fleetd_provision::plan::PlanOptions;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::{fs, limits};
 use serde::{Deserialize, Serialize};
@@ -42,14 +42,14 @@ struct Saved {
 pub(super) async fn make(client: &Client, rollout: &mut Rollout) -> Result<Plan> {
     let plan = client.call(routes::PLAN, rollout).await?;
     output::diagnostics(&plan.warnings);
-    rollout.wishes.nodes = plan.chosen_nodes();
+    rollout.options.nodes = plan.chosen_nodes();
     Ok(plan)
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
     let client = context.client()?;
-    let wishes = Wishes { reboot: args.reboot, ..Wishes::default() };
-    let mut rollout = Rollout { wishes, ..send_directory(context, &client, args.scope).await? };
+    let options = PlanOptions { reboot: args.reboot, ..PlanOptions::default() };
+    let mut rollout = Rollout { options, ..send_directory(context, &client, args.scope).await? };
     let Info { fleet_id, revision, .. } = client.call(routes::INFO, ()).await?;
     let plan = make(&client, &mut rollout).await?;
     if let Some(published) = revision.as_ref().filter(|revision| revision.snapshot != rollout.snapshot) {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use fleetd_daemon::api::{MachineStatus, SiteQuery, Stage, StatusQuery, Unmanaged, VmInfo, routes};
-use fleetd_provision::plan::Stranger;
+use fleetd_provision::plan::UnmanagedGuest;
 use fleetd_shared::text::counted;
 
 use crate::Context;
@@ -20,16 +20,16 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
     let client = context.client()?;
-    let strangers = async || client.call(routes::UNMANAGED, &SiteQuery::default()).await;
+    let ask_sites = async || client.call(routes::UNMANAGED, &SiteQuery::default()).await;
     if args.unmanaged {
-        context.out.print(&strangers().await?, |sites| unmanaged(sites).unwrap_or("Every VM is managed.".into()));
+        context.out.print(&ask_sites().await?, |sites| unmanaged(sites).unwrap_or("Every VM is managed.".into()));
         return Ok(());
     }
     let status = client.call(routes::STATUS, &StatusQuery { target: args.target.clone(), after: None }).await?;
     context.out.print(&status.machines, |machines| text(machines));
     if args.target.is_none()
         && context.out != Format::Json
-        && let Some(listing) = unmanaged(&strangers().await?)
+        && let Some(listing) = unmanaged(&ask_sites().await?)
     {
         data(&format!("\n{listing}"));
     }
@@ -37,15 +37,15 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
 }
 
 pub(super) fn unmanaged(sites: &[Unmanaged]) -> Option<String> {
-    let row = |site: &str, vm: &Stranger| {
+    let row = |site: &str, vm: &UnmanagedGuest| {
         [
             vm.name.clone().unwrap_or_default(),
             site.into(),
             vm.node.clone(),
-            vm.vmid.map(|vmid| vmid.to_string()).unwrap_or_default(),
+            vm.guest_id.map(|guest_id| guest_id.to_string()).unwrap_or_default(),
         ]
     };
-    let rows: Vec<_> = sites.iter().flat_map(|site| site.vms.iter().map(|vm| row(&site.site, &vm.stranger))).collect();
+    let rows: Vec<_> = sites.iter().flat_map(|site| site.vms.iter().map(|vm| row(&site.site, &vm.guest))).collect();
     let listing = (!rows.is_empty())
         .then(|| table(["UNMANAGED", "SITE", "NODE", "VMID"], rows) + "`fleetd import NAME` adopts one.\n");
     let errors = sites
@@ -56,7 +56,7 @@ pub(super) fn unmanaged(sites: &[Unmanaged]) -> Option<String> {
 
 /// Like `pve/pve-01/100`.
 pub(super) fn place(vm: &VmInfo) -> String {
-    let parts = [Some(vm.site.clone()), vm.node.clone(), vm.vmid.map(|vmid| vmid.to_string())];
+    let parts = [Some(vm.site.clone()), vm.node.clone(), vm.guest_id.map(|guest_id| guest_id.to_string())];
     parts.into_iter().flatten().collect::<Vec<_>>().join("/")
 }
 

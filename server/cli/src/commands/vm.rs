@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use fleetd_daemon::api::{Rollout, Stage, VmOrder, routes};
-use fleetd_provision::plan::Wishes;
+use fleetd_provision::plan::PlanOptions;
 use fleetd_shared::names::NodeId;
 
 use super::apply::{self, Consent, Scope};
@@ -116,8 +116,8 @@ async fn switch(context: &Context, client: &Client, Switch { name, patience }: S
 }
 
 async fn rebuild(context: &Context, client: &Client, names: &[NodeId], consent: Consent) -> Result<()> {
-    let wishes = Wishes { rebuild: true, ..Wishes::default() };
-    let mut rollout = Rollout { wishes, ..apply::send_directory(context, client, Scope::of(names)).await? };
+    let options = PlanOptions { rebuild: true, ..PlanOptions::default() };
+    let mut rollout = Rollout { options, ..apply::send_directory(context, client, Scope::of(names)).await? };
     let plan = plan::make(client, &mut rollout).await?;
     if let Some(name) = names.iter().find(|name| {
         !plan.vms.iter().any(|vm| vm.id == **name && (vm.unknown || vm.node.is_some() || vm.changes.len() > 1))

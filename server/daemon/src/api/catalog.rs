@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use fleetd_provision::providers::GuestId;
 use fleetd_shared::JsonMap;
 use fleetd_shared::check::{CheckResult, Health};
 use fleetd_shared::names::NodeId;
@@ -32,7 +33,8 @@ pub struct Member {
     pub version: String,
     pub site: Option<String>,
     pub hypervisor: Option<String>,
-    pub vmid: Option<u32>,
+    #[serde(rename = "vmid")]
+    pub guest_id: Option<GuestId>,
     pub tags: Vec<String>,
     pub meta: BTreeMap<String, String>,
     pub services: Vec<Service>,
@@ -120,7 +122,8 @@ pub struct InventoryHost {
     pub user: Option<String>,
     pub site: Option<String>,
     pub hypervisor: Option<String>,
-    pub vmid: Option<u32>,
+    #[serde(rename = "vmid")]
+    pub guest_id: Option<GuestId>,
     /// Set for a VM that fleetd made. A rebuild changes it.
     pub instance: Option<String>,
     /// As its hypervisor says.

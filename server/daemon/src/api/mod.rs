@@ -10,7 +10,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use fleetd_provision::fleet::Playbook;
-use fleetd_provision::plan::{Settings, Stranger, VmPlan, Wishes};
+use fleetd_provision::plan::{PlanOptions, Settings, UnmanagedGuest, VmPlan};
+use fleetd_provision::providers::GuestId;
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::{Content, Digest};
@@ -214,7 +215,8 @@ pub struct Rollout {
     #[serde(default)]
     pub force: bool,
     #[serde(default)]
-    pub wishes: Wishes,
+    #[serde(rename = "wishes")]
+    pub options: PlanOptions,
 }
 
 /// A network that is missing or differs.
@@ -247,7 +249,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// For `Wishes::nodes`, so that the apply puts each VM where the plan said.
+    /// For `PlanOptions::nodes`, so that the apply puts each VM where the plan said.
     pub fn chosen_nodes(&self) -> BTreeMap<NodeId, String> {
         self.vms.iter().filter_map(|vm| Some((vm.id.clone(), vm.node.clone()?))).collect()
     }
@@ -318,7 +320,7 @@ pub struct Unmanaged {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct UnmanagedVm {
     #[serde(flatten)]
-    pub stranger: Stranger,
+    pub guest: UnmanagedGuest,
     pub settings: Option<Settings>,
     /// Why it cannot be imported.
     pub obstacle: Option<String>,
@@ -337,7 +339,8 @@ pub struct VmInfo {
     pub id: NodeId,
     pub site: String,
     pub node: Option<String>,
-    pub vmid: Option<u32>,
+    #[serde(rename = "vmid")]
+    pub guest_id: Option<GuestId>,
     pub instance: String,
 }
 

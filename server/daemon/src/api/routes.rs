@@ -2,7 +2,7 @@
 //! describes them. Consul's routes are not ours to define, and are listed with their answers in `http/consul.rs`.
 
 use axum::http::Method;
-use fleetd_provision::providers::Examination;
+use fleetd_provision::providers::SiteReport;
 
 use super::endpoint::{Body, Download, Endpoint, Json, Lines, Path, Query, Text, route};
 use super::*;
@@ -70,7 +70,7 @@ pub const VM_ADDRESSES: Endpoint<Path<NodeId>, Json<Vec<IpAddr>>> =
     route(Method::GET, "/v1/vms/{id}/addresses", VIEWER, "A VM's addresses");
 pub const UNMANAGED: Endpoint<Json<SiteQuery>, Json<Vec<Unmanaged>>> =
     route(Method::POST, "/v1/unmanaged", VIEWER, "The sites' VMs that fleetd did not make");
-pub const DOCTOR: Endpoint<Json<SiteQuery>, Json<BTreeMap<String, Examination>>> =
+pub const DOCTOR: Endpoint<Json<SiteQuery>, Json<BTreeMap<String, SiteReport>>> =
     route(Method::POST, "/v1/doctor", OPERATOR, "Test the sites");
 
 // Jobs.

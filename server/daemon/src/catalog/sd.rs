@@ -55,7 +55,7 @@ pub(crate) fn vms(vms: &[InventoryHost], filter: &VmFilter) -> Vec<TargetGroup> 
             ("__meta_fleetd_node_tags", joined(&vm.tags)),
             ("__meta_fleetd_site", vm.site.clone()),
             ("__meta_fleetd_hypervisor", vm.hypervisor.clone()),
-            ("__meta_fleetd_vmid", vm.vmid.map(|vmid| vmid.to_string())),
+            ("__meta_fleetd_vmid", vm.guest_id.map(|guest_id| guest_id.to_string())),
             ("__meta_fleetd_power", vm.running.map(|running| if running { "running" } else { "stopped" }.into())),
             ("__meta_fleetd_managed", Some(vm.managed.to_string())),
         ];
@@ -90,7 +90,7 @@ fn labels(member: &Member, service: &Service, health: Health) -> BTreeMap<String
         ("__meta_fleetd_node_tags", joined(&member.tags)),
         ("__meta_fleetd_site", member.site.clone()),
         ("__meta_fleetd_hypervisor", member.hypervisor.clone()),
-        ("__meta_fleetd_vmid", member.vmid.map(|vmid| vmid.to_string())),
+        ("__meta_fleetd_vmid", member.guest_id.map(|guest_id| guest_id.to_string())),
         ("__meta_fleetd_health", Some(health.name().into())),
     ];
     let mut labels = service.labels.clone();

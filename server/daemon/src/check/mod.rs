@@ -4,8 +4,7 @@ mod offline;
 mod samples;
 
 use fleetd_provision::first_boot::password_secrets;
-use fleetd_provision::fleet::Site;
-use fleetd_shared::diagnostic::{Diagnostic, Problem};
+use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::counted;
 use fleetd_sls::target::Target;
@@ -112,18 +111,10 @@ impl Findings {
     /// Checks that each site is declared well, and that its credentials can be had.
     pub fn sites(&mut self, revision: &Revision) {
         for site in revision.fleet.sites.values() {
-            if let Site::Broken(mistake) = site {
-                self.add(mistake.clone(), None);
-            }
-            let Site::Proxmox(site) = site else { continue };
-            if !site.token.is_reference {
-                let in_the_clear = site.token.explain(
-                    Problem::new("this credential is in the clear")
-                        .next("run `fleetd secret set pve-token`, and write `!secret pve-token`"),
-                );
-                self.add(in_the_clear.into_warning(), None);
-            } else if let Err(problem) = revision.vault.credential(site.token.text.expose()) {
-                self.add(site.token.explain(problem), None);
+            let secrets = |name: &str| revision.vault.credential(name);
+            let about_credential = site.credential().and_then(|credential| credential.check(&secrets));
+            if let Some(finding) = site.mistake().cloned().or(about_credential) {
+                self.add(finding, None);
             }
         }
     }

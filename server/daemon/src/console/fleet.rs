@@ -136,7 +136,10 @@ pub(super) async fn show(visit: Visit, Query(search): Query<Search>) -> Result<R
 
 fn row(machine: &MachineStatus, member: Option<&Member>) -> Markup {
     let vm = machine.vm.as_ref().map(|vm| {
-        let place = [vm.node.clone(), vm.vmid.map(|vmid| vmid.to_string())].into_iter().flatten().collect::<Vec<_>>();
+        let place = [vm.node.clone(), vm.guest_id.map(|guest_id| guest_id.to_string())]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>();
         html! { (vm.site) small { (place.join(" · ")) } }
     });
     let services = member.filter(|member| !member.services.is_empty()).map(|member| {

@@ -55,7 +55,7 @@ pub(super) async fn show(visit: Visit, Path(id): Path<NodeId>) -> Result<Respons
                         Some(vm) => dl {
                             dt { "Site" } dd { (vm.spec.site) }
                             dt { "Node" } dd { (or_dash(vm.node.as_ref())) }
-                            dt { "VM id" } dd { (or_dash(vm.vmid)) }
+                            dt { "VM id" } dd { (or_dash(vm.guest_id.map(|id| id.to_string()))) }
                             dt { "Cores" } dd { (or_dash(vm.spec.cores)) }
                             dt { "Memory" } dd { (or_dash(vm.spec.memory.map(|size| size.to_string()))) }
                             dt { "Disk" } dd { (or_dash(vm.spec.disk.map(|size| size.to_string()))) }

@@ -4,7 +4,7 @@ use axum::Form;
 use axum::extract::Query;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Redirect, Response};
-use fleetd_provision::plan::{Impact, VmPlan, Wishes};
+use fleetd_provision::plan::{Impact, PlanOptions, VmPlan};
 use fleetd_provision::vm::Operation;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
@@ -77,12 +77,12 @@ pub(super) async fn preview(visit: Visit, Form(scope): Form<Scope>) -> Response 
         return page(&visit, &scope, html! {});
     };
     let target = Some(scope.target.trim().to_owned()).filter(|target| !target.is_empty());
-    let mut rollout = Rollout { snapshot, target, site: None, commit, force: false, wishes: Wishes::default() };
+    let mut rollout = Rollout { snapshot, target, site: None, commit, force: false, options: PlanOptions::default() };
     let plan = match crate::apply::plan(visit.server.clone(), rollout.clone(), visit.caller()).await {
         Ok(plan) => plan,
         Err(error) => return (StatusCode::BAD_REQUEST, page(&visit, &scope, refusal(error))).into_response(),
     };
-    rollout.wishes.nodes = plan.chosen_nodes();
+    rollout.options.nodes = plan.chosen_nodes();
     let doomed = plan.vms.iter().filter(|vm| vm.is_destructive()).map(|vm| vm.id.clone()).collect();
     let shown = Shown { revision: number, rollout, digest: plan.digest, doomed };
     page(&visit, &scope, html! { (changes(&plan)) (approval(&visit, &plan, &shown)) })

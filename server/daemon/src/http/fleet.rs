@@ -49,7 +49,7 @@ pub(super) fn routes() -> Vec<Route> {
         bind(routes::DESTROY, |server, request, caller| to_the_end(vms::orders::destroy(server, request, caller))),
         bind(routes::ORDER_VM, |server, (id, order), caller| to_the_end(vms::orders::order(server, id, order, caller))),
         bind(routes::VM_ADDRESSES, async |server, id, _: Caller| vms::orders::addresses(&server, &id).await),
-        bind(routes::UNMANAGED, async |server, query, caller| vms::strangers::list(&server, query, &caller).await),
+        bind(routes::UNMANAGED, async |server, query, caller| vms::unmanaged::list(&server, query, &caller).await),
         bind(routes::DOCTOR, async |server, query, caller| vms::doctor::examine(&server, query, &caller).await),
         bind(routes::CALL, |server, request, caller| to_the_end(jobs::call(server, request, caller))),
         bind(routes::JOBS, async |server, (), _: Caller| Ok(server.jobs.list())),

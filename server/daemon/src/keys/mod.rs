@@ -62,8 +62,8 @@ fn is_declared_vm(server: &Server, id: &NodeId) -> bool {
 pub(crate) fn list(server: &Server) -> Vec<KeyInfo> {
     let describe = |id: &NodeId| match server.vms.get(id) {
         None => "the machine that `fleetd join` invited".into(),
-        Some(record) => match (record.vm.vmid, &record.vm.node) {
-            (Some(vmid), Some(node)) => format!("VM {vmid} on {node}, site {}", record.vm.spec.site),
+        Some(record) => match (record.vm.guest_id, &record.vm.node) {
+            (Some(guest_id), Some(node)) => format!("VM {guest_id} on {node}, site {}", record.vm.spec.site),
             _ => format!("the machine that was made on the site {}", record.vm.spec.site),
         },
     };

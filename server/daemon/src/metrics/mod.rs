@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use std::collections::BTreeMap;
 
+use fleetd_provision::providers::GuestId;
 use fleetd_shared::check::{Health, is_reserved};
 use fleetd_shared::sync::lock;
 use fleetd_shared::text::json_name;
@@ -68,11 +69,17 @@ fn fleet(page: &mut Page, server: &Server, members: &[Arc<Member>]) {
         page.sample(&[("state", &json_name(state))], count);
     }
     page.family("node_info", "Where each member is, for joining with its own series.");
-    for Member { id, site, hypervisor, vmid, version, .. } in members.iter().map(Arc::as_ref) {
+    for Member { id, site, hypervisor, guest_id, version, .. } in members.iter().map(Arc::as_ref) {
         let [site, hypervisor] = [site, hypervisor].map(|name| name.as_deref().unwrap_or_default());
-        let vmid = vmid.map(|vmid| vmid.to_string()).unwrap_or_default();
+        let guest_id = guest_id.map(|guest_id| guest_id.to_string()).unwrap_or_default();
         page.sample(
-            &[("node", id.as_str()), ("site", site), ("hypervisor", hypervisor), ("vmid", &vmid), ("version", version)],
+            &[
+                ("node", id.as_str()),
+                ("site", site),
+                ("hypervisor", hypervisor),
+                (GuestId::NAME, &guest_id),
+                ("version", version),
+            ],
             1,
         );
     }

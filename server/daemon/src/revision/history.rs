@@ -5,7 +5,6 @@ use std::io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use fleetd_provision::fleet::Site;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
@@ -87,9 +86,8 @@ impl Revisions {
 
     /// The newest revision in use that declares a site, and so has its current credentials.
     pub fn with_site(&self, site: &str) -> Option<Arc<Revision>> {
-        let declares_it = |revision: &&Arc<Revision>| {
-            revision.fleet.sites.get(site).is_some_and(|site| !matches!(site, Site::Broken(_)))
-        };
+        let declares_it =
+            |revision: &&Arc<Revision>| revision.fleet.sites.get(site).is_some_and(|site| site.mistake().is_none());
         self.loaded().in_use.values().rfind(declares_it).cloned()
     }
 

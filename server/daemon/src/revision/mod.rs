@@ -7,7 +7,8 @@ mod snapshot;
 
 use std::sync::Arc;
 
-use fleetd_provision::fleet::{Fleet, PillarSettings, Settings, Site};
+use fleetd_provision::fleet::{Fleet, PillarSettings, Settings};
+use fleetd_provision::providers::GuestId;
 use fleetd_provision::vm::Vm;
 use fleetd_shared::JsonMap;
 use fleetd_shared::address::DEFAULT_PORT;
@@ -44,10 +45,7 @@ impl Revision {
             (Ok(fleet), Ok(secrets)) => (fleet, secrets.unwrap_or_default()),
             (fleet, secrets) => return Err(fleet.err().into_iter().flatten().chain(secrets.err()).collect()),
         };
-        let credentials = fleet.sites.values().filter_map(|site| match site {
-            Site::Proxmox(site) if site.token.is_reference => Some(site.token.text.expose().into()),
-            _ => None,
-        });
+        let credentials = fleet.sites.values().filter_map(|site| site.credential()?.secret_name()).map(String::from);
         let vault = Arc::new(Vault::open(&secrets, key, credentials.collect()));
         let compiler =
             Compiler::new(tree.clone(), vault.clone(), options(&fleet.settings).map_err(|mistake| vec![mistake])?);
@@ -66,9 +64,9 @@ impl Revision {
         let tags: Vec<&String> = machine.into_iter().flat_map(|machine| &machine.tags).collect();
         let mut trusted = machine.map(|machine| machine.grains.clone()).unwrap_or_default();
         trusted.insert("id".into(), id.as_str().into());
-        let (server, vmid) =
-            (self.fleet.settings.servers.first().map(|it| it.or_port(port)), vm.and_then(|vm| vm.vmid));
-        trusted.insert("fleetd".into(), json!({"tags": tags, "site": site, "vmid": vmid, "server": server}));
+        let server = self.fleet.settings.servers.first().map(|it| it.or_port(port));
+        let guest_id = vm.and_then(|vm| vm.guest_id);
+        trusted.insert("fleetd".into(), json!({"tags": tags, "site": site, GuestId::NAME: guest_id, "server": server}));
 
         let states = machine.into_iter().flat_map(|machine| &machine.states);
         Subject {

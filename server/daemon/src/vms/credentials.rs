@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use fleetd_provision::fleet::{Site, Trust};
 use fleetd_shared::digest::Digest;
 
 use crate::api::{Caller, Role};
@@ -20,9 +19,9 @@ pub(crate) async fn guard(server: &Server, caller: &Caller, snapshot: Option<Dig
     };
     let [asked, approved] = [&working_copy, &published].map(|revision| destinations(revision));
     if let Some(name) = asked.keys().chain(approved.keys()).find(|name| asked.get(*name) != approved.get(*name)) {
-        return Err(match working_copy.fleet.sites.get(*name) {
-            Some(Site::Broken(mistake)) => mistake.clone().into(),
-            _ => {
+        return Err(match working_copy.fleet.sites.get(*name).and_then(|site| site.mistake()) {
+            Some(mistake) => mistake.clone().into(),
+            None => {
                 refuse(format!("this directory adds or removes the site {name}, or changes its address or credential"))
             }
         });
@@ -35,25 +34,6 @@ pub(crate) async fn guard(server: &Server, caller: &Caller, snapshot: Option<Dig
 
 /// For each site, all that decides who sees its credential, and where the server's SSH key is used.
 fn destinations(revision: &Revision) -> BTreeMap<&String, String> {
-    let destination = |site: &Site| match site {
-        Site::Broken(_) => "broken".into(),
-        Site::Local(_) => "local".into(),
-        Site::Libvirt(site) => site.uri.clone(),
-        Site::Proxmox(site) => {
-            let trust = match &site.trust {
-                Trust::Fingerprint(pin) => pin.to_string(),
-                Trust::CaFile(path) => match revision.tree.content(path.trim_start_matches("./")) {
-                    Ok(content) => format!("{path} {}", content.digest),
-                    Err(_) => format!("file {path}"),
-                },
-                Trust::SystemRoots => String::new(),
-            };
-            let secret = Some(site.token.text.expose()).filter(|_| site.token.is_reference);
-            // Whoever could swap its value would leave the real one unguarded.
-            let secret = secret.map(|name| (name, revision.vault.credential(name).map(|value| value.digest()).ok()));
-            let snippets = site.snippets.as_ref().map(|snippets| &snippets.path);
-            format!("{:?}", (site.url.as_str(), trust, secret, snippets))
-        }
-    };
-    revision.fleet.sites.iter().map(|(name, site)| (name, destination(site))).collect()
+    let secrets = |name: &str| revision.vault.credential(name);
+    revision.fleet.sites.iter().map(|(name, site)| (name, site.destination(&*revision.tree, &secrets))).collect()
 }

@@ -1,10 +1,9 @@
-//! `fleetd doctor`: each site's own examination, and whether its guests could reach this server.
+//! `fleetd doctor`: each site's own report, and whether its guests could reach this server.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use fleetd_provision::fleet::Site;
-use fleetd_provision::providers::{Examination, Finding};
+use fleetd_provision::providers::{Finding, SiteReport};
 use fleetd_provision::vm::{Addressing, VmSpec};
 use fleetd_shared::address::HostPort;
 use fleetd_sls::Secrets;
@@ -13,7 +12,6 @@ use futures_util::future::join_all;
 use super::{own_addresses, sites};
 use crate::api::{Caller, SiteQuery};
 use crate::error::Result;
-use crate::revision::Revision;
 use crate::server::Server;
 
 const CHECK: &str = "guests reach the server";
@@ -22,7 +20,7 @@ pub(crate) async fn examine(
     server: &Server,
     query: SiteQuery,
     caller: &Caller,
-) -> Result<BTreeMap<String, Examination>> {
+) -> Result<BTreeMap<String, SiteReport>> {
     let Some(revision) = sites::revision_for(server, &query, caller).await? else { return Ok(BTreeMap::new()) };
     let fleet = &revision.fleet;
     let has_agent = !server.agent_binaries.list().await.is_empty();
@@ -33,11 +31,11 @@ pub(crate) async fn examine(
             .filter_map(|machine| Some(&machine.vm.as_ref()?.spec))
             .filter(|spec| spec.site == *name)
             .collect();
-        let mut examination = match sites::provider(server, &revision, &fleet.sites[name]) {
+        let mut report = match sites::provider(server, &revision, name) {
             Ok(provider) => provider.examine(&specs, &fleet.own_networks(name)).await,
-            Err(mistake) => Examination {
+            Err(mistake) => SiteReport {
                 findings: vec![Finding::failed("declaration", mistake.one_line(), "correct it in fleet.yaml")],
-                ..Examination::default()
+                ..SiteReport::default()
             },
         };
         let linked = server
@@ -45,38 +43,18 @@ pub(crate) async fn examine(
             .all()
             .into_iter()
             .find(|(id, record)| record.vm.spec.site == *name && server.reach(id).is_some());
-        examination.findings.push(match linked {
+        report.findings.push(match linked {
             Some((id, _)) => Finding::ok(CHECK, format!("{id} is linked")),
             None => way_home(fleet.settings.servers.first(), server.config.listen, &own_addresses(), &specs),
         });
-        examination.findings.extend((!has_agent && server.local.is_none()).then(|| {
+        report.findings.extend((!has_agent && fleet.sites[name].capabilities().downloads_agent).then(|| {
             Finding::failed("agent", server.agent_binaries.none_found(), "install fleetd-agent on the server")
         }));
-        examination
-            .findings
-            .extend(exporter_login(&revision).filter(|_| matches!(fleet.sites[name], Site::Proxmox(_))));
-        (name.clone(), examination)
+        let secrets = |secret: &str| revision.vault.reveal(secret);
+        report.findings.extend(fleet.sites[name].findings(fleet, &*revision.tree, &secrets));
+        (name.clone(), report)
     };
     Ok(join_all(fleet.sites.keys().filter(|site| query.covers(site)).map(examine)).await.into_iter().collect())
-}
-
-/// For a fleet that uses `fleetd.pve_exporter`, whose token should be able to read and no more.
-fn exporter_login(revision: &Revision) -> Option<Finding> {
-    const FORMULA: &str = "fleetd.pve_exporter";
-    const SECRET: &str = "pve-exporter-token";
-    let mut declared = revision.fleet.machines.values().flat_map(|machine| &machine.states);
-    let is_used = declared.any(|name| name.as_text() == Some(FORMULA))
-        || revision.tree.source("states/top.sls").is_ok_and(|top| top.text.contains(FORMULA));
-    let steps = [
-        "pveum user add prometheus@pve",
-        "pveum acl modify / --users prometheus@pve --roles PVEAuditor",
-        "pveum user token add prometheus@pve exporter --privsep 0",
-        &format!("and here, with prometheus@pve!exporter=VALUE as the secret: fleetd secret set {SECRET}"),
-    ];
-    is_used.then(|| match revision.vault.reveal(SECRET) {
-        Ok(_) => Finding::ok(FORMULA, format!("the secret {SECRET} is set")),
-        Err(_) => Finding::warning(FORMULA, "it needs a read-only token; on the node, run", steps.join("\n")),
-    })
 }
 
 /// What can be told without a guest.

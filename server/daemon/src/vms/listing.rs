@@ -13,7 +13,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::sites;
-use super::strangers::identity;
+use super::unmanaged::identity;
 use crate::api::InventoryHost;
 use crate::revision::Revision;
 use crate::server::Server;
@@ -59,19 +59,20 @@ async fn list(server: &Server, site: &str, before: &[InventoryHost]) -> Result<V
     let records =
         server.vms.all().into_iter().filter(|(_, record)| record.vm.spec.site == site && record.holds_its_vm());
     let ours: BTreeMap<_, NodeId> =
-        records.map(|(id, record)| (identity(record.vm.vmid, Some(&record.vm.spec.name)), id)).collect();
+        records.map(|(id, record)| (identity(record.vm.guest_id, Some(&record.vm.spec.name)), id)).collect();
     let deadline = Instant::now() + limits::LISTING_TIME - LOOKUP_TIME;
     let guests = provider.guests().await.map_err(|error| error.to_string())?;
     let lookups: Vec<_> = (guests.iter())
         .map(|guest| {
-            let id = ours.get(&identity(guest.vmid, Some(&guest.name)));
+            let id = ours.get(&identity(guest.guest_id, Some(&guest.name)));
             describe(server, &revision, &*provider, site, guest, id, deadline)
         })
         .collect();
     let mut vms: Vec<InventoryHost> = stream::iter(lookups).buffered(LOOKUPS_AT_ONCE).collect().await;
     // A VM that has crashed cannot tell its address, and must stay the same target.
     for vm in vms.iter_mut().filter(|vm| vm.address.is_none() && !vm.managed) {
-        vm.address = before.iter().find(|old| (old.vmid, &old.name) == (vm.vmid, &vm.name)).and_then(|old| old.address);
+        vm.address =
+            before.iter().find(|old| (old.guest_id, &old.name) == (vm.guest_id, &vm.name)).and_then(|old| old.address);
     }
     Ok(vms)
 }
@@ -87,11 +88,11 @@ async fn describe(
 ) -> InventoryHost {
     let declared = id.map(|id| crate::inventory::machine(server, id));
     let mut vm = declared.unwrap_or_else(|| InventoryHost { name: host_name(&guest.name), ..InventoryHost::default() });
-    (vm.site, vm.hypervisor, vm.vmid) = (Some(site.into()), Some(guest.node.clone()), guest.vmid);
+    (vm.site, vm.hypervisor, vm.guest_id) = (Some(site.into()), Some(guest.node.clone()), guest.guest_id);
     vm.running = Some(guest.running);
     vm.tags.extend(guest.tags.iter().cloned());
     if vm.address.is_none()
-        && let Ok(Ok(found)) = timeout_at(deadline.min(Instant::now() + LOOKUP_TIME), provider.whereabouts(guest)).await
+        && let Ok(Ok(found)) = timeout_at(deadline.min(Instant::now() + LOOKUP_TIME), provider.access(guest)).await
     {
         vm.address = by_subnet(revision, site, &found.addresses);
         vm.user = vm.user.or(found.user);

@@ -9,8 +9,8 @@ mod planning;
 mod protection;
 mod record;
 mod sites;
-pub(crate) mod strangers;
 pub(crate) mod turns;
+pub(crate) mod unmanaged;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -41,7 +41,7 @@ pub(crate) struct Operator {
 
 struct SiteLimits {
     operations: Semaphore,
-    /// Held while a template is built, and from choosing a vmid until it is recorded.
+    /// Held while a template is built, and from choosing a guest's id until it is recorded.
     choosing: tokio::sync::Mutex<()>,
 }
 
@@ -116,9 +116,9 @@ async fn operate(server: &Server, id: &NodeId, site: &SiteLimits) -> Result<()> 
                 failures += 1;
                 continue;
             }
-            Err(ProviderError::IdTaken(_)) if vm.spec.vmid.is_none() && ids_lost < RETRIES => {
+            Err(ProviderError::IdTaken(_)) if vm.spec.guest_id.is_none() && ids_lost < RETRIES => {
                 ids_lost += 1;
-                (vm.vmid, vm.uuid) = (None, None);
+                (vm.guest_id, vm.uuid) = (None, None);
                 Some(Progress { step: Step::Reserve, ..progress.clone() })
             }
             Err(error) => {
@@ -192,15 +192,15 @@ async fn take(server: &Server, vm: &mut Vm, progress: &Progress) -> Result<Resul
         Step::Image | Step::Reserve => {
             let others =
                 server.vms.all().into_iter().filter(|(id, record)| *id != vm.id && record.vm.spec.site == vm.spec.site);
-            let declared = revision.fleet.machines.values().filter_map(|machine| machine.vm.as_ref()?.spec.vmid);
-            input.reserved = others.filter_map(|(_, record)| record.vm.vmid).chain(declared).collect();
+            let declared = revision.fleet.machines.values().filter_map(|machine| machine.vm.as_ref()?.spec.guest_id);
+            input.reserved = others.filter_map(|(_, record)| record.vm.guest_id).chain(declared).collect();
             let local = vm.spec.image.iter().chain(&vm.spec.installer).find(|image| image.url.is_none());
             input.image_file =
                 local.and_then(|image| image.checksum.parse().ok()).map(|digest| server.store.files.local.path(digest));
         }
         Step::Seed => {
             input.invitation = invite(server, &revision, vm).await?;
-            let uses_iso = revision.fleet.sites[&vm.spec.site].uses_iso();
+            let uses_iso = revision.fleet.sites[&vm.spec.site].capabilities().uses_iso;
             match first_boot::user_data(&vm.spec.cloud_config, input.invitation.as_ref(), uses_iso, |name| {
                 revision.vault.reveal(name).map_err(String::from)
             }) {

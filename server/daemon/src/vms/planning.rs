@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use fleetd_provision::fleet::{DeclaredVm, Site};
-use fleetd_provision::plan::{Applied, Observed, Planner, Survey, VmPlan, Wishes};
+use fleetd_provision::fleet::DeclaredVm;
+use fleetd_provision::plan::{Applied, Observed, PlanOptions, Planner, Survey, VmPlan};
 use fleetd_provision::providers::{Provider, ProviderError};
 use fleetd_provision::vm::{Operation, Step};
 use fleetd_shared::diagnostic::Diagnostic;
@@ -15,7 +15,7 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use super::protection::OwnMachine;
-use super::{VmRecord, sites, strangers};
+use super::{VmRecord, sites, unmanaged};
 use crate::api::{NetworkPlan, Rollout};
 use crate::error::Result;
 use crate::revision::Revision;
@@ -57,7 +57,7 @@ pub(crate) async fn plan(
     let (mut planned, mut addresses, mut misdeclared) = (Planned::default(), judge.addresses(), 0);
     for ((site, subjects), survey) in by_site.iter().zip(surveys) {
         let plans = survey.and_then(|(survey, networks)| {
-            let plans = judge.site(&survey, &rollout.wishes, subjects, addresses.clone()).map_err(Blind::Mistakes)?;
+            let plans = judge.site(&survey, &rollout.options, subjects, addresses.clone()).map_err(Blind::Mistakes)?;
             planned.networks.extend(networks.into_iter().map(|name| NetworkPlan { site: site.clone(), name }));
             Ok(plans)
         });
@@ -137,11 +137,11 @@ impl Judge<'_> {
     fn site(
         &self,
         survey: &Survey,
-        wishes: &Wishes,
+        options: &PlanOptions,
         subjects: &[Subject<'_>],
         addresses: HashSet<IpAddr>,
     ) -> Result<Vec<VmPlan>, Vec<Diagnostic>> {
-        let mut planner = Planner::new(survey, wishes, addresses);
+        let mut planner = Planner::new(survey, options, addresses);
         let (mut plans, mut mistakes) = (Vec::new(), Vec::new());
         for subject in subjects {
             match self.vm(&mut planner, subject) {
@@ -181,8 +181,8 @@ impl Judge<'_> {
             return Ok(Some(VmPlan::idle(id, &plan.site, Some(BUSY.into()))));
         }
         let is_made = matches!(plan.operation, Some(Operation::Create | Operation::Rebuild));
-        let downloads_agent =
-            !declared.spec.agentless && !matches!(self.revision.fleet.sites.get(&plan.site), Some(Site::Local(_)));
+        let site = self.revision.fleet.sites.get(&plan.site);
+        let downloads_agent = !declared.spec.agentless && site.is_none_or(|site| site.capabilities().downloads_agent);
         let holder =
             || self.records.iter().find(|other| other.vm.id != **id && other.vm.spec.address_clashes(&declared.spec));
         if let Some(objection) = (is_made && plan.is_destructive()).then(objection).flatten() {
@@ -233,7 +233,7 @@ async fn survey(
         .or_else(|| server.revisions.with_site(name));
     let revision = revision.ok_or_else(|| Blind::Unreachable(format!("no revision declares the site {name}")))?;
     let site = &revision.fleet.sites[name];
-    let provider = sites::provider(server, &revision, site).map_err(|mistake| Blind::Mistakes(vec![mistake]))?;
+    let provider = sites::provider(server, &revision, name).map_err(|mistake| Blind::Mistakes(vec![mistake]))?;
     let look = async {
         let vms: Vec<_> = subjects.iter().filter_map(|subject| Some(&subject.record.as_ref()?.vm)).collect();
         let templates = subjects.iter().filter_map(|subject| subject.declared?.spec.template.as_deref()).collect();
@@ -243,7 +243,7 @@ async fn survey(
         Ok((survey, if wanted.is_empty() { Vec::new() } else { provider.networks(&wanted, false).await? }))
     };
     look.await.map_err(|error| match error {
-        ProviderError::Misconfigured { .. } => Blind::Mistakes(vec![sites::locate(site, &error)]),
+        ProviderError::Misconfigured { setting, problem } => Blind::Mistakes(vec![site.locate(setting, problem)]),
         other => Blind::Unreachable(other.to_string()),
     })
 }
@@ -256,14 +256,11 @@ async fn look_at_imports(
 ) -> Result<(), ProviderError> {
     for Subject { id, declared, .. } in subjects.iter().filter(|subject| subject.record.is_none()) {
         let Some(spec) = declared.map(|declared| &declared.spec).filter(|spec| spec.imported) else { continue };
-        let free = strangers::unmanaged(server, &spec.site, survey);
-        let is_it = |stranger: &&fleetd_provision::plan::Stranger| {
-            stranger.vmid == spec.vmid && (spec.vmid.is_some() || stranger.name.as_ref() == Some(&spec.name))
-        };
-        let Some(stranger) = free.iter().find(is_it) else { continue };
-        let settings = provider.inspect(stranger).await?;
+        let free = unmanaged::in_survey(server, &spec.site, survey);
+        let Some(guest) = free.iter().find(|guest| guest.is_declared_as(spec)) else { continue };
+        let settings = provider.inspect(guest).await?;
         let observed =
-            strangers::obstacle(server, &settings).map_or(Observed::Present(Box::new(settings)), Observed::Unknown);
+            unmanaged::obstacle(server, &settings).map_or(Observed::Present(Box::new(settings)), Observed::Unknown);
         survey.vms.insert((*id).clone(), observed);
     }
     Ok(())
@@ -276,8 +273,7 @@ pub(crate) async fn create_networks(
     networks: &[NetworkPlan],
 ) -> BTreeMap<String, String> {
     let create = async |name: &String| {
-        let provider =
-            sites::provider(server, revision, &revision.fleet.sites[name]).map_err(|mistake| mistake.one_line())?;
+        let provider = sites::provider(server, revision, name).map_err(|mistake| mistake.one_line())?;
         provider.networks(&revision.fleet.own_networks(name), true).await.map_err(|error| error.to_string())
     };
     let names: Vec<&String> =

@@ -43,7 +43,8 @@ pub(crate) struct Progress {
     pub author: String,
     pub dropped: Dropped,
     /// The disks whose erasure was confirmed for this attempt.
-    pub doomed_disks: BTreeMap<String, Disk>,
+    #[serde(rename = "doomed_disks")]
+    pub disks_to_erase: BTreeMap<String, Disk>,
     /// In place of the declared power.
     pub power: Option<Power>,
     /// What a rebuild goes on to create.
@@ -59,7 +60,7 @@ impl Progress {
             error: None,
             author: author.into(),
             dropped: Dropped::default(),
-            doomed_disks: BTreeMap::new(),
+            disks_to_erase: BTreeMap::new(),
             power,
             successor: None,
         }
@@ -83,8 +84,14 @@ impl VmRecord {
     }
 
     pub fn info(&self) -> VmInfo {
-        let Vm { id, spec, instance, node, vmid, .. } = &self.vm;
-        VmInfo { id: id.clone(), site: spec.site.clone(), node: node.clone(), vmid: *vmid, instance: instance.clone() }
+        let Vm { id, spec, instance, node, guest_id, .. } = &self.vm;
+        VmInfo {
+            id: id.clone(),
+            site: spec.site.clone(),
+            node: node.clone(),
+            guest_id: *guest_id,
+            instance: instance.clone(),
+        }
     }
 
     pub(super) fn under_way(&self) -> Option<&Progress> {
@@ -126,15 +133,15 @@ impl VmRecord {
     pub(super) fn reprieve_disks(&mut self) {
         if let Some(progress) = self.progress.as_mut().filter(|progress| progress.error.is_some()) {
             progress.dropped.disks.clear();
-            self.vm.spec.disks.append(&mut progress.doomed_disks);
+            self.vm.spec.disks.append(&mut progress.disks_to_erase);
         }
     }
 
     /// The record with which a rebuild goes on, once the old VM is gone. It has a first boot of its own.
     pub(super) fn succeeded_by(&self, spec: VmSpec, author: &str) -> Self {
-        let vmid = self.vm.vmid.filter(|_| spec.vmid.is_none());
+        let guest_id = self.vm.guest_id.filter(|_| spec.guest_id.is_none());
         Self::new(
-            Vm { vmid, ..Vm::new(self.vm.id.clone(), spec) },
+            Vm { guest_id, ..Vm::new(self.vm.id.clone(), spec) },
             self.revision,
             Some(Progress::new(Operation::Create, author)),
         )
@@ -168,20 +175,20 @@ impl VmRecord {
                 }
                 progress.dropped =
                     old.progress.map(|earlier| earlier.dropped).unwrap_or_default().between(&old.vm.spec, &spec);
-                progress.doomed_disks = plan.doomed_disks;
+                progress.disks_to_erase = plan.disks_to_erase;
                 Some(Self { vm: Vm { spec, warning: None, ..old.vm }, revision, progress: Some(progress), ..old })
             }
             (_, Some(spec), observed) => {
                 let mut vm = Vm::new(plan.id, spec);
                 if let Some(Self { vm: earlier, .. }) = old {
                     // The id is kept only while a clone to it may still be under way.
-                    vm.vmid = earlier
-                        .vmid
-                        .filter(|vmid| earlier.uuid.is_none() && vm.spec.vmid.is_none_or(|declared| declared == *vmid));
+                    vm.guest_id = earlier.guest_id.filter(|guest_id| {
+                        earlier.uuid.is_none() && vm.spec.guest_id.is_none_or(|declared| declared == *guest_id)
+                    });
                     (vm.instance, vm.has_media) = (earlier.instance, earlier.has_media);
                 }
                 if let Some(adopted) = observed {
-                    (vm.vmid, vm.node, vm.uuid) = (vm.spec.vmid, adopted.node, adopted.uuid);
+                    (vm.guest_id, vm.node, vm.uuid) = (vm.spec.guest_id, adopted.node, adopted.uuid);
                 }
                 Some(Self::new(vm, revision, Some(progress)))
             }

@@ -4,6 +4,7 @@ use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::yaml::Node;
 
 use super::Section;
+use crate::providers::GuestId;
 
 pub(super) const FLAVOR_FIELDS: &[&str] = &["cores", "sockets", "cpu", "memory", "balloon", "disk"];
 pub(super) const HOST_FIELDS: &[&str] =
@@ -15,7 +16,7 @@ const ALL_FIELDS: &[&str] = &[
     "profile",
     "site",
     "node",
-    "vmid",
+    GuestId::NAME,
     "template",
     "iso",
     "imported",

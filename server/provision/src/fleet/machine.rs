@@ -17,7 +17,8 @@ use super::network::Network;
 use super::playbook::{self, Playbook};
 use super::rollout::{self, RolloutPolicy};
 use super::settings::{dns_name, service_with};
-use super::{Mistakes, Section, Settings, Site, ranges};
+use super::{Mistakes, Section, Settings, ranges};
+use crate::providers::{GuestId, Site};
 use crate::vm::{Addressing, Family, Image, VmSpec};
 
 /// A machine that the fleet file names.
@@ -61,7 +62,7 @@ impl DeclaredVm {
 pub(super) struct Resolver<'a> {
     pub tree: &'a dyn Tree,
     pub settings: &'a Settings,
-    pub sites: &'a BTreeMap<String, Site>,
+    pub sites: &'a BTreeMap<String, Box<dyn Site>>,
     pub networks: &'a BTreeMap<String, Network>,
     /// Each with the site that it is for, if it names one.
     pub templates: &'a BTreeMap<String, (Option<String>, Image)>,
@@ -229,10 +230,11 @@ fn services(layers: &Layers<'_>, machine: &Machine) -> Result<Vec<Service>, Diag
 fn find_clashes(machines: &BTreeMap<NodeId, Machine>, mistakes: &mut Mistakes) {
     let mut taken: HashMap<String, &NodeId> = HashMap::new();
     for (id, vm) in machines.iter().filter_map(|(id, machine)| Some((id, machine.vm.as_ref()?))) {
-        let VmSpec { site, nics, vmid, .. } = &vm.spec;
+        let VmSpec { site, nics, guest_id, .. } = &vm.spec;
         let addresses = vm.spec.addresses().map(|(ip, link)| ("ip", ip.to_string(), Some((&link.bridge, link.vlan))));
         let macs = nics.iter().filter_map(|nic| Some(("mac", nic.link.mac.clone()?, None)));
-        for (field, value, link) in addresses.chain(macs).chain(vmid.map(|vmid| ("vmid", vmid.to_string(), None))) {
+        let guest_id = guest_id.map(|guest_id| (GuestId::NAME, guest_id.to_string(), None));
+        for (field, value, link) in addresses.chain(macs).chain(guest_id) {
             if let Some(other) = taken.insert(format!("{site} {link:?} {value}"), id) {
                 let clash = vm.place_of(field).error(format!("{id} and {other} both have the {field} {value}"));
                 mistakes.note::<()>(Err(clash.hint(format!("give each VM its own, or leave `{field}` out"))));

@@ -9,10 +9,11 @@ mod playbook;
 mod ranges;
 mod rollout;
 mod schedule;
-mod schema;
+pub(crate) mod schema;
 mod settings;
 mod site;
 mod spec;
+mod values;
 mod variables;
 
 use std::collections::BTreeMap;
@@ -32,7 +33,10 @@ pub use self::rollout::RolloutPolicy;
 pub use self::schedule::{Schedule, Timing};
 pub use self::schema::json_schema;
 pub use self::settings::{AddressRule, Discovery, DriftCheck, PillarSettings, Roots, Settings, dns_name};
-pub use self::site::{Credential, LibvirtSite, LocalSite, ProxmoxSite, Site, SnippetPath, Snippets, Trust};
+pub use self::site::certificate_files;
+pub use self::spec::VmFields;
+pub(crate) use self::values::{plain_name, whole_number};
+use crate::providers::Site;
 
 pub const FLEET_FILE: &str = "fleet.yaml";
 
@@ -42,7 +46,7 @@ const SECTIONS: &[&str] = &["sites", "networks", "templates", "flavors", "profil
 #[derive(Debug, Default)]
 pub struct Fleet {
     pub settings: Settings,
-    pub sites: BTreeMap<String, Site>,
+    pub sites: BTreeMap<String, Box<dyn Site>>,
     pub networks: BTreeMap<String, Network>,
     pub machines: BTreeMap<NodeId, Machine>,
     pub schedules: BTreeMap<String, Schedule>,
@@ -59,7 +63,7 @@ impl Fleet {
         let mut section = |name| Section::gather(name, &documents, &mut mistakes);
         let [sites, networks, templates, flavors, profiles, vms, hosts, schedules] =
             std::array::from_fn(|index| section(SECTIONS[index]));
-        let sites = sites.read_all(&mut mistakes, |_, node| Ok(Site::read(node)));
+        let sites = sites.read_all(&mut mistakes, |_, node| Ok(site::read(node)));
         let networks = networks.read_all(&mut mistakes, |name, node| Network::read(name, node, &sites));
         let templates = templates.read_all(&mut mistakes, |name, node| {
             settings::dns_name(name).map_err(|problem| node.at.explain(problem))?;

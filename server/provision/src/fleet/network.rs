@@ -7,8 +7,8 @@ use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::yaml::Node;
 use ipnet::IpNet;
 
-use super::site::{Site, proxmox_name};
-use crate::providers::OwnNetwork;
+use super::plain_name;
+use crate::providers::{OwnNetwork, Site};
 use crate::vm::{Addressing, Link, Nic};
 
 pub(super) const FIELDS: &[&str] =
@@ -31,7 +31,7 @@ impl Network {
         self.cidr.iter().chain(&self.cidr6).any(|subnet| subnet.contains(&address))
     }
 
-    pub(super) fn read(name: &str, node: &Node, sites: &BTreeMap<String, Site>) -> Result<Self, Diagnostic> {
+    pub(super) fn read(name: &str, node: &Node, sites: &BTreeMap<String, Box<dyn Site>>) -> Result<Self, Diagnostic> {
         let fields = node.fields(FIELDS)?;
         let network = |key, example| fields.optional(key, |cidr| cidr.parse_as::<IpNet>("a network", example));
         let (cidr, cidr6) = (network("cidr", "192.0.2.0/24")?, network("cidr6", "2001:db8::/64")?);
@@ -40,7 +40,7 @@ impl Network {
             .optional("pool", |pool| fields.required("cidr").and_then(|_| pool.read(|text| pool_of(text, cidr))))?;
         let nic = Nic {
             link: Link {
-                bridge: fields.required("bridge")?.read(proxmox_name)?,
+                bridge: fields.required("bridge")?.read(plain_name)?,
                 vlan: fields.optional("vlan", |node| node.read(vlan))?,
                 mac: None,
             },
@@ -51,7 +51,7 @@ impl Network {
             dns: fields.list("dns", address)?,
             search_domain: None,
         };
-        let mut site = fields.optional("site", |site| super::find(sites, "sites", site).and_then(|_| site.string()))?;
+        let site = fields.optional("site", |site| super::find(sites, "sites", site).and_then(|_| site.string()))?;
         if fields.optional("create", Node::flag)? != Some(true) {
             return match fields.get("zone").or(fields.get("nat")) {
                 Some(idle) => Err(idle
@@ -60,18 +60,12 @@ impl Network {
                 None => Ok(Self { site, cidr, cidr6, nic, own: None }),
             };
         }
-        if site.is_none() {
-            site = Some(
-                sites
-                    .keys()
-                    .next()
-                    .filter(|_| sites.len() == 1)
-                    .map_or_else(|| fields.required("site")?.string(), |only| Ok(only.clone()))?,
-            );
-        }
-        if matches!(site.as_ref().map(|site| &sites[site]), Some(Site::Proxmox(_))) {
-            fields.required("bridge")?.read(sdn_name)?;
-        }
+        let site = match site {
+            Some(site) => site,
+            None if sites.len() == 1 => sites.keys().cloned().collect(),
+            None => fields.required("site")?.string()?,
+        };
+        sites[&site].check_own_network(&fields)?;
         let nat = fields.optional("nat", Node::flag)?.unwrap_or(false);
         if nat {
             fields.required("cidr").and(fields.required("gateway"))?;
@@ -80,9 +74,9 @@ impl Network {
             .into_iter()
             .filter_map(|(cidr, gateway)| Some((cidr?.trunc(), gateway)))
             .collect();
-        let zone = fields.optional("zone", |zone| zone.read(sdn_name))?.unwrap_or("fleetd".into());
+        let zone = fields.optional("zone", |zone| zone.read(plain_name))?.unwrap_or("fleetd".into());
         Ok(Self {
-            site,
+            site: Some(site),
             cidr,
             cidr6,
             own: Some(OwnNetwork {
@@ -177,16 +171,6 @@ fn mac(text: &str) -> Result<String, Problem> {
         }
         _ => Err(Problem::new("this is not a unicast MAC address").next("write it like 02:00:00:ab:cd:ef")),
     }
-}
-
-fn sdn_name(text: &str) -> Result<String, Problem> {
-    let is_valid = (2..=8).contains(&text.len())
-        && text.starts_with(|c: char| c.is_ascii_alphabetic())
-        && text.chars().all(|c| c.is_ascii_alphanumeric());
-    is_valid.then(|| text.into()).ok_or_else(|| {
-        Problem::new(format!("`{text}` is not a name that Proxmox's SDN allows"))
-            .next("use 2 to 8 letters or digits, and start with a letter")
-    })
 }
 
 pub(crate) fn is_usable(address: IpNet) -> bool {

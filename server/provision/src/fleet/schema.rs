@@ -4,12 +4,13 @@ use serde_json::{Value, json};
 
 use self::Shape::{Any, Choice, Either, Fields, Flag, List, Named, Number, Table, Text};
 use super::spec::IGNORABLE;
+use crate::providers::{GuestId, PROVIDERS};
 
 /// A key, what it holds, and its description.
-type Key = (&'static str, Shape, &'static str);
+pub(crate) type Key = (&'static str, Shape, &'static str);
 
 #[derive(Clone, Copy)]
-enum Shape {
+pub(crate) enum Shape {
     Any,
     /// Any scalar, as the parser reads `2048` for text too.
     Text,
@@ -21,7 +22,7 @@ enum Shape {
     /// A mapping whose keys the user chooses.
     Named(&'static Shape),
     Fields(&'static [Key]),
-    /// One of `TABLES`.
+    /// One of `TABLES`, `site`, or a provider's name.
     Table(&'static str),
     Either(&'static Shape, &'static Shape),
 }
@@ -36,15 +37,13 @@ const TABLES: &[(&str, &[&[Key]])] = &[
     ("rollout", &[ROLLOUT]),
     ("service", &[SERVICE]),
     ("schedule", &[SCHEDULE]),
-    ("proxmox", &[PROXMOX]),
-    ("libvirt", &[LIBVIRT]),
 ];
 
 const DOCUMENT: &[Key] = &[
     ("fleet", Fields(FLEET), "What holds for the whole fleet"),
     ("vars", Named(&Any), "Values for ${name}, which --var and --var-file override"),
     ("include", List(&Text), "Further files with the same sections as vms/*.yaml"),
-    ("sites", Named(&Fields(SITE)), "The places where VMs run"),
+    ("sites", Named(&Table("site")), "The places where VMs run"),
     ("networks", Named(&Table("network")), "The networks that VMs join"),
     ("templates", Named(&Table("template")), "Templates that are built from cloud images"),
     ("flavors", Named(&Table("flavor")), "Named sizes"),
@@ -83,36 +82,6 @@ const SCHEDULE: &[Key] = &[
 const ROOTS: &[Key] = &[
     ("states", List(&Text), "State trees; the first that has a file wins"),
     ("pillar", List(&Text), "Pillar trees; the first that has a file wins"),
-];
-
-const SITE: &[Key] = &[
-    ("proxmox", Table("proxmox"), "A Proxmox VE node or cluster"),
-    ("libvirt", Table("libvirt"), "A libvirt host"),
-    ("local", Fields(&[]), "Machines that are processes, for `fleetd dev`"),
-];
-
-const PROXMOX: &[Key] = &[
-    ("url", Text, "Like https://pve.example:8006"),
-    ("token", Text, "An API token, user@realm!name=uuid; use !secret"),
-    ("user", Text, "user@realm, to log in with a password"),
-    ("password", Text, "That user's password; use !secret"),
-    ("fingerprint", Text, "The SHA-256 fingerprint of the node's certificate"),
-    ("ca_file", Text, "A .pem or .crt file beside fleet.yaml, or an absolute path on the server"),
-    ("storage", Text, "The storage for disks"),
-    ("iso_storage", Text, "The storage for ISO images"),
-    ("snippets", Fields(SNIPPETS), "Where cloud-init data goes; without it, an ISO is uploaded"),
-];
-
-const SNIPPETS: &[Key] = &[
-    ("storage", Text, "A storage that allows snippets"),
-    ("ssh", Text, "USER, USER@HOST or USER@HOST:PORT"),
-    ("dir", Text, "The storage's snippets folder"),
-];
-
-const LIBVIRT: &[Key] = &[
-    ("uri", Text, "Like qemu:///system or qemu+ssh://user@host/system"),
-    ("pool", Text, "The storage pool for volumes"),
-    ("emulate", Flag, "Run guests without KVM"),
 ];
 
 const NETWORK: &[Key] = &[
@@ -157,7 +126,7 @@ const NIC: &[Key] = &[
 const MACHINE: &[Key] = &[
     ("site", Text, "One of `sites`; needed when there are several"),
     ("node", Text, "The Proxmox node"),
-    ("vmid", Number, "The Proxmox id; by default the lowest free one"),
+    (GuestId::NAME, Number, "The Proxmox id; by default the lowest free one"),
     ("template", Text, "One of `templates`, or the name or id of an existing one"),
     ("iso", Fields(IMAGE), "An unattended installer, in place of a template"),
     ("imported", Flag, "The VM was adopted, not created"),
@@ -273,6 +242,9 @@ const MINE: &[Key] = &[
 pub fn json_schema() -> Value {
     let mut definitions: fleetd_shared::JsonMap =
         TABLES.iter().map(|(name, groups)| ((*name).into(), object(&groups.concat()))).collect();
+    definitions.extend(PROVIDERS.iter().map(|kind| (kind.name.into(), object(kind.settings))));
+    let site: Vec<Key> = PROVIDERS.iter().map(|kind| (kind.name, Table(kind.name), kind.description)).collect();
+    definitions.insert("site".into(), object(&site));
     // Null unsets a value, wherever it stands.
     definitions.insert("variable".into(), json!({"type": ["string", "null"], "pattern": r"\$\{[^}]+\}"}));
     json!({
@@ -291,6 +263,10 @@ pub fn json_schema() -> Value {
 pub(super) fn keys(section: &str) -> Vec<&'static str> {
     let tables = TABLES.iter().filter(|(name, _)| *name == section);
     tables.flat_map(|(_, groups)| groups.concat()).map(|(name, ..)| name).collect()
+}
+
+pub(crate) fn key_names(keys: &[Key]) -> Vec<&'static str> {
+    keys.iter().map(|(name, ..)| *name).collect()
 }
 
 fn object(keys: &[Key]) -> Value {
@@ -322,7 +298,7 @@ fn schema(shape: &Shape) -> Value {
 #[cfg(test)]
 mod tests {
     use super::super::layers::{FLAVOR_FIELDS, HOST_FIELDS, PROFILE_FIELDS, VM_FIELDS};
-    use super::super::{SECTIONS, SETTINGS, image, network, site};
+    use super::super::{SECTIONS, SETTINGS, image, network};
     use super::*;
 
     #[test]
@@ -336,8 +312,6 @@ mod tests {
             (super::super::schedule::FIELDS, keys("schedule")),
             (super::super::rollout::FIELDS, keys("rollout")),
             (network::FIELDS, keys("network")),
-            (site::PROXMOX_FIELDS, keys("proxmox")),
-            (site::LIBVIRT_FIELDS, keys("libvirt")),
             (&[SECTIONS, SETTINGS].concat(), DOCUMENT.iter().map(|(name, ..)| *name).collect()),
         ] {
             assert_eq!(known.iter().find(|key| !described.contains(key)), None);

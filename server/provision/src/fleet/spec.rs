@@ -13,11 +13,10 @@ use fleetd_shared::yaml::Node;
 use super::layers::Layers;
 use super::machine::{Machine, Resolver};
 use super::network::NIC_FIELDS;
-use super::site::proxmox_name;
-use super::{Site, find, image};
+use super::{find, image, plain_name, whole_number};
 use crate::first_boot::{self, SECRET_PREFIX, User};
-use crate::providers::{libvirt, proxmox};
-use crate::vm::{Disk, Firmware, Nic, Power, VmSpec};
+use crate::providers::{GuestId, Site};
+use crate::vm::{Disk, Firmware, Nic, Power, VmSpec, cpu_name};
 
 pub(super) const IGNORABLE: &[&str] = &[
     "name",
@@ -38,6 +37,25 @@ pub(super) const IGNORABLE: &[&str] = &[
     "users",
 ];
 const MOST_DEVICES: usize = 24;
+
+/// A VM's fields as they were written, for pointing an error at one.
+pub struct VmFields<'a> {
+    /// The VM's name.
+    key: &'a Node,
+    layers: &'a Layers<'a>,
+}
+
+impl VmFields<'_> {
+    /// Whether the VM or one of its profiles sets this field.
+    pub fn has(&self, field: &str) -> bool {
+        self.layers.get(field).is_some()
+    }
+
+    /// An error where the field got its value, or else where the VM is declared.
+    pub fn error(&self, field: &str, cause: impl Into<String>) -> Diagnostic {
+        self.layers.get(field).unwrap_or(self.key).error(cause.into())
+    }
+}
 
 impl Resolver<'_> {
     pub(super) fn spec(
@@ -62,7 +80,8 @@ impl Resolver<'_> {
             return Err(too_large.hint("deliver large files with states"));
         }
         let flag = |field| layers.optional(field, Node::flag);
-        let count = |field, least, most| layers.optional(field, |given| given.read(|text| number(text, least, most)));
+        let count =
+            |field, least, most| layers.optional(field, |given| given.read(|text| whole_number(text, least, most)));
         let amount = |field, unit, least| layers.optional(field, |given| given.read(|text| size(text, unit, least)));
         let template = layers.optional("template", Node::string)?;
         let image = template
@@ -71,8 +90,8 @@ impl Resolver<'_> {
             .filter(|(only, _)| only.as_ref().is_none_or(|only| *only == site));
         let spec = VmSpec {
             name: name.into(),
-            node: layers.optional("node", |node| node.read(proxmox_name))?,
-            vmid: count("vmid", 100, 999_999_999)?,
+            node: layers.optional("node", |node| node.read(plain_name))?,
+            guest_id: layers.optional(GuestId::NAME, |id| self.sites[&site].read_guest_id(id))?.flatten(),
             image: image.map(|(_, image)| image.clone()),
             template,
             installer: layers.optional("iso", |iso| image::read(iso, image::ISO_FIELDS, self.tree))?,
@@ -82,7 +101,7 @@ impl Resolver<'_> {
                 .optional("firmware", |kind| kind.choice(&[("bios", Firmware::Bios), ("uefi", Firmware::Uefi)]))?,
             cores: count("cores", 1, 8192)?,
             sockets: count("sockets", 1, 64)?,
-            cpu: layers.optional("cpu", |cpu| cpu.read(|text| proxmox_name(libvirt::cpu_name(text))))?,
+            cpu: layers.optional("cpu", |cpu| cpu.read(|text| plain_name(cpu_name(text))))?,
             memory: amount("memory", MIB, 64 * MIB)?,
             balloon: amount("balloon", MIB, 0)?,
             disk: amount("disk", GIB, MIB)?,
@@ -90,16 +109,14 @@ impl Resolver<'_> {
             nics: self.nics(key, layers, &site)?,
             tags: machine.tags.clone(),
             pool: layers.optional("pool", |pool| {
-                pool.read(|text| {
-                    text.split('/').try_for_each(|part| proxmox_name(part).map(drop)).map(|()| text.into())
-                })
+                pool.read(|text| text.split('/').try_for_each(|part| plain_name(part).map(drop)).map(|()| text.into()))
             })?,
             start_at_boot: flag("start_at_boot")?,
             power: layers
                 .optional("power", |power| power.choice(&[("running", Power::Running), ("stopped", Power::Stopped)]))?
                 .or(Some(Power::Running)),
             shutdown_timeout: layers.optional("shutdown_timeout", shutdown_timeout)?,
-            options: options(layers, &self.sites[&site])?,
+            options: options(layers, self.sites[&site].as_ref())?,
             ignore: layers.items("ignore").map(|field| field.read(ignorable)).collect::<Result<BTreeSet<_>, _>>()?,
             protect: flag("protect")? == Some(true),
             auto_accept: layers.optional("accept", |accept| accept.choice(&[("auto", true), ("manual", false)]))?
@@ -109,7 +126,8 @@ impl Resolver<'_> {
             cloud_config,
             site,
         };
-        self.check_whole(&spec, key, layers).map(|()| spec)
+        self.check_whole(&spec, &VmFields { key, layers })?;
+        Ok(spec)
     }
 
     /// Only the first NIC that has a gateway keeps it, so that there is one default route.
@@ -141,44 +159,35 @@ impl Resolver<'_> {
     }
 
     /// What no single field shows.
-    fn check_whole(&self, spec: &VmSpec, key: &Node, layers: &Layers<'_>) -> Result<(), Diagnostic> {
-        let refuse =
-            |field: &str, cause: String, hint: &str| Err(layers.get(field).unwrap_or(key).error(cause).hint(hint));
+    fn check_whole(&self, spec: &VmSpec, fields: &VmFields<'_>) -> Result<(), Diagnostic> {
         let site = &self.sites[&spec.site];
-        let proxmox_only = ["node", "vmid", "pool", "balloon"].into_iter().find(|field| layers.get(field).is_some());
-        let has_no_storage = matches!(site, Site::Proxmox(site) if site.storage.is_none());
-        match (site, proxmox_only) {
-            (Site::Local(_), _) => Ok(()),
-            (Site::Libvirt(_), Some(field)) => {
-                refuse(field, format!("libvirt has no `{field}`"), "remove it, or set it to null for this VM")
-            }
-            _ if spec.template.is_some() && spec.installer.is_some() => refuse(
-                "iso",
-                "this VM has both a `template` and an `iso`".into(),
-                "keep one; `template: null` unsets a profile's",
-            ),
-            _ if spec.template.is_none() && spec.installer.is_none() && !spec.imported => {
-                Err(missing(key, "template", "name a template with cloud-init, or give an `iso`"))
-            }
-            _ if spec.installer.is_some() && spec.disk.is_none() => {
-                Err(missing(key, "disk", "give the size of the disk to install on"))
-            }
-            _ if has_no_storage && (spec.installer.is_some() || spec.image.is_some()) => {
-                refuse("template", "there is no storage for this VM's first disk".into(), "give its site a `storage`")
-            }
-            _ if spec.balloon > spec.memory && spec.memory.is_some() => refuse(
-                "balloon",
-                "the balloon is larger than the memory".into(),
-                "it is the least that the VM keeps, so make it smaller",
-            ),
-            _ if spec.nics.len().max(spec.disks.len()) > MOST_DEVICES => {
-                refuse("disks", format!("this VM has more than {MOST_DEVICES} disks or NICs"), "declare fewer")
-            }
-            _ if self.settings.servers.is_empty() && !spec.agentless => Err(key
-                .error("this VM would not know where its server is")
-                .hint("set `fleet: {server: ADDRESS}` to what VMs can reach")),
-            _ => Ok(()),
+        site.check_vm(spec, fields)?;
+        if !site.capabilities().boots_images {
+            return Ok(());
         }
+        if spec.template.is_some() && spec.installer.is_some() {
+            let both = fields.error("iso", "this VM has both a `template` and an `iso`");
+            return Err(both.hint("keep one; `template: null` unsets a profile's"));
+        }
+        if spec.template.is_none() && spec.installer.is_none() && !spec.imported {
+            return Err(missing(fields.key, "template", "name a template with cloud-init, or give an `iso`"));
+        }
+        if spec.installer.is_some() && spec.disk.is_none() {
+            return Err(missing(fields.key, "disk", "give the size of the disk to install on"));
+        }
+        if spec.balloon > spec.memory && spec.memory.is_some() {
+            let too_large = fields.error("balloon", "the balloon is larger than the memory");
+            return Err(too_large.hint("it is the least that the VM keeps, so make it smaller"));
+        }
+        if spec.nics.len().max(spec.disks.len()) > MOST_DEVICES {
+            let too_many = fields.error("disks", format!("this VM has more than {MOST_DEVICES} disks or NICs"));
+            return Err(too_many.hint("declare fewer"));
+        }
+        if self.settings.servers.is_empty() && !spec.agentless {
+            let lost = fields.key.error("this VM would not know where its server is");
+            return Err(lost.hint("set `fleet: {server: ADDRESS}` to what VMs can reach"));
+        }
+        Ok(())
     }
 }
 
@@ -211,7 +220,7 @@ fn disk((name, given): &(Node, Node)) -> Result<(String, Disk), Diagnostic> {
         if text.len() > 20 {
             Err(Problem::new("this name is too long for a disk").next("use 20 characters at most"))
         } else {
-            proxmox_name(text)
+            plain_name(text)
         }
     })?;
     let (amount, storage) = match given.as_text() {
@@ -220,19 +229,14 @@ fn disk((name, given): &(Node, Node)) -> Result<(String, Disk), Diagnostic> {
             .fields(&["size", "storage"])
             .and_then(|fields| Ok((fields.required("size")?, fields.get("storage"))))?,
     };
-    let storage = storage.map(|storage| storage.read(proxmox_name)).transpose()?;
+    let storage = storage.map(|storage| storage.read(plain_name)).transpose()?;
     Ok((name, Disk { size: amount.read(|text| size(text, GIB, MIB))?, storage, slot: None }))
 }
 
-fn options(layers: &Layers<'_>, site: &Site) -> Result<BTreeMap<String, String>, Diagnostic> {
+fn options(layers: &Layers<'_>, site: &dyn Site) -> Result<BTreeMap<String, String>, Diagnostic> {
     let option = |(key, value): &(Node, Node)| {
-        let name = key.read(|name| match site {
-            Site::Proxmox(_) => proxmox::check_option(name).map(|()| name.to_owned()),
-            Site::Libvirt(_) => {
-                libvirt::check_option(name, value.as_text().unwrap_or_default()).map(|()| name.to_owned())
-            }
-            _ => Ok(name.into()),
-        })?;
+        key.read(|name| site.check_option(name, value.as_text().unwrap_or_default()))?;
+        let name = key.string()?;
         // Proxmox takes only 0 and 1 for a boolean.
         Ok((name, value.flag().map_or_else(|_| value.string(), |flag| Ok(u8::from(flag).to_string()))?))
     };
@@ -270,14 +274,6 @@ fn ssh_key(text: &str) -> Result<String, Problem> {
         return Ok(text.into());
     }
     Err(Problem::new("this is not one SSH public key").next("paste the line from a file like ~/.ssh/id_ed25519.pub"))
-}
-
-fn number(text: &str, least: u32, most: u32) -> Result<u32, Problem> {
-    let number = text.parse().ok().filter(|number| (least..=most).contains(number));
-    number.ok_or_else(|| {
-        Problem::new(format!("`{text}` is not a valid number here"))
-            .next(format!("use a whole number from {least} to {most}"))
-    })
 }
 
 /// Rounded up to whole MiB.

@@ -66,15 +66,6 @@ hosts:
 }
 
 #[test]
-fn the_url_may_be_typed_in_any_usual_way() {
-    for url in ["https://pve:8006/", "https://pve:8006/api2/json", "https://pve:8006/#v1:0:18", "pve", "pve:8006"] {
-        let fleet = load(&BASE.replace("https://pve-01.lab.example:8006", url), &[]).unwrap();
-        let Site::Proxmox(site) = &fleet.sites["pve"] else { panic!() };
-        assert_eq!(site.url.as_str(), "https://pve:8006/api2/json/");
-    }
-}
-
-#[test]
 fn the_users_cloud_config_is_merged_and_keeps_its_meaning() {
     let own = "#cloud-config\nssh_pwauth: true\nusers: [default]\nruncmd: [echo hi]\nwrite_files:\n- {path: /a, permissions: 0644}";
     let fleet = load(
@@ -146,8 +137,7 @@ fn mistakes_have_a_place_and_a_hint() {
 #[test]
 fn a_malformed_token_is_explained_but_not_shown() {
     let fleet = load(&BASE.replace("!secret pve-token", "root@pam=0123-hunter2"), &[]).unwrap();
-    let Some(Site::Broken(mistake)) = fleet.sites.values().next() else { panic!("the token was taken") };
-    let shown = mistake.to_string();
+    let shown = fleet.sites["pve"].mistake().expect("the token is refused").to_string();
     assert!(shown.contains("has no token name") && !shown.contains("hunter2"), "{shown}");
 }
 

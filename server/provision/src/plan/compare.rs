@@ -6,9 +6,6 @@ use super::rebuild::keeps_address;
 use super::{Change, Impact, Settings};
 use crate::vm::{Dropped, Link, Nic, Power, VmSpec};
 
-/// Of Proxmox's options, those that a running VM takes at once.
-const LIVE_OPTIONS: &[&str] = &["protection", "startup", "hotplug", "cpulimit", "cpuunits", "shares", "tablet"];
-
 pub(super) fn change(field: &str, from: Option<String>, to: String, impact: Impact) -> Option<Change> {
     (from.as_ref() != Some(&to)).then(|| Change { field: field.into(), from, to, impact })
 }
@@ -125,7 +122,7 @@ pub(super) fn in_place(wanted: &VmSpec, applied: &VmSpec, settings: &Settings) -
         settings.options.iter().flat_map(|present| std::iter::repeat(present).zip(&wanted.options))
     {
         let (present, impact) =
-            (present.get(key), if LIVE_OPTIONS.contains(&key.as_str()) { Impact::Live } else { restart });
+            (present.get(key), if settings.live_options.contains(&key.as_str()) { Impact::Live } else { restart });
         changes.push(
             change(&format!("options.{key}"), present.cloned(), value.clone(), impact)
                 .filter(|_| !present.is_some_and(|present| option_holds(value, present))),
@@ -144,7 +141,7 @@ pub(super) fn in_place(wanted: &VmSpec, applied: &VmSpec, settings: &Settings) -
 /// stays as it is, because a new bridge or MAC alone would cut the guest off.
 pub(super) fn updated(declared: &VmSpec, applied: &VmSpec) -> VmSpec {
     if applied.imported {
-        return VmSpec { site: applied.site.clone(), vmid: applied.vmid, imported: true, ..declared.clone() };
+        return VmSpec { site: applied.site.clone(), guest_id: applied.guest_id, imported: true, ..declared.clone() };
     }
     let nic = |(number, wanted): (usize, &Nic)| match applied.nics.get(number) {
         Some(given) if keeps_address(wanted, Some(given)) => {
@@ -154,13 +151,24 @@ pub(super) fn updated(declared: &VmSpec, applied: &VmSpec) -> VmSpec {
         given => given.cloned(),
     };
     let VmSpec {
-        site, node, vmid, template, image, installer, linked, firmware, agentless, family, cloud_config, ..
+        site,
+        node,
+        guest_id,
+        template,
+        image,
+        installer,
+        linked,
+        firmware,
+        agentless,
+        family,
+        cloud_config,
+        ..
     } = applied.clone();
     let nics = declared.nics.iter().enumerate().map_while(nic).collect();
     VmSpec {
         site,
         node,
-        vmid,
+        guest_id,
         template,
         image,
         installer,

@@ -8,9 +8,10 @@ use fleetd_shared::units::GIB;
 use ipnet::{IpAddrRange, IpNet, Ipv4AddrRange, Ipv6AddrRange};
 
 use super::compare::{change, link, nic_field, tags};
-use super::{Change, Impact, Inventory, Planner, Stranger, Template, VmPlan, disks};
+use super::{Change, Impact, Inventory, Planner, Template, UnmanagedGuest, VmPlan, disks};
 use crate::fleet::DeclaredVm;
 use crate::fleet::network::is_usable;
+use crate::providers::GuestId;
 use crate::vm::{Addressing, Operation, Power, Vm, VmSpec};
 
 impl Inventory {
@@ -20,7 +21,7 @@ impl Inventory {
 
     fn named<'a>(&'a self, reference: &str) -> impl Iterator<Item = &'a Template> {
         self.templates.iter().filter(move |template| {
-            template.name == reference || template.vmid.is_some_and(|vmid| vmid.to_string() == reference)
+            template.name == reference || template.guest_id.is_some_and(|guest_id| guest_id.to_string() == reference)
         })
     }
 
@@ -29,7 +30,7 @@ impl Inventory {
         let usable = self
             .named(reference)
             .filter(|template| (template.node == node || template.shared) && self.is_online(&template.node));
-        usable.min_by_key(|template| (template.node != node, template.vmid))
+        usable.min_by_key(|template| (template.node != node, template.guest_id))
     }
 
     fn can_make(&self, spec: &VmSpec, node: &str) -> bool {
@@ -60,8 +61,8 @@ impl Inventory {
                 fail("node", cause, format!("make a template of the same name on {node}, or move it to shared storage"))
             }
             _ => {
-                let is_it = |stranger: &Stranger| stranger.is_called(reference);
-                let hint = match self.strangers.iter().any(is_it) {
+                let is_it = |guest: &UnmanagedGuest| guest.is_called(reference);
+                let hint = match self.unmanaged.iter().any(is_it) {
                     true => "a VM has that name; convert it to a template".into(),
                     false => format!(
                         "declare its image under `templates:`, or name another: {}",
@@ -85,9 +86,9 @@ impl Inventory {
     ) -> Result<(), Diagnostic> {
         let spec = &declared.spec;
         let fail = |field: &str, cause: String, hint: String| Err(declared.place_of(field).error(cause).hint(hint));
-        // An unfinished clone of our own looks like a stranger.
-        let mut strangers = self.strangers.iter().filter(|stranger| {
-            earlier.is_none_or(|vm| vm.vmid.is_none() || vm.vmid != stranger.vmid || vm.uuid.is_some())
+        // An unfinished clone of our own looks unmanaged.
+        let mut unmanaged = self.unmanaged.iter().filter(|guest| {
+            earlier.is_none_or(|vm| vm.guest_id.is_none() || vm.guest_id != guest.guest_id || vm.uuid.is_some())
         });
         if let Some((wanted, least)) =
             spec.disk.zip(template.and_then(|template| template.disk)).filter(|(wanted, least)| wanted < least)
@@ -97,9 +98,12 @@ impl Inventory {
                 format!("{wanted} is less than the template's {least}"),
                 "a disk cannot shrink, so ask for at least that".into(),
             )
-        } else if let Some(vmid) = spec.vmid.filter(|_| strangers.clone().any(|stranger| stranger.vmid == spec.vmid)) {
-            fail("vmid", format!("the vmid {vmid} is taken"), "choose another, or leave `vmid` out".into())
-        } else if strangers.any(|stranger| stranger.name.as_ref() == Some(&spec.name)) {
+        } else if let Some(guest_id) =
+            spec.guest_id.filter(|_| unmanaged.clone().any(|guest| guest.guest_id == spec.guest_id))
+        {
+            let field = GuestId::NAME;
+            fail(field, format!("the {field} {guest_id} is taken"), format!("choose another, or leave `{field}` out"))
+        } else if unmanaged.any(|guest| guest.name.as_ref() == Some(&spec.name)) {
             let cause = format!("a VM is already named {}, and this server did not create it", spec.name);
             fail(
                 "name",
@@ -121,7 +125,7 @@ impl Planner<'_> {
     ) -> Result<VmPlan, Diagnostic> {
         let mut spec = declared.spec.clone();
         if let Some(inventory) = &self.survey.inventory {
-            let chosen = self.wishes.nodes.get(&plan.id).or(earlier.and_then(|vm| vm.spec.node.as_ref()));
+            let chosen = self.options.nodes.get(&plan.id).or(earlier.and_then(|vm| vm.spec.node.as_ref()));
             let room = |node: &String| {
                 inventory.nodes[node].map_or(0, |free| i128::from(free.0))
                     - i128::from(self.promised.get(node).copied().unwrap_or(0))
@@ -178,7 +182,7 @@ fn describe(spec: &VmSpec) -> Vec<Change> {
         field("template", spec.template.as_ref()),
         field("iso", spec.installer.as_ref().map(|iso| iso.url.as_deref().unwrap_or("a local file"))),
         field("clone", spec.linked.then_some("linked")),
-        field("vmid", spec.vmid),
+        field(GuestId::NAME, spec.guest_id),
         field("firmware", spec.firmware.map(|firmware| format!("{firmware:?}").to_lowercase())),
         field("cores", spec.cores),
         field("sockets", spec.sockets),

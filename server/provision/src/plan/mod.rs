@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use self::compare::{in_place, updated};
 pub use self::compare::{option_holds, wanted_tags};
 pub use self::rebuild::needs_rebuild;
-pub use self::survey::{Inventory, Observed, Settings, Stranger, Survey, Template};
+pub use self::survey::{Inventory, Observed, Settings, Survey, Template, UnmanagedGuest};
 use crate::fleet::DeclaredVm;
 use crate::vm::{Disk, Operation, Power, Vm, VmSpec};
 
@@ -41,8 +41,9 @@ pub struct VmPlan {
     pub spec: Option<VmSpec>,
     #[serde(skip)]
     pub observed: Option<Settings>,
+    /// The disks that have left its declaration.
     #[serde(skip)]
-    pub doomed_disks: BTreeMap<String, Disk>,
+    pub disks_to_erase: BTreeMap<String, Disk>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -74,7 +75,7 @@ pub struct Applied<'a> {
 /// What the operator asked for, besides the file.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Wishes {
+pub struct PlanOptions {
     /// Restart the VMs whose changes wait for that.
     pub reboot: bool,
     /// Destroy the VMs and create them again.
@@ -85,7 +86,7 @@ pub struct Wishes {
 
 pub struct Planner<'a> {
     survey: &'a Survey,
-    wishes: &'a Wishes,
+    options: &'a PlanOptions,
     addresses: HashSet<IpAddr>,
     /// The bytes of memory that this plan adds to each node.
     promised: BTreeMap<String, u64>,
@@ -93,8 +94,8 @@ pub struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     /// `addresses` are those that a pool must not hand out: every declared or applied one.
-    pub fn new(survey: &'a Survey, wishes: &'a Wishes, addresses: HashSet<IpAddr>) -> Self {
-        Self { survey, wishes, addresses, promised: BTreeMap::new() }
+    pub fn new(survey: &'a Survey, options: &'a PlanOptions, addresses: HashSet<IpAddr>) -> Self {
+        Self { survey, options, addresses, promised: BTreeMap::new() }
     }
 
     pub fn plan(
@@ -116,7 +117,7 @@ impl<'a> Planner<'a> {
         let is_half_destroyed = matches!(unfinished, Some(Operation::Destroy | Operation::Rebuild));
         match observed {
             Some(Observed::Unknown(reason)) => Ok(VmPlan::unknown(id, &plan.site, reason)),
-            Some(Observed::Present(settings)) if !self.wishes.rebuild && !is_half_destroyed => {
+            Some(Observed::Present(settings)) if !self.options.rebuild && !is_half_destroyed => {
                 self.change(plan, declared, Applied { vm, unfinished }, settings)
             }
             _ if declared.spec.imported => {
@@ -179,7 +180,8 @@ impl<'a> Planner<'a> {
                 return Err(missing.hint("`fleetd import` lists those that there are"));
             }
         };
-        let blank = VmSpec { imported: true, site: plan.site.clone(), vmid: declared.spec.vmid, ..VmSpec::default() };
+        let blank =
+            VmSpec { imported: true, site: plan.site.clone(), guest_id: declared.spec.guest_id, ..VmSpec::default() };
         let vm = Vm::new(plan.id.clone(), blank);
         Ok(VmPlan {
             operation: Some(Operation::Import),
@@ -207,10 +209,10 @@ impl<'a> Planner<'a> {
         {
             let size = settings.disks.as_ref().zip(disk.slot.as_ref()).and_then(|(disks, slot)| disks.get(slot));
             plan.changes.extend(size.map(|size| Change::loss(&format!("disks.{name}"), &size.to_string(), "erased")));
-            plan.doomed_disks.extend(size.map(|_| (name.clone(), disk.clone())));
+            plan.disks_to_erase.extend(size.map(|_| (name.clone(), disk.clone())));
         }
         let is_waiting = settings.running && wanted.power != Some(Power::Stopped) && !settings.pending.is_empty();
-        let restarts = self.wishes.reboot
+        let restarts = self.options.reboot
             && (is_waiting || plan.changes.iter().any(|change| change.impact == Impact::NeedsReboot));
         let gains_agent = spec.imported && vm.spec.agentless && !spec.agentless;
         plan.changes.extend(gains_agent.then(|| Change {
@@ -240,9 +242,9 @@ impl<'a> Planner<'a> {
     /// Where VMs have no ids, their names must differ.
     fn check_new_name(&self, declared: &DeclaredVm, settings: &Settings) -> Result<(), Diagnostic> {
         let name = &declared.spec.name;
-        let mut strangers = self.survey.inventory.iter().flat_map(|inventory| &inventory.strangers);
+        let mut unmanaged = self.survey.inventory.iter().flat_map(|inventory| &inventory.unmanaged);
         let is_taken = settings.name.as_ref() != Some(name)
-            && strangers.any(|stranger| stranger.vmid.is_none() && stranger.is_called(name));
+            && unmanaged.any(|guest| guest.guest_id.is_none() && guest.is_called(name));
         if is_taken {
             let taken = declared.place_of("name").error(format!("another VM on its site is called {name}"));
             return Err(taken.hint(format!("choose another name with `fleetd vm rename {name} NEW`")));
@@ -271,7 +273,7 @@ impl VmPlan {
         if self.is_destructive() && matches!(self.operation, Some(Operation::Destroy | Operation::Rebuild)) {
             return Self::idle(&self.id, &self.site, None);
         }
-        self.spec.iter_mut().for_each(|spec| spec.disks.append(&mut self.doomed_disks));
+        self.spec.iter_mut().for_each(|spec| spec.disks.append(&mut self.disks_to_erase));
         self
     }
 
@@ -285,7 +287,7 @@ impl VmPlan {
             unknown: false,
             node: None,
             intent: None,
-            doomed_disks: BTreeMap::new(),
+            disks_to_erase: BTreeMap::new(),
             spec: None,
             observed: None,
         }

@@ -2,6 +2,7 @@
 
 use super::compare::{change, nic_field};
 use super::{Change, Impact};
+use crate::providers::GuestId;
 use crate::vm::{Addressing, Nic, Vm, VmSpec};
 
 /// Whether the addresses that first boot set are still the declared ones. A NIC that it never saw has none.
@@ -32,7 +33,7 @@ pub fn needs_rebuild(declared: &VmSpec, vm: &Vm) -> Vec<Change> {
     let firmware = |spec: &VmSpec| spec.firmware.map(|firmware| format!("{firmware:?}").to_lowercase());
     let mut changes = vec![
         compare("site", Some(&applied.site), Some(&declared.site)),
-        compare("vmid", vm.vmid, declared.vmid),
+        compare(GuestId::NAME, vm.guest_id, declared.guest_id),
         compare("template", applied.template.as_ref(), declared.template.as_ref().filter(|_| minds("template"))),
         edited("iso", declared.installer.is_some() && declared.installer != applied.installer && minds("template")),
         edited("clone", declared.linked != applied.linked && minds("template")),

@@ -7,7 +7,8 @@ use fleetd_shared::units::Size;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::vm::{Addressing, Firmware, Link};
+use crate::providers::GuestId;
+use crate::vm::{Addressing, Firmware, Link, VmSpec};
 
 /// What a site looks like now.
 #[derive(Debug, Default)]
@@ -18,21 +19,23 @@ pub struct Survey {
     pub inventory: Option<Inventory>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+/// What a site has, besides our VMs.
+#[derive(Debug, Clone, Default)]
 pub struct Inventory {
     /// Each node's free memory, or `None` if it is offline. A provider with no cluster has one node.
     pub nodes: BTreeMap<String, Option<Size>>,
     pub templates: Vec<Template>,
     /// The VMs, templates and containers that are not ours.
-    pub strangers: Vec<Stranger>,
+    pub unmanaged: Vec<UnmanagedGuest>,
     /// Where further disks can go, in order of preference.
     pub disk_slots: Vec<String>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+/// What a VM can be cloned from.
+#[derive(Debug, Clone, Default)]
 pub struct Template {
     pub name: String,
-    pub vmid: Option<u32>,
+    pub guest_id: Option<GuestId>,
     pub node: String,
     /// This and the rest are filled in only for a template that was asked about.
     pub disk: Option<Size>,
@@ -42,21 +45,30 @@ pub struct Template {
     pub shared: bool,
 }
 
+/// A VM, template or container that this fleet does not manage.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Stranger {
+pub struct UnmanagedGuest {
     pub name: Option<String>,
-    pub vmid: Option<u32>,
+    #[serde(rename = "vmid")]
+    pub guest_id: Option<GuestId>,
     pub node: String,
     /// False for a template or a container.
     pub is_vm: bool,
 }
 
-impl Stranger {
+impl UnmanagedGuest {
+    /// Whether a declaration means this guest: by its id, or by its name where there are no ids.
+    pub fn is_declared_as(&self, spec: &VmSpec) -> bool {
+        self.guest_id == spec.guest_id && (spec.guest_id.is_some() || self.name.as_ref() == Some(&spec.name))
+    }
+
     pub fn is_called(&self, name_or_id: &str) -> bool {
-        self.name.as_deref() == Some(name_or_id) || self.vmid.is_some_and(|vmid| vmid.to_string() == name_or_id)
+        self.name.as_deref() == Some(name_or_id)
+            || self.guest_id.is_some_and(|guest_id| guest_id.to_string() == name_or_id)
     }
 }
 
+/// What became of one of our VMs.
 #[derive(Debug, Clone)]
 pub enum Observed {
     Present(Box<Settings>),
@@ -98,6 +110,9 @@ pub struct Settings {
     /// All of the provider's own settings, if it can change them in place.
     #[serde(skip)]
     pub options: Option<BTreeMap<String, String>>,
+    /// The options that a running VM takes at once.
+    #[serde(skip)]
+    pub live_options: &'static [&'static str],
     /// Whether the hypervisor itself refuses to destroy it.
     pub protected: bool,
     /// Settings that wait for the VM to be restarted.

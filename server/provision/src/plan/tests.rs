@@ -16,14 +16,15 @@ fn declare(fields: &str) -> DeclaredVm {
 fn survey(observed: Observed) -> Survey {
     let template = Template {
         name: "t".into(),
-        vmid: Some(9000),
+        guest_id: serde_json::from_str("9000").unwrap(),
         node: "n1".into(),
         disk: Some(Size(3 * GIB)),
         ..Template::default()
     };
     let nodes = ["n1", "n2"].map(|node| (node.into(), Some(Size(GIB)))).into();
-    let strangers = vec![Stranger { vmid: Some(100), ..Stranger::default() }];
-    let inventory = Inventory { nodes, templates: vec![template], strangers, ..Inventory::default() };
+    let unmanaged =
+        vec![UnmanagedGuest { guest_id: serde_json::from_str("100").unwrap(), ..UnmanagedGuest::default() }];
+    let inventory = Inventory { nodes, templates: vec![template], unmanaged, ..Inventory::default() };
     Survey { vms: [(id(), observed)].into(), inventory: Some(inventory) }
 }
 
@@ -32,13 +33,13 @@ fn id() -> NodeId {
 }
 
 fn create(fields: &str) -> Result<VmPlan, Diagnostic> {
-    Planner::new(&survey(Observed::Absent), &Wishes::default(), HashSet::new()).plan(&id(), &declare(fields), None)
+    Planner::new(&survey(Observed::Absent), &PlanOptions::default(), HashSet::new()).plan(&id(), &declare(fields), None)
 }
 
 /// The plan for a VM that was created with `before` and is now declared with `after`.
 fn edit(before: &str, after: &str, observed: Observed) -> Result<VmPlan, Diagnostic> {
     let vm = Vm::new(id(), create(before).unwrap().spec.unwrap());
-    Planner::new(&survey(observed), &Wishes::default(), HashSet::new()).plan(
+    Planner::new(&survey(observed), &PlanOptions::default(), HashSet::new()).plan(
         &id(),
         &declare(after),
         Some(Applied { vm: &vm, unfinished: None }),
@@ -63,8 +64,8 @@ fn summary(plan: &VmPlan) -> Vec<(&str, &str, Impact)> {
 #[test]
 fn a_pool_hands_out_free_addresses_until_it_is_empty() {
     let survey = survey(Observed::Absent);
-    let wishes = Wishes::default();
-    let mut planner = Planner::new(&survey, &wishes, [[192, 0, 2, 2].into()].into());
+    let options = PlanOptions::default();
+    let mut planner = Planner::new(&survey, &options, [[192, 0, 2, 2].into()].into());
     let first = planner.plan(&id(), &declare(""), None).unwrap();
     assert_eq!(first.spec.unwrap().address(), Some([192, 0, 2, 3].into()));
     assert!(planner.plan(&id(), &declare(""), None).unwrap_err().message.contains("no address left"));

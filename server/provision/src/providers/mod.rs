@@ -1,8 +1,14 @@
 //! Providers: the only code that speaks to a hypervisor.
+//!
+//! Each is one folder, and one entry of `PROVIDERS`. It implements [`Site`] for its part of the fleet file, and
+//! [`Provider`] for acting on the hypervisor. No other code asks which provider it has.
 
-pub mod libvirt;
+mod credential;
+mod guest_id;
+mod libvirt;
 pub mod local;
-pub mod proxmox;
+mod proxmox;
+mod site;
 mod ssh;
 
 use std::collections::BTreeSet;
@@ -11,38 +17,61 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use async_trait::async_trait;
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::units::show_duration;
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::credential::Credential;
+pub use self::guest_id::GuestId;
+pub(crate) use self::site::ProviderKind;
+pub use self::site::{Capabilities, DraftCredential, SecretLookup, Site, SiteContext, SiteDraft};
 pub use self::ssh::SshKey;
 use crate::first_boot::Invitation;
-use crate::plan::{Settings, Stranger, Survey};
+use crate::plan::{Settings, Survey, UnmanagedGuest};
 use crate::vm::{Dropped, Step, Vm, VmSpec};
 
+/// Every provider that there is.
+pub(crate) const PROVIDERS: &[ProviderKind] = &[proxmox::KIND, libvirt::KIND, local::KIND];
+
+/// The start of a declaration for the hypervisor at this address, if any provider knows such addresses.
+pub fn draft_site(address: &str) -> Option<SiteDraft> {
+    PROVIDERS.iter().find_map(|kind| (kind.draft)(address))
+}
+
+/// Why a provider could not do what it was asked. The variant says what the caller can do about it.
 #[derive(Debug, thiserror::Error)]
 pub enum ProviderError {
     /// A lock, a time-out or a lost connection. Taking the step again may work.
     #[error("{0}")]
     Transient(String),
     /// Someone else took the id that was reserved.
-    #[error("the vmid {0} was taken by another VM")]
-    IdTaken(u32),
+    #[error("the {name} {0} was taken by another VM", name = GuestId::NAME)]
+    IdTaken(GuestId),
+    /// Taking the step again would not help, until someone has acted.
     #[error("{0}")]
     Failed(String),
-    /// A site's settings are wrong. The message is `cause; next step`.
-    #[error("{message}")]
-    Misconfigured { setting: Setting, message: String },
+    /// A site's settings are wrong. [`Site::locate`] points at the one.
+    #[error("{problem}")]
+    Misconfigured { setting: Setting, problem: Problem },
 }
 
 pub type Result<T, E = ProviderError> = std::result::Result<T, E>;
 
+/// The part of a site's declaration that an error is about.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Setting {
-    Url,
-    Token,
-    Snippets,
+    Address,
+    Credential,
+    /// Where first-boot data goes, and how it gets there.
+    FirstBootData,
+}
+
+impl ProviderError {
+    fn misconfigured(setting: Setting, cause: impl Into<String>, next_step: impl Into<String>) -> Self {
+        Self::Misconfigured { setting, problem: Problem::new(cause).next(next_step) }
+    }
 }
 
 impl From<std::io::Error> for ProviderError {
@@ -57,7 +86,7 @@ pub struct StepInput {
     /// For `Image`, if the image has no URL.
     pub image_file: Option<PathBuf>,
     /// For `Image` and `Reserve`: the ids that other VMs of ours hold, though they may not exist yet.
-    pub reserved: BTreeSet<u32>,
+    pub reserved: BTreeSet<GuestId>,
     /// For `Seed` and `InstallAgent`, unless the VM needs no agent installed.
     pub invitation: Option<Invitation>,
     /// For `Seed`.
@@ -89,15 +118,16 @@ pub struct OwnNetwork {
 #[derive(Debug, Clone, Default)]
 pub struct Guest {
     pub name: String,
-    pub vmid: Option<u32>,
+    pub guest_id: Option<GuestId>,
     pub uuid: Option<String>,
     pub node: String,
     pub running: bool,
     pub tags: BTreeSet<String>,
 }
 
+/// How to log in to a guest, as far as its hypervisor knows.
 #[derive(Debug, Default)]
-pub struct Whereabouts {
+pub struct GuestAccess {
     /// The first NIC's first.
     pub addresses: Vec<IpAddr>,
     /// Whom the hypervisor's own cloud-init sets up.
@@ -131,12 +161,16 @@ impl Finding {
         Self { verdict: Verdict::Failed, fix: Some(fix.into()), ..Self::ok(check, detail) }
     }
 
-    /// From a message like `cause; next step`.
-    fn explained(check: &str, message: &str) -> Self {
-        let (cause, next_step) = message
-            .rsplit_once("; ")
-            .unwrap_or((message, "check the site's address, and that the server can reach it"));
-        Self::failed(check, cause, next_step)
+    fn explained(check: &str, problem: Problem) -> Self {
+        let usual_step = || "check the site's address, and that the server can reach it".into();
+        Self::failed(check, problem.cause, problem.next_step.unwrap_or_else(usual_step))
+    }
+
+    fn of_error(check: &str, error: ProviderError) -> Self {
+        match error {
+            ProviderError::Misconfigured { problem, .. } => Self::explained(check, problem),
+            other => Self::explained(check, Problem::new(other.to_string())),
+        }
     }
 
     pub fn warning(check: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
@@ -146,7 +180,7 @@ impl Finding {
 
 /// What `doctor` found on a site, with what `init` can offer from it.
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct Examination {
+pub struct SiteReport {
     pub findings: Vec<Finding>,
     /// Of a certificate that is not trusted.
     pub fingerprint: Option<String>,
@@ -159,6 +193,7 @@ pub struct Examination {
     pub templates: Vec<String>,
 }
 
+/// Acts on one site. [`Site::connect`] makes one.
 #[async_trait]
 pub trait Provider: Send + Sync {
     /// Looks, and changes nothing. `templates` are those whose details are wanted.
@@ -168,7 +203,7 @@ pub trait Provider: Send + Sync {
     async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()>;
 
     /// Looks at a VM that is not ours.
-    async fn inspect(&self, stranger: &Stranger) -> Result<Settings>;
+    async fn inspect(&self, guest: &UnmanagedGuest) -> Result<Settings>;
 
     /// The addresses that a guest has now on its own NICs, the first NIC's first, without link-local ones.
     /// It is `Transient` while the guest cannot tell yet.
@@ -178,13 +213,13 @@ pub trait Provider: Send + Sync {
     async fn guests(&self) -> Result<Vec<Guest>>;
 
     /// From its guest agent, or else from what the hypervisor gave it.
-    async fn whereabouts(&self, guest: &Guest) -> Result<Whereabouts>;
+    async fn access(&self, guest: &Guest) -> Result<GuestAccess>;
 
     /// The names of the networks that are missing or differ. With `create`, it also puts them right.
     async fn networks(&self, wanted: &[OwnNetwork], create: bool) -> Result<Vec<String>>;
 
     /// Tests all that these VMs and networks need of the site, and changes nothing.
-    async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> Examination;
+    async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> SiteReport;
 }
 
 /// The innermost cause, which is the one that says something.

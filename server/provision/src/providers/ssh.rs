@@ -11,6 +11,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use super::ProviderError::{self, Failed, Transient};
+use super::Setting;
 
 const SSH_TIME: Duration = Duration::from_secs(60);
 
@@ -81,8 +82,10 @@ impl SshKey {
         format!("add this line to that user's ~/.ssh/authorized_keys: {key}")
     }
 
+    /// `setting` is the one that names this user and host.
     pub(super) async fn run(
         &self,
+        setting: Setting,
         user: &str,
         host: &HostPort,
         script: &str,
@@ -91,15 +94,15 @@ impl SshKey {
         let mut ssh = Command::new("ssh");
         ssh.args(self.options());
         ssh.args(host.port.map(|port| format!("-p{port}"))).args(["-l", user, "--", &host.host, script]);
-        let output = run(&mut ssh, input, SSH_TIME)
-            .await
-            .map_err(|error| Failed(format!("cannot run ssh: {error}; install the OpenSSH client")))?;
+        let output = run(&mut ssh, input, SSH_TIME).await.map_err(|error| {
+            ProviderError::misconfigured(setting, format!("cannot run ssh: {error}"), "install the OpenSSH client")
+        })?;
         let said = String::from_utf8_lossy(&output.stderr).trim().to_owned();
         let failure = format!("ssh to {user}@{host} failed: {said}");
         match output.status.code() {
             Some(0) => Ok(()),
             Some(255) if said.contains("Permission denied") => {
-                Err(Failed(format!("{failure}; {}", self.how_to_admit())))
+                Err(ProviderError::misconfigured(setting, failure, self.how_to_admit()))
             }
             Some(255) if !said.contains("Host key") => Err(Transient(failure)),
             _ => Err(Failed(failure)),

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use fleetd_provision::fleet::{Fleet, dns_name, tag_name};
-use fleetd_provision::plan::{Settings, Stranger};
+use fleetd_provision::plan::{Settings, UnmanagedGuest};
+use fleetd_provision::providers::GuestId;
 use fleetd_provision::vm::{Addressing, Link};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::units::{GIB, MIB, Size};
@@ -74,19 +75,17 @@ impl<'a> Declarations<'a> {
         (!self.fleet.machines.contains_key(&id) && !self.ids.contains(&id)).then_some(id)
     }
 
-    /// A VM whose own name cannot be used is named after its vmid, and keeps its name on the hypervisor.
-    pub fn add_vm(&mut self, site: &str, stranger: &Stranger, settings: &Settings) -> Result<(), String> {
+    /// A VM whose own name cannot be used is named after its id, and keeps its name on the hypervisor.
+    pub fn add_vm(&mut self, site: &str, guest: &UnmanagedGuest, settings: &Settings) -> Result<(), String> {
         let mut declared =
             self.fleet.machines.iter().filter_map(|(id, machine)| Some((id, &machine.vm.as_ref()?.spec)));
-        if let Some((id, _)) = declared.find(|(_, spec)| {
-            spec.imported
-                && spec.site == site
-                && spec.vmid == stranger.vmid
-                && (spec.vmid.is_some() || Some(&spec.name) == stranger.name.as_ref())
-        }) {
+        if let Some((id, _)) =
+            declared.find(|(_, spec)| spec.imported && spec.site == site && guest.is_declared_as(spec))
+        {
             return Err(format!("it is already declared; `fleetd apply {id}` adopts it"));
         }
-        let mut names = stranger.name.clone().into_iter().chain(stranger.vmid.map(|vmid| format!("{site}-{vmid}")));
+        let mut names =
+            guest.name.clone().into_iter().chain(guest.guest_id.map(|guest_id| format!("{site}-{guest_id}")));
         let (id, name) = names
             .find_map(|name| Some((self.id_of(&name)?, name)))
             .ok_or("its name is taken, or is not a host name; rename it on the hypervisor")?;
@@ -102,7 +101,7 @@ impl<'a> Declarations<'a> {
         let fields = json!({
             "site": site,
             "imported": true,
-            "vmid": stranger.vmid,
+            GuestId::NAME: guest.guest_id,
             "agent": (!self.with_agent).then_some(false),
             "power": (!settings.running).then_some("stopped"),
             "cores": settings.cores,
@@ -114,7 +113,7 @@ impl<'a> Declarations<'a> {
             "tags": settings.tags.iter().flatten().filter(|tag| tag_name(tag).as_ref() == Ok(tag)).collect::<Vec<_>>(),
             "pool": settings.pool.as_ref().filter(|pool| !pool.is_empty()),
             "start_at_boot": settings.start_at_boot.filter(|starts| *starts),
-            "ignore": (Some(&name) != stranger.name.as_ref()).then_some(["name"]),
+            "ignore": (Some(&name) != guest.name.as_ref()).then_some(["name"]),
         });
         self.entries.push(("vms", name, given(fields)));
         self.ids.push(id);

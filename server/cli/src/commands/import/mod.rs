@@ -4,6 +4,7 @@ mod declarations;
 
 use anyhow::Result;
 use fleetd_daemon::api::{SiteQuery, routes};
+use fleetd_provision::providers::GuestId;
 use fleetd_shared::text::{counted, did_you_mean};
 
 use self::declarations::Declarations;
@@ -51,15 +52,20 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         .for_each(|line| progress(&line));
     let found = || sites.iter().flat_map(|site| site.vms.iter().map(move |vm| (&site.site, vm)));
     for word in &args.vms {
-        match found().filter(|(_, vm)| vm.stranger.is_called(word)).count() {
+        match found().filter(|(_, vm)| vm.guest.is_called(word)).count() {
             0 => {
                 return Err(bad_input(format!(
                     "there is no unmanaged VM `{word}`; {}",
-                    did_you_mean(word, found().filter_map(|(_, vm)| vm.stranger.name.as_ref()))
+                    did_you_mean(word, found().filter_map(|(_, vm)| vm.guest.name.as_ref()))
                 )));
             }
             1 => {}
-            _ => return Err(bad_input(format!("several VMs are called `{word}`; give the vmid, or pass --site"))),
+            _ => {
+                return Err(bad_input(format!(
+                    "several VMs are called `{word}`; give the {}, or pass --site",
+                    GuestId::NAME
+                )));
+            }
         }
     }
 
@@ -74,9 +80,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     }
     let mut is_whole = sites.iter().all(|site| site.error.is_none());
     for (site, vm) in found() {
-        let added = vm.settings.as_ref().map(|settings| declarations.add_vm(site, &vm.stranger, settings));
+        let added = vm.settings.as_ref().map(|settings| declarations.add_vm(site, &vm.guest, settings));
         if let Some(obstacle) = added.and_then(Result::err).or(vm.obstacle.clone()) {
-            progress(&format!("Left out {}: {obstacle}", vm.stranger.name.as_deref().unwrap_or("a VM with no name")));
+            progress(&format!("Left out {}: {obstacle}", vm.guest.name.as_deref().unwrap_or("a VM with no name")));
             is_whole = false;
         }
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use fleetd_provision::cloud_images::CLOUD_IMAGES;
 use fleetd_provision::fleet::FLEET_FILE;
-use fleetd_provision::providers::{Examination, Verdict};
+use fleetd_provision::providers::{SiteDraft, SiteReport, Verdict, draft_site};
 use fleetd_shared::fs;
 use fleetd_shared::yaml::{self, Node};
 use serde_json::{Value, json};
@@ -15,6 +15,9 @@ use crate::client::Client;
 use crate::commands::{doctor, secret};
 use crate::output::progress;
 use crate::terminal::{answer, choose, confirm};
+
+/// Stands for `!secret ` until the file is written, because JSON has no tags.
+const SECRET_MARK: &str = "SECRET_NAMED_";
 
 /// The file is saved after each part, so what was answered is never lost.
 struct Interview<'a> {
@@ -26,18 +29,17 @@ struct Interview<'a> {
 pub async fn hold(context: &Context, client: &Client, root: &Path, name: &str, hypervisor: &str) -> Result<()> {
     let context = Context { server: context.server.clone(), directory: Some(root.into()), ..Context::default() };
     let mut interview = Interview { context, client, file: json!({"fleet": {"name": name}}) };
-    let found = if hypervisor.starts_with("qemu") {
-        interview.libvirt(hypervisor).await?
-    } else {
-        interview.proxmox(hypervisor).await?
+    let Some(draft) = draft_site(hypervisor) else {
+        bail!("`{hypervisor}` is not the address of a hypervisor that fleetd knows; correct the part before `://`");
     };
+    let found = interview.site(draft).await?;
     interview.first_vm(&found).await?;
     interview.save()
 }
 
 impl Interview<'_> {
     fn save(&self) -> Result<()> {
-        let text = yaml::emit(&Node::from_json(&self.file)).replace("token: SECRET", "token: !secret pve-token");
+        let text = yaml::emit(&Node::from_json(&self.file)).replace(SECRET_MARK, "!secret ");
         Ok(fs::write_atomic(
             &self.context.directory.clone().unwrap_or_default().join(FLEET_FILE),
             text.as_bytes(),
@@ -45,42 +47,39 @@ impl Interview<'_> {
         )?)
     }
 
-    async fn examine(&self) -> Result<Examination> {
+    async fn examine(&self) -> Result<SiteReport> {
         self.save()?;
         Ok(doctor::examine(&self.context, self.client, None).await?.into_values().next().unwrap_or_default())
     }
 
-    async fn libvirt(&mut self, uri: &str) -> Result<Examination> {
-        self.file["sites"]["kvm"]["libvirt"] = json!({"uri": uri});
-        let found = usable(self.examine().await?)?;
-        self.file["sites"]["kvm"]["libvirt"]["pool"] = choose("Pool for disks", &found.storages)?.into();
-        Ok(found)
-    }
-
-    async fn proxmox(&mut self, url: &str) -> Result<Examination> {
-        let url = if url.contains("://") { url.into() } else { format!("https://{url}") };
-        self.file["sites"]["pve"]["proxmox"] = json!({"url": url, "token": "SECRET"});
-        self.save()?;
-        progress("Paste an API token, as user@realm!name=uuid.");
-        secret::set(&self.context, "pve-token").await?;
+    async fn site(&mut self, draft: SiteDraft) -> Result<SiteReport> {
+        self.file["sites"][draft.name][draft.provider] = draft.settings.clone();
+        if let Some(credential) = &draft.credential {
+            self.set(&draft, credential.setting, format!("{SECRET_MARK}{}", credential.secret));
+            self.save()?;
+            progress(credential.request);
+            secret::set(&self.context, credential.secret).await?;
+        }
         let mut found = self.examine().await?;
         if let Some(fingerprint) = found.fingerprint {
-            confirm(
-                &format!(
-                    "Its certificate has the fingerprint\n  {fingerprint}\nIs that the one under System > Certificates?"
-                ),
-                false,
-            )?;
-            self.file["sites"]["pve"]["proxmox"]["fingerprint"] = fingerprint.into();
+            let question = format!(
+                "Its certificate has the fingerprint\n  {fingerprint}\nIs that the one under System > Certificates?"
+            );
+            confirm(&question, false)?;
+            self.set(&draft, "fingerprint", fingerprint);
             found = self.examine().await?;
         }
         let found = usable(found)?;
         progress(&format!("Nodes: {}", found.nodes.join(", ")));
-        self.file["sites"]["pve"]["proxmox"]["storage"] = choose("Storage for disks", &found.storages)?.into();
+        self.set(&draft, draft.storage_setting, choose(draft.storage_question, &found.storages)?);
         Ok(found)
     }
 
-    async fn first_vm(&mut self, found: &Examination) -> Result<()> {
+    fn set(&mut self, site: &SiteDraft, setting: &str, value: String) {
+        self.file["sites"][site.name][site.provider][setting] = value.into();
+    }
+
+    async fn first_vm(&mut self, found: &SiteReport) -> Result<()> {
         let bridge =
             choose("Bridge for VMs", &found.bridges.iter().map(|(name, ..)| name.clone()).collect::<Vec<_>>())?;
         let (address, gateway) = found
@@ -127,7 +126,7 @@ impl Interview<'_> {
     }
 }
 
-fn usable(found: Examination) -> Result<Examination> {
+fn usable(found: SiteReport) -> Result<SiteReport> {
     if found.storages.is_empty() {
         found
             .findings

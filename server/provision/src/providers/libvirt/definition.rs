@@ -17,14 +17,6 @@ pub(super) const BOOT_SLOT: &str = "vda";
 const PORTS: usize = 14;
 
 /// The short names are QEMU's and Proxmox's.
-pub fn cpu_name(written: &str) -> &str {
-    match written {
-        "host-passthrough" => "host",
-        "maximum" => "max",
-        other => other,
-    }
-}
-
 pub fn check_option(key: &str, value: &str) -> Result<(), Problem> {
     if key != "devices" {
         return Err(Problem::new(format!("libvirt has no option `{key}`")).next("there is only `devices`, with XML"));

@@ -7,24 +7,24 @@ use fleetd_shared::text::did_you_mean;
 
 use super::domain::USER_NETWORK;
 use super::{Libvirt, images};
-use crate::providers::{Examination, Finding, OwnNetwork, Result};
+use crate::providers::{Finding, OwnNetwork, Result, SiteReport};
 use crate::vm::{Firmware, VmSpec};
 
 impl Libvirt {
-    pub(super) async fn diagnose(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> Examination {
-        let mut seen = Examination { nodes: vec![self.node()], ..Examination::default() };
+    pub(super) async fn diagnose(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> SiteReport {
+        let mut seen = SiteReport { nodes: vec![self.node()], ..SiteReport::default() };
         let look = async {
             self.examine_host(vms, &mut seen).await?;
             self.examine_storage(vms, &mut seen).await?;
             self.examine_links(vms, networks, &mut seen).await
         };
         if let Err(error) = look.await {
-            seen.findings.push(Finding::explained("connection", &error.to_string()));
+            seen.findings.push(Finding::of_error("connection", error));
         }
         seen
     }
 
-    async fn examine_host(&self, vms: &[&VmSpec], seen: &mut Examination) -> Result<()> {
+    async fn examine_host(&self, vms: &[&VmSpec], seen: &mut SiteReport) -> Result<()> {
         let versions = self.virsh.run(&["version", "--daemon"]).await?;
         let version = versions.lines().last().and_then(|line| line.split(' ').next_back()).unwrap_or_default();
         seen.findings.push(Finding::ok("connection", format!("libvirt {version}")));
@@ -47,7 +47,7 @@ impl Libvirt {
         Ok(())
     }
 
-    async fn examine_storage(&self, vms: &[&VmSpec], seen: &mut Examination) -> Result<()> {
+    async fn examine_storage(&self, vms: &[&VmSpec], seen: &mut SiteReport) -> Result<()> {
         seen.storages = self.pools().await?;
         let further = vms.iter().flat_map(|vm| vm.disks.values()).flat_map(|disk| &disk.storage);
         for name in further.chain([&self.site.pool]).collect::<BTreeSet<_>>() {
@@ -55,7 +55,7 @@ impl Libvirt {
             let pool = match self.pool(name).await {
                 Ok(pool) => pool,
                 Err(error) => {
-                    seen.findings.push(Finding::explained(&check, &error.to_string()));
+                    seen.findings.push(Finding::of_error(&check, error));
                     continue;
                 }
             };
@@ -86,7 +86,7 @@ impl Libvirt {
         Ok(())
     }
 
-    async fn examine_links(&self, vms: &[&VmSpec], own: &[OwnNetwork], seen: &mut Examination) -> Result<()> {
+    async fn examine_links(&self, vms: &[&VmSpec], own: &[OwnNetwork], seen: &mut SiteReport) -> Result<()> {
         let networks = self.all_networks().await?;
         for network in &networks {
             let address = network.addresses.first().copied();

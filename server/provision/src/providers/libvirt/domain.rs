@@ -102,7 +102,7 @@ impl Domain {
         let numbers = (0..).filter(|number| !note.gaps.contains(number));
         let is_uefi = root.get("os/@firmware") == Some("efi") || root.get("os/loader/@type") == Some("pflash");
         let cpu = match root.get("cpu/@mode") {
-            Some(mode) if mode != "custom" => super::cpu_name(mode),
+            Some(mode) if mode != "custom" => crate::vm::cpu_name(mode),
             _ => root.get("cpu/model").unwrap_or("default"),
         };
         let sources = devices("disk").flat_map(|disk| disk.descendants()).filter(|node| node.has_tag_name("source"));

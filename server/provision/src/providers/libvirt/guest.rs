@@ -13,7 +13,7 @@ use super::domain::Domain;
 use super::steps::POLL;
 use crate::first_boot::Invitation;
 use crate::providers::ProviderError::Transient;
-use crate::providers::{Guest, Result, Whereabouts, not_installed};
+use crate::providers::{Guest, GuestAccess, Result, not_installed};
 use crate::vm::Vm;
 
 impl Libvirt {
@@ -29,10 +29,10 @@ impl Libvirt {
         Ok(self.domains().await?.into_iter().map(guest).collect())
     }
 
-    pub(super) async fn find_guest(&self, guest: &Guest) -> Result<Whereabouts> {
-        let Some(uuid) = guest.uuid.as_ref().filter(|_| guest.running) else { return Ok(Whereabouts::default()) };
+    pub(super) async fn find_guest(&self, guest: &Guest) -> Result<GuestAccess> {
+        let Some(uuid) = guest.uuid.as_ref().filter(|_| guest.running) else { return Ok(GuestAccess::default()) };
         let domain = Domain::parse(&self.virsh.run(&["dumpxml", "--domain", uuid]).await?)?;
-        Ok(Whereabouts { addresses: self.addresses_of(&domain).await?, user: None })
+        Ok(GuestAccess { addresses: self.addresses_of(&domain).await?, user: None })
     }
 
     pub(super) async fn guest_addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {

@@ -10,6 +10,7 @@ mod images;
 mod networks;
 mod observe;
 mod power;
+mod site;
 mod steps;
 mod virsh;
 mod volumes;
@@ -17,28 +18,20 @@ mod xml;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::path::PathBuf;
 
 use async_trait::async_trait;
 
-pub use self::definition::{check_option, cpu_name};
+pub(super) use self::site::KIND;
+use self::site::LibvirtSite;
 use self::virsh::Virsh;
-use super::{Examination, Guest, OwnNetwork, Provider, Result, SshKey, StepInput, Whereabouts};
-use crate::fleet::LibvirtSite;
-use crate::plan::{Settings, Stranger, Survey};
+use super::{Guest, GuestAccess, OwnNetwork, Provider, Result, SiteReport, StepInput};
+use crate::plan::{Settings, Survey, UnmanagedGuest};
 use crate::vm::{FleetId, Step, Vm, VmSpec};
 
-pub struct Libvirt {
+struct Libvirt {
     virsh: Virsh,
     site: LibvirtSite,
     fleet: FleetId,
-}
-
-impl Libvirt {
-    /// `scratch` is a folder for images on their way to the host.
-    pub fn new(site: LibvirtSite, fleet: FleetId, ssh_key: SshKey, scratch: PathBuf) -> Self {
-        Self { virsh: Virsh::new(&site.uri, ssh_key, scratch), site, fleet }
-    }
 }
 
 #[async_trait]
@@ -66,8 +59,8 @@ impl Provider for Libvirt {
         }
     }
 
-    async fn inspect(&self, stranger: &Stranger) -> Result<Settings> {
-        self.inspect_stranger(stranger).await
+    async fn inspect(&self, guest: &UnmanagedGuest) -> Result<Settings> {
+        self.inspect_unmanaged(guest).await
     }
 
     async fn addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {
@@ -78,7 +71,7 @@ impl Provider for Libvirt {
         self.list_guests().await
     }
 
-    async fn whereabouts(&self, guest: &Guest) -> Result<Whereabouts> {
+    async fn access(&self, guest: &Guest) -> Result<GuestAccess> {
         self.find_guest(guest).await
     }
 
@@ -86,7 +79,7 @@ impl Provider for Libvirt {
         self.reconcile_networks(wanted, create).await
     }
 
-    async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> Examination {
+    async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> SiteReport {
         self.diagnose(vms, networks).await
     }
 }

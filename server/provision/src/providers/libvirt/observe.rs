@@ -8,7 +8,7 @@ use fleetd_shared::units::Size;
 use super::Libvirt;
 use super::domain::{Domain, Drive};
 use super::volumes::{about, seed_name};
-use crate::plan::{Inventory, Observed, Settings, Stranger, Survey};
+use crate::plan::{Inventory, Observed, Settings, Survey, UnmanagedGuest};
 use crate::providers::ProviderError::{Failed, Transient};
 use crate::providers::Result;
 use crate::vm::Vm;
@@ -140,23 +140,23 @@ impl Libvirt {
                 observed.insert(vm.id.clone(), Observed::Remains);
             }
         }
-        let stranger = |domain: &Domain| Stranger {
+        let guest = |domain: &Domain| UnmanagedGuest {
             name: Some(domain.called().clone()),
-            vmid: None,
+            guest_id: None,
             node: self.node(),
             is_vm: true,
         };
         let inventory = Inventory {
             nodes: [(self.node(), Some(Size(0)))].into(),
             templates,
-            strangers: others.iter().map(stranger).collect(),
+            unmanaged: others.iter().map(guest).collect(),
             disk_slots: ('b'..='z').map(|letter| format!("vd{letter}")).collect(),
         };
         Ok(Survey { vms: observed, inventory: Some(inventory) })
     }
 
-    pub(super) async fn inspect_stranger(&self, stranger: &Stranger) -> Result<Settings> {
-        let name = stranger.name.as_deref().unwrap_or_default();
+    pub(super) async fn inspect_unmanaged(&self, guest: &UnmanagedGuest) -> Result<Settings> {
+        let name = guest.name.as_deref().unwrap_or_default();
         let domain = Domain::parse(&self.virsh.run(&dump_lasting(name)).await?)?;
         if !self.uuids(&["--persistent"]).await?.contains(&domain.uuid) {
             return Err(Failed(format!("{name} is transient, and ends when it stops; define it first")));

@@ -12,7 +12,7 @@ use fleetd_shared::{fs, limits};
 use reqwest::Url;
 use tokio::process::Command;
 
-use crate::providers::ProviderError::{self, Failed, Misconfigured, Transient};
+use crate::providers::ProviderError::{self, Failed, Transient};
 use crate::providers::{Result, Setting, SshKey};
 
 /// What a command calls the file that it is given.
@@ -136,7 +136,7 @@ impl Virsh {
         let output =
             output.map_err(|_| Transient(format!("{} did not answer within {}", self.uri, show_duration(time))))?;
         output.map_err(|error| {
-            misconfigured(format!("cannot run virsh: {error}; install libvirt's client on the server"))
+            misconfigured(format!("cannot run virsh: {error}"), "install libvirt's client on the server")
         })
     }
 
@@ -146,15 +146,15 @@ impl Virsh {
         let (said, uri) = (lines.collect::<Vec<_>>().join(": "), &self.uri);
         let is_shut_out = said.contains("failed to connect") && said.contains("Permission denied");
         if is_shut_out && said.contains("publickey") {
-            misconfigured(format!("{uri} refused the server's SSH key; {}", self.ssh_key.how_to_admit()))
+            misconfigured(format!("{uri} refused the server's SSH key"), self.ssh_key.how_to_admit())
         } else if is_shut_out || said.contains("authentication") {
-            misconfigured(format!("{uri} refused the server: {said}; add the server's user to the group `libvirt`"))
+            misconfigured(format!("{uri} refused the server: {said}"), "add the server's user to the group `libvirt`")
         } else if said.contains("Host key verification failed") {
             let file = self.ssh_key.known_hosts_path();
-            misconfigured(format!(
-                "the SSH host key of {uri} has changed; if that is right, remove it from {}",
-                file.display()
-            ))
+            misconfigured(
+                format!("the SSH host key of {uri} has changed"),
+                format!("if that is right, remove it from {}", file.display()),
+            )
         } else if PASSING.iter().any(|sign| said.contains(sign)) {
             Transient(format!("{uri}: {said}"))
         } else {
@@ -163,8 +163,8 @@ impl Virsh {
     }
 }
 
-pub(super) fn misconfigured(message: String) -> ProviderError {
-    Misconfigured { setting: Setting::Url, message }
+pub(super) fn misconfigured(cause: String, next_step: impl Into<String>) -> ProviderError {
+    ProviderError::misconfigured(Setting::Address, cause, next_step)
 }
 
 /// virsh splits a line into words as a shell does.

@@ -71,18 +71,22 @@ impl Libvirt {
             let define = format!("pool-define-as {name} dir --target {}", folder.display());
             let fix =
                 self.virsh.shown(&[define, format!("pool-start --build {name}"), format!("pool-autostart {name}")]);
-            return Err(misconfigured(format!(
-                "there is no storage pool `{name}`; name another as `pool`, or run: {fix}"
-            )));
+            return Err(misconfigured(
+                format!("there is no storage pool `{name}`"),
+                format!("name another as `pool`, or run: {fix}"),
+            ));
         }
         let document = xml::parse(&described)?;
         let root = document.root_element();
         if let Some(kind) = root.get("@type").filter(|kind| !["dir", "fs", "netfs"].contains(kind)) {
-            return Err(misconfigured(format!("the pool `{name}` is of the type {kind}; use a dir, fs or netfs pool")));
+            return Err(misconfigured(
+                format!("the pool `{name}` is of the type {kind}"),
+                "use a dir, fs or netfs pool",
+            ));
         }
         if !self.pools().await?.iter().any(|active| active == name) {
             let fix = self.virsh.shown(&[format!("pool-start {name}"), format!("pool-autostart {name}")]);
-            return Err(misconfigured(format!("the pool `{name}` is not active; run: {fix}")));
+            return Err(misconfigured(format!("the pool `{name}` is not active"), format!("run: {fix}")));
         }
         let rows = self.virsh.list(&["vol-list", "--pool", name]).await?;
         let volume = |row: &String| {

@@ -4,6 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::limits;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::tls::{self, Pin, Verifier};
@@ -51,14 +52,11 @@ impl From<Refusal> for ProviderError {
 }
 
 impl Client {
-    pub fn new(base: Url, login: Login, roots: Roots) -> Result<Self, ProviderError> {
+    pub fn new(base: Url, login: Login, roots: Roots) -> Result<Self, Problem> {
         tls::install_provider();
-        let misconfigured = |error: &dyn Error| ProviderError::Misconfigured {
-            setting: Setting::Url,
-            message: format!(
-                "the site's certificate cannot be checked: {}; set `fingerprint` or a valid `ca_file`",
-                causes(error)
-            ),
+        let misconfigured = |error: &dyn Error| {
+            Problem::new(format!("the site's certificate cannot be checked: {}", causes(error)))
+                .next("set `fingerprint` or a valid `ca_file`")
         };
         let builder = reqwest::Client::builder()
             .no_proxy()
@@ -179,22 +177,21 @@ impl Client {
         let error = match status.as_u16() {
             401 => {
                 self.login.set_ticket(&self.base, None);
-                ProviderError::Misconfigured { setting: Setting::Token, message: self.login.explain_refusal(&reason) }
+                ProviderError::Misconfigured {
+                    setting: Setting::Credential,
+                    problem: self.login.explain_refusal(&reason),
+                }
             }
-            403 => ProviderError::Misconfigured {
-                setting: Setting::Token,
-                message: format!(
-                    "{} lacks a privilege: {reason}; `fleetd doctor` prints the command that grants it",
-                    self.login.described()
-                ),
-            },
-            200..=399 | 404 => ProviderError::Misconfigured {
-                setting: Setting::Url,
-                message: format!(
-                    "{} answered {status}, which is not the Proxmox API; check the host and the port, usually 8006",
-                    self.base
-                ),
-            },
+            403 => ProviderError::misconfigured(
+                Setting::Credential,
+                format!("{} lacks a privilege: {reason}", self.login.described()),
+                "`fleetd doctor` prints the command that grants it",
+            ),
+            200..=399 | 404 => ProviderError::misconfigured(
+                Setting::Address,
+                format!("{} answered {status}, which is not the Proxmox API", self.base),
+                "check the host and the port, usually 8006",
+            ),
             502..=504 | 595 | 596 => {
                 ProviderError::Transient(format!("Proxmox could not reach the node for /{path}: {reason}"))
             }
@@ -208,10 +205,7 @@ impl Client {
         let error = if causes.contains("certificate") {
             let next_step =
                 "compare it with `pvenode cert info` on the node, and set `fingerprint`, which `fleetd doctor` offers";
-            ProviderError::Misconfigured {
-                setting: Setting::Url,
-                message: format!("{address} is not trusted: {causes}; {next_step}"),
-            }
+            ProviderError::misconfigured(Setting::Address, format!("{address} is not trusted: {causes}"), next_step)
         } else {
             ProviderError::Transient(format!("cannot reach {address}: {causes}"))
         };

@@ -9,6 +9,9 @@ use serde_json::Value;
 use crate::plan::Settings;
 use crate::vm::{Addressing, Firmware, Link};
 
+/// The options that a running VM takes at once.
+const LIVE_OPTIONS: &[&str] = &["protection", "startup", "hotplug", "cpulimit", "cpuunits", "shares", "tablet"];
+
 /// Proxmox sends numbers as numbers or as text, as it pleases.
 pub(super) fn text(value: &Value) -> Option<String> {
     match value {
@@ -147,6 +150,7 @@ impl Config {
             tags: Some(self.tags()),
             start_at_boot: Some(count("onboot") == Some(1)),
             options: Some(self.0.clone()),
+            live_options: LIVE_OPTIONS,
             protected: count("protection") == Some(1),
             ..Settings::default()
         }

@@ -155,7 +155,7 @@ impl Proxmox {
         if let Some(pool) = wanted.pool.as_ref().filter(|_| wanted.pool != located.pool) {
             let parameters = [
                 ("poolid", pool.clone()),
-                ("vms", vm.vmid.unwrap_or_default().to_string()),
+                ("vms", super::vmid_of(vm.guest_id).to_string()),
                 ("allow-move", "1".into()),
             ];
             match self.client.run(Method::PUT, "pools", &parameters).await {

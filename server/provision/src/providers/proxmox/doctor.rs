@@ -6,12 +6,12 @@ use fleetd_shared::digest::Digest;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::text::did_you_mean;
 
-use super::client::Client;
+use super::client::{Client, Roots};
 use super::config::text;
 use super::observe::Listing;
-use super::{Login, Proxmox, Roots};
-use crate::fleet::SnippetPath;
-use crate::providers::{Examination, Finding, OwnNetwork, ProviderError, Result, Setting};
+use super::settings::SnippetPath;
+use super::{Login, Proxmox};
+use crate::providers::{Finding, OwnNetwork, ProviderError, Result, Setting, SiteReport};
 use crate::vm::VmSpec;
 
 const BASIC: &str = "VM.Audit VM.Clone VM.Allocate VM.PowerMgmt VM.Config.CPU VM.Config.Memory VM.Config.Disk VM.Config.CDROM \
@@ -19,23 +19,23 @@ const BASIC: &str = "VM.Audit VM.Clone VM.Allocate VM.PowerMgmt VM.Config.CPU VM
                      Datastore.AllocateSpace SDN.Use Sys.Audit";
 
 impl Proxmox {
-    pub(super) async fn diagnose(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> Examination {
-        let mut seen = Examination::default();
+    pub(super) async fn diagnose(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> SiteReport {
+        let mut seen = SiteReport::default();
         let version = match self.client.get("version").await.map_err(ProviderError::from) {
             Ok(answer) => text(&answer["version"]).unwrap_or_default(),
             Err(error) => {
                 seen.fingerprint =
                     if error.to_string().contains("not trusted") { self.shown_fingerprint().await } else { None };
-                seen.findings.push(match (&seen.fingerprint, &error) {
+                seen.findings.push(match (&seen.fingerprint, error) {
                     (Some(shown), _) => Finding::failed(
                         "certificate",
                         "it is not trusted",
                         format!("if `pvenode cert info` on the node shows the same, write: fingerprint: \"{shown}\""),
                     ),
-                    (_, ProviderError::Misconfigured { setting: Setting::Token, message }) => {
-                        Finding::explained("login", message)
+                    (_, ProviderError::Misconfigured { setting: Setting::Credential, problem }) => {
+                        Finding::explained("login", problem)
                     }
-                    _ => Finding::explained("connection", &error.to_string()),
+                    (_, error) => Finding::of_error("connection", error),
                 });
                 return seen;
             }
@@ -43,7 +43,7 @@ impl Proxmox {
         seen.findings.push(Finding::ok("connection", format!("Proxmox VE {version}, with a trusted certificate")));
         seen.findings.push(Finding::ok("login", self.client.login.described()));
         if let Err(error) = self.look_around(&version, vms, networks, &mut seen).await {
-            seen.findings.push(Finding::explained("API", &error.to_string()));
+            seen.findings.push(Finding::of_error("API", error));
         }
         seen
     }
@@ -92,17 +92,17 @@ impl Proxmox {
         version: &str,
         vms: &[&VmSpec],
         networks: &[OwnNetwork],
-        seen: &mut Examination,
+        seen: &mut SiteReport,
     ) -> Result<()> {
         let (needs, login) = (self.needs(version, vms, networks), &self.client.login);
         let held = match self.privileges().await {
             Ok(held) => held,
-            Err(ProviderError::Misconfigured { message, .. }) => {
+            Err(ProviderError::Misconfigured { problem, .. }) => {
                 let all: Vec<&str> =
                     needs.iter().filter(|(.., is_needed)| *is_needed).map(|(privileges, ..)| *privileges).collect();
                 seen.findings.push(Finding {
                     fix: Some(login.grant("Fleetd", &all.join(" "))),
-                    ..Finding::explained("privileges", &message)
+                    ..Finding::explained("privileges", problem)
                 });
                 return Ok(());
             }
@@ -164,7 +164,7 @@ impl Proxmox {
         Ok(())
     }
 
-    async fn check_storages(&self, listing: &Listing, vms: &[&VmSpec], seen: &mut Examination) {
+    async fn check_storages(&self, listing: &Listing, vms: &[&VmSpec], seen: &mut SiteReport) {
         let names: BTreeSet<String> = listing.of_type("storage").filter_map(|entry| text(&entry["storage"])).collect();
         seen.storages = names.iter().filter(|name| listing.lacks_content(name, "images").is_none()).cloned().collect();
         let (site, iso) = (&self.site, &self.site.iso_storage);
@@ -180,7 +180,7 @@ impl Proxmox {
                 _ if !names.contains(storage) => {
                     Finding::failed("storage", format!("there is no storage {storage}"), did_you_mean(storage, &names))
                 }
-                Some(problem) => Finding::explained("storage", &problem),
+                Some(problem) => Finding::explained("storage", problem),
                 None => Finding::ok("storage", format!("{storage} holds `{kind}`")),
             });
         }
@@ -192,13 +192,13 @@ impl Proxmox {
                 SnippetPath::Ssh { .. } => self.put_snippet(snippets, node, "fleetd-doctor", None).await,
             };
             seen.findings.push(reached.map_or_else(
-                |error| Finding::explained("snippets", &error.to_string()),
+                |error| Finding::of_error("snippets", error),
                 |()| Finding::ok("snippets", format!("they can reach {node}")),
             ));
         }
     }
 
-    async fn check_bridges(&self, vms: &[&VmSpec], networks: &[OwnNetwork], seen: &mut Examination) -> Result<()> {
+    async fn check_bridges(&self, vms: &[&VmSpec], networks: &[OwnNetwork], seen: &mut SiteReport) -> Result<()> {
         for node in &seen.nodes {
             let listed = self.client.get_list(format!("nodes/{node}/network?type=any_bridge")).await?;
             let names: BTreeSet<String> = listed.iter().filter_map(|bridge| text(&bridge["iface"])).collect();

@@ -12,7 +12,7 @@ use super::observe::Located;
 use super::tasks::Poll;
 use crate::first_boot::Invitation;
 use crate::providers::ProviderError::Transient;
-use crate::providers::{Guest, Result, Whereabouts, not_installed};
+use crate::providers::{Guest, GuestAccess, GuestId, Result, not_installed};
 use crate::vm::{Addressing, Vm};
 
 impl Proxmox {
@@ -28,7 +28,7 @@ impl Proxmox {
         }
         let guest = |(vmid, entry): (u32, Value)| Guest {
             name: text(&entry["name"]).unwrap_or_else(|| format!("vm-{vmid}")),
-            vmid: Some(vmid),
+            guest_id: Some(GuestId(vmid)),
             uuid: None,
             node: text(&entry["node"]).unwrap_or_default(),
             running: entry["status"] == "running",
@@ -42,12 +42,12 @@ impl Proxmox {
         Ok(listing.guests.into_iter().filter(is_vm).map(guest).collect())
     }
 
-    pub(super) async fn find_guest(&self, guest: &Guest) -> Result<Whereabouts> {
-        let located = self.read(&guest.node, guest.vmid.unwrap_or_default(), None).await?;
+    pub(super) async fn find_guest(&self, guest: &Guest) -> Result<GuestAccess> {
+        let located = self.read(&guest.node, super::vmid_of(guest.guest_id), None).await?;
         let asked = if guest.running { self.addresses_of(&located).await.unwrap_or_default() } else { Vec::new() };
         let given = || located.config.settings().addressing.into_values().filter_map(Addressing::address).collect();
         let user = located.config.get("ciuser").map(String::from);
-        Ok(Whereabouts { addresses: if asked.is_empty() { given() } else { asked }, user })
+        Ok(GuestAccess { addresses: if asked.is_empty() { given() } else { asked }, user })
     }
 
     pub(super) async fn guest_addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {

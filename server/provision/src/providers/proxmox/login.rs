@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::sync::lock;
@@ -46,12 +47,11 @@ impl Login {
         format!("pveum role add {role} --privs '{privileges}'; pveum acl modify / {whom} --roles {role}")
     }
 
-    pub(super) fn explain_refusal(&self, reason: &str) -> String {
+    pub(super) fn explain_refusal(&self, reason: &str) -> Problem {
         match self {
             Self::Token(token) => token.explain_refusal(reason),
-            Self::Password { user, .. } => format!(
-                "Proxmox refused the login of {user}; check the realm and the password, and that the user needs no second factor"
-            ),
+            Self::Password { user, .. } => Problem::new(format!("Proxmox refused the login of {user}"))
+                .next("check the realm and the password, and that the user needs no second factor"),
         }
     }
 

@@ -4,12 +4,15 @@ mod client;
 mod config;
 mod configure;
 mod doctor;
+mod exporter;
 mod guest;
 mod login;
 mod media;
 mod observe;
 mod power;
 mod sdn;
+mod settings;
+mod site;
 mod snippets;
 mod steps;
 mod tasks;
@@ -22,26 +25,24 @@ use std::net::IpAddr;
 use async_trait::async_trait;
 
 use self::client::Client;
-pub use self::client::Roots;
-pub use self::configure::check_option;
-pub use self::login::Login;
-pub use self::token::ApiToken;
-use super::{Examination, Guest, OwnNetwork, Provider, Result, SshKey, StepInput, Whereabouts};
-use crate::fleet::ProxmoxSite;
-use crate::plan::{Settings, Stranger, Survey};
+use self::login::Login;
+pub(super) use self::settings::KIND;
+use self::settings::ProxmoxSite;
+use self::token::ApiToken;
+use super::{Guest, GuestAccess, GuestId, OwnNetwork, Provider, Result, SiteReport, SshKey, StepInput};
+use crate::plan::{Settings, Survey, UnmanagedGuest};
 use crate::vm::{FleetId, Step, Vm, VmSpec};
 
-pub struct Proxmox {
+struct Proxmox {
     client: Client,
     site: ProxmoxSite,
     fleet: FleetId,
     ssh_key: SshKey,
 }
 
-impl Proxmox {
-    pub fn new(site: ProxmoxSite, login: Login, roots: Roots, fleet: FleetId, ssh_key: SshKey) -> Result<Self> {
-        Ok(Self { client: Client::new(site.url.clone(), login, roots)?, site, fleet, ssh_key })
-    }
+/// Zero, which no VM has, stands for an id that has not been chosen yet.
+fn vmid_of(id: Option<GuestId>) -> u32 {
+    id.map_or(0, |GuestId(vmid)| vmid)
 }
 
 #[async_trait]
@@ -74,8 +75,8 @@ impl Provider for Proxmox {
         taken
     }
 
-    async fn inspect(&self, stranger: &Stranger) -> Result<Settings> {
-        self.inspect_stranger(stranger).await
+    async fn inspect(&self, guest: &UnmanagedGuest) -> Result<Settings> {
+        self.inspect_unmanaged(guest).await
     }
 
     async fn addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>> {
@@ -86,7 +87,7 @@ impl Provider for Proxmox {
         self.list_guests().await
     }
 
-    async fn whereabouts(&self, guest: &Guest) -> Result<Whereabouts> {
+    async fn access(&self, guest: &Guest) -> Result<GuestAccess> {
         self.find_guest(guest).await
     }
 
@@ -94,7 +95,7 @@ impl Provider for Proxmox {
         self.reconcile_networks(wanted, create).await
     }
 
-    async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> Examination {
+    async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> SiteReport {
         self.diagnose(vms, networks).await
     }
 }

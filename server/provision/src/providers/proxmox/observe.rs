@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::units::Size;
 use futures_util::{FutureExt, StreamExt, stream};
 use nix::unistd::{AccessFlags, access};
@@ -9,10 +10,10 @@ use reqwest::Method;
 use serde_json::Value;
 
 use super::config::{Config, number, text};
-use super::{ApiToken, Login, Proxmox};
-use crate::fleet::SnippetPath;
-use crate::plan::{Inventory, Observed, Settings, Stranger, Survey, Template};
-use crate::providers::{ProviderError, Result, Setting};
+use super::settings::SnippetPath;
+use super::{ApiToken, Login, Proxmox, vmid_of};
+use crate::plan::{Inventory, Observed, Settings, Survey, Template, UnmanagedGuest};
+use crate::providers::{GuestId, ProviderError, Result, Setting};
 use crate::vm::Vm;
 
 const LOOKUPS_AT_ONCE: usize = 16;
@@ -42,17 +43,20 @@ impl Listing {
         };
         inventory.nodes.extend(self.of_type("node").filter_map(|node| Some((text(&node["node"])?, free(node)))));
         for (vmid, guest) in &self.guests {
-            let (name, vmid, node) = (text(&guest["name"]), Some(*vmid), text(&guest["node"]).unwrap_or_default());
-            let (is_qemu, is_template) = (guest["type"] == "qemu", number(&guest["template"]) == Some(1));
+            let name = text(&guest["name"]);
+            let guest_id = Some(GuestId(*vmid));
+            let node = text(&guest["node"]).unwrap_or_default();
+            let is_qemu = guest["type"] == "qemu";
+            let is_template = number(&guest["template"]) == Some(1);
             if is_qemu && is_template {
                 inventory.templates.push(Template {
                     name: name.clone().unwrap_or_default(),
-                    vmid,
+                    guest_id,
                     node: node.clone(),
                     ..Template::default()
                 });
             }
-            inventory.strangers.push(Stranger { name, vmid, node, is_vm: is_qemu && !is_template });
+            inventory.unmanaged.push(UnmanagedGuest { name, guest_id, node, is_vm: is_qemu && !is_template });
         }
         inventory
     }
@@ -96,7 +100,8 @@ impl Proxmox {
     pub(super) async fn inventory(&self, listing: &Listing, wanted: &BTreeSet<&str>) -> Result<Inventory> {
         let mut inventory = listing.inventory();
         for name in wanted {
-            let known = |vmid: &u32| inventory.templates.iter().any(|template| template.vmid == Some(*vmid));
+            let known =
+                |vmid: &u32| inventory.templates.iter().any(|template| template.guest_id == Some(GuestId(*vmid)));
             let fresh: Vec<_> = self
                 .built(listing, name, |vmid| !known(vmid))
                 .await?
@@ -105,7 +110,7 @@ impl Proxmox {
                 .collect();
             inventory.templates.extend(fresh.into_iter().map(|(vmid, node, _)| Template {
                 name: name.to_string(),
-                vmid: Some(vmid),
+                guest_id: Some(GuestId(vmid)),
                 node,
                 ..Template::default()
             }));
@@ -113,7 +118,7 @@ impl Proxmox {
         let is_shared =
             |storage: String| listing.storage(&storage).is_some_and(|entry| number(&entry["shared"]) == Some(1));
         for template in &mut inventory.templates {
-            let vmid = template.vmid.unwrap_or_default().to_string();
+            let vmid = vmid_of(template.guest_id).to_string();
             if (wanted.contains(template.name.as_str()) || wanted.contains(vmid.as_str()))
                 && inventory.nodes.get(&template.node).is_some_and(Option::is_some)
             {
@@ -157,7 +162,7 @@ impl Proxmox {
 
     /// Finds a VM on whichever node has it now, and checks that it is still the one that we made.
     pub(super) async fn find(&self, vm: &Vm, listing: &Listing) -> Result<Found> {
-        let Some(vmid) = vm.vmid else { return Ok(Found::Nothing) };
+        let Some(GuestId(vmid)) = vm.guest_id else { return Ok(Found::Nothing) };
         let Some(entry) = listing.guests.get(&vmid) else {
             return match self.is_free(vmid).await? {
                 true => Ok(Found::Nothing),
@@ -200,10 +205,10 @@ impl Proxmox {
                         for (vmid, guest) in live.iter().filter_map(|guest| Some((number(&guest["vmid"])?, guest))) {
                             power.insert(vmid, guest["status"] == "running");
                             let unnamed = inventory
-                                .strangers
+                                .unmanaged
                                 .iter_mut()
-                                .filter(|stranger| stranger.name.is_none() && stranger.vmid == Some(vmid));
-                            unnamed.for_each(|stranger| stranger.name = text(&guest["name"]));
+                                .filter(|other| other.name.is_none() && other.guest_id == Some(GuestId(vmid)));
+                            unnamed.for_each(|other| other.name = text(&guest["name"]));
                         }
                     }
                     Err(error) => drop(silent.insert(node, error.to_string())),
@@ -211,12 +216,12 @@ impl Proxmox {
             }
         }
         let observe = async |vm: &Vm| {
-            let node = vm.vmid.and_then(|vmid| text(&listing.guests.get(&vmid)?["node"]));
+            let node = vm.guest_id.and_then(|GuestId(vmid)| text(&listing.guests.get(&vmid)?["node"]));
             if let Some(reason) = node.and_then(|node| silent.get(&node)) {
                 return Ok(Observed::Unknown(reason.clone()));
             }
             let Found::Ours(located) = self.find(vm, &listing).await? else { return Ok(Observed::Absent) };
-            let running = vm.vmid.is_some_and(|vmid| power.get(&vmid) == Some(&true));
+            let running = vm.guest_id.is_some_and(|GuestId(vmid)| power.get(&vmid) == Some(&true));
             Ok(Observed::Present(Box::new(located.settings(running, sees_pools))))
         };
         let unknown = |error: ProviderError| Observed::Unknown(error.to_string());
@@ -224,17 +229,18 @@ impl Proxmox {
             vms.iter().map(|vm| observe(vm).map(|seen| (vm.id.clone(), seen.unwrap_or_else(unknown)))).collect();
         let observed: BTreeMap<_, _> = stream::iter(lookups).buffer_unordered(LOOKUPS_AT_ONCE).collect().await;
         let ours: BTreeSet<_> =
-            vms.iter().filter(|vm| !matches!(observed[&vm.id], Observed::Absent)).map(|vm| vm.vmid).collect();
-        inventory.strangers.retain(|stranger| !ours.contains(&stranger.vmid));
+            vms.iter().filter(|vm| !matches!(observed[&vm.id], Observed::Absent)).map(|vm| vm.guest_id).collect();
+        inventory.unmanaged.retain(|other| !ours.contains(&other.guest_id));
         if !templates.is_empty() {
             self.check_seed_storage(&listing)?;
         }
         Ok(Survey { vms: observed, inventory: Some(inventory) })
     }
 
-    pub(super) async fn inspect_stranger(&self, stranger: &Stranger) -> Result<Settings> {
-        let (listing, vmid) = (self.listing().await?, stranger.vmid.unwrap_or_default());
-        let located = self.read(&stranger.node, vmid, listing.guests.get(&vmid)).await?;
+    pub(super) async fn inspect_unmanaged(&self, other: &UnmanagedGuest) -> Result<Settings> {
+        let listing = self.listing().await?;
+        let vmid = vmid_of(other.guest_id);
+        let located = self.read(&other.node, vmid, listing.guests.get(&vmid)).await?;
         let (running, sees_pools) = (self.is_running(&located).await?, located.pool.is_some());
         Ok(located.settings(running, sees_pools))
     }
@@ -244,48 +250,64 @@ impl Proxmox {
         let permissions = self.client.get("access/permissions").await?;
         let on_paths =
             permissions.as_object().into_iter().flatten().filter_map(|(_, privileges)| privileges.as_object());
-        let (held, who): (BTreeSet<String>, _) =
-            (on_paths.flat_map(|privileges| privileges.keys().cloned()).collect(), self.client.login.described());
-        let message = match &self.client.login {
-            _ if held.contains("VM.Audit") => return Ok(held),
-            Login::Token(ApiToken { user, name, .. }) if held.is_empty() => format!(
-                "{who} is valid but has no privileges, as is usual with privilege separation; \
-                 grant it those that `fleetd doctor` lists, or run `pveum user token modify {user} {name} --privsep 0`"
-            ),
-            _ => format!("{who} lacks VM.Audit, so it sees no VMs; grant it the privileges that `fleetd doctor` lists"),
+        let held: BTreeSet<String> = on_paths.flat_map(|privileges| privileges.keys().cloned()).collect();
+        if held.contains("VM.Audit") {
+            return Ok(held);
+        }
+        let who = self.client.login.described();
+        let problem = match &self.client.login {
+            Login::Token(ApiToken { user, name, .. }) if held.is_empty() => {
+                let share = format!("pveum user token modify {user} {name} --privsep 0");
+                Problem::new(format!("{who} is valid but has no privileges, as is usual with privilege separation"))
+                    .next(format!("grant it those that `fleetd doctor` lists, or run `{share}`"))
+            }
+            _ => Problem::new(format!("{who} lacks VM.Audit, so it sees no VMs"))
+                .next("grant it the privileges that `fleetd doctor` lists"),
         };
-        Err(ProviderError::Misconfigured { setting: Setting::Token, message })
+        Err(ProviderError::Misconfigured { setting: Setting::Credential, problem })
     }
 
     /// Proxmox would accept a wrong snippet storage, and fail only when the VM starts.
     pub(super) fn check_seed_storage(&self, listing: &Listing) -> Result<()> {
-        let message = match &self.site.snippets {
+        let problem = match &self.site.snippets {
             None => listing.lacks_content(&self.site.iso_storage, "iso"),
-            Some(snippets) => listing.lacks_content(&snippets.storage, "snippets").or_else(|| match &snippets.path {
-                SnippetPath::Directory(directory) if !directory.is_dir() => Some(format!(
-                    "the server has no directory {}; mount the storage's snippets folder there, or use `ssh:`",
-                    directory.display()
-                )),
-                SnippetPath::Directory(directory) if access(directory, AccessFlags::W_OK).is_err() => Some(format!(
-                    "the server may not write to {0}; use `ssh:`, or give that folder to the server's user and add \
-                     ReadWritePaths={0} with `systemctl edit fleetd`",
-                    directory.display()
-                )),
-                _ => None,
-            }),
+            Some(snippets) => {
+                listing.lacks_content(&snippets.storage, "snippets").or_else(|| unwritable(&snippets.path))
+            }
         };
-        message.map_or(Ok(()), |message| Err(ProviderError::Misconfigured { setting: Setting::Snippets, message }))
+        match problem {
+            Some(problem) => Err(ProviderError::Misconfigured { setting: Setting::FirstBootData, problem }),
+            None => Ok(()),
+        }
     }
 }
 
+/// Why the server cannot put snippets in a directory of its own.
+fn unwritable(path: &SnippetPath) -> Option<Problem> {
+    let SnippetPath::Directory(directory) = path else { return None };
+    let shown = directory.display();
+    if !directory.is_dir() {
+        let missing = Problem::new(format!("the server has no directory {shown}"));
+        return Some(missing.next("mount the storage's snippets folder there, or use `ssh:`"));
+    }
+    if access(directory, AccessFlags::W_OK).is_err() {
+        return Some(Problem::new(format!("the server may not write to {shown}")).next(format!(
+            "use `ssh:`, or give that folder to the server's user and add ReadWritePaths={shown} \
+             with `systemctl edit fleetd`"
+        )));
+    }
+    None
+}
+
 impl Listing {
-    /// `cause; next step`, if the storage is seen not to hold this kind of content.
-    pub fn lacks_content(&self, storage: &str, kind: &str) -> Option<String> {
-        let content =
-            text(&self.storage(storage)?["content"]).filter(|content| content.split(',').all(|held| held != kind))?;
-        Some(format!(
-            "the storage {storage} does not hold `{kind}`; run `pvesm set {storage} --content {content},{kind}`"
-        ))
+    /// Set if the storage is seen not to hold this kind of content.
+    pub fn lacks_content(&self, storage: &str, kind: &str) -> Option<Problem> {
+        let content = text(&self.storage(storage)?["content"])?;
+        if content.split(',').any(|held| held == kind) {
+            return None;
+        }
+        let lacking = Problem::new(format!("the storage {storage} does not hold `{kind}`"));
+        Some(lacking.next(format!("run `pvesm set {storage} --content {content},{kind}`")))
     }
 }
 

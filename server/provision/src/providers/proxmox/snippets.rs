@@ -6,10 +6,9 @@ use fleetd_shared::text::shell_quote;
 
 use super::Proxmox;
 use super::config::text;
+use super::settings::{SnippetPath, Snippets};
 use crate::first_boot;
-use crate::fleet::{SnippetPath, Snippets};
-use crate::providers::ProviderError::Failed;
-use crate::providers::Result;
+use crate::providers::{ProviderError, Result, Setting};
 use crate::vm::Vm;
 
 const PARTS: [&str; 2] = ["user", "meta"];
@@ -67,7 +66,7 @@ impl Proxmox {
             ),
             None => format!("rm -f {directory}/{name}"),
         };
-        self.ssh_key.run(user, &host, &script, content.unwrap_or_default()).await
+        self.ssh_key.run(Setting::FirstBootData, user, &host, &script, content.unwrap_or_default()).await
     }
 
     async fn address_of(&self, node: &str) -> Result<HostPort> {
@@ -79,7 +78,10 @@ impl Proxmox {
         let entry =
             status.as_array().into_iter().flatten().find(|entry| entry["type"] == "node" && entry["name"] == node);
         let address = entry.and_then(|entry| text(&entry["ip"])?.parse().ok());
-        address.ok_or_else(|| Failed(format!("the address of the node {node} is not known; write `ssh: USER@HOST`")))
+        address.ok_or_else(|| {
+            let cause = format!("the address of the node {node} is not known");
+            ProviderError::misconfigured(Setting::FirstBootData, cause, "write `ssh: USER@HOST`")
+        })
     }
 
     /// Asking needs a privilege that allows much else, so the usual places are the fallback.

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use fleetd_shared::units::{GIB, Size};
 use reqwest::Method;
 
-use super::Proxmox;
 use super::config::number;
 use super::observe::{Found, Located};
 use super::tasks::Poll;
+use super::{Proxmox, vmid_of};
 use crate::providers::ProviderError::{Failed, IdTaken, Transient};
-use crate::providers::Result;
+use crate::providers::{GuestId, Result};
 use crate::vm::Vm;
 
 const IDS_TRIED: usize = 1000;
@@ -30,19 +30,20 @@ pub(super) fn allocation(storage: &str, size: Size) -> String {
 
 impl Proxmox {
     /// Proxmox reserves nothing, so the clone may still find the id taken.
-    pub(super) async fn reserve(&self, vm: &mut Vm, reserved: &BTreeSet<u32>) -> Result<()> {
-        if vm.vmid.is_some() || vm.spec.vmid.is_some() {
-            vm.vmid = vm.vmid.or(vm.spec.vmid);
+    pub(super) async fn reserve(&self, vm: &mut Vm, reserved: &BTreeSet<GuestId>) -> Result<()> {
+        if vm.guest_id.is_some() || vm.spec.guest_id.is_some() {
+            vm.guest_id = vm.guest_id.or(vm.spec.guest_id);
             return Ok(());
         }
         let lowest = number(&self.client.get("cluster/nextid").await?).unwrap_or(100);
-        self.free_id(lowest, reserved).await.map(|vmid| vm.vmid = Some(vmid))
+        vm.guest_id = Some(GuestId(self.free_id(lowest, reserved).await?));
+        Ok(())
     }
 
-    pub(super) async fn free_id(&self, lowest: u32, reserved: &BTreeSet<u32>) -> Result<u32> {
+    pub(super) async fn free_id(&self, lowest: u32, reserved: &BTreeSet<GuestId>) -> Result<u32> {
         let listing = self.listing().await?;
         for vmid in (lowest..u32::MAX)
-            .filter(|vmid| !reserved.contains(vmid) && !listing.guests.contains_key(vmid))
+            .filter(|vmid| !reserved.contains(&GuestId(*vmid)) && !listing.guests.contains_key(vmid))
             .take(IDS_TRIED)
         {
             if self.is_free(vmid).await? {
@@ -54,7 +55,7 @@ impl Proxmox {
 
     /// Clones the template, or creates an empty VM for an installer.
     pub(super) async fn make(&self, vm: &mut Vm) -> Result<()> {
-        let vmid = vm.vmid.ok_or_else(|| Failed("the VM has no id yet".into()))?;
+        let GuestId(vmid) = vm.guest_id.ok_or_else(|| Failed("the VM has no id yet".into()))?;
         let mut is_asked = false;
         loop {
             match self.settled(vm).await? {
@@ -64,7 +65,7 @@ impl Proxmox {
                 }
                 Found::Nothing if is_asked => return Err(Transient(format!("VM {vmid} was made, but is not listed"))),
                 Found::Nothing => {}
-                Found::Foreign | Found::BeingCloned { .. } => return Err(IdTaken(vmid)),
+                Found::Foreign | Found::BeingCloned { .. } => return Err(IdTaken(GuestId(vmid))),
             }
             let (path, mut parameters) = self.recipe(vm, vmid).await?;
             parameters.extend([("name", vm.spec.name.clone()), ("description", self.fleet.described("", vm))]);
@@ -102,11 +103,12 @@ impl Proxmox {
         let mut parameters = vec![("newid", vmid.to_string()), ("full", u8::from(!spec.linked).to_string())];
         parameters.extend(self.site.storage.clone().filter(|_| !spec.linked).map(|storage| ("storage", storage)));
         parameters.extend((node != template.node).then(|| ("target", node.into())));
-        Ok((format!("nodes/{}/qemu/{}/clone", template.node, template.vmid.unwrap_or_default()), parameters))
+        Ok((format!("nodes/{}/qemu/{}/clone", template.node, vmid_of(template.guest_id)), parameters))
     }
 
     pub(super) async fn mark(&self, vm: &mut Vm) -> Result<()> {
-        let (listing, vmid) = (self.listing().await?, vm.vmid.unwrap_or_default());
+        let listing = self.listing().await?;
+        let vmid = vmid_of(vm.guest_id);
         let changed = || Failed(format!("VM {vmid} is no longer the one that the plan saw"));
         let node = listing.guests.get(&vmid).and_then(|guest| guest["node"].as_str()).ok_or_else(changed)?;
         let located = self.read(node, vmid, None).await?;
@@ -139,7 +141,7 @@ impl Proxmox {
 
     /// What has the VM's id, once any clone to it has ended.
     pub(super) async fn settled(&self, vm: &Vm) -> Result<Found> {
-        let vmid = vm.vmid.unwrap_or_default();
+        let vmid = vmid_of(vm.guest_id);
         let mut poll = Poll::new(format!("the clone to VM {vmid}"));
         let mut had_task = true;
         loop {
@@ -160,10 +162,7 @@ impl Proxmox {
 
     pub(super) async fn ours(&self, vm: &mut Vm) -> Result<Located> {
         let Found::Ours(located) = self.settled(vm).await? else {
-            return Err(Failed(format!(
-                "VM {} is gone, or is not the one that fleetd made",
-                vm.vmid.unwrap_or_default()
-            )));
+            return Err(Failed(format!("VM {} is gone, or is not the one that fleetd made", vmid_of(vm.guest_id))));
         };
         vm.node = Some(located.node.clone());
         Ok(located)

@@ -53,24 +53,23 @@ impl ApiToken {
     }
 
     /// Explains a 401. Older versions of Proxmox say which part they refused, and newer ones do not.
-    pub(super) fn explain_refusal(&self, reason: &str) -> String {
+    pub(super) fn explain_refusal(&self, reason: &str) -> Problem {
         let Self { user, name, .. } = self;
         let list = format!("`pveum user token list {user}`");
         if reason.contains("no such user") {
-            format!("Proxmox has no user {user}; check the user and the realm with `pveum user list`")
+            Problem::new(format!("Proxmox has no user {user}"))
+                .next("check the user and the realm with `pveum user list`")
         } else if reason.contains("no such token") {
-            format!("the Proxmox user {user} has no token named {name}; check the name with {list}")
+            Problem::new(format!("the Proxmox user {user} has no token named {name}"))
+                .next(format!("check the name with {list}"))
         } else if reason.contains("invalid token value") {
-            format!(
-                "the secret of the Proxmox token {user}!{name} is wrong; it is shown only once, so make a new token if it is lost"
-            )
+            Problem::new(format!("the secret of the Proxmox token {user}!{name} is wrong"))
+                .next("it is shown only once, so make a new token if it is lost")
         } else if reason.contains("expired") || reason.contains("disabled") {
-            format!("Proxmox refused the token {user}!{name}: {reason}; renew or enable it")
+            Problem::new(format!("Proxmox refused the token {user}!{name}: {reason}")).next("renew or enable it")
         } else {
-            format!(
-                "Proxmox refused the token {user}!{name}, which is well formed, and did not say why; \
-                 if {list} shows {name} and it has not expired, the secret after `=` is wrong"
-            )
+            Problem::new(format!("Proxmox refused the token {user}!{name}, which is well formed, and did not say why"))
+                .next(format!("if {list} shows {name} and it has not expired, the secret after `=` is wrong"))
         }
     }
 }

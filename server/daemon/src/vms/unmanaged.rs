@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use fleetd_provision::plan::{Settings, Stranger, Survey};
+use fleetd_provision::plan::{Settings, Survey, UnmanagedGuest};
+use fleetd_provision::providers::GuestId;
 use fleetd_provision::vm::Vm;
 use futures_util::future::join_all;
 
@@ -18,20 +19,20 @@ const RIVAL: &str = "another fleetd server manages it; remove the `fleetd:` line
 const LISTING_TIME: Duration = Duration::from_secs(5);
 
 /// A VM's id, or its name where there are no ids.
-pub(super) fn identity(vmid: Option<u32>, name: Option<&String>) -> (Option<u32>, Option<String>) {
-    (vmid, name.filter(|_| vmid.is_none()).cloned())
+pub(super) fn identity(guest_id: Option<GuestId>, name: Option<&String>) -> (Option<GuestId>, Option<String>) {
+    (guest_id, name.filter(|_| guest_id.is_none()).cloned())
 }
 
-pub(super) fn unmanaged(server: &Server, site: &str, survey: &Survey) -> Vec<Stranger> {
+pub(super) fn in_survey(server: &Server, site: &str, survey: &Survey) -> Vec<UnmanagedGuest> {
     let records = server.vms.all();
     let ours = records
         .iter()
         .filter(|(_, record)| record.vm.spec.site == site && record.holds_its_vm())
         .map(|(_, record)| &record.vm);
-    let ours: BTreeSet<_> = ours.map(|vm: &Vm| identity(vm.vmid, Some(&vm.spec.name))).collect();
-    let strangers = survey.inventory.iter().flat_map(|inventory| &inventory.strangers);
-    strangers
-        .filter(|stranger| stranger.is_vm && !ours.contains(&identity(stranger.vmid, stranger.name.as_ref())))
+    let ours: BTreeSet<_> = ours.map(|vm: &Vm| identity(vm.guest_id, Some(&vm.spec.name))).collect();
+    let unmanaged = survey.inventory.iter().flat_map(|inventory| &inventory.unmanaged);
+    unmanaged
+        .filter(|guest| guest.is_vm && !ours.contains(&identity(guest.guest_id, guest.name.as_ref())))
         .cloned()
         .collect()
 }
@@ -62,15 +63,14 @@ async fn on_site(
     site: &str,
     query: &SiteQuery,
 ) -> Result<Vec<UnmanagedVm>, String> {
-    let provider =
-        sites::provider(server, revision, &revision.fleet.sites[site]).map_err(|mistake| mistake.one_line())?;
+    let provider = sites::provider(server, revision, site).map_err(|mistake| mistake.one_line())?;
     let survey = tokio::time::timeout(LISTING_TIME, provider.survey(&[], &BTreeSet::new())).await;
     let survey =
         survey.map_err(|_| "it did not answer in time; run `fleetd doctor`")?.map_err(|error| error.to_string())?;
     let mut vms = Vec::new();
-    for stranger in unmanaged(server, site, &survey) {
-        let inspected = if query.inspect.iter().any(|word| word == "*" || stranger.is_called(word)) {
-            Some(provider.inspect(&stranger).await)
+    for guest in in_survey(server, site, &survey) {
+        let inspected = if query.inspect.iter().any(|word| word == "*" || guest.is_called(word)) {
+            Some(provider.inspect(&guest).await)
         } else {
             None
         };
@@ -79,7 +79,7 @@ async fn on_site(
             Some(Err(error)) => (None, Some(error.to_string())),
             None => (None, None),
         };
-        vms.push(UnmanagedVm { stranger, settings, obstacle });
+        vms.push(UnmanagedVm { guest, settings, obstacle });
     }
     Ok(vms)
 }

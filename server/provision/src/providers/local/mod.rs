@@ -1,5 +1,7 @@
 //! Machines that are agent processes, each with a folder for its `/`. `fleetd dev` uses them.
 
+mod site;
+
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::net::IpAddr;
@@ -13,11 +15,13 @@ use fleetd_shared::{fs, yaml};
 use serde_json::json;
 use tokio::process::{Child, Command};
 
-use super::{Examination, Guest, OwnNetwork, Provider, ProviderError, Result, StepInput, Whereabouts};
+pub(super) use self::site::KIND;
+use super::{Guest, GuestAccess, OwnNetwork, Provider, ProviderError, Result, SiteReport, StepInput};
 use crate::first_boot::Invitation;
-use crate::plan::{Observed, Settings, Stranger, Survey};
+use crate::plan::{Observed, Settings, Survey, UnmanagedGuest};
 use crate::vm::{Power, Step, Vm, VmSpec};
 
+/// The machines' folders and processes. A server keeps one for as long as it runs.
 pub struct Local {
     directory: PathBuf,
     /// Run as `PROGRAM local-machine FOLDER`. It must end when its standard input closes.
@@ -108,7 +112,7 @@ impl Provider for Local {
         Ok(())
     }
 
-    async fn inspect(&self, _: &Stranger) -> Result<Settings> {
+    async fn inspect(&self, _: &UnmanagedGuest) -> Result<Settings> {
         Err(ProviderError::Failed("a local site has only fleetd's own machines".into()))
     }
 
@@ -120,15 +124,15 @@ impl Provider for Local {
         Ok(Vec::new())
     }
 
-    async fn whereabouts(&self, _: &Guest) -> Result<Whereabouts> {
-        Ok(Whereabouts::default())
+    async fn access(&self, _: &Guest) -> Result<GuestAccess> {
+        Ok(GuestAccess::default())
     }
 
     async fn networks(&self, _: &[OwnNetwork], _create: bool) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
 
-    async fn examine(&self, _: &[&VmSpec], _: &[OwnNetwork]) -> Examination {
-        Examination::default()
+    async fn examine(&self, _: &[&VmSpec], _: &[OwnNetwork]) -> SiteReport {
+        SiteReport::default()
     }
 }

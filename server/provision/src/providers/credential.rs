@@ -1,0 +1,63 @@
+//! A site's credential, as the fleet file gives it.
+
+use fleetd_shared::diagnostic::{Diagnostic, Location, Problem};
+use fleetd_shared::secret::Secret;
+use fleetd_shared::yaml::Node;
+
+use super::SecretLookup;
+
+/// A token or a password, written in place or as `!secret NAME`.
+#[derive(Debug, Clone)]
+pub struct Credential {
+    /// The value itself, or the name of a secret.
+    text: Secret,
+    is_reference: bool,
+    at: Location,
+    /// The name to suggest for its secret, if it is written in place.
+    usual_secret: &'static str,
+}
+
+impl Credential {
+    pub(super) fn read(node: &Node, usual_secret: &'static str) -> Result<Self, Diagnostic> {
+        let is_reference = node.tag.as_deref() == Some("!secret");
+        let untagged = Node { tag: node.tag.clone().filter(|_| !is_reference), ..node.clone() };
+        Ok(Self { text: Secret::new(untagged.text()?), is_reference, at: node.at.clone(), usual_secret })
+    }
+
+    /// `None` if it is written in place.
+    pub fn secret_name(&self) -> Option<&str> {
+        self.is_reference.then(|| self.text.expose())
+    }
+
+    /// For `fleetd check`: a warning if it is in the clear, or an error if its secret cannot be had.
+    pub fn check(&self, secrets: SecretLookup<'_>) -> Option<Diagnostic> {
+        if self.is_reference {
+            return self.value(secrets).err();
+        }
+        let name = self.usual_secret;
+        let in_the_clear = Problem::new("this credential is in the clear")
+            .next(format!("run `fleetd secret set {name}`, and write `!secret {name}`"));
+        Some(self.explain(in_the_clear).into_warning())
+    }
+
+    pub(super) fn written_value(&self) -> Option<&Secret> {
+        (!self.is_reference).then_some(&self.text)
+    }
+
+    pub(super) fn value(&self, secrets: SecretLookup<'_>) -> Result<Secret, Diagnostic> {
+        match self.secret_name() {
+            Some(name) => secrets(name).map_err(|problem| self.explain(problem)),
+            None => Ok(self.text.clone()),
+        }
+    }
+
+    /// An error at this value, which does not show the value if it is the credential itself.
+    pub(super) fn explain(&self, problem: Problem) -> Diagnostic {
+        let mut diagnostic = self.at.explain(problem);
+        let hidden = self.written_value().map(Secret::expose).filter(|value| !value.is_empty());
+        if let (Some(value), Some(place)) = (hidden, &mut diagnostic.place) {
+            place.excerpt = place.excerpt.replace(value, &"*".repeat(value.chars().count()));
+        }
+        diagnostic
+    }
+}

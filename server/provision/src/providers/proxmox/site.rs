@@ -1,0 +1,133 @@
+//! What the rest of fleetd asks of a Proxmox site before it speaks to it.
+
+use std::io::Read;
+use std::sync::Arc;
+
+use fleetd_shared::diagnostic::{Diagnostic, Problem};
+use fleetd_shared::tree::Tree;
+use fleetd_shared::yaml::{Fields, Node};
+use fleetd_shared::{fs, limits};
+
+use super::client::{Client, Roots};
+use super::settings::{ProxmoxSite, Trust};
+use super::{ApiToken, Login, Proxmox, configure, exporter};
+use crate::fleet::{Fleet, VmFields, whole_number};
+use crate::providers::{
+    Capabilities, Credential, Finding, GuestId, Provider, SecretLookup, Setting, Site, SiteContext,
+};
+use crate::vm::VmSpec;
+
+impl Site for ProxmoxSite {
+    fn connect(&self, context: &SiteContext<'_>) -> Result<Arc<dyn Provider>, Diagnostic> {
+        let login = self.login(context.secrets)?;
+        let roots = self.roots(context.tree)?;
+        let client = Client::new(self.url.clone(), login, roots).map_err(|problem| self.url_at.explain(problem))?;
+        Ok(Arc::new(Proxmox {
+            client,
+            site: self.clone(),
+            fleet: context.fleet_id.clone(),
+            ssh_key: context.ssh_key.clone(),
+        }))
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { boots_images: true, downloads_agent: true, uses_iso: self.snippets.is_none() }
+    }
+
+    fn destination(&self, tree: &dyn Tree, secrets: SecretLookup<'_>) -> String {
+        let trust = match &self.trust {
+            Trust::Fingerprint(pin) => pin.to_string(),
+            Trust::CaFile(path) => match tree.content(path.trim_start_matches("./")) {
+                Ok(content) => format!("{path} {}", content.digest),
+                Err(_) => format!("file {path}"),
+            },
+            Trust::SystemRoots => String::new(),
+        };
+        // Whoever could swap the secret's value would leave the real one unguarded.
+        let secret = self.credential.secret_name().map(|name| (name, secrets(name).map(|value| value.digest()).ok()));
+        let snippets = self.snippets.as_ref().map(|snippets| &snippets.path);
+        format!("{:?}", (self.url.as_str(), trust, secret, snippets))
+    }
+
+    fn locate(&self, setting: Setting, problem: Problem) -> Diagnostic {
+        match (setting, &self.snippets) {
+            (Setting::Credential, _) => self.credential.explain(problem),
+            (Setting::FirstBootData, Some(snippets)) => snippets.at.explain(problem),
+            (Setting::FirstBootData, None) | (Setting::Address, _) => self.url_at.explain(problem),
+        }
+    }
+
+    fn credential(&self) -> Option<&Credential> {
+        Some(&self.credential)
+    }
+
+    fn findings(&self, fleet: &Fleet, tree: &dyn Tree, secrets: SecretLookup<'_>) -> Vec<Finding> {
+        exporter::check_login(fleet, tree, secrets).into_iter().collect()
+    }
+
+    fn read_guest_id(&self, declared: &Node) -> Result<Option<GuestId>, Diagnostic> {
+        let vmid = declared.read(|text| whole_number(text, 100, 999_999_999))?;
+        Ok(Some(GuestId(vmid)))
+    }
+
+    fn check_option(&self, key: &str, _: &str) -> Result<(), Problem> {
+        configure::check_option(key)
+    }
+
+    fn check_vm(&self, spec: &VmSpec, fields: &VmFields<'_>) -> Result<(), Diagnostic> {
+        let needs_storage = spec.installer.is_some() || spec.image.is_some();
+        if needs_storage && self.storage.is_none() {
+            let no_storage = fields.error("template", "there is no storage for this VM's first disk");
+            return Err(no_storage.hint("give its site a `storage`"));
+        }
+        Ok(())
+    }
+
+    fn check_own_network(&self, fields: &Fields<'_>) -> Result<(), Diagnostic> {
+        for key in ["bridge", "zone"] {
+            fields.optional(key, |name| name.read(check_sdn_name))?;
+        }
+        Ok(())
+    }
+}
+
+impl ProxmoxSite {
+    fn login(&self, secrets: SecretLookup<'_>) -> Result<Login, Diagnostic> {
+        let value = self.credential.value(secrets)?;
+        match &self.user {
+            Some(user) => Ok(Login::Password { user: user.clone(), password: value }),
+            None => ApiToken::parse(&value).map(Login::Token).map_err(|problem| self.credential.explain(problem)),
+        }
+    }
+
+    fn roots(&self, tree: &dyn Tree) -> Result<Roots, Diagnostic> {
+        match &self.trust {
+            Trust::Fingerprint(digest) => Ok(Roots::Pinned(*digest)),
+            Trust::SystemRoots => Ok(Roots::System),
+            Trust::CaFile(path) => read_ca_file(path, tree).map(Roots::Pem).map_err(|error| {
+                let unreadable = self.url_at.error(format!("cannot read the site's `ca_file` {path}: {error}"));
+                unreadable.hint("name a *.pem or *.crt file beside fleet.yaml, or an absolute path on the server")
+            }),
+        }
+    }
+}
+
+fn read_ca_file(path: &str, tree: &dyn Tree) -> std::io::Result<Vec<u8>> {
+    if path.starts_with('/') {
+        return fs::read_limited(path.as_ref(), limits::TEXT);
+    }
+    let mut pem = Vec::new();
+    tree.open(path.trim_start_matches("./"))?.take(limits::TEXT as u64).read_to_end(&mut pem)?;
+    Ok(pem)
+}
+
+fn check_sdn_name(text: &str) -> Result<(), Problem> {
+    let is_valid = (2..=8).contains(&text.len())
+        && text.starts_with(|c: char| c.is_ascii_alphabetic())
+        && text.chars().all(|c| c.is_ascii_alphanumeric());
+    if is_valid {
+        return Ok(());
+    }
+    Err(Problem::new(format!("`{text}` is not a name that Proxmox's SDN allows"))
+        .next("use 2 to 8 letters or digits, and start with a letter"))
+}
