@@ -56,7 +56,7 @@ impl Place {
         Self::when_free(async || Store::open(self.folder.path(), self.url.as_ref()).await).await
     }
 
-    async fn restoration(&self) -> Result<Restoration, StoreError> {
+    pub async fn restoration(&self) -> Result<Restoration, StoreError> {
         Self::when_free(async || Restoration::begin(self.folder.path(), self.url.as_ref()).await).await
     }
 
@@ -68,7 +68,7 @@ impl Place {
 /// Each case gets a way to make new, empty places.
 type Case = fn(&dyn Fn() -> Place);
 
-pub const SUITE: [Case; 7] = [
+pub const SUITE: [Case; 8] = [
     records_of_any_size_come_back_after_a_restart,
     updates_of_one_key_take_turns_and_are_announced,
     a_shelf_keeps_the_first_record_and_pages_backwards,
@@ -76,6 +76,7 @@ pub const SUITE: [Case; 7] = [
     a_lock_has_one_holder_and_a_lone_server_leads,
     an_export_fills_only_an_empty_store_and_half_of_one_is_never_served,
     what_a_newer_fleetd_wrote_is_refused,
+    an_older_store_gets_the_new_format_and_no_other_change,
 ];
 
 #[test]
@@ -87,6 +88,17 @@ fn note(text: &str) -> Note {
     Note(text.into())
 }
 
+/// Every row of a small store.
+pub async fn rows_of(store: &Store) -> Vec<Row> {
+    let (sender, mut rows) = tokio::sync::mpsc::channel(10);
+    store.export(sender).await.unwrap();
+    std::iter::from_fn(|| rows.try_recv().ok()).collect()
+}
+
+pub fn format_row(format: &str) -> Row {
+    Row { table: "meta".into(), key: "format".into(), value: format.into() }
+}
+
 fn records_of_any_size_come_back_after_a_restart(new: &dyn Fn() -> Place) {
     let (place, large, odd) = (new(), |letter: &str| Note(letter.repeat(300_000)), note("'; \0 \u{202e} é"));
     place.with(async |store| {
@@ -96,6 +108,7 @@ fn records_of_any_size_come_back_after_a_restart(new: &dyn Fn() -> Place) {
         }
         table.remove(&"c".into()).await.unwrap();
         table.set(&"a".into(), odd.clone()).await.unwrap();
+        assert_eq!(table.len(), 2);
         assert_eq!((store.writes().count, store.writes().failures), (6, 0), "the format and five changes");
     });
     let all = place.with(async |store| Table::<Note>::load(&store).await.unwrap().all());
@@ -133,6 +146,10 @@ fn a_shelf_keeps_the_first_record_and_pages_backwards(new: &dyn Fn() -> Place) {
         assert_eq!(keys(shelf.page(&"1", Some(&"d".into()), 2).await.unwrap()), "cb");
         shelf.clear(&"1", Some(&"c".into())).await.unwrap();
         assert_eq!(keys(shelf.list(&"1").await.unwrap()), "dc");
+        for key in ["d", "never added"] {
+            shelf.remove(&"1", &key.into()).await.unwrap();
+        }
+        assert_eq!(keys(shelf.list(&"1").await.unwrap()), "c");
         shelf.clear(&"1", None).await.unwrap();
         assert!(shelf.add(&"1", &"d".into(), &note("again")).await.unwrap());
         assert_eq!(keys(shelf.list(&"10").await.unwrap()), "e");
@@ -173,9 +190,7 @@ fn an_export_fills_only_an_empty_store_and_half_of_one_is_never_served(new: &dyn
     let (from, to) = (new(), new());
     let rows: Vec<Row> = from.with(async |store| {
         Table::load(&store).await.unwrap().set(&"a".into(), note("kept")).await.unwrap();
-        let (sender, mut rows) = tokio::sync::mpsc::channel(10);
-        store.export(sender).await.unwrap();
-        std::iter::from_fn(|| rows.try_recv().ok()).collect()
+        rows_of(&store).await
     });
     assert!(matches!(from.run(from.restoration()), Err(StoreError::Unfit(_))));
 
@@ -199,4 +214,22 @@ fn what_a_newer_fleetd_wrote_is_refused(new: &dyn Fn() -> Place) {
     assert!(matches!(record.with(async |store| Table::<Note>::load(&store).await), Err(StoreError::TooNew(_))));
     whole.run(async { whole.restoration().await.unwrap().finish(FORMAT + 1).await.unwrap() });
     assert!(matches!(whole.run(whole.open()), Err(StoreError::TooNew(_))));
+}
+
+fn an_older_store_gets_the_new_format_and_no_other_change(new: &dyn Fn() -> Place) {
+    let place = new();
+    let kept = Row { table: "notes".into(), key: "a".into(), value: note("kept").encode().unwrap() };
+    place.run(async {
+        let restoration = place.restoration().await.unwrap();
+        restoration.add(vec![kept.clone()]).await.unwrap();
+        restoration.finish(1).await.unwrap();
+    });
+    for expected_writes in [1, 0] {
+        place.with(async |store| {
+            let mut rows = rows_of(&store).await;
+            rows.sort_by(|a, b| a.table.cmp(&b.table));
+            assert_eq!(rows, [format_row("2"), kept.clone()]);
+            assert_eq!(store.writes().count, expected_writes);
+        });
+    }
 }

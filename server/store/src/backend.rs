@@ -8,6 +8,7 @@ use crate::Result;
 /// How many commits a store has had. Every server sees them in this order.
 pub(crate) type Position = i64;
 
+/// A record as it is stored, for backups.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Row {
     pub table: String,
@@ -64,7 +65,7 @@ pub(crate) trait Backend: Send + Sync {
     async fn export(&self, rows: mpsc::Sender<Row>) -> Result<()>;
 
     /// Ends when another server may have written something.
-    async fn stirred(&self) {
+    async fn changed_elsewhere(&self) {
         std::future::pending().await
     }
 }

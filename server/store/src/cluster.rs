@@ -1,6 +1,6 @@
-//! The servers that share a store: who is alive, who leads, locks, and mail. On sled a server is alone, and leads.
+//! The servers that share a store: who is alive, who leads, locks, and messages. On sled a server is alone, and leads.
 //!
-//! A server is alive for as long as its session holds an advisory lock, and the leader holds one more. PostgreSQL
+//! A server is alive for as long as its connection holds an advisory lock, and the leader holds one more. PostgreSQL
 //! frees both when the server dies or falls silent, so there is no consensus here.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::postgres::{Postgres, Roll, Session};
+use crate::postgres::{LockConnection, Postgres};
 use crate::{Result, StoreError};
 
-const PULSE: Duration = Duration::from_millis(500);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// A leader stops this long after it last saw its lock, and its successor waits as long before it starts.
 const LEASE: Duration = Duration::from_secs(4);
 /// After the database restarts, the others need a moment to take their locks again.
@@ -42,31 +42,35 @@ impl fmt::Display for ServerId {
     }
 }
 
-/// As last seen. While the database is down, nothing here changes.
+/// The servers that are alive, with their names, as last seen. While the database is down, nothing here changes.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Members {
     pub alive: BTreeMap<ServerId, String>,
     pub leader: Option<ServerId>,
 }
 
+/// When this server may act as the leader.
 #[derive(Clone, Copy)]
 struct Term {
     starts: Instant,
     ends: Instant,
 }
 
+/// This server's view of all the servers on its store, and its way to reach them.
 pub struct Cluster {
     pub id: ServerId,
     pub members: watch::Sender<Members>,
     last_seen: Mutex<HashMap<ServerId, Instant>>,
     term: watch::Sender<Option<Term>>,
+    /// The names of the locks that this server has, or is taking.
     held: Arc<Mutex<HashSet<String>>>,
     shared: Option<Shared>,
 }
 
+/// What only a server on PostgreSQL has.
 struct Shared {
     database: Arc<Postgres>,
-    session: Arc<Session>,
+    locks: Arc<LockConnection>,
     outbox: mpsc::Sender<(ServerId, Vec<u8>)>,
 }
 
@@ -74,9 +78,9 @@ impl Cluster {
     pub(crate) async fn join(database: Option<Arc<Postgres>>, name: &str) -> Result<Arc<Self>> {
         let id = database.as_ref().map_or_else(ServerId::generate, |database| database.server);
         let shared = database.map(|database| {
-            let (outbox, letters) = mpsc::channel(OUTBOX);
-            tokio::spawn(post(database.clone(), letters));
-            Shared { session: Arc::new(Session::new(&database, name)), database, outbox }
+            let (outbox, messages) = mpsc::channel(OUTBOX);
+            tokio::spawn(send_messages(database.clone(), messages));
+            Shared { locks: Arc::new(LockConnection::new(&database, name)), database, outbox }
         });
         let cluster = Arc::new(Self {
             id,
@@ -86,16 +90,17 @@ impl Cluster {
             held: Arc::default(),
             shared,
         });
-        if let Some(Shared { session, .. }) = &cluster.shared {
+        if let Some(Shared { locks, .. }) = &cluster.shared {
             let asked = Instant::now();
-            cluster.note(session.call_roll().await?, asked, asked);
-            tokio::spawn(pulse(Arc::downgrade(&cluster), session.clone()));
+            cluster.record_heartbeat(locks.heartbeat().await?, asked, asked);
+            tokio::spawn(send_heartbeats(Arc::downgrade(&cluster), locks.clone()));
         }
         Ok(cluster)
     }
 
-    /// `watching_since` is the start of the present row of answered roll calls.
-    fn note(&self, Roll { present, leader }: Roll, asked: Instant, watching_since: Instant) {
+    /// `watching_since` is the start of the present run of answered heartbeats.
+    fn record_heartbeat(&self, seen: Members, asked: Instant, watching_since: Instant) {
+        let Members { alive: present, leader } = seen;
         let mut last_seen = lock(&self.last_seen);
         last_seen.extend(present.keys().map(|id| (*id, asked)));
         last_seen.retain(|_, seen| seen.elapsed() < DEPARTED_REMEMBERED);
@@ -155,13 +160,8 @@ impl Cluster {
     pub async fn lock(&self, name: &str, patience: Duration) -> Result<Option<Held>> {
         let deadline = Instant::now() + patience;
         loop {
-            if lock(&self.held).insert(name.into()) {
-                let session = self.shared.as_ref().map(|shared| shared.session.clone());
-                let mut held = Held { name: name.into(), here: self.held.clone(), session: session.clone() };
-                match session {
-                    Some(session) if !session.try_lock(name).await? => held.session = None,
-                    _ => return Ok(Some(held)),
-                }
+            if let Some(held) = self.try_lock(name).await? {
+                return Ok(Some(held));
             }
             if Instant::now() >= deadline {
                 return Ok(None);
@@ -170,50 +170,70 @@ impl Cluster {
         }
     }
 
-    /// Letters to one server arrive in order, but any may be lost.
-    pub async fn send(&self, to: ServerId, letter: Vec<u8>) {
+    async fn try_lock(&self, name: &str) -> Result<Option<Held>> {
+        // PostgreSQL lets one connection take a lock twice, so this server's own tasks are kept apart here.
+        if !lock(&self.held).insert(name.into()) {
+            return Ok(None);
+        }
+        let locks = self.shared.as_ref().map(|shared| shared.locks.clone());
+        // The guard exists before the database is asked, so that a failed or cancelled attempt frees the name too.
+        let mut held = Held { name: name.into(), here: self.held.clone(), locks: locks.clone() };
+        if let Some(locks) = locks
+            && !locks.try_lock(name).await?
+        {
+            held.locks = None;
+            return Ok(None);
+        }
+        Ok(Some(held))
+    }
+
+    /// Messages to one server arrive in order, but any may be lost.
+    pub async fn send(&self, to: ServerId, message: Vec<u8>) {
         if let Some(shared) = &self.shared {
-            let _ = shared.outbox.send((to, letter)).await;
+            let _ = shared.outbox.send((to, message)).await;
         }
     }
 
-    /// Waits for letters, and gives each with its sender.
+    /// Waits for messages, and gives each with its sender.
     pub async fn receive(&self) -> Vec<(ServerId, Vec<u8>)> {
         match &self.shared {
-            Some(shared) => shared.database.await_mail().await,
+            Some(shared) => shared.database.receive_messages().await,
             None => std::future::pending().await,
         }
     }
 }
 
-/// Freed when it is dropped, or when its server dies.
+/// The guard of a lock among all servers. The lock is freed when this is dropped, or when its server dies.
 pub struct Held {
     name: String,
     here: Arc<Mutex<HashSet<String>>>,
-    session: Option<Arc<Session>>,
+    locks: Option<Arc<LockConnection>>,
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        let (name, here) = (std::mem::take(&mut self.name), self.here.clone());
-        match self.session.take() {
-            None => drop(lock(&here).remove(&name)),
-            Some(session) => drop(tokio::spawn(async move {
-                session.unlock(&name).await;
-                lock(&here).remove(&name);
-            })),
-        }
+        let name = std::mem::take(&mut self.name);
+        let Some(locks) = self.locks.take() else {
+            lock(&self.here).remove(&name);
+            return;
+        };
+        let here = self.here.clone();
+        tokio::spawn(async move {
+            locks.unlock(&name).await;
+            lock(&here).remove(&name);
+        });
     }
 }
 
-async fn pulse(cluster: Weak<Cluster>, session: Arc<Session>) {
+async fn send_heartbeats(cluster: Weak<Cluster>, locks: Arc<LockConnection>) {
     let mut watching_since = Some(Instant::now());
     loop {
-        sleep(PULSE).await;
+        sleep(HEARTBEAT_INTERVAL).await;
         let asked = Instant::now();
-        let (roll, Some(cluster)) = (session.call_roll().await, cluster.upgrade()) else { return };
-        match roll {
-            Ok(roll) => cluster.note(roll, asked, *watching_since.get_or_insert(asked)),
+        let answer = locks.heartbeat().await;
+        let Some(cluster) = cluster.upgrade() else { return };
+        match answer {
+            Ok(seen) => cluster.record_heartbeat(seen, asked, *watching_since.get_or_insert(asked)),
             Err(error) => {
                 if watching_since.take().is_some() && !matches!(error, StoreError::Unreachable(_)) {
                     log::error!("this server has lost its place among the others: {error}");
@@ -224,16 +244,20 @@ async fn pulse(cluster: Weak<Cluster>, session: Arc<Session>) {
     }
 }
 
-async fn post(database: Arc<Postgres>, mut outbox: mpsc::Receiver<(ServerId, Vec<u8>)>) {
-    const BUNDLE_BYTES: usize = 16 << 20;
-    while let Some(first) = outbox.recv().await {
-        let (mut bytes, mut letters) = (first.1.len(), vec![first]);
-        while let Some(letter) = (bytes < BUNDLE_BYTES).then(|| outbox.try_recv().ok()).flatten() {
-            bytes += letter.1.len();
-            letters.push(letter);
+/// Whatever has queued up meanwhile goes in one statement.
+async fn send_messages(database: Arc<Postgres>, mut outbox: mpsc::Receiver<(ServerId, Vec<u8>)>) {
+    const BATCH_BYTES: usize = 16 << 20;
+    while let Some((to, message)) = outbox.recv().await {
+        let mut bytes = message.len();
+        let mut batch = vec![(to, message)];
+        while bytes < BATCH_BYTES
+            && let Ok((to, message)) = outbox.try_recv()
+        {
+            bytes += message.len();
+            batch.push((to, message));
         }
-        if let Err(error) = database.post(letters).await {
-            log::debug!("letters to other servers were lost: {error}");
+        if let Err(error) = database.send_messages(batch).await {
+            log::debug!("messages to other servers were lost: {error}");
         }
     }
 }

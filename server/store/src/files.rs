@@ -13,6 +13,7 @@ use crate::{Blobs, Result};
 
 const TRANSFERS_AT_ONCE: usize = 4;
 
+/// File content by its digest, whichever server received it.
 #[derive(Clone)]
 pub struct Files {
     pub local: Blobs,

@@ -7,25 +7,28 @@ mod blobs;
 mod cluster;
 mod embedded;
 mod files;
+mod format;
 mod generations;
 mod postgres;
 mod reserve;
-mod scribe;
 mod shelf;
 mod store;
 mod table;
+mod writer;
 
 pub use self::backend::Row;
 pub use self::blobs::{Blobs, Upload};
 pub use self::cluster::{Cluster, Held, Members, ServerId};
 pub use self::embedded::KEYRING;
 pub use self::files::Files;
+pub use self::format::FORMAT;
 pub use self::postgres::DatabaseUrl;
-pub use self::scribe::Writes;
 pub use self::shelf::Shelf;
-pub use self::store::{FORMAT, Restoration, Store};
+pub use self::store::{Restoration, Store};
 pub use self::table::{Record, Table, Touched};
+pub use self::writer::Writes;
 
+/// Why the store could not be opened, read or written.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum StoreError {
     #[error("the store failed: {0}")]

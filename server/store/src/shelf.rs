@@ -6,13 +6,14 @@ use std::marker::PhantomData;
 use futures_util::future::try_join_all;
 
 use crate::backend::{Change, Condition, Range};
-use crate::scribe::Task;
 use crate::table::key_of;
+use crate::writer::Task;
 use crate::{Record, Result, Store};
 
 /// Removals that share an fsync.
 const REMOVALS_AT_ONCE: usize = 256;
 
+/// Records in named groups, which are read from the store each time.
 pub struct Shelf<R> {
     store: Store,
     record: PhantomData<R>,
@@ -30,7 +31,7 @@ impl<R: Record> Shelf<R> {
     /// The first record under a key stays. Returns whether that is this one.
     pub async fn add(&self, group: &impl Display, key: &R::Key, record: &R) -> Result<bool> {
         let change = Change { table: Self::range(group).table, key: key.to_string(), value: Some(record.encode()?) };
-        self.store.scribe.ask(Task::Write(change, Condition::Absent, None)).await
+        self.store.writer.submit(Task::Write(change, Condition::Absent, None)).await
     }
 
     pub async fn get(&self, group: &impl Display, key: &R::Key) -> Result<Option<R>> {

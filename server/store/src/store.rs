@@ -1,4 +1,4 @@
-//! Opens either store, and checks that it is one that this program can use.
+//! Opens either store, to serve from it or to restore into it.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -9,40 +9,29 @@ use futures_util::future::try_join_all;
 use nix::unistd::{Uid, User, geteuid};
 use tokio::sync::{mpsc, watch};
 
-use crate::backend::{Backend, Change, Condition, Range, Row};
+use crate::backend::{Backend, Change, Condition, Row};
 use crate::embedded::{self, Embedded};
+use crate::format::{self, META, UNFINISHED};
 use crate::postgres::{self, Postgres};
-use crate::scribe::{Scribe, Task, Writes};
+use crate::writer::{Task, Writer, Writes};
 use crate::{Blobs, Cluster, DatabaseUrl, Files, Result, StoreError};
 
-/// Raised when an older fleetd would misuse the store as a whole. Each record has a version of its own.
-pub const FORMAT: u32 = 1;
-const META: &str = "meta";
-/// In place of the format, until a restore has ended.
-const UNFINISHED: &str = "restoring";
-
+/// An open store. [`Table`](crate::Table) and [`Shelf`](crate::Shelf) give typed access to its records.
 #[derive(Clone)]
 pub struct Store {
     pub files: Files,
     /// Counts every change to a table in memory.
     pub changes: watch::Sender<u64>,
     pub(crate) backend: Arc<dyn Backend>,
-    pub(crate) scribe: Scribe,
-    database: Option<Arc<Postgres>>,
+    pub(crate) writer: Writer,
+    pub(crate) database: Option<Arc<Postgres>>,
 }
 
 impl Store {
     /// Without a URL, the store is in the data folder.
     pub async fn open(data_dir: &Path, url: Option<&DatabaseUrl>) -> Result<Self> {
         let store = Self::connect(data_dir, url).await?;
-        match store.format().await?.as_deref() {
-            None => store.set_format(&FORMAT.to_string()).await?,
-            Some(UNFINISHED) => {
-                return Err(StoreError::Unfit("a restore into this store did not end; run it again".into()));
-            }
-            Some(format) if format.parse().is_ok_and(|format: u32| format <= FORMAT) => {}
-            Some(format) => return Err(StoreError::TooNew(format!("the store, which has format {format},"))),
-        }
+        format::check_and_raise(&store).await?;
         Ok(store)
     }
 
@@ -68,22 +57,13 @@ impl Store {
         };
         let files = Files { local: Blobs::open(&data_dir.join("files"))?, database: database.clone() };
         let store =
-            Self { files, changes: Default::default(), scribe: Scribe::start(backend.clone()), backend, database };
-        store.scribe.ask(Task::CatchUp).await.map(|_| store)
-    }
-
-    async fn format(&self) -> Result<Option<String>> {
-        let rows = self.backend.read(Range::all(META)).await?;
-        Ok(rows.iter().find(|(key, _)| key == "format").map(|(_, value)| String::from_utf8_lossy(value).into()))
-    }
-
-    async fn set_format(&self, format: &str) -> Result<()> {
-        self.put(META, "format", Some(format.into())).await
+            Self { files, changes: Default::default(), writer: Writer::start(backend.clone()), backend, database };
+        store.writer.submit(Task::CatchUp).await.map(|_| store)
     }
 
     pub(crate) async fn put(&self, table: &str, key: &str, value: Option<Vec<u8>>) -> Result<()> {
         let change = Change { table: table.into(), key: key.into(), value };
-        self.scribe.ask(Task::Write(change, Condition::Always, None)).await.map(drop)
+        self.writer.submit(Task::Write(change, Condition::Always, None)).await.map(drop)
     }
 
     /// Whether other servers may use it too.
@@ -98,16 +78,16 @@ impl Store {
 
     /// Brings into memory all that other servers wrote before this call.
     pub async fn catch_up(&self) -> Result<()> {
-        if self.is_shared() { self.scribe.ask(Task::CatchUp).await.map(drop) } else { Ok(()) }
+        if self.is_shared() { self.writer.submit(Task::CatchUp).await.map(drop) } else { Ok(()) }
     }
 
     /// Whether it can be written. That costs a write only while the last one has failed.
     pub async fn check(&self) -> Result<()> {
-        if self.scribe.standing().trouble.is_some() { self.put(META, "probe", None).await } else { Ok(()) }
+        if self.writer.status().last_error.is_some() { self.put(META, "probe", None).await } else { Ok(()) }
     }
 
     pub fn writes(&self) -> Writes {
-        self.scribe.standing().writes
+        self.writer.status().writes
     }
 
     /// Every record, as of one moment. Writes may wait meanwhile, so `rows` must be read promptly.
@@ -153,10 +133,10 @@ impl Restoration {
             Ok(names)
         };
         let ((), names) = tokio::try_join!(store.export(sender), gather)?;
-        if !names.is_empty() && store.format().await?.as_deref() != Some(UNFINISHED) {
+        if !names.is_empty() && format::read(&store).await?.as_deref() != Some(UNFINISHED) {
             return Err(StoreError::Unfit(format!("{place} already holds a fleet; restore into an empty one")));
         }
-        store.set_format(UNFINISHED).await?;
+        format::write(&store, UNFINISHED).await?;
         try_join_all(names.iter().map(|(table, key)| store.put(table, key, None))).await?;
         Ok(Self { store, _sole_use: (cluster, held) })
     }
@@ -170,8 +150,8 @@ impl Restoration {
         try_join_all(rows.into_iter().filter(|row| row.table != META).map(put)).await.map(drop)
     }
 
-    /// `format` is that of the store that the rows came from.
+    /// `format` is that of the store that the rows came from. The first server to open this one raises it.
     pub async fn finish(self, format: u32) -> Result<()> {
-        self.store.set_format(&format.to_string()).await
+        format::write(&self.store, &format.to_string()).await
     }
 }

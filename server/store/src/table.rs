@@ -13,14 +13,15 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex as AsyncMutex, Notify, watch};
 
 use crate::backend::{Change, Condition};
-use crate::scribe::{Replica, Scribe, Task};
+use crate::writer::{Replica, Task, Writer};
 use crate::{Result, Store, StoreError};
 
 /// Updates of different keys run side by side, and so share an fsync.
-const WRITERS: usize = 512;
+const KEY_LOCKS: usize = 512;
 /// How often an update starts again because another server wrote the record first.
 const RACES: usize = 200;
 
+/// A type that is stored as versioned JSON, in a [`Table`] or on a [`Shelf`](crate::Shelf).
 pub trait Record: Serialize + DeserializeOwned + Clone + PartialEq + Send + Sync + 'static {
     /// Its text has no `/`.
     type Key: Ord + Hash + Clone + Display + FromStr + Send + Sync + 'static;
@@ -57,11 +58,11 @@ pub(crate) fn key_of<R: Record>(key: &str) -> Result<R::Key> {
     key.parse().map_err(|_| damaged::<R>(key, "its key is not valid"))
 }
 
-/// A store has at most one of these for each type of record.
+/// Records that are all held in memory. A store has at most one of these for each type of record.
 pub struct Table<R: Record> {
-    scribe: Scribe,
+    writer: Writer,
     memory: Arc<Memory<R>>,
-    writers: Vec<Arc<AsyncMutex<()>>>,
+    key_locks: Vec<Arc<AsyncMutex<()>>>,
     hasher: RandomState,
 }
 
@@ -69,9 +70,9 @@ impl<R: Record> Table<R> {
     pub async fn load(store: &Store) -> Result<Self> {
         let changes = store.changes.clone();
         let memory = Arc::new(Memory { records: Mutex::default(), watchers: Mutex::default(), changes });
-        store.scribe.ask(Task::Follow(R::TABLE, memory.clone())).await?;
-        let writers = (0..WRITERS).map(|_| Arc::default()).collect();
-        Ok(Self { scribe: store.scribe.clone(), memory, writers, hasher: RandomState::new() })
+        store.writer.submit(Task::Follow(R::TABLE, memory.clone())).await?;
+        let key_locks = (0..KEY_LOCKS).map(|_| Arc::default()).collect();
+        Ok(Self { writer: store.writer.clone(), memory, key_locks, hasher: RandomState::new() })
     }
 
     pub fn get<Q: Ord + ?Sized>(&self, key: &Q) -> Option<Arc<R>>
@@ -105,8 +106,11 @@ impl<R: Record> Table<R> {
     /// Nothing is written if `change` leaves it as it was, and `change` runs again if another server was quicker.
     pub async fn update<T>(&self, key: &R::Key, mut change: impl FnMut(&mut Option<R>) -> T) -> Result<T> {
         for _ in 0..RACES {
-            let turn = self.writers[self.hasher.hash_one(key) as usize % WRITERS].clone().lock_owned().await;
-            let (seen, before) = (self.scribe.standing().position, self.get(key));
+            let stripe = self.hasher.hash_one(key) as usize % KEY_LOCKS;
+            let key_lock = self.key_locks[stripe].clone().lock_owned().await;
+            // The position is read first, so that the record is at least as new as it.
+            let seen = self.writer.status().position;
+            let before = self.get(key);
             let mut record = before.as_deref().cloned();
             let outcome = change(&mut record);
             if record.as_ref() == before.as_deref() {
@@ -114,7 +118,7 @@ impl<R: Record> Table<R> {
             }
             let value = record.as_ref().map(R::encode).transpose()?;
             let change = Change { table: R::TABLE.into(), key: key.to_string(), value };
-            if self.scribe.ask(Task::Write(change, Condition::UnchangedSince(seen), Some(turn))).await? {
+            if self.writer.submit(Task::Write(change, Condition::UnchangedSince(seen), Some(key_lock))).await? {
                 return Ok(outcome);
             }
         }

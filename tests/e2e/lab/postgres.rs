@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use crate::backups::{essence, is_whole, lived_in, lose_the_server};
 use crate::harness::site::Site;
 use crate::harness::{Process, Ran, TestFleet, next_port, read, wait_for, write};
-use crate::store::{Note, Place, SUITE, append};
+use crate::store::{Note, Place, SUITE, append, format_row, rows_of};
 
 /// It refuses to run as root.
 const NOBODY: u32 = 65534;
@@ -119,7 +119,7 @@ fn the_stores_suite_passes_on_postgresql() {
 
 #[test]
 #[ignore = "needs root and the lab: run tests/lab/run"]
-fn two_servers_lose_no_update_and_share_locks_files_and_letters() {
+fn two_servers_lose_no_update_and_share_locks_files_and_messages() {
     let postgres = Postgres::new();
     let url = postgres.database();
     let places = [(); 2].map(|()| Place::new(Some(url.clone())));
@@ -145,15 +145,50 @@ fn two_servers_lose_no_update_and_share_locks_files_and_letters() {
         assert!(second.lock("a", Duration::ZERO).await.unwrap().is_none());
         assert_eq!(second.members.borrow().leader, Some(first.id));
         first.send(second.id, b"hello".into()).await;
-        let mut letters = Vec::new();
-        while letters.is_empty() {
-            letters = second.receive().await;
+        let mut messages = Vec::new();
+        while messages.is_empty() {
+            messages = second.receive().await;
         }
-        assert_eq!(letters, [(first.id, b"hello".into())]);
+        assert_eq!(messages, [(first.id, b"hello".into())]);
     };
     tokio::runtime::Runtime::new()
         .unwrap()
         .block_on(async { tokio::time::timeout(Duration::from_secs(90), work).await.unwrap() });
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn the_format_is_raised_only_once_the_older_servers_have_stopped() {
+    let postgres = Postgres::new();
+    let place = Place::new(Some(postgres.database()));
+    let new_runtime = || tokio::runtime::Runtime::new().unwrap();
+
+    // What a server of 0.1.0 looks like from outside: a member, on a store of format 1.
+    let old_process = new_runtime();
+    let (old_store, old_member) = old_process.block_on(async {
+        let store = place.open().await.unwrap();
+        let member = store.join("old-1").await.unwrap();
+        place.restoration().await.unwrap().finish(1).await.unwrap();
+        (store, member)
+    });
+    let refusal = new_runtime().block_on(place.open()).err().unwrap().to_string();
+    assert!(refusal.contains("old-1") && refusal.contains("stop them all first"), "{refusal}");
+    assert_eq!(old_process.block_on(rows_of(&old_store)), [format_row("1")]);
+    old_process.block_on(async { drop((old_store, old_member)) });
+    drop(old_process);
+
+    let start = async |name| {
+        let store = place.open().await.unwrap();
+        let member = store.join(name).await.unwrap();
+        assert_eq!(rows_of(&store).await, [format_row("2")]);
+        member
+    };
+    new_runtime().block_on(async {
+        let (first, second) = tokio::join!(start("new-1"), start("new-2"));
+        let mut members = first.members.subscribe();
+        let met = members.wait_for(|members| members.alive.contains_key(&second.id));
+        tokio::time::timeout(Duration::from_secs(30), met).await.unwrap().unwrap();
+    });
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 mod cipher;
 mod files;
-mod mail;
+mod locks;
+mod messages;
 mod records;
-mod session;
 mod url;
 
 use std::path::Path;
@@ -19,7 +19,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use self::cipher::Cipher;
-pub(crate) use self::session::{Roll, Session};
+pub(crate) use self::locks::LockConnection;
 pub use self::url::DatabaseUrl;
 use crate::{Result, ServerId, StoreError};
 
@@ -41,8 +41,8 @@ pub(crate) struct Postgres {
     cipher: Cipher,
     /// When the database started. After a restart it may be another one, or an older one.
     incarnation: AtomicI64,
-    records_stirred: Notify,
-    mail_stirred: Notify,
+    records_changed: Notify,
+    messages_arrived: Notify,
 }
 
 impl From<sqlx::Error> for StoreError {
@@ -87,8 +87,8 @@ impl Postgres {
             pool: pool(CONNECTIONS, &options),
             options,
             incarnation: AtomicI64::new(0),
-            records_stirred: Notify::new(),
-            mail_stirred: Notify::new(),
+            records_changed: Notify::new(),
+            messages_arrived: Notify::new(),
         });
         tokio::spawn(listen(Arc::downgrade(&database), pool(1, &database.options)));
         Ok(database)
@@ -137,12 +137,12 @@ async fn listen(database: Weak<Postgres>, pool: PgPool) {
     while let Some(server) = database.upgrade().map(|database| database.server) {
         let relay = async {
             let mut listener = PgListener::connect_with(&pool).await?;
-            listener.listen_all(["fleetd_records", &mail::channel(server)]).await?;
+            listener.listen_all(["fleetd_records", &messages::channel(server)]).await?;
             while let (note, Some(database)) = (listener.recv().await?, database.upgrade()) {
                 match note.channel() {
                     "fleetd_records" if note.payload() == server.to_string() => {}
-                    "fleetd_records" => database.records_stirred.notify_one(),
-                    _ => database.mail_stirred.notify_one(),
+                    "fleetd_records" => database.records_changed.notify_one(),
+                    _ => database.messages_arrived.notify_one(),
                 }
             }
             sqlx::Result::<()>::Ok(())

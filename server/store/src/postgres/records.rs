@@ -85,7 +85,7 @@ impl Backend for Postgres {
         Ok(())
     }
 
-    async fn stirred(&self) {
-        let _ = timeout(POLL, self.records_stirred.notified()).await;
+    async fn changed_elsewhere(&self) {
+        let _ = timeout(POLL, self.records_changed.notified()).await;
     }
 }

@@ -1,6 +1,5 @@
 //! The one connection that holds this server's advisory locks. They all end with it.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fleetd_shared::digest::Digest;
@@ -9,7 +8,7 @@ use sqlx::{ConnectOptions, PgConnection, query, query_as, query_scalar};
 use tokio::sync::Mutex;
 
 use super::{CONNECT_TIME, Postgres, within};
-use crate::{Result, ServerId, StoreError};
+use crate::{Members, Result, ServerId, StoreError};
 
 /// The first halves of the locks' keys.
 const ALIVE: i32 = 0x666c_0001;
@@ -20,37 +19,32 @@ const NAME_PREFIX: &str = "fleetd ";
 const SILENCE: &str = "8s";
 const ANSWER_TIME: Duration = Duration::from_secs(6);
 
-pub(crate) struct Roll {
-    pub present: BTreeMap<ServerId, String>,
-    pub leader: Option<ServerId>,
-}
-
-pub(crate) struct Session {
+pub(crate) struct LockConnection {
     server: ServerId,
     options: PgConnectOptions,
     connection: Mutex<Option<PgConnection>>,
 }
 
-impl Session {
+impl LockConnection {
     pub fn new(database: &Postgres, name: &str) -> Self {
         let options = database.options.clone().application_name(&format!("{NAME_PREFIX}{name}"));
         let options = options.options([("idle_session_timeout", SILENCE)]);
         Self { server: database.server, options, connection: Mutex::default() }
     }
 
-    /// Connects if need be, and takes the lead if nobody has it.
-    pub async fn call_roll(&self) -> Result<Roll> {
+    /// Connects if need be, sees who is alive, and takes the lead if nobody has it.
+    pub async fn heartbeat(&self) -> Result<Members> {
         let mut slot = self.connection.lock().await;
         let mut connection = match slot.take() {
             Some(connection) => connection,
             None => self.connect().await?,
         };
-        let mut roll = read_roll(&mut connection).await?;
-        if roll.leader.is_none() && try_lock(&mut connection, LEADER, 0).await? {
-            roll.leader = Some(self.server);
+        let mut members = read_members(&mut connection).await?;
+        if members.leader.is_none() && try_lock(&mut connection, LEADER, 0).await? {
+            members.leader = Some(self.server);
         }
         *slot = Some(connection);
-        Ok(roll)
+        Ok(members)
     }
 
     async fn connect(&self) -> Result<PgConnection> {
@@ -89,8 +83,16 @@ async fn try_lock(connection: &mut PgConnection, class: i32, number: i32) -> Res
     within(ANSWER_TIME, take.fetch_one(connection)).await
 }
 
-async fn read_roll(connection: &mut PgConnection) -> Result<Roll> {
-    let roll = query_as(
+impl Postgres {
+    /// Who is alive, for a server that has not joined them.
+    pub async fn members(&self) -> Result<Members> {
+        let mut connection = self.pool.acquire().await?;
+        read_members(&mut connection).await
+    }
+}
+
+async fn read_members(connection: &mut PgConnection) -> Result<Members> {
+    let holders = query_as(
         "WITH held AS (
            SELECT pid, classid::integer, objid::integer FROM pg_locks WHERE locktype = 'advisory' AND granted
            AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
@@ -98,12 +100,14 @@ async fn read_roll(connection: &mut PgConnection) -> Result<Roll> {
          FROM held LEFT JOIN pg_stat_activity USING (pid) WHERE classid = $1",
     );
     let rows: Vec<(i32, String, bool)> =
-        within(ANSWER_TIME, roll.bind(ALIVE).bind(LEADER).fetch_all(connection)).await?;
-    Ok(Roll {
-        leader: rows.iter().find(|(.., leads)| *leads).map(|(id, ..)| ServerId(*id)),
-        present: rows
-            .iter()
-            .map(|(id, name, _)| (ServerId(*id), name.trim_start_matches(NAME_PREFIX).into()))
-            .collect(),
-    })
+        within(ANSWER_TIME, holders.bind(ALIVE).bind(LEADER).fetch_all(connection)).await?;
+
+    let mut members = Members::default();
+    for (id, name, leads) in rows {
+        members.alive.insert(ServerId(id), name.trim_start_matches(NAME_PREFIX).into());
+        if leads {
+            members.leader = Some(ServerId(id));
+        }
+    }
+    Ok(members)
 }
