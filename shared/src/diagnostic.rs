@@ -55,6 +55,7 @@ impl From<Problem> for String {
     }
 }
 
+/// Whether a diagnostic stops the work.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
@@ -63,6 +64,7 @@ pub enum Severity {
     Warning,
 }
 
+/// One mistake in a user's file, ready to be shown.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Diagnostic {
@@ -86,6 +88,7 @@ pub enum Topic {
     Undefined,
 }
 
+/// Where in a file a mistake is.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Place {
@@ -195,6 +198,7 @@ pub struct Source {
     line_starts: OnceLock<Vec<usize>>,
 }
 
+/// The line of a template that a stretch of its output came from.
 #[derive(Debug)]
 pub struct Origin {
     /// A byte offset into the output.

@@ -9,6 +9,7 @@ use ring::digest::{Context, SHA256};
 use ring::rand::{SecureRandom, SystemRandom};
 use serde::{Deserialize, Serialize};
 
+/// A SHA-256 digest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest([u8; 32]);
 
@@ -76,6 +77,7 @@ impl Content {
     }
 }
 
+/// Works out the [`Content`] of bytes that come in pieces.
 pub struct Hasher {
     context: Context,
     size: u64,

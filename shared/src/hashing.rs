@@ -9,6 +9,7 @@ use ring::digest::{self, Context};
 use crate::diagnostic::Problem;
 use crate::text::did_you_mean;
 
+/// A hash function that users can name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Algorithm {
     Md5,
@@ -61,6 +62,7 @@ impl Algorithm {
     }
 }
 
+/// A hash that is being worked out.
 pub struct Hashing(State);
 
 enum State {

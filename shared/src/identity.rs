@@ -46,6 +46,7 @@ impl fmt::Display for Fingerprint {
 
 crate::serde_as_text!(Fingerprint);
 
+/// A peer's private key, with the certificate that carries it through TLS.
 #[derive(Clone)]
 pub struct Identity {
     certificate: CertificateDer<'static>,

@@ -37,6 +37,7 @@ impl fmt::Display for JobId {
 
 crate::serde_as_text!(JobId);
 
+/// What an agent is told of every job, whatever its kind.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JobStart {
     pub id: JobId,
@@ -46,6 +47,7 @@ pub struct JobStart {
     pub live: bool,
 }
 
+/// Where a piece of a job's live output came from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]

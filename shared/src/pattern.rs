@@ -8,6 +8,7 @@ use crate::text::abridge;
 
 pub type Captures<'t> = fancy_regex::Captures<'t, str>;
 
+/// The flags of Python's `re` that change how a pattern matches.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Flags {
     pub ignore_case: bool,

@@ -45,6 +45,7 @@ pub struct State {
     pub warnings: Vec<String>,
 }
 
+/// How an agent gets a file that a state needs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Supply {
@@ -53,6 +54,7 @@ pub enum Supply {
     Deferred(usize),
 }
 
+/// One state's dependence on another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Requisite {
     pub kind: RequisiteKind,
@@ -60,6 +62,7 @@ pub struct Requisite {
     pub state: usize,
 }
 
+/// Salt's requisites, such as `require` and `watch`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RequisiteKind {
@@ -165,6 +168,7 @@ impl Call {
     }
 }
 
+/// The result of an execution function.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Returned {

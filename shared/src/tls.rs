@@ -33,6 +33,7 @@ pub enum Pin {
     AnyKey,
 }
 
+/// Checks a TLS peer against a [`Pin`], in place of a CA.
 #[derive(Debug)]
 pub struct Verifier {
     pin: Pin,

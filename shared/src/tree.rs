@@ -46,6 +46,7 @@ pub fn keys_under<'a, V>(files: &'a BTreeMap<String, V>, prefix: &str) -> Vec<&'
         .collect()
 }
 
+/// A tree whose files are all in memory.
 #[derive(Debug, Default)]
 pub struct MemoryTree(BTreeMap<String, Vec<u8>>);
 

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+/// Whose rules put two package versions in order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scheme {
     Dpkg,

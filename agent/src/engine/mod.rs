@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail};
 use fleetd_shared::digest::{Content, Digest, random_fraction};
-use fleetd_shared::signatures::{Standing, StateSignature};
+use fleetd_shared::signatures::{ArgumentSupport, StateSignature};
 use fleetd_shared::state::{RequisiteKind, State, StateResult, StateRun, as_flag};
 
 use self::requisites::{Ending, Gate, of_kind};
@@ -197,7 +197,9 @@ fn perform(context: &mut Context<'_>, run: &StateRun, state: &State, triggered: 
         bail!("this agent has no state function `{}`; {}", state.function, crate::too_old());
     };
     // A newer server may send what this agent would otherwise ignore.
-    if let Some(name) = state.arguments.keys().find(|name| !matches!(signature.standing(name), Standing::Known(_))) {
+    if let Some(name) =
+        state.arguments.keys().find(|name| !matches!(signature.support_for(name), ArgumentSupport::Known(_)))
+    {
         bail!("this agent's {} has no argument `{name}`; upgrade it", state.function);
     }
     let task =

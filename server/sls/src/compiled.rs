@@ -10,6 +10,7 @@ use crate::supply::{Body, Supplier};
 use crate::template::Template;
 use crate::{Answers, Data, Stop, validate};
 
+/// A machine's states in the order in which they run, and the source of the files that they need.
 pub struct Compiled {
     pub states: Vec<State>,
     /// Warnings, and errors that fail one state each.

@@ -9,9 +9,11 @@ use fleetd_shared::yaml::{Kind, Node, Scalar};
 use indexmap::IndexMap;
 use serde_json::Value;
 
+/// A mapping that keeps its order, and whose keys may be any value.
 pub type Map = IndexMap<Data, Data>;
 type Child<'a> = (Option<&'a Data>, &'a Data);
 
+/// A value of pillar, grains or a state, with the types that YAML and Jinja share.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Data {
     Null,

@@ -86,6 +86,7 @@ pub struct SlsName {
     pub at: Option<Location>,
 }
 
+/// Which states to compile.
 #[derive(Debug, Clone)]
 pub enum Selection {
     Highstate,
@@ -96,8 +97,8 @@ pub enum Selection {
     Single(String, JsonMap),
 }
 
+/// Where pillar gets the value of a named secret.
 pub trait Secrets: Send + Sync {
-    /// The error is `cause; next step`.
     fn reveal(&self, name: &str) -> Result<Secret, Problem>;
 }
 
@@ -116,6 +117,7 @@ impl Answers {
     }
 }
 
+/// Why a compile ended early: a question for the machine, or mistakes.
 #[derive(Debug, Clone)]
 pub enum Stop {
     Ask(Box<Call>),
@@ -135,6 +137,7 @@ pub struct Compiler {
     secrets: Arc<dyn Secrets>,
 }
 
+/// The fleet's settings that bear on compiling.
 #[derive(Debug, Clone, Default)]
 pub struct Options {
     pub pillar: PillarRules,

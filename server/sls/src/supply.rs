@@ -21,6 +21,7 @@ const NAMING_FILES: &[&str] = &["source_hash", "key_url", "requirements", "sourc
 /// Arguments that are used up here.
 const SPENT: &[&str] = &["contents_pillar", "contents_grains", "dataset_pillar", "context", "defaults"];
 
+/// Where the bytes of a file for an agent are.
 #[derive(Debug, Clone)]
 pub enum Body {
     Rendered(Arc<[u8]>),

@@ -40,6 +40,7 @@ pub trait Candidate {
     fn pillar(&self, name: &str) -> Option<Data>;
 }
 
+/// An expression that selects machines.
 #[derive(Debug, Clone)]
 pub enum Target {
     Id(Pattern),
@@ -54,12 +55,14 @@ pub enum Target {
     Any(Vec<Target>),
 }
 
+/// What a machine's id must match.
 #[derive(Debug, Clone)]
 pub enum Pattern {
     Glob(String),
     Regex(Regex),
 }
 
+/// A term like `os_family:Debian`, split at its first colon.
 #[derive(Debug, Clone)]
 pub struct Lookup {
     name: String,

@@ -1,7 +1,7 @@
 //! What a file state takes from the tree: its source, and the variables that its template sees.
 
 use fleetd_shared::diagnostic::Diagnostic;
-use fleetd_shared::signatures::{Standing, StateSignature};
+use fleetd_shared::signatures::{ArgumentSupport, StateSignature};
 use fleetd_shared::text::closest;
 use fleetd_shared::units::Mode;
 use fleetd_shared::yaml::{Kind, Node};
@@ -84,7 +84,8 @@ impl Template {
     /// The template at `path`, which is to become the file `name`.
     pub fn of_file(state: &Declaration, path: String, name: &str, source: &str) -> Result<Self, Diagnostic> {
         let signature = StateSignature::find(&state.full_function());
-        let is_extra = |name: &str| signature.is_some_and(|signature| signature.standing(name) == Standing::Unknown);
+        let is_extra =
+            |name: &str| signature.is_some_and(|signature| signature.support_for(name) == ArgumentSupport::Unknown);
         let mut variables = Map::new();
         for (name, argument) in state.arguments.iter().filter(|(name, _)| is_extra(name)) {
             variables.insert(name.as_str().into(), Data::from_node(&argument.value)?);

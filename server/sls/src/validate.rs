@@ -3,7 +3,7 @@
 use fleetd_shared::JsonMap;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::service::Service;
-use fleetd_shared::signatures::{FunctionSignature, STATES, Standing, StateSignature, is_requisite};
+use fleetd_shared::signatures::{ArgumentSupport, FunctionSignature, STATES, StateSignature, is_requisite};
 use fleetd_shared::state::{as_flag, module_calls};
 use fleetd_shared::text::closest;
 
@@ -36,9 +36,9 @@ pub(crate) fn arguments(
     };
     let mut arguments = JsonMap::new();
     for (name, argument) in &state.arguments {
-        match signature.standing(name) {
+        match signature.support_for(name) {
             _ if name == "name" || name == "order" || is_requisite(name) => {}
-            Standing::Known(kind) => {
+            ArgumentSupport::Known(kind) => {
                 let value = Data::from_node(&argument.value).map(|data| data.to_json());
                 let checked = value.and_then(|value| match kind.check(&value) {
                     Ok(()) => Ok(value),
@@ -48,13 +48,13 @@ pub(crate) fn arguments(
                 });
                 arguments.extend(checked.map(|value| (name.clone(), value)).map_err(|mistake| findings.push(mistake)));
             }
-            Standing::Lacking => {
+            ArgumentSupport::Lacking => {
                 let lacking = argument.key.error(format!("fleetd's {function} does not support `{name}`"));
                 let lacking = lacking.lacking(format!("`{name}` of {function}"));
                 findings.push(lacking.hint("remove it; docs/states.md lists the arguments that are supported"));
             }
-            Standing::Unknown if is_variable(name) => {}
-            Standing::Unknown => {
+            ArgumentSupport::Unknown if is_variable(name) => {}
+            ArgumentSupport::Unknown => {
                 let hint = closest(name, signature.argument_names())
                     .map_or("remove it".into(), |near| format!("did you mean `{near}`?"));
                 let ignored = argument.key.error(format!("{function} has no argument `{name}`, so it is ignored"));

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use fleetd_shared::digest::{Content, Digest, Hasher};
 use fleetd_shared::fs::{self, StagedFile};
 
+/// A folder of files that are named by their digests.
 #[derive(Debug, Clone)]
 pub struct Blobs {
     directory: PathBuf,

@@ -7,6 +7,7 @@ use crate::diagnostic::Problem;
 use crate::state::Call;
 use crate::text::did_you_mean;
 
+/// An execution function's name and parameters.
 pub struct FunctionSignature {
     pub name: &'static str,
     /// In positional order. `*name` takes all further positional arguments, and `**` any named one.

@@ -41,6 +41,7 @@ impl Kind {
     }
 }
 
+/// A state function's name and arguments.
 pub struct StateSignature {
     pub name: &'static str,
     /// Groups of words like `user`, `mode:mode` and `force:flag`. A plain word takes text, and `**` any other name.
@@ -49,9 +50,9 @@ pub struct StateSignature {
     pub lacking: &'static str,
 }
 
-/// How an argument stands with a state function.
+/// Whether a state function takes an argument.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum ArgumentSupport {
     Known(Kind),
     /// Salt has it and fleetd does not.
     Lacking,
@@ -79,15 +80,15 @@ impl StateSignature {
         })
     }
 
-    pub fn standing(&self, argument: &str) -> Standing {
+    pub fn support_for(&self, argument: &str) -> ArgumentSupport {
         if let Some((_, kind)) = self.arguments().chain(GLOBAL.arguments()).find(|(name, _)| *name == argument) {
-            Standing::Known(kind)
+            ArgumentSupport::Known(kind)
         } else if self.lacking.split(' ').chain(GLOBAL.lacking.split(' ')).any(|name| name == argument) {
-            Standing::Lacking
+            ArgumentSupport::Lacking
         } else if is_requisite(argument) || self.arguments().any(|(name, _)| name == "**") {
-            Standing::Known(Kind::Any)
+            ArgumentSupport::Known(Kind::Any)
         } else {
-            Standing::Unknown
+            ArgumentSupport::Unknown
         }
     }
 

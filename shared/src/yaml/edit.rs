@@ -8,6 +8,7 @@ use super::outline::{COMMENT, Mapping, Outline};
 use super::{Kind, Node, parse_with_references};
 use crate::diagnostic::{Diagnostic, Source};
 
+/// What an edit does to the entry at a path.
 #[derive(Debug, Clone, Copy)]
 pub enum Change<'a> {
     /// Makes the mappings on the way. A new mapping is laid out like the entry above it.

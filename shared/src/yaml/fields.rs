@@ -87,6 +87,7 @@ impl Node {
     }
 }
 
+/// A mapping whose keys have been checked, from which values are read by name.
 pub struct Fields<'a> {
     node: &'a Node,
     same: fn(&str, &str) -> bool,

@@ -23,6 +23,7 @@ pub use self::parse::{parse, parse_with_references};
 pub use self::scalar::Scalar;
 use crate::diagnostic::{Diagnostic, Location, Source};
 
+/// A YAML value, with the place where it was written.
 #[derive(Debug, Clone)]
 pub struct Node {
     pub kind: Kind,
@@ -31,6 +32,7 @@ pub struct Node {
     pub at: Location,
 }
 
+/// A node's content. Scalars stay text until a reader gives them a type.
 #[derive(Debug, Clone)]
 pub enum Kind {
     /// A scalar with no quotes, which may be a number, a boolean or null.

@@ -1,5 +1,6 @@
 //! What an unquoted scalar means: YAML 1.1 as Salt reads it, where a leading zero is not octal and dates stay text.
 
+/// What an unquoted scalar means.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Scalar<'a> {
     Null,

@@ -13,8 +13,8 @@ pub struct Web {
     http: reqwest::Client,
 }
 
-/// A session of the console.
-pub struct Session {
+/// What a browser holds once it has signed in to the console.
+pub struct ConsoleLogin {
     pub cookie: String,
     pub csrf: String,
 }
@@ -51,18 +51,18 @@ impl Web {
         self.send("POST", url, &headers, form)
     }
 
-    pub fn page(&self, url: &str, session: &Session) -> Answer {
-        self.send("GET", url, &[("cookie", &session.cookie)], "")
+    pub fn page(&self, url: &str, login: &ConsoleLogin) -> Answer {
+        self.send("GET", url, &[("cookie", &login.cookie)], "")
     }
 
-    pub fn sign_in(&self, fleet: &TestFleet, token: &str) -> Option<Session> {
+    pub fn sign_in(&self, fleet: &TestFleet, token: &str) -> Option<ConsoleLogin> {
         let between =
             |text: &str, start: &str, end: char| Some(text.split_once(start)?.1.split_once(end)?.0.to_owned());
         let answer = self.submit(&format!("{}/sign-in", fleet.url()), "", &format!("token={token}"));
-        let session = Session { cookie: between(&answer.head, "set-cookie: ", ';')?, csrf: String::new() };
-        Some(Session {
-            csrf: between(&self.page(&fleet.url(), &session).body, "name=\"csrf\" value=\"", '"')?,
-            ..session
+        let login = ConsoleLogin { cookie: between(&answer.head, "set-cookie: ", ';')?, csrf: String::new() };
+        Some(ConsoleLogin {
+            csrf: between(&self.page(&fleet.url(), &login).body, "name=\"csrf\" value=\"", '"')?,
+            ..login
         })
     }
 }

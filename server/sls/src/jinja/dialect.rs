@@ -19,6 +19,7 @@ const MARKS: [(&str, &str); 8] = [
     ("line_comment_prefix", ""),
 ];
 
+/// Jinja's settings for white space and delimiters.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Dialect {
     flags: [bool; FLAGS.len()],

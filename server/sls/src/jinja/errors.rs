@@ -82,7 +82,7 @@ pub(super) fn explain(error: &Error, scope: &Scope, outermost: &Arc<Source>) -> 
     let innermost =
         causes.iter().filter_map(|cause| cause.downcast_ref::<Error>()).rfind(|error| error.line().is_some());
     let innermost = innermost.unwrap_or(error);
-    let templates = &scope.session.templates;
+    let templates = &scope.compilation.templates;
     let source = |name: &str| templates.source(name).unwrap_or_else(|_| outermost.clone());
     let at = source(innermost.name().unwrap_or_default()).line(innermost.line().unwrap_or(1));
 

@@ -21,7 +21,7 @@ pub(super) fn register(environment: &mut Environment<'static>) {
     environment.add_function("cycler", |items: Rest<Value>| Value::from_object(Cycler(items.0, AtomicUsize::new(0))));
     environment.add_function("joiner", joiner);
     environment.add_function("ifelse", |state: &State, arguments: Rest<ValueOrKwargs>| {
-        functions::matching::if_else(&Scope::of(state)?.session, &arguments.into_values())
+        functions::matching::if_else(&Scope::of(state)?.compilation, &arguments.into_values())
     });
     environment.add_function("show_full_context", show_full_context);
     environment.add_function("raise", |message: String| Outcome::<Value>::Err(fail(message)));
@@ -77,15 +77,15 @@ fn show_full_context(state: &State) -> Outcome {
 
 fn secret(state: &State, name: &str) -> Outcome {
     let scope = Scope::of(state)?;
-    let session = &scope.session;
-    let Powers::Secrets(secrets) = &*sync::lock(&session.powers) else {
+    let compilation = &scope.compilation;
+    let Powers::Secrets(secrets) = &*sync::lock(&compilation.powers) else {
         return Err(fail(
             Problem::new("secret() exists in pillar only")
                 .next("put the secret in a pillar file, and read the pillar here"),
         ));
     };
-    let source = session.templates.source(state.name()).map_err(raise)?;
+    let source = compilation.templates.source(state.name()).map_err(raise)?;
     let line = source.text.lines().position(|line| line.contains("secret(") && line.contains(name)).unwrap_or(0) + 1;
-    *sync::lock(&session.secret) = Some(source.line(line));
+    *sync::lock(&compilation.secret) = Some(source.line(line));
     Ok(secrets.reveal(name).map_err(fail)?.expose().into())
 }

@@ -54,7 +54,7 @@ impl Imports {
             return path.clone();
         }
         let as_salt = normalize(name, self.last_loaded.as_deref().unwrap_or(&scope.path));
-        if !scope.session.templates.contains(&as_salt) {
+        if !scope.compilation.templates.contains(&as_salt) {
             return normalize(name, from);
         }
         if !is_relative(name) {
@@ -82,7 +82,7 @@ fn enter(state: &State, file: Value, from: &str, line: usize, how: &str) -> Outc
     let mut path = String::new();
     for name in names {
         path = imports.resolve(&name.to_string(), from, &scope);
-        if scope.session.templates.contains(&path) {
+        if scope.compilation.templates.contains(&path) {
             break;
         }
     }
@@ -141,7 +141,7 @@ fn normalize(name: &str, from: &str) -> String {
 /// The second half of `import_yaml` and its kin. A mistake in the data is reported in the imported file.
 fn load_imported(state: &State, module: &Value, format: &str) -> Outcome {
     let (scope, text) = (Scope::of(state)?, module.to_string());
-    let (templates, path) = (&scope.session.templates, sync::lock(&scope.imports).last_closed.clone());
+    let (templates, path) = (&scope.compilation.templates, sync::lock(&scope.imports).last_closed.clone());
     let key = (path, format.to_owned());
     let known = sync::lock(&templates.loaded).get(&key).cloned();
     if let Some(known) = known.filter(|known| known.0.text == text) {
@@ -161,7 +161,7 @@ fn load_imported(state: &State, module: &Value, format: &str) -> Outcome {
 
 /// The hint for an import that names no file.
 pub(super) fn missing_file_hint(scope: &Scope) -> String {
-    let templates = &scope.session.templates;
+    let templates = &scope.compilation.templates;
     let path = sync::lock(&scope.imports).open.pop().map(|import| import.path).unwrap_or_default();
     closest(&path, templates.paths())
         .map_or_else(|| format!("create {}{path}", templates.root()), |near| format!("did you mean `{near}`?"))

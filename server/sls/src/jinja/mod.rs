@@ -30,7 +30,7 @@ pub use self::dialect::Dialect;
 pub(crate) use self::filters::serialize::serialized;
 use self::pipeline::{Format, Pipeline};
 pub(crate) use self::python::convert::to_value;
-use self::scope::{Scope, Session};
+use self::scope::{Compilation, Scope};
 pub(crate) use self::templates::Templates;
 use crate::{Answers, Data, Secrets, Stop, Subject};
 
@@ -71,11 +71,11 @@ pub fn vocabulary() -> Vocabulary {
 }
 
 /// Renders for one machine. Its templates share one pillar and one set of grains, and see each other's changes.
-pub(crate) struct Renderer(Arc<Session>);
+pub(crate) struct Renderer(Arc<Compilation>);
 
 impl Renderer {
     pub fn new(templates: &Arc<Templates>, subject: &Subject, pillar: &Data, powers: Powers) -> Self {
-        Self(Arc::new(Session::new(templates.clone(), subject, pillar, powers)))
+        Self(Arc::new(Compilation::new(templates.clone(), subject, pillar, powers)))
     }
 
     pub fn templates(&self) -> &Templates {

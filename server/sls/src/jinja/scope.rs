@@ -24,7 +24,7 @@ const FILE_VARIABLES: &[&str] = &["tplfile", "tplpath", "tpldir", "tpldot"];
 const SLS_VARIABLES: &[&str] = &["sls", "slspath", "sls_path", "slsdotpath", "slscolonpath"];
 
 /// What the templates of one compile share.
-pub(super) struct Session {
+pub(super) struct Compilation {
     pub templates: Arc<Templates>,
     pub id: String,
     pub grains: Value,
@@ -42,7 +42,7 @@ pub(super) struct Session {
     claims: Arc<Claims>,
 }
 
-impl Session {
+impl Compilation {
     pub fn new(templates: Arc<Templates>, subject: &Subject, pillar: &Data, powers: Powers) -> Self {
         let claims = Arc::new(Claims { trusted: subject.trusted_grains.clone(), read: AtomicBool::new(false) });
         let grains = subject.grains.iter().map(|(name, grain)| (name.into(), to_value(&grain.into())));
@@ -93,7 +93,7 @@ fn pillar_value(pillar: &Data) -> Value {
 
 /// One render. It is the root of the template's variables.
 pub(super) struct Scope {
-    pub session: Arc<Session>,
+    pub compilation: Arc<Compilation>,
     pub path: String,
     pub imports: Mutex<Imports>,
     sls: Option<String>,
@@ -107,13 +107,13 @@ impl std::fmt::Debug for Scope {
 }
 
 impl Scope {
-    pub fn new(session: &Arc<Session>, path: &str, sls: Option<&str>, variables: &Data) -> Arc<Self> {
+    pub fn new(compilation: &Arc<Compilation>, path: &str, sls: Option<&str>, variables: &Data) -> Arc<Self> {
         let variables = match variables {
             Data::Map(map) => map.iter().map(|(name, value)| (name.to_string(), to_ordered_value(value))).collect(),
             _ => HashMap::new(),
         };
         let (path, sls) = (path.into(), sls.map(String::from));
-        Arc::new(Self { session: session.clone(), path, sls, variables, imports: Mutex::default() })
+        Arc::new(Self { compilation: compilation.clone(), path, sls, variables, imports: Mutex::default() })
     }
 
     pub fn of(state: &State) -> Outcome<Arc<Self>> {
@@ -130,13 +130,13 @@ impl Scope {
     }
 
     pub fn variable(&self, name: &str) -> Option<Value> {
-        let session = &self.session;
+        let compilation = &self.compilation;
         self.variables.get(name).cloned().or_else(|| match name {
-            "grains" => Some(session.grains.clone()),
-            "pillar" if self.sls.is_some() => Some(session.sls_pillar.clone()),
-            "pillar" => Some(session.pillar.clone()),
-            "opts" => Some(session.opts.clone()),
-            "salt" => Some(functions::root(session)),
+            "grains" => Some(compilation.grains.clone()),
+            "pillar" if self.sls.is_some() => Some(compilation.sls_pillar.clone()),
+            "pillar" => Some(compilation.pillar.clone()),
+            "opts" => Some(compilation.opts.clone()),
+            "salt" => Some(functions::root(compilation)),
             "saltenv" => Some("base".into()),
             _ if FILE_VARIABLES.contains(&name) => Some(self.file_variable(name)),
             _ if SLS_VARIABLES.contains(&name) => self.sls_variable(name),

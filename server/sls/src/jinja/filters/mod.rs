@@ -39,9 +39,9 @@ const TABLES: &[Filters] = &[
 /// Filters that need the compile's clock or dice, or ask the machine.
 const WITH_SESSION: &[(&str, Function)] = &[
     ("date_format", functions::date),
-    ("file_hashsum", |session, arguments| functions::call(session, "file.get_hash", arguments)),
+    ("file_hashsum", |compilation, arguments| functions::call(compilation, "file.get_hash", arguments)),
     ("gen_mac", random::mac_address),
-    ("get_uid", |session, arguments| functions::call(session, "file.user_to_uid", arguments)),
+    ("get_uid", |compilation, arguments| functions::call(compilation, "file.user_to_uid", arguments)),
     ("rand_str", random::hash),
     ("random", random::choice),
     ("random_hash", random::hash),
@@ -49,7 +49,7 @@ const WITH_SESSION: &[(&str, Function)] = &[
     ("random_shuffle", random::shuffle),
     ("random_str", random::base64_text),
     ("strftime", functions::date),
-    ("which", |session, arguments| functions::call(session, "cmd.which", arguments)),
+    ("which", |compilation, arguments| functions::call(compilation, "cmd.which", arguments)),
 ];
 
 /// Salt's filters that fleetd lacks.
@@ -91,12 +91,12 @@ pub(super) fn register(environment: &mut Environment<'static>) {
             let result = filter(&arguments)?;
             let size = |value: &Value| value.as_str().map_or(0, |text| text.len() / 16);
             state.consume_fuel(arguments.iter().chain([&result]).map(size).sum::<usize>() as u64)?;
-            Scope::of(state)?.session.check_time().map(|()| result)
+            Scope::of(state)?.compilation.check_time().map(|()| result)
         });
     }
     for (name, filter) in WITH_SESSION {
         environment.add_filter(*name, move |state: &State, arguments: Rest<ValueOrKwargs>| {
-            filter(&Scope::of(state)?.session, &arguments.into_values())
+            filter(&Scope::of(state)?.compilation, &arguments.into_values())
         });
     }
     for (name, error) in LACKING.iter().filter_map(|name| Some((*name, lacking(name)?))) {

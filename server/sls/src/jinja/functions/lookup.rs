@@ -16,31 +16,31 @@ use crate::jinja::errors::fail;
 use crate::jinja::python::convert::deep_copy;
 use crate::jinja::python::objects::{Dict, List, as_dict, items, update};
 use crate::jinja::python::print;
-use crate::jinja::scope::Session;
+use crate::jinja::scope::Compilation;
 
 pub(super) const FUNCTIONS: Functions = &[
     ("config.get", config_get),
-    ("config.items", |session, _| Ok(session.opts.clone())),
-    ("config.merge", |session, arguments| config_option(session, arguments, false)),
-    ("config.option", |session, arguments| config_option(session, arguments, true)),
+    ("config.items", |compilation, _| Ok(compilation.opts.clone())),
+    ("config.merge", |compilation, arguments| config_option(compilation, arguments, false)),
+    ("config.option", |compilation, arguments| config_option(compilation, arguments, true)),
     ("grains.equals", grains_equal),
     ("grains.fetch", grains_get),
-    ("grains.filter_by", |session, arguments| filter_by(&session.grains, "grain", arguments)),
+    ("grains.filter_by", |compilation, arguments| filter_by(&compilation.grains, "grain", arguments)),
     ("grains.get", grains_get),
-    ("grains.has_value", |session, arguments| Ok(find(&session.grains, arguments)?.is_some().into())),
-    ("grains.item", |session, arguments| pick(&session.grains, arguments)),
-    ("grains.items", |session, _| Ok(session.grains.clone())),
-    ("grains.ls", |session, _| {
-        Ok(List::value(items(&session.grains)?.into_iter().collect::<std::collections::BTreeSet<_>>()))
+    ("grains.has_value", |compilation, arguments| Ok(find(&compilation.grains, arguments)?.is_some().into())),
+    ("grains.item", |compilation, arguments| pick(&compilation.grains, arguments)),
+    ("grains.items", |compilation, _| Ok(compilation.grains.clone())),
+    ("grains.ls", |compilation, _| {
+        Ok(List::value(items(&compilation.grains)?.into_iter().collect::<std::collections::BTreeSet<_>>()))
     }),
-    ("pillar.data", |session, _| deep_copy(&session.pillar)),
+    ("pillar.data", |compilation, _| deep_copy(&compilation.pillar)),
     ("pillar.fetch", pillar_get),
-    ("pillar.filter_by", |session, arguments| filter_by(&session.pillar, "pillar", arguments)),
+    ("pillar.filter_by", |compilation, arguments| filter_by(&compilation.pillar, "pillar", arguments)),
     ("pillar.get", pillar_get),
-    ("pillar.item", |session, arguments| pick(&session.pillar, arguments)),
-    ("pillar.items", |session, _| deep_copy(&session.pillar)),
+    ("pillar.item", |compilation, arguments| pick(&compilation.pillar, arguments)),
+    ("pillar.items", |compilation, _| deep_copy(&compilation.pillar)),
     ("pillar.keys", pillar_keys),
-    ("pillar.ls", |session, _| items(&session.pillar).map(List::value)),
+    ("pillar.ls", |compilation, _| items(&compilation.pillar).map(List::value)),
     ("pillar.raw", pillar_raw),
 ];
 
@@ -82,15 +82,15 @@ fn pick(data: &Value, arguments: &[Value]) -> Outcome {
     Ok(picked)
 }
 
-fn pillar_get(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn pillar_get(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [key, default, merge, lists, delimiter, pillarenv, saltenv, _] = bind(
         arguments,
         ["key", "default", "merge", "merge_nested_lists", "delimiter", "pillarenv", "saltenv", "unmask"],
     )?;
     only_base(&pillarenv).and(only_base(&saltenv))?;
     let (default, lists_join) =
-        (default.or(""), lists.some().map_or(session.templates.options.pillar.merge_lists, Value::is_true));
-    match (traverse(&session.pillar, key.required()?, delimiter.text_or(":")?), default.kind()) {
+        (default.or(""), lists.some().map_or(compilation.templates.options.pillar.merge_lists, Value::is_true));
+    match (traverse(&compilation.pillar, key.required()?, delimiter.text_or(":")?), default.kind()) {
         (None, ValueKind::Map | ValueKind::Seq) if merge.flag(false) => deep_copy(&default),
         (Some(found), kind) if !merge.flag(false) || found.kind() != kind => Ok(found),
         (Some(found), ValueKind::Map) => merge_into(deep_copy(&default)?, &found, lists_join),
@@ -99,46 +99,48 @@ fn pillar_get(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
     }
 }
 
-fn pillar_keys(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
-    let found = find(&session.pillar, arguments)?.ok_or_else(|| fail("the pillar has no such key"))?;
+fn pillar_keys(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
+    let found = find(&compilation.pillar, arguments)?.ok_or_else(|| fail("the pillar has no such key"))?;
     as_dict(&found)?;
     items(&found).map(List::value)
 }
 
-fn pillar_raw(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn pillar_raw(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [key, _] = bind(arguments, ["key", "unmask"])?;
-    let Some(key) = key.some() else { return Ok(session.pillar.clone()) };
-    Ok(as_dict(&session.pillar)?.get(key).unwrap_or_else(|| Dict::value([])))
+    let Some(key) = key.some() else { return Ok(compilation.pillar.clone()) };
+    Ok(as_dict(&compilation.pillar)?.get(key).unwrap_or_else(|| Dict::value([])))
 }
 
-fn grains_get(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn grains_get(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [key, default, delimiter, _] = bind(arguments, ["key", "default", "delimiter", "ordered"])?;
-    traverse(&session.grains, key.required()?, delimiter.text_or(":")?).as_ref().map_or(Ok(default.or("")), deep_copy)
+    traverse(&compilation.grains, key.required()?, delimiter.text_or(":")?)
+        .as_ref()
+        .map_or(Ok(default.or("")), deep_copy)
 }
 
-fn grains_equal(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn grains_equal(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [key, value] = bind(arguments, ["key", "value"])?;
-    Ok((print::text(&grains_get(session, &[key.required()?.clone()])?)? == value.printed()?).into())
+    Ok((print::text(&grains_get(compilation, &[key.required()?.clone()])?)? == value.printed()?).into())
 }
 
 /// Options beat grains, and grains beat pillar.
-fn sources<'a>(session: &'a Session, omitted: [&'a Argument; 3]) -> impl DoubleEndedIterator<Item = &'a Value> {
-    let sources = [&session.opts, &session.grains, &session.pillar].into_iter().zip(omitted);
+fn sources<'a>(compilation: &'a Compilation, omitted: [&'a Argument; 3]) -> impl DoubleEndedIterator<Item = &'a Value> {
+    let sources = [&compilation.opts, &compilation.grains, &compilation.pillar].into_iter().zip(omitted);
     sources.filter(|(_, is_omitted)| !is_omitted.flag(false)).map(|(source, _)| source)
 }
 
-fn config_get(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn config_get(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [key, default, delimiter, merge, no_opts, no_pillar, _, no_grains] = bind(
         arguments,
         ["key", "default", "delimiter", "merge", "omit_opts", "omit_pillar", "omit_master", "omit_grains"],
     )?;
-    let mut sources: Vec<Value> = sources(session, [&no_opts, &no_grains, &no_pillar]).cloned().collect();
+    let mut sources: Vec<Value> = sources(compilation, [&no_opts, &no_grains, &no_pillar]).cloned().collect();
     if let Some(strategy) = merge.some() {
         let merged = Dict::value([]);
         for source in sources.iter().rev().map(deep_copy) {
             match strategy.as_str() {
                 Some("overwrite") => update(&merged, &source?)?,
-                _ => drop(merge_into(merged.clone(), &source?, session.templates.options.pillar.merge_lists)?),
+                _ => drop(merge_into(merged.clone(), &source?, compilation.templates.options.pillar.merge_lists)?),
             }
         }
         sources = vec![merged];
@@ -148,12 +150,12 @@ fn config_get(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
 }
 
 /// The key is taken whole, colons and all.
-fn config_option(session: &Arc<Session>, arguments: &[Value], reads_grains: bool) -> Outcome {
+fn config_option(compilation: &Arc<Compilation>, arguments: &[Value], reads_grains: bool) -> Outcome {
     let [key, default, no_opts, no_grains, no_pillar, _] =
         bind(arguments, ["value", "default", "omit_opts", "omit_grains", "omit_pillar", "omit_master"])?;
     let key = key.required()?;
-    let mut sources = sources(session, [&no_opts, &no_grains, &no_pillar])
-        .filter(|source| reads_grains || !std::ptr::eq(*source, &session.grains));
+    let mut sources = sources(compilation, [&no_opts, &no_grains, &no_pillar])
+        .filter(|source| reads_grains || !std::ptr::eq(*source, &compilation.grains));
     let found = sources.find_map(|source| source.downcast_object_ref::<Dict>()?.get(key));
     Ok(found.or_else(|| default.some().cloned()).unwrap_or_else(|| "".into()))
 }

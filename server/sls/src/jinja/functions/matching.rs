@@ -15,32 +15,32 @@ use crate::jinja::errors::fail;
 use crate::jinja::python::convert::{deep_copy, to_data};
 use crate::jinja::python::objects::{Dict, List, as_dict, items, pairs};
 use crate::jinja::python::print;
-use crate::jinja::scope::Session;
+use crate::jinja::scope::Compilation;
 use crate::target::{Candidate, Target};
 
 pub(super) const FUNCTIONS: Functions = &[
-    ("match.compound", |session, arguments| of_kind(session, "compound", arguments)),
+    ("match.compound", |compilation, arguments| of_kind(compilation, "compound", arguments)),
     ("match.filter_by", filter_by),
-    ("match.glob", |session, arguments| of_kind(session, "glob", arguments)),
-    ("match.grain", |session, arguments| of_kind(session, "grain", arguments)),
-    ("match.grain_pcre", |session, arguments| of_kind(session, "grain_pcre", arguments)),
+    ("match.glob", |compilation, arguments| of_kind(compilation, "glob", arguments)),
+    ("match.grain", |compilation, arguments| of_kind(compilation, "grain", arguments)),
+    ("match.grain_pcre", |compilation, arguments| of_kind(compilation, "grain_pcre", arguments)),
     ("match.ifelse", if_else),
-    ("match.ipcidr", |session, arguments| of_kind(session, "ipcidr", arguments)),
-    ("match.list", |session, arguments| of_kind(session, "list", arguments)),
-    ("match.pcre", |session, arguments| of_kind(session, "pcre", arguments)),
-    ("match.pillar", |session, arguments| of_kind(session, "pillar", arguments)),
-    ("match.pillar_pcre", |session, arguments| of_kind(session, "pillar_pcre", arguments)),
+    ("match.ipcidr", |compilation, arguments| of_kind(compilation, "ipcidr", arguments)),
+    ("match.list", |compilation, arguments| of_kind(compilation, "list", arguments)),
+    ("match.pcre", |compilation, arguments| of_kind(compilation, "pcre", arguments)),
+    ("match.pillar", |compilation, arguments| of_kind(compilation, "pillar", arguments)),
+    ("match.pillar_pcre", |compilation, arguments| of_kind(compilation, "pillar_pcre", arguments)),
     ("match.search_by", search_by),
 ];
 
 struct Machine<'a> {
-    session: &'a Session,
+    compilation: &'a Compilation,
     id: &'a str,
 }
 
 impl<'a> Machine<'a> {
-    fn new(session: &'a Session, other_id: &'a Argument) -> Outcome<Self> {
-        Ok(Self { session, id: other_id.text_or(&session.id)? })
+    fn new(compilation: &'a Compilation, other_id: &'a Argument) -> Outcome<Self> {
+        Ok(Self { compilation, id: other_id.text_or(&compilation.id)? })
     }
 
     fn matches(&self, kind: &str, target: &Value) -> Outcome<bool> {
@@ -51,7 +51,7 @@ impl<'a> Machine<'a> {
             }
             _ => print::text(target)?,
         };
-        Ok(Target::of_kind(kind, &text, &self.session.templates.options.nodegroups).map_err(fail)?.matches(self))
+        Ok(Target::of_kind(kind, &text, &self.compilation.templates.options.nodegroups).map_err(fail)?.matches(self))
     }
 }
 
@@ -65,17 +65,17 @@ impl Candidate for Machine<'_> {
     }
 
     fn grain(&self, name: &str) -> Option<Data> {
-        entry(&self.session.grains, name)
+        entry(&self.compilation.grains, name)
     }
 
     fn pillar(&self, name: &str) -> Option<Data> {
-        entry(&self.session.pillar, name)
+        entry(&self.compilation.pillar, name)
     }
 }
 
-fn of_kind(session: &Session, kind: &str, arguments: &[Value]) -> Outcome {
+fn of_kind(compilation: &Compilation, kind: &str, arguments: &[Value]) -> Outcome {
     let [target, id] = bind(arguments, ["tgt", "minion_id"])?;
-    Machine::new(session, &id)?.matches(kind, target.required()?).map(Value::from)
+    Machine::new(compilation, &id)?.matches(kind, target.required()?).map(Value::from)
 }
 
 fn with_merge(chosen: Value, merge: &Argument, lists_join: &Argument) -> Outcome {
@@ -86,10 +86,10 @@ fn with_merge(chosen: Value, merge: &Argument, lists_join: &Argument) -> Outcome
     }
 }
 
-fn filter_by(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn filter_by(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [table, kind, id, merge, lists_join, default] =
         bind(arguments, ["lookup", "tgt_type", "minion_id", "merge", "merge_lists", "default"])?;
-    let (machine, fallback) = (Machine::new(session, &id)?, default.or("default"));
+    let (machine, fallback) = (Machine::new(compilation, &id)?, default.or("default"));
     for (target, chosen) in pairs(table.required()?)? {
         if machine.matches(kind.text_or("compound")?, &target)? {
             return with_merge(chosen, &merge, &lists_join);
@@ -98,9 +98,9 @@ fn filter_by(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
     Ok(as_dict(table.required()?)?.get(&fallback).into())
 }
 
-fn search_by(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn search_by(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [table, kind, id] = bind(arguments, ["lookup", "tgt_type", "minion_id"])?;
-    let (machine, mut found) = (Machine::new(session, &id)?, Vec::new());
+    let (machine, mut found) = (Machine::new(compilation, &id)?, Vec::new());
     for (name, targets) in pairs(table.required()?)? {
         for target in items(&targets)? {
             found.extend(machine.matches(kind.text_or("compound")?, &target)?.then(|| name.clone()));
@@ -110,7 +110,7 @@ fn search_by(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
 }
 
 /// Takes a target or a boolean and its value, as often as wanted, and then the value for when none holds.
-pub(crate) fn if_else(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+pub(crate) fn if_else(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let (values, [kind, id, merge, lists_join]) =
         bind_after_values(arguments, ["tgt_type", "minion_id", "merge", "merge_lists"])?;
     let (choices, [otherwise]) = values.as_chunks() else {
@@ -118,7 +118,7 @@ pub(crate) fn if_else(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
             Problem::new("ifelse needs an odd number of values").next("end with the one for when nothing matches"),
         ));
     };
-    let machine = Machine::new(session, &id)?;
+    let machine = Machine::new(compilation, &id)?;
     for [condition, chosen] in choices {
         let is_flag = condition.kind() == ValueKind::Bool;
         if if is_flag { condition.is_true() } else { machine.matches(kind.text_or("compound")?, condition)? } {

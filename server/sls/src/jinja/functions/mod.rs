@@ -20,10 +20,10 @@ use minijinja::{State, Value};
 pub(super) use self::utilities::date;
 use super::errors::{ask, fail, raise};
 use super::python::convert::{to_data, to_value};
-use super::scope::Session;
+use super::scope::Compilation;
 use super::{Outcome, Powers, Templates, arguments};
 
-pub(super) type Function = fn(&Arc<Session>, &[Value]) -> Outcome;
+pub(super) type Function = fn(&Arc<Compilation>, &[Value]) -> Outcome;
 type Functions = &'static [(&'static str, Function)];
 
 const TABLES: &[Functions] = &[
@@ -49,8 +49,8 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
     own().map(|(name, _)| *name).chain(HOST_FUNCTIONS.iter().chain([&MINE_GET]).map(|function| function.name))
 }
 
-pub(super) fn root(session: &Arc<Session>) -> Value {
-    Value::from_object(Name { session: session.clone(), name: String::new() })
+pub(super) fn root(compilation: &Arc<Compilation>) -> Value {
+    Value::from_object(Name { compilation: compilation.clone(), name: String::new() })
 }
 
 /// Whether this is `salt['x.y']` for a function that does not exist.
@@ -65,7 +65,7 @@ pub(super) fn is_in(name: &Value, container: &Value) -> Outcome<bool> {
 
 /// `salt` itself, a module in it, or a function.
 struct Name {
-    session: Arc<Session>,
+    compilation: Arc<Compilation>,
     name: String,
 }
 
@@ -78,7 +78,7 @@ impl std::fmt::Debug for Name {
 impl Name {
     fn below(&self, part: &str) -> Self {
         let name = if self.name.is_empty() { part.into() } else { format!("{}.{part}", self.name) };
-        Self { session: self.session.clone(), name }
+        Self { compilation: self.compilation.clone(), name }
     }
 
     /// Trees look for some modules only to learn whether a program is installed, so the machine is asked that.
@@ -86,7 +86,7 @@ impl Name {
         const PROGRAMS: &[(&str, &str)] =
             &[("git", "git"), ("mysql", "mysql"), ("nginx", "nginx"), ("postgres", "psql")];
         match PROGRAMS.iter().find(|(module, _)| self.name.split('.').next() == Some(module)) {
-            Some((_, program)) => Ok(call(&self.session, "cmd.has_exec", &[(*program).into()])?.is_true()),
+            Some((_, program)) => Ok(call(&self.compilation, "cmd.has_exec", &[(*program).into()])?.is_true()),
             None => Ok(self.is_ours()),
         }
     }
@@ -111,12 +111,12 @@ impl Object for Name {
     }
 
     fn call(self: &Arc<Self>, _: &mut State<'_, '_>, arguments: &[Value]) -> Outcome {
-        call(&self.session, &self.name, arguments)
+        call(&self.compilation, &self.name, arguments)
     }
 
     fn call_method(self: &Arc<Self>, _: &mut State<'_, '_>, method: &str, arguments: &[Value]) -> Outcome {
         if !self.name.is_empty() || method != "get" {
-            return call(&self.session, &self.below(method).name, arguments);
+            return call(&self.compilation, &self.below(method).name, arguments);
         }
         let [name, default] = arguments::bind(arguments, ["key", "default"])?;
         let function = self.below(name.text()?);
@@ -124,13 +124,13 @@ impl Object for Name {
     }
 }
 
-pub(super) fn call(session: &Arc<Session>, name: &str, arguments: &[Value]) -> Outcome {
-    session.check_time()?;
+pub(super) fn call(compilation: &Arc<Compilation>, name: &str, arguments: &[Value]) -> Outcome {
+    compilation.check_time()?;
     if let Some((_, function)) = own().find(|(known, _)| *known == name) {
-        return function(session, arguments);
+        return function(compilation, arguments);
     }
     let signature = FunctionSignature::find_on_host(name).or(Some(&MINE_GET).filter(|mine| mine.name == name));
-    let signature = signature.ok_or_else(|| raise(unknown(&session.templates, name)))?;
+    let signature = signature.ok_or_else(|| raise(unknown(&compilation.templates, name)))?;
     let (positional, keywords) = arguments::split(arguments)?;
     let json = |value: &Value| to_data(value).map(|data| data.to_json());
     let mut call = Call {
@@ -144,7 +144,7 @@ pub(super) fn call(session: &Arc<Session>, name: &str, arguments: &[Value]) -> O
     if signature.parameters.contains(&"python_shell") && name != "cmd.shell" && !bound.contains_key("python_shell") {
         call.kwargs.insert("python_shell".into(), false.into());
     }
-    let Powers::Host(answers) = &mut *sync::lock(&session.powers) else {
+    let Powers::Host(answers) = &mut *sync::lock(&compilation.powers) else {
         let refusal =
             Problem::new(format!("pillar cannot call {name}, because the server runs nothing for a template"))
                 .next("call it from a state file");

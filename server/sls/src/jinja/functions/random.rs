@@ -13,7 +13,7 @@ use crate::jinja::Outcome;
 use crate::jinja::arguments::{Argument, bind};
 use crate::jinja::errors::fail;
 use crate::jinja::python::objects::List;
-use crate::jinja::scope::Session;
+use crate::jinja::scope::Compilation;
 
 pub(super) const FUNCTIONS: Functions = &[
     ("random.get_str", password),
@@ -48,7 +48,7 @@ impl Dice {
     }
 }
 
-impl Source for &Session {
+impl Source for &Compilation {
     fn word(&mut self) -> u32 {
         let mut dice = sync::lock(&self.dice);
         dice.stir("");
@@ -107,45 +107,47 @@ impl Source for Twister {
     }
 }
 
-fn source<'a>(session: &'a Session, seed: Option<Value>) -> Box<dyn Source + 'a> {
-    seed.map_or_else(|| Box::new(session) as Box<dyn Source>, |seed| Box::new(Twister::seeded(&seed)))
+fn source<'a>(compilation: &'a Compilation, seed: Option<Value>) -> Box<dyn Source + 'a> {
+    seed.map_or_else(|| Box::new(compilation) as Box<dyn Source>, |seed| Box::new(Twister::seeded(&seed)))
 }
 
-fn for_this_machine(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn for_this_machine(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [bound, seed] = bind(arguments, ["range", "hash"])?;
-    let seed = seed.some().cloned().unwrap_or_else(|| session.id.as_str().into());
+    let seed = seed.some().cloned().unwrap_or_else(|| compilation.id.as_str().into());
     Twister::seeded(&seed).below(bound.int_or(10)?.max(0) as u64).map(Value::from)
 }
 
-fn integer(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn integer(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [first, last, seed] = bind(arguments, ["start", "end", "seed"])?;
     let (first, last) = (first.int_or(1)?, last.int_or(10)?);
     let count = last.saturating_sub(first).saturating_add(1).max(0) as u64;
-    Ok(first.saturating_add_unsigned(source(session, seed.some().cloned()).below(count)?).into())
+    Ok(first.saturating_add_unsigned(source(compilation, seed.some().cloned()).below(count)?).into())
 }
 
-pub(crate) fn choice(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+pub(crate) fn choice(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [choices] = bind(arguments, ["seq"])?;
     let choices = choices.items()?;
-    Ok(source(session, None).below(choices.len() as u64).map_or(Value::UNDEFINED, |at| choices[at as usize].clone()))
+    Ok(source(compilation, None)
+        .below(choices.len() as u64)
+        .map_or(Value::UNDEFINED, |at| choices[at as usize].clone()))
 }
 
-pub(crate) fn sample(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+pub(crate) fn sample(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [values, size, seed] = bind(arguments, ["value", "size", "seed"])?;
-    draw(session, values.items()?, size.int_or(1)?.max(0) as usize, &seed)
+    draw(compilation, values.items()?, size.int_or(1)?.max(0) as usize, &seed)
 }
 
-pub(crate) fn shuffle(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+pub(crate) fn shuffle(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [values, seed] = bind(arguments, ["value", "seed"])?;
-    draw(session, values.items()?, values.items()?.len(), &seed)
+    draw(compilation, values.items()?, values.items()?.len(), &seed)
 }
 
-fn draw(session: &Session, mut pool: Vec<Value>, count: usize, seed: &Argument) -> Outcome {
+fn draw(compilation: &Compilation, mut pool: Vec<Value>, count: usize, seed: &Argument) -> Outcome {
     if count > pool.len() {
         return Err(fail("the sample is larger than the list"));
     }
     let seed = seed.some().map(|seed| hex(&Algorithm::Sha512.of(seed.to_string().as_bytes())).into());
-    let mut source = source(session, seed);
+    let mut source = source(compilation, seed);
     // From a short list Python removes what it draws. From a long one it draws again on a repeat.
     let longest_short = 21 + if count > 5 { 4usize.pow((count * 3 - 1).ilog(4) + 1) } else { 0 };
     if pool.len() <= longest_short {
@@ -164,7 +166,7 @@ fn length(argument: &Argument, default: i64) -> Outcome<usize> {
     length.ok_or_else(|| fail(format!("the length must be from 0 to the limit of {}", limits::SECRET)))
 }
 
-fn password(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn password(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [size, given, lower, upper, digits, punctuation, spaces] =
         bind(arguments, ["length", "chars", "lowercase", "uppercase", "digits", "punctuation", "whitespace"])?;
     let is_wanted = |c: &char| match c {
@@ -176,29 +178,29 @@ fn password(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
     };
     let choices: Vec<char> =
         given.optional_text()?.map_or_else(|| (' '..='~').filter(is_wanted).collect(), |given| given.chars().collect());
-    let mut source = source(session, None);
+    let mut source = source(compilation, None);
     let letters = (0..length(&size, 20)?).map(|_| source.below(choices.len() as u64).map(|at| choices[at as usize]));
     letters.collect::<Outcome<String>>().map(Value::from)
 }
 
-fn bytes(mut session: &Session, count: usize) -> Vec<u8> {
-    (0..count).map(|_| session.word() as u8).collect()
+fn bytes(mut compilation: &Compilation, count: usize) -> Vec<u8> {
+    (0..count).map(|_| compilation.word() as u8).collect()
 }
 
-pub(crate) fn base64_text(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+pub(crate) fn base64_text(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [size] = bind(arguments, ["size"])?;
     let size = length(&size, 32)?;
-    Ok(BASE64_STANDARD.encode(bytes(session, size))[..size].into())
+    Ok(BASE64_STANDARD.encode(bytes(compilation, size))[..size].into())
 }
 
-pub(crate) fn hash(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+pub(crate) fn hash(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [_, algorithm] = bind(arguments, ["size", "hash_type"])?;
     let algorithm: Algorithm = algorithm.text_or("md5")?.parse().map_err(fail)?;
-    Ok(hex(&algorithm.of(&bytes(session, 32))).into())
+    Ok(hex(&algorithm.of(&bytes(compilation, 32))).into())
 }
 
-pub(crate) fn mac_address(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+pub(crate) fn mac_address(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [prefix] = bind(arguments, ["prefix"])?;
     let prefix = prefix.text_or("AC:DE:48")?.to_owned();
-    Ok(bytes(session, 3).iter().fold(prefix, |mac, byte| format!("{mac}:{byte:02X}")).into())
+    Ok(bytes(compilation, 3).iter().fold(prefix, |mac, byte| format!("{mac}:{byte:02X}")).into())
 }

@@ -16,21 +16,23 @@ use crate::jinja::filters::serialize;
 use crate::jinja::pipeline::Pipeline;
 use crate::jinja::python::convert::{to_data, to_ordered_value};
 use crate::jinja::python::objects::{Dict, List};
-use crate::jinja::scope::{Scope, Session};
+use crate::jinja::scope::{Compilation, Scope};
 use crate::jinja::{Outcome, Renderer};
 use crate::sls::{other_environment, tree_path};
 
 pub(super) const FUNCTIONS: Functions = &[
     ("cp.get_file_str", file_text),
-    ("cp.list_master", |session, arguments| list(arguments, session.templates.paths())),
-    ("cp.list_master_dirs", |session, arguments| list(arguments, folders(session))),
-    ("cp.list_states", |session, arguments| list(arguments, session.templates.sls_names().iter().map(String::as_str))),
+    ("cp.list_master", |compilation, arguments| list(arguments, compilation.templates.paths())),
+    ("cp.list_master_dirs", |compilation, arguments| list(arguments, folders(compilation))),
+    ("cp.list_states", |compilation, arguments| {
+        list(arguments, compilation.templates.sls_names().iter().map(String::as_str))
+    }),
     ("defaults.get", formula_default),
-    ("pillar.file_exists", |session, arguments| exists(arguments, |path| session.templates.is_in_pillar(path))),
-    ("slsutil.dir_exists", |session, arguments| exists(arguments, |path| folders(session).contains(path))),
-    ("slsutil.file_exists", |session, arguments| exists(arguments, |path| session.templates.contains(path))),
+    ("pillar.file_exists", |compilation, arguments| exists(arguments, |path| compilation.templates.is_in_pillar(path))),
+    ("slsutil.dir_exists", |compilation, arguments| exists(arguments, |path| folders(compilation).contains(path))),
+    ("slsutil.file_exists", |compilation, arguments| exists(arguments, |path| compilation.templates.contains(path))),
     ("slsutil.findup", find_upwards),
-    ("slsutil.path_exists", |session, arguments| exists(arguments, |path| has(session, path))),
+    ("slsutil.path_exists", |compilation, arguments| exists(arguments, |path| has(compilation, path))),
     ("slsutil.renderer", render),
 ];
 
@@ -41,13 +43,13 @@ pub(super) fn only_base(environment: &Argument) -> Outcome<()> {
     }
 }
 
-fn folders(session: &Session) -> BTreeSet<&str> {
-    let paths = session.templates.paths().into_iter();
+fn folders(compilation: &Compilation) -> BTreeSet<&str> {
+    let paths = compilation.templates.paths().into_iter();
     paths.flat_map(|path| path.match_indices('/').map(|(slash, _)| &path[..slash])).collect()
 }
 
-fn has(session: &Session, path: &str) -> bool {
-    session.templates.contains(path) || folders(session).contains(path)
+fn has(compilation: &Compilation, path: &str) -> bool {
+    compilation.templates.contains(path) || folders(compilation).contains(path)
 }
 
 fn list<'a>(arguments: &[Value], paths: impl IntoIterator<Item = &'a str>) -> Outcome {
@@ -61,12 +63,12 @@ fn exists(arguments: &[Value], test: impl Fn(&str) -> bool) -> Outcome {
     only_base(&environment).and(path.text()).map(|path| test(path).into())
 }
 
-fn find_upwards(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn find_upwards(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [start, names, environment] = bind(arguments, ["startpath", "filenames", "saltenv"])?;
     let (start, names) = (only_base(&environment).and(start.text_or(""))?, names.one_or_more()?);
     let folders = std::path::Path::new(start.trim_start_matches("./")).ancestors();
     let mut paths = folders.flat_map(|folder| names.iter().map(move |name| folder.join(name.to_string())));
-    let found = paths.find(|path| has(session, &path.to_string_lossy()));
+    let found = paths.find(|path| has(compilation, &path.to_string_lossy()));
     found
         .map(|path| path.to_string_lossy().into())
         .ok_or_else(|| fail(format!("no such file is in `{start}` or above")))
@@ -81,28 +83,28 @@ fn path_of(url: &str) -> Outcome<String> {
     })
 }
 
-fn file_text(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn file_text(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [url, environment] = bind(arguments, ["path", "saltenv"])?;
     let path = path_of(only_base(&environment).and(url.text())?)?;
-    if !session.templates.contains(&path) {
+    if !compilation.templates.contains(&path) {
         return Ok(false.into());
     }
-    Ok(session.templates.source(&path).map_err(raise)?.text.as_str().into())
+    Ok(compilation.templates.source(&path).map_err(raise)?.text.as_str().into())
 }
 
 /// `formula:key` is looked up in the formula's `defaults.yaml` or `defaults.json`.
-fn formula_default(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn formula_default(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [key, default] = bind(arguments, ["key", "default"])?;
     let (formula, key) = key.text()?.split_once(':').map_or((key.text()?, None), |(formula, key)| (formula, Some(key)));
     let files = ["yaml", "json"].map(|format| (format!("{formula}/defaults.{format}"), format));
-    let defaults = match files.iter().find(|(path, _)| session.templates.contains(path)) {
-        Some((path, format)) => serialize::load(&session.templates.source(path).map_err(raise)?, format)?,
+    let defaults = match files.iter().find(|(path, _)| compilation.templates.contains(path)) {
+        Some((path, format)) => serialize::load(&compilation.templates.source(path).map_err(raise)?, format)?,
         None => ().into(),
     };
     Ok(key.map_or(defaults.clone(), |key| traverse(&defaults, &key.into(), ":").unwrap_or_else(|| default.or(""))))
 }
 
-fn render(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn render(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     const DEEPEST: usize = 10;
     const OWN: [&str; 3] = ["path", "string", "default_renderer"];
     let (positional, keywords) = split(arguments)?;
@@ -112,16 +114,17 @@ fn render(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
     let [url, text, renderers] = bind(&[positional, &[own.into()]].concat(), OWN)?;
     let (path, mut source) = match url.optional_text()? {
         Some(url) => {
-            path_of(url).and_then(|path| Ok((path.clone(), session.templates.source(&path).map_err(raise)?)))?
+            path_of(url).and_then(|path| Ok((path.clone(), compilation.templates.source(&path).map_err(raise)?)))?
         }
         None => (String::new(), Source::new("the text given to slsutil.renderer", text.text()?)),
     };
     let pipeline = Pipeline::of(&source, renderers.text_or(Pipeline::USUAL)?).map_err(raise)?;
     if pipeline.jinja {
-        let scope = Scope::new(session, &path, None, &to_data(&Dict::value(variables))?);
-        let rendered = (session.nesting.fetch_add(1, Relaxed) < DEEPEST)
-            .then(|| Renderer(session.clone()).render(&source, &scope, &session.templates.options.file_dialect));
-        session.nesting.fetch_sub(1, Relaxed);
+        let scope = Scope::new(compilation, &path, None, &to_data(&Dict::value(variables))?);
+        let rendered = (compilation.nesting.fetch_add(1, Relaxed) < DEEPEST).then(|| {
+            Renderer(compilation.clone()).render(&source, &scope, &compilation.templates.options.file_dialect)
+        });
+        compilation.nesting.fetch_sub(1, Relaxed);
         source = rendered
             .ok_or_else(|| fail(format!("slsutil.renderer nests past the limit of {DEEPEST}")))?
             .map_err(pass_on)?;

@@ -18,7 +18,7 @@ use crate::jinja::filters::network::Address;
 use crate::jinja::filters::{encoding, normal_path, serialize, wrap};
 use crate::jinja::python::objects::Dict;
 use crate::jinja::python::{print, strings};
-use crate::jinja::scope::Session;
+use crate::jinja::scope::Compilation;
 
 pub(super) const FUNCTIONS: Functions = &[
     ("config.valid_fileproto", |_, arguments| with_path(arguments, has_file_scheme)),
@@ -57,7 +57,7 @@ pub(super) const FUNCTIONS: Functions = &[
 ];
 
 /// A template's log lines may hold pillar, which the server's log must not.
-fn discard(_: &Arc<Session>, _: &[Value]) -> Outcome {
+fn discard(_: &Arc<Compilation>, _: &[Value]) -> Outcome {
     Ok(true.into())
 }
 
@@ -108,9 +108,9 @@ fn address_is(arguments: &[Value], property: &str) -> Outcome {
     Ok(Address::read(ip.required()?)?.is(property).into())
 }
 
-fn compare_versions(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn compare_versions(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [left, right, ignores_epoch] = bind(arguments, ["pkg1", "pkg2", "ignore_epoch"])?;
-    let is_debian = traverse(&session.grains, &"os_family".into(), ":") == Some("Debian".into());
+    let is_debian = traverse(&compilation.grains, &"os_family".into(), ":") == Some("Debian".into());
     let read = |version: &Argument| {
         version.printed().map(|text| if ignores_epoch.flag(false) { without_epoch(&text).to_owned() } else { text })
     };
@@ -127,26 +127,26 @@ fn format_time(time: Timestamp, format: &str) -> Outcome {
     jiff::fmt::strtime::format(format, time).map(Value::from).map_err(|error| fail(error.to_string()))
 }
 
-fn time(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+fn time(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [format] = bind(arguments, ["format"])?;
-    format_time(session.now, format.text_or("%A, %d. %B %Y %I:%M%p")?)
+    format_time(compilation.now, format.text_or("%A, %d. %B %Y %I:%M%p")?)
 }
 
-pub(crate) fn date(session: &Arc<Session>, arguments: &[Value]) -> Outcome {
+pub(crate) fn date(compilation: &Arc<Compilation>, arguments: &[Value]) -> Outcome {
     let [date, format] = bind(arguments, ["date", "format"])?;
     let parse = |text: String| {
         let from_seconds =
             text.parse::<f64>().ok().and_then(|seconds| Timestamp::from_microsecond((seconds * 1e6) as i64).ok());
         let from_calendar = || text.replace('/', "-").parse::<jiff::civil::DateTime>().ok()?.in_tz("UTC").ok();
         let time = from_seconds.or_else(|| text.parse().ok()).or_else(|| Some(from_calendar()?.timestamp()));
-        time.or((text == "now").then_some(session.now)).ok_or_else(|| {
+        time.or((text == "now").then_some(compilation.now)).ok_or_else(|| {
             fail(
                 Problem::new(format!("`{text}` is not a date"))
                     .next("give seconds since 1970, or write it like 2030-01-31 23:59"),
             )
         })
     };
-    let time = if date.some().is_some() { parse(date.printed()?)? } else { session.now };
+    let time = if date.some().is_some() { parse(date.printed()?)? } else { compilation.now };
     format_time(time, format.text_or("%Y-%m-%d")?)
 }
 
