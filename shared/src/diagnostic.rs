@@ -222,7 +222,7 @@ impl Source {
         match text::decode(bytes) {
             Ok(text) => Ok(Self::new(name, text)),
             Err(line) => {
-                let lossy = Self::new(name, String::from_utf8_lossy(bytes));
+                let lossy = Self::new(name, text::decode_lossy(bytes));
                 Err(lossy.line(line).error("the file is not UTF-8 text").hint("save it as UTF-8"))
             }
         }

@@ -31,15 +31,13 @@ impl FromStr for Digest {
     /// Reads hex in either case, with or without the colons of a fingerprint.
     fn from_str(text: &str) -> Result<Self, Problem> {
         let text = text.trim();
-        let hex = text.strip_prefix("sha256:").unwrap_or(text);
-        let digits: Option<Vec<u32>> = hex.chars().filter(|c| *c != ':').map(|c| c.to_digit(16)).collect();
-        match digits {
-            Some(digits) if digits.len() == 64 => {
-                Ok(Self(std::array::from_fn(|i| (digits[2 * i] << 4 | digits[2 * i + 1]) as u8)))
-            }
-            _ => Err(format!("`{}` is not a SHA-256 digest, which has 64 hex digits", crate::text::abridge(text, 100))
-                .into()),
+        let digits = text.strip_prefix("sha256:").unwrap_or(text).replace(':', "");
+        let mut bytes = [0; 32];
+        if hex::decode_to_slice(digits, &mut bytes).is_err() {
+            let shown = crate::text::abridge(text, 100);
+            return Err(Problem::new(format!("`{shown}` is not a SHA-256 digest, which has 64 hex digits")));
         }
+        Ok(Self(bytes))
     }
 }
 
@@ -113,9 +111,9 @@ impl Write for Hasher {
     }
 }
 
+/// In lower case.
 pub fn hex(bytes: &[u8]) -> String {
-    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
-    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
+    hex::encode(bytes)
 }
 
 pub fn random<const N: usize>() -> [u8; N] {

@@ -2,21 +2,29 @@
 
 use std::borrow::Cow;
 
-/// Decodes a file as editors save it: UTF-8 or UTF-16, with or without a byte order mark. Lines end in `\n`.
+use encoding::DecoderTrap;
+use encoding::all::UTF_8;
+
+/// Decodes a file as editors save it: UTF-8, or what its byte order mark says. Lines end in `\n`.
 /// The error is the number of the first line that is not text.
 pub fn decode(bytes: &[u8]) -> Result<String, usize> {
-    let line_after = |valid: &[u8]| 1 + valid.iter().filter(|byte| **byte == b'\n').count();
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).map_err(|_| 1usize)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
-            str::from_utf8(rest).map_err(|error| line_after(&rest[..error.valid_up_to()]))?.to_owned()
-        }
-    };
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+    let (decoded, encoding) = encoding::decode(bytes, DecoderTrap::Strict, UTF_8);
+    decoded.map(with_unix_line_endings).map_err(|_| {
+        // The error has no position, but this stops at the same byte and leaves what came before it.
+        let mut valid = String::new();
+        let _ = encoding.decode_to(bytes, DecoderTrap::Strict, &mut valid);
+        with_unix_line_endings(valid).matches('\n').count() + 1
+    })
+}
+
+/// As [`decode`], with `\u{fffd}` for what is not text. It is for showing a file that was refused.
+pub fn decode_lossy(bytes: &[u8]) -> String {
+    let (decoded, _) = encoding::decode(bytes, DecoderTrap::Replace, UTF_8);
+    with_unix_line_endings(decoded.unwrap_or_default())
+}
+
+fn with_unix_line_endings(text: String) -> String {
+    if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text }
 }
 
 /// Makes control characters visible, other than line breaks and tabs, so that text cannot drive a terminal.
@@ -63,12 +71,9 @@ pub fn did_you_mean<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Ite
     }
 }
 
-/// One word for a POSIX shell.
+/// One word for a POSIX shell. No quoting can carry a NUL, so it stays, and starting a program with it then fails.
 pub fn shell_quote(word: &str) -> Cow<'_, str> {
-    if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@,+".contains(c)) {
-        return word.into();
-    }
-    format!("'{}'", word.replace('\'', r"'\''")).into()
+    shlex::Quoter::new().allow_nul(true).quote(word).expect("only a NUL is refused, and that is allowed")
 }
 
 /// The name that a plain enum has in JSON.
@@ -126,11 +131,25 @@ mod tests {
 
     #[test]
     fn files_saved_on_windows_read_as_clean_ones() {
-        let utf16: Vec<u8> = "\u{feff}a: é\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [&utf16[..], "\u{feff}a: é\r\n".as_bytes(), "a: é\r".as_bytes()] {
-            assert_eq!(decode(bytes).unwrap(), "a: é\n");
+        let marked = "\u{feff}a: é𝄞\r\n";
+        let little_endian: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big_endian: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [&little_endian[..], &big_endian[..], marked.as_bytes(), "a: é𝄞\r".as_bytes()] {
+            assert_eq!(decode(bytes).unwrap(), "a: é𝄞\n");
         }
-        assert_eq!(decode(b"a\nb: \xe9\n"), Err(2));
+    }
+
+    #[test]
+    fn what_is_not_text_is_refused_with_its_line() {
+        for (bytes, line, shown) in [
+            (&b"a\nb: \xe9\n"[..], 2, "a\nb: \u{fffd}\n"),
+            (b"\xef\xbf\xbd\r\r\xe9", 3, "\u{fffd}\n\n\u{fffd}"),
+            (b"\xff\xfea\0\r\0\n\0\0\xdcb\0", 2, "a\n\u{fffd}b"),
+            (b"\xff\xfea\0\n\0b", 2, "a\n\u{fffd}"),
+        ] {
+            assert_eq!(decode(bytes), Err(line), "{bytes:?}");
+            assert_eq!(decode_lossy(bytes), shown);
+        }
     }
 
     #[test]
@@ -153,7 +172,17 @@ mod tests {
     #[test]
     fn text_stays_text() {
         assert_eq!(printable("a\x1b[2J\r\n"), "a\\u{1b}[2J\\r\n");
-        assert_eq!(shell_quote("it's $(x)"), r"'it'\''s $(x)'");
+    }
+
+    #[test]
+    fn a_shell_reads_a_quoted_word_as_it_was() {
+        let echo = |word| {
+            std::process::Command::new("sh").arg("-c").arg(format!("printf '<%s>' {}", shell_quote(word))).output()
+        };
+        for word in ["", "plain", "it's $(x) `y` \"z\"", "a\\b\n!^~*", "{a,b}", "é"] {
+            assert_eq!(String::from_utf8(echo(word).unwrap().stdout).unwrap(), format!("<{word}>"));
+        }
+        assert!(echo("a\0b").is_err());
     }
 
     #[test]

@@ -142,7 +142,7 @@ impl Draft {
     /// Loads the whole fleet as it would be.
     pub fn check(mut self) -> Result<Edit> {
         let file = self.directory.on_disk(&self.path);
-        let after = saved_text::encode_like(self.before.as_deref().unwrap_or_default(), &self.source.text);
+        let after = saved_text::encode_like(self.before.as_deref().unwrap_or_default(), &self.source.text)?;
         self.directory.add_bytes(&self.path, file.clone(), after.clone());
         Fleet::load(&self.directory).map_err(|found| {
             let unwritten = |mistake: Diagnostic| mistake.note("this is the fleet with the edit; nothing was written");

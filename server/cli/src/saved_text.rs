@@ -4,41 +4,60 @@ use std::io::Write;
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
+use encoding::all::UTF_8;
+use encoding::{DecoderTrap, EncoderTrap};
 use fleetd_shared::fs::{self, StagedFile};
 use fleetd_shared::limits;
 
+const BYTE_ORDER_MARK: &str = "\u{feff}";
 const NEW_FILE_MODE: u32 = 0o644;
 
 /// `text`, whose lines end in `\n`, in the style of `original`.
-pub fn encode_like(original: &[u8], text: &str) -> Vec<u8> {
-    let utf16 = |read: fn([u8; 2]) -> u16, write: fn(u16) -> [u8; 2]| {
-        let units: Vec<u16> = original.as_chunks().0.iter().copied().map(read).collect();
-        with_marks_of(&String::from_utf16_lossy(&units), text).encode_utf16().flat_map(write).collect()
-    };
-    match original {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes, u16::to_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes, u16::to_be_bytes),
-        _ => with_marks_of(&String::from_utf8_lossy(original), text).into(),
+pub fn encode_like(original: &[u8], text: &str) -> Result<Vec<u8>> {
+    let refusal = |cause| anyhow!("the file cannot be written in its own encoding: {cause}; save it as UTF-8");
+    let (_, encoding) = encoding::decode(original, DecoderTrap::Strict, UTF_8);
+    // Read this way, the byte order mark stays, as the first character.
+    let original = encoding.decode(original, DecoderTrap::Strict).map_err(refusal)?;
+    let (mark, original) =
+        original.strip_prefix(BYTE_ORDER_MARK).map_or(("", &*original), |rest| (BYTE_ORDER_MARK, rest));
+    let styled = format!("{mark}{}", with_line_endings_of(original, text));
+    encoding.encode(&styled, EncoderTrap::Strict).map_err(refusal)
+}
+
+struct Line<'a> {
+    text: &'a str,
+    ending: &'a str,
+}
+
+/// The lines that have an ending, which the last may lack.
+fn ended_lines(mut rest: &str) -> Vec<Line<'_>> {
+    let mut lines = Vec::new();
+    while let Some(end) = rest.find(['\r', '\n']) {
+        let next = end + if rest[end..].starts_with("\r\n") { 2 } else { 1 };
+        lines.push(Line { text: &rest[..end], ending: &rest[end..next] });
+        rest = &rest[next..];
     }
+    lines
 }
 
 /// The lines before and after the change keep their own endings, and the others get that of the first line.
-fn with_marks_of(original: &str, text: &str) -> String {
-    let (mark, mut rest) = original.strip_prefix('\u{feff}').map_or(("", original), |rest| ("\u{feff}", rest));
-    let mut old = Vec::new();
-    while let Some(end) = rest.find(['\r', '\n']) {
-        let next = end + if rest[end..].starts_with("\r\n") { 2 } else { 1 };
-        old.push((&rest[..end], &rest[end..next]));
-        rest = &rest[next..];
+fn with_line_endings_of(original: &str, text: &str) -> String {
+    let old = ended_lines(original);
+    let usual = old.first().map_or("\n", |line| line.ending);
+    let mut new: Vec<Line<'_>> = text.split('\n').map(|text| Line { text, ending: usual }).collect();
+    let unended = new.pop().map_or("", |line| line.text);
+
+    copy_endings(new.iter_mut().rev().zip(old.iter().rev()));
+    copy_endings(new.iter_mut().zip(&old));
+    new.iter().flat_map(|line| [line.text, line.ending]).chain([unended]).collect()
+}
+
+/// From each old line to its new one, up to the first that differs.
+fn copy_endings<'a: 'b, 'b>(pairs: impl Iterator<Item = (&'b mut Line<'a>, &'b Line<'a>)>) {
+    for (new, old) in pairs.take_while(|(new, old)| new.text == old.text) {
+        new.ending = old.ending;
     }
-    let usual = old.first().map_or("\n", |(_, ending)| ending);
-    let mut new: Vec<(&str, &str)> = text.split('\n').map(|line| (line, usual)).collect();
-    let unended = new.pop().map_or("", |(line, _)| line);
-    let is_same = |(new, old): &(&mut (&str, &str), &(&str, &str))| new.0 == old.0;
-    new.iter_mut().rev().zip(old.iter().rev()).take_while(is_same).for_each(|(new, old)| new.1 = old.1);
-    new.iter_mut().zip(&old).take_while(is_same).for_each(|(new, old)| new.1 = old.1);
-    [mark].into_iter().chain(new.into_iter().flat_map(<[&str; 2]>::from)).chain([unended]).collect()
 }
 
 pub fn read(file: &Path) -> Result<Option<Vec<u8>>> {
@@ -74,8 +93,14 @@ mod tests {
 
     #[test]
     fn a_file_keeps_its_encoding_and_its_line_endings() {
-        assert_eq!(encode_like(b"\xef\xbb\xbfa\r\nb\nc\nd", "a\nb\nnew\nc\nd"), b"\xef\xbb\xbfa\r\nb\nnew\r\nc\nd");
-        assert_eq!(encode_like(b"\xff\xfea\0\r\0\n\0", "b\n"), b"\xff\xfeb\0\r\0\n\0");
-        assert_eq!(encode_like(b"", "a\n"), b"a\n");
+        for (original, text, expected) in [
+            (&b"\xef\xbb\xbfa\r\nb\nc\nd"[..], "a\nb\nnew\nc\nd", &b"\xef\xbb\xbfa\r\nb\nnew\r\nc\nd"[..]),
+            (b"\xff\xfea\0\r\0\n\0", "b\n", b"\xff\xfeb\0\r\0\n\0"),
+            (b"\xfe\xff\0a\0\n", "𝄞\n", b"\xfe\xff\xd8\x34\xdd\x1e\0\n"),
+            (b"", "a\n", b"a\n"),
+        ] {
+            assert_eq!(encode_like(original, text).unwrap(), expected);
+        }
+        assert!(encode_like(b"caf\xe9\n", "a\n").unwrap_err().to_string().contains("save it as UTF-8"));
     }
 }

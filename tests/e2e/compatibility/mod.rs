@@ -91,8 +91,7 @@ fn encode<T: Serialize + Debug>(message: &T) -> String {
 /// It must be written the same way again, because older peers read what this build writes.
 fn decode<T: Serialize + DeserializeOwned + Debug>(line: &str) -> T {
     let text = line.split_once(' ').unwrap().1;
-    let frame: Vec<u8> =
-        (0..text.len()).step_by(2).map(|at| u8::from_str_radix(&text[at..at + 2], 16).unwrap()).collect();
+    let frame = hex::decode(text).unwrap();
     let message = wire::receive(&mut &frame[..], limits::SERVER_FRAME).now_or_never().unwrap().unwrap();
     assert_eq!(encode(&message), line);
     message

@@ -94,7 +94,7 @@ fn to_bytes(arguments: &[Value]) -> Outcome {
     convert(value.required()?)
 }
 
-/// Python's `shlex.quote`.
+/// Python's `shlex.quote`. The shlex crate quotes otherwise, and a rendered file must match Salt's.
 fn shell_word(text: &str) -> String {
     let is_safe = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_@%+=:,./-".contains(c));
     if is_safe { text.into() } else { format!("'{}'", text.replace('\'', r#"'"'"'"#)) }
