@@ -71,6 +71,7 @@ const ROUTES: &[(Door, &[&str])] = &[
             "GET /v1/info",
             "GET /v1/audit",
             "GET /v1/status",
+            "GET /v1/names/{id}",
             "GET /v1/members",
             "GET /v1/inventory",
             "GET /v1/keys",

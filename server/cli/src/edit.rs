@@ -1,11 +1,14 @@
 //! Edits one of the fleet's files, and writes it only if the fleet as a whole is then free of mistakes.
 
+use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use fleetd_provision::fleet::{Document, FLEET_FILE, Fleet, VmEntry, is_vms_file};
+use fleetd_daemon::names::{declared_name, id_of_vm, resolve};
+use fleetd_provision::fleet::{Document, FLEET_FILE, Fleet, Settings, VmEntry, is_vms_file};
 use fleetd_shared::diagnostic::{Diagnostic, Source};
+use fleetd_shared::names::NodeId;
 use fleetd_shared::text::did_you_mean;
 use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::{self, Change, Node};
@@ -48,6 +51,7 @@ pub struct Files {
     documents: Vec<Document>,
     /// Each with the path of its file.
     vms: Vec<(String, VmEntry)>,
+    settings: Settings,
 }
 
 impl Files {
@@ -58,7 +62,19 @@ impl Files {
         for document in &documents {
             vms.extend(document.vms(&directory)?.into_iter().map(|entry| (document.path.clone(), entry)));
         }
-        Ok(Self { directory, documents, vms })
+        let main = documents.iter().find(|document| document.path == FLEET_FILE);
+        let settings = main.and_then(|main| Settings::read(&main.node).ok()).unwrap_or_default();
+        Ok(Self { directory, documents, vms, settings })
+    }
+
+    /// With `ids: fqdn`, the files may have the short name where the long one is given, or the other way round.
+    fn as_declared(&self, name: &str) -> Result<String> {
+        let declared = self.vms.iter().flat_map(|(_, entry)| &entry.names);
+        let names_by_id: BTreeMap<NodeId, &String> =
+            declared.filter_map(|name| Some((id_of_vm(&name.parse().ok()?, &self.settings).ok()?, name))).collect();
+        let Ok(given) = name.parse() else { return Ok(name.into()) };
+        let id = resolve(&given, &self.settings, &names_by_id.keys().cloned().collect()).map_err(bad_input)?;
+        Ok(names_by_id.get(&id).map_or(name, |declared| declared).into())
     }
 
     fn find(&self, name: &str) -> Option<&(String, VmEntry)> {
@@ -67,13 +83,15 @@ impl Files {
     }
 
     pub fn refuse_taken(&self, name: &str) -> Result<(), Diagnostic> {
-        let Some((_, entry)) = self.find(name) else { return Ok(()) };
+        let short = declared_name(name, &self.settings);
+        let Some((_, entry)) = self.find(name).or_else(|| self.find(short)) else { return Ok(()) };
         let taken = entry.key.error(format!("`{name}` is already declared"));
         Err(taken.hint("choose another name, or change this one with `fleetd vm set`"))
     }
 
     /// The file that declares a VM, and the VM's key as it is written there.
     pub fn draft_of(self, name: &str) -> Result<(Draft, String)> {
+        let name = &*self.as_declared(name)?;
         let Some((path, VmEntry { key, written, .. })) = self.find(name) else {
             let names = self.vms.iter().flat_map(|(_, entry)| &entry.names);
             return Err(bad_input(format!("no VM `{name}` is declared; {}", did_you_mean(name, names))));

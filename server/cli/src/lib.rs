@@ -8,6 +8,7 @@ mod edit;
 mod exit;
 mod git;
 mod login;
+mod names;
 mod output;
 mod salt_tree;
 mod saved_text;

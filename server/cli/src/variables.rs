@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fleetd_provision::fleet::{VAR_FLAGS_PATH, var_file_path};
+use fleetd_provision::fleet::{VAR_FLAGS_PATH, overridden_variables, var_file_path};
 use fleetd_shared::yaml::quote;
 use fleetd_shared::{fs, limits};
 
@@ -19,6 +19,9 @@ pub struct Overrides {
     /// Take variables from a YAML mapping; may be repeated, and the last wins
     #[arg(long = "var-file", global = true, value_name = "FILE")]
     var_files: Vec<PathBuf>,
+    /// Give up a value that an earlier --var or --var-file set; may be repeated
+    #[arg(long = "drop-var", global = true, value_name = "NAME")]
+    pub drop_vars: Vec<String>,
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
@@ -30,6 +33,7 @@ impl Overrides {
     pub fn add_to(&self, directory: &mut FleetDirectory) -> Result<()> {
         refuse_split("--var", self.vars.len())?;
         refuse_split("--var-file", self.var_files.len())?;
+        refuse_split("--drop-var", self.drop_vars.len())?;
         for (index, file) in self.var_files.iter().enumerate() {
             let bytes = fs::read_limited(file, limits::TEXT)
                 .map_err(|error| bad_input(format!("{}; check --var-file", fs::at(file, "read", error))))?;
@@ -41,6 +45,12 @@ impl Overrides {
             let lines: String =
                 vars.iter().map(|(name, value)| format!("{}: {}\n", quote(name), quote(value))).collect();
             directory.add_bytes(VAR_FLAGS_PATH, "--var".into(), lines.into());
+        }
+        let given = overridden_variables(directory);
+        if let Some(name) = self.drop_vars.iter().find(|name| given.contains(*name)) {
+            return Err(bad_input(format!(
+                "--drop-var drops `{name}`, and --var or --var-file sets it; leave one out"
+            )));
         }
         Ok(())
     }

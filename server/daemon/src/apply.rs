@@ -18,10 +18,10 @@ use crate::api::{Action, ApplyRequest, Caller, Outcome, Plan, Published, Rollout
 use crate::check::{Findings, sample_grains};
 use crate::error::{Error, Result};
 use crate::jobs::{self, Job, Order};
-use crate::playbooks;
 use crate::revision::Revision;
 use crate::server::Server;
 use crate::vms::{self, Planned};
+use crate::{overrides, playbooks};
 
 /// A working copy that has passed its checks, and the machines that it is for.
 struct Checked {
@@ -133,6 +133,9 @@ async fn check(server: &Arc<Server>, rollout: &Rollout, caller: &Caller) -> Resu
         server.revisions.refuse_other_fleet(&revision)?;
     }
     let machines = select(server, &revision, rollout)?;
+    let is_whole_fleet = rollout.target.is_none() && rollout.site.is_none();
+    let replaced = server.revisions.loaded().replaced_by_change(&machines, is_whole_fleet);
+    overrides::refuse_forgotten(&replaced, &revision, &rollout.drop_vars)?;
 
     let _slot = server.compiling.acquire().await;
     let (server, compiled, ids) = (server.clone(), revision.clone(), machines.clone());

@@ -19,6 +19,8 @@ mod keys;
 mod links;
 mod machines;
 mod metrics;
+pub mod names;
+mod overrides;
 mod playbooks;
 pub mod revision;
 mod rollback;

@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use fleetd_provision::fleet::Discovery;
 use fleetd_shared::JsonMap;
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::service::ServiceReport;
 use fleetd_shared::text::did_you_mean;
-use fleetd_sls::target::{Candidate, Target};
+use fleetd_sls::target::{Candidate, Nodegroups, Target};
 use fleetd_sls::{Data, Subject};
 use fleetd_store::Record;
 use jiff::Timestamp;
@@ -23,6 +24,7 @@ use crate::api::{Drift, Liveness, Role, RunSummary};
 use crate::catalog::address;
 use crate::error::{Error, Result};
 use crate::links::Reach;
+use crate::names;
 use crate::revision::Revision;
 use crate::server::Server;
 
@@ -188,12 +190,32 @@ impl Server {
         Err(Error::Invalid(format!("no machine matches `{text}`; {hint}")))
     }
 
+    /// Short names in it come out as ids.
     pub fn parse_target(&self, text: &str, working_copy: Option<&Arc<Revision>>) -> Result<Target> {
-        let nodegroups = working_copy
-            .cloned()
-            .or_else(|| self.revisions.for_fleet())
-            .map(|revision| revision.fleet.settings.nodegroups.clone());
-        Target::parse(text, &nodegroups.unwrap_or_default()).map_err(|problem| Error::Invalid(problem.into()))
+        let Some(revision) = working_copy.cloned().or_else(|| self.revisions.for_fleet()) else {
+            return Target::parse(text, &Nodegroups::new()).map_err(invalid);
+        };
+        let settings = &revision.fleet.settings;
+        let mut target = Target::parse(text, &settings.nodegroups).map_err(invalid)?;
+        if settings.fqdn_ids {
+            let mut known = self.known_ids(Some(&revision));
+            known.extend(self.revisions.declared_ids());
+            names::resolve_target(&mut target, settings, &known).map_err(invalid)?;
+        }
+        Ok(target)
+    }
+
+    /// The id of the machine that a short or a long name means.
+    pub fn resolve_name(&self, name: &NodeId) -> Result<NodeId> {
+        let Some(revision) = self.revisions.for_fleet().filter(|it| it.fleet.settings.fqdn_ids) else {
+            return Ok(name.clone());
+        };
+        let settings = &revision.fleet.settings;
+        let mut known = self.known_ids(None);
+        known.extend(self.revisions.declared_ids());
+        // Anyone can offer a key under any name, so one that is not accepted counts only within the fleet's domain.
+        known.extend(names::id_of_vm(name, settings).ok().filter(|id| self.keys.get(id).is_some()));
+        names::resolve(name, settings, &known).map_err(invalid)
     }
 
     /// A pillar is matched unmasked, so a viewer could guess at its secrets a character at a time.
@@ -216,6 +238,10 @@ impl Server {
     ) -> Vec<NodeId> {
         ids.into_iter().filter(|id| target.matches(&Known { server: self, id, working_copy })).collect()
     }
+}
+
+fn invalid(problem: Problem) -> Error {
+    Error::Invalid(problem.into())
 }
 
 struct Known<'a> {

@@ -79,14 +79,9 @@ pub(super) async fn send_directory(
 ) -> Result<Rollout> {
     let directory = context.fleet_directory()?;
     let commit = commit_of(client, &directory.root, force).await?;
-    Ok(Rollout {
-        snapshot: client.upload(&directory).await?,
-        target,
-        site,
-        commit,
-        force,
-        options: PlanOptions::default(),
-    })
+    let snapshot = client.upload(&directory).await?;
+    let drop_vars = context.overrides.drop_vars.clone();
+    Ok(Rollout { snapshot, target, site, commit, force, options: PlanOptions::default(), drop_vars })
 }
 
 /// The checkout's commit, if it is one. One that is behind what was published would undo someone's work.

@@ -9,9 +9,10 @@ use fleetd_shared::names::NodeId;
 use fleetd_shared::text::{abridge, did_you_mean};
 use serde::Serialize;
 
-use crate::Context;
+use crate::client::Client;
 use crate::exit::bad_input;
 use crate::output::{table, word};
+use crate::{Context, names};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -49,10 +50,11 @@ pub async fn members(context: &Context) -> Result<()> {
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
-    let mut members = context.client()?.call(routes::MEMBERS, ()).await?;
+    let client = context.client()?;
+    let mut members = client.call(routes::MEMBERS, ()).await?;
     match command {
         Command::Services { node, tags } => {
-            keep_only(&mut members, node)?;
+            keep_only(&client, &mut members, node).await?;
             let width = services(&members).keys().map(|name| name.len()).max().unwrap_or(0);
             let line =
                 |(name, its_tags): (&&str, &BTreeSet<&str>)| match Vec::from_iter(its_tags.iter().copied()).join(",") {
@@ -70,7 +72,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             context.out.print(&members, |members| nodes(members));
         }
         Command::Checks { node, failing } => {
-            keep_only(&mut members, node)?;
+            keep_only(&client, &mut members, node).await?;
             let all =
                 members.iter().flat_map(|member| member.checks.iter().map(|check| Checked { node: &member.id, check }));
             let checks: Vec<Checked<'_>> = all.filter(|it| !failing || it.check.status != Health::Passing).collect();
@@ -94,8 +96,9 @@ struct Checked<'a> {
     check: &'a CheckResult,
 }
 
-fn keep_only(members: &mut Vec<Member>, node: Option<String>) -> Result<()> {
+async fn keep_only(client: &Client, members: &mut Vec<Member>, node: Option<String>) -> Result<()> {
     let Some(node) = node else { return Ok(()) };
+    let node = names::on_server(client, &node).await?;
     let hint = did_you_mean(&node, members.iter().map(|member| member.id.as_str()));
     members.retain(|member| member.id.as_str() == node);
     members.first().map(drop).ok_or_else(|| bad_input(format!("there is no member `{node}`; {hint}")))

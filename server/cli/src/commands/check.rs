@@ -17,7 +17,7 @@ use serde_json::json;
 use super::local::read_grains;
 use crate::directory::{self, FleetDirectory};
 use crate::exit::{self, bad_input};
-use crate::{Context, output, salt_tree};
+use crate::{Context, names, output, salt_tree};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -115,7 +115,8 @@ fn scope(revision: &Revision, args: &Args) -> Result<Scope> {
         Some(_) => vec![Family::Redhat],
     };
     let mut machines: Vec<(NodeId, JsonMap)> = Vec::new();
-    for id in &args.id {
+    let ids: Vec<NodeId> = args.id.iter().map(|name| names::in_files(&revision.fleet, name)).collect::<Result<_>>()?;
+    for id in &ids {
         let declared =
             revision.fleet.machines.get(id).filter(|_| args.family.is_none()).map(|machine| vec![machine.family]);
         machines.extend(
@@ -127,7 +128,7 @@ fn scope(revision: &Revision, args: &Args) -> Result<Scope> {
     }
     if let Some(path) = &args.grains {
         let named = |grains: JsonMap| {
-            let id = args.id.first().cloned().or_else(|| grains.get("id")?.as_str()?.parse().ok());
+            let id = ids.first().cloned().or_else(|| grains.get("id")?.as_str()?.parse().ok());
             id.map(|id| (id, grains))
                 .ok_or_else(|| bad_input(format!("{} has no `id` grain; pass --id", path.display())))
         };

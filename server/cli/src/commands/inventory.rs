@@ -6,7 +6,7 @@ use fleetd_shared::text::did_you_mean;
 
 use crate::ansible::inventory;
 use crate::exit::bad_input;
-use crate::{Context, output};
+use crate::{Context, names, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,12 +20,16 @@ pub struct Args {
 
 /// Ansible drops a whole inventory for an exit code, so a site that is down is only a warning.
 pub async fn run(context: &Context, args: Args) -> Result<()> {
-    let Inventory { hosts, warnings } = context.client()?.call(routes::INVENTORY, ()).await?;
+    let client = context.client()?;
+    let Inventory { hosts, warnings } = client.call(routes::INVENTORY, ()).await?;
     warnings.iter().for_each(|warning| output::progress(&format!("warning: {warning}")));
     let Some(name) = args.host else {
         output::json(&inventory::dynamic(&hosts));
         return Ok(());
     };
+    // A VM that fleetd does not manage may have another machine's short name as its own.
+    let is_exact = hosts.iter().any(|host| host.name == name);
+    let name = if is_exact { name } else { names::on_server(&client, &name).await? };
     let unknown = || format!("there is no host `{name}`; {}", did_you_mean(&name, hosts.iter().map(|host| &host.name)));
     output::json(&inventory::variables(
         hosts.iter().find(|host| host.name == name).ok_or_else(|| bad_input(unknown()))?,

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::client::Client;
 use crate::output::{Format, progress, word};
-use crate::{exit, terminal};
+use crate::{exit, names, terminal};
 
 /// Each state, with salt-key's heading and JSON name for it.
 const LISTS: [(KeyState, &str, &str); 5] = [
@@ -138,6 +138,7 @@ pub async fn run(args: Args) -> Result<()> {
     let client = Client::connect(args.server.as_deref())?;
     let mut keys = client.call(routes::KEYS, ()).await?;
     let Some(glob) = command.glob() else { return show(&client, args.out, &command, &keys).await };
+    let glob = &full_name(&client, glob, &keys, args.fingerprint).await?;
     keys.retain(|key| {
         glob_matches(glob, key.id.as_str()) && args.fingerprint.is_none_or(|given| given == key.fingerprint)
     });
@@ -177,6 +178,24 @@ pub async fn run(args: Args) -> Result<()> {
     let ids: Vec<_> = changes.iter().filter(|changed| changed.error.is_none()).map(|changed| &changed.id).collect();
     args.out.print(&json!({done: ids}), |_| ids.iter().map(|id| format!("Key for {id} {done}.\n")).collect());
     exit::unless(ids.len() == changes.len())
+}
+
+/// Anyone can offer a key under a machine's short name, so a name that fits two keys needs a fingerprint.
+async fn full_name(client: &Client, name: &str, keys: &[KeyInfo], fingerprint: Option<Fingerprint>) -> Result<String> {
+    let has_key = |id: &str| {
+        keys.iter().any(|key| key.id.as_str() == id && fingerprint.is_none_or(|given| given == key.fingerprint))
+    };
+    if fingerprint.is_some() && has_key(name) {
+        return Ok(name.into());
+    }
+    let id = names::on_server(client, name).await?;
+    if id != name && has_key(name) {
+        return Err(exit::bad_input(format!(
+            "`{name}` is short for {id}, and a key has also been offered as `{name}`; give the whole name, or \
+             name that key with --fingerprint"
+        )));
+    }
+    Ok(id)
 }
 
 pub(super) async fn change(

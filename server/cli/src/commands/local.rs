@@ -23,10 +23,10 @@ use fleetd_shared::{JsonMap, limits, yaml};
 use fleetd_sls::{Answers, Body, Compiled, Selection, Stop};
 
 use super::call::{self, Args};
-use crate::Context;
 use crate::directory::{self, FleetDirectory};
 use crate::exit::{self, bad_input};
 use crate::output::results::{Layout, Results};
+use crate::{Context, names};
 
 #[derive(clap::Args)]
 #[group(id = "local")]
@@ -72,6 +72,7 @@ pub fn run(context: &Context, Args { words, local: flags, .. }: Args) -> Result<
         Work::Host(call) => machine.call(&call).into(),
         work => {
             let revision = load(context, &flags, &work)?;
+            let id = if flags.id.is_some() { names::in_files(&revision.fleet, &id)? } else { id };
             let grains = flags
                 .grains
                 .as_deref()

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use fleetd_daemon::api::{Rollout, Stage, VmOrder, routes};
+use fleetd_daemon::names::{declared_name, id_of_vm};
 use fleetd_provision::plan::PlanOptions;
 use fleetd_shared::names::NodeId;
 
@@ -12,7 +13,7 @@ use crate::client::Client;
 use crate::exit::{self, bad_input};
 use crate::output::progress;
 use crate::output::stages::describe;
-use crate::{Context, block_on, terminal};
+use crate::{Context, block_on, names, terminal};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -86,6 +87,7 @@ async fn operate(context: &Context, operation: Operation) -> Result<()> {
         Operation::Rebuild { names, consent } => rebuild(context, &client, &names, consent).await,
         Operation::Rename { name, new_name, consent } => rename(context, &client, &name, &new_name, consent).await,
         Operation::Forget { name, yes } => {
+            let name = client.call(routes::RESOLVE_NAME, &name).await?;
             terminal::confirm(&format!("Stop managing {name}?"), yes)?;
             let vm = client.call(routes::ORDER_VM, (&name, &VmOrder::Forget)).await?;
             let next = format!(
@@ -103,8 +105,8 @@ async fn operate(context: &Context, operation: Operation) -> Result<()> {
 }
 
 async fn switch(context: &Context, client: &Client, Switch { name, patience }: Switch, order: VmOrder) -> Result<()> {
-    client.call(routes::ORDER_VM, (&name, &order)).await?;
-    let machines = rollout::wait(client, vec![name], None, patience.timeout).await?;
+    let vm = client.call(routes::ORDER_VM, (&name, &order)).await?;
+    let machines = rollout::wait(client, vec![vm.id], None, patience.timeout).await?;
     context.out.print(&machines, |machines| {
         machines.iter().map(|machine| format!("{}: {}\n", machine.id, describe(machine))).collect()
     });
@@ -116,8 +118,10 @@ async fn switch(context: &Context, client: &Client, Switch { name, patience }: S
 }
 
 async fn rebuild(context: &Context, client: &Client, names: &[NodeId], consent: Consent) -> Result<()> {
+    let fleet = context.fleet()?;
+    let names: Vec<NodeId> = names.iter().map(|name| names::in_files(&fleet, name)).collect::<Result<_>>()?;
     let options = PlanOptions { rebuild: true, ..PlanOptions::default() };
-    let mut rollout = Rollout { options, ..apply::send_directory(context, client, Scope::of(names)).await? };
+    let mut rollout = Rollout { options, ..apply::send_directory(context, client, Scope::of(&names)).await? };
     let plan = plan::make(client, &mut rollout).await?;
     if let Some(name) = names.iter().find(|name| {
         !plan.vms.iter().any(|vm| vm.id == **name && (vm.unknown || vm.node.is_some() || vm.changes.len() > 1))
@@ -128,11 +132,10 @@ async fn rebuild(context: &Context, client: &Client, names: &[NodeId], consent: 
 }
 
 async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, consent: Consent) -> Result<()> {
-    // With `ids: fqdn`, the files have only the first label.
-    let label = |id: &NodeId| {
-        if context.fleet().is_ok_and(|fleet| fleet.settings.fqdn_ids) { id.host().to_owned() } else { id.to_string() }
-    };
-    let edit = crate::edit::rename(context, &label(from), &label(to))?;
+    let fleet = context.fleet()?;
+    let from = &names::in_files(&fleet, from)?;
+    let to = &id_of_vm(to, &fleet.settings).map_err(bad_input)?;
+    let edit = crate::edit::rename(context, from.as_str(), declared_name(to.as_str(), &fleet.settings))?;
     terminal::confirm(&format!("Rename {from} to {to}, and apply it? The guest keeps its host name."), consent.yes)?;
     client.call(routes::ORDER_VM, (from, &VmOrder::Rename(to.clone()))).await?;
     edit.write().map_err(|error| {

@@ -217,6 +217,9 @@ pub struct Rollout {
     #[serde(default)]
     #[serde(rename = "wishes")]
     pub options: PlanOptions,
+    /// Variables that the revision in use got from `--var` or `--var-file`, and that are now left out on purpose.
+    #[serde(default)]
+    pub drop_vars: Vec<String>,
 }
 
 /// A network that is missing or differs.

@@ -29,6 +29,8 @@ pub const METRICS: Endpoint<(), Text> = route(Method::GET, "/metrics", DISCOVERY
 // Machines and their keys.
 pub const STATUS: Endpoint<Query<StatusQuery>, Json<Status>> =
     route(Method::GET, "/v1/status", VIEWER, "Each machine, from its VM to its scrape targets");
+pub const RESOLVE_NAME: Endpoint<Path<NodeId>, Json<NodeId>> =
+    route(Method::GET, "/v1/names/{id}", VIEWER, "The id that a machine's short or long name means");
 pub const MEMBERS: Endpoint<(), Json<Vec<Member>>> =
     route(Method::GET, "/v1/members", VIEWER, "Members, with their services and checks");
 pub const INVENTORY: Endpoint<(), Json<Inventory>> =

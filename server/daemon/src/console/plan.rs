@@ -77,7 +77,15 @@ pub(super) async fn preview(visit: Visit, Form(scope): Form<Scope>) -> Response 
         return page(&visit, &scope, html! {});
     };
     let target = Some(scope.target.trim().to_owned()).filter(|target| !target.is_empty());
-    let mut rollout = Rollout { snapshot, target, site: None, commit, force: false, options: PlanOptions::default() };
+    let mut rollout = Rollout {
+        snapshot,
+        target,
+        site: None,
+        commit,
+        force: false,
+        options: PlanOptions::default(),
+        drop_vars: Vec::new(),
+    };
     let plan = match crate::apply::plan(visit.server.clone(), rollout.clone(), visit.caller()).await {
         Ok(plan) => plan,
         Err(error) => return (StatusCode::BAD_REQUEST, page(&visit, &scope, refusal(error))).into_response(),

@@ -7,16 +7,17 @@ use std::time::Duration;
 use axum::body::Body;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
 use futures_util::StreamExt;
 use tokio::task::block_in_place;
 
 use super::Route;
 use super::route::bind;
-use crate::api::{Caller, Status, StatusQuery, routes};
+use crate::api::{Caller, JoinRequest, Joining, Status, StatusQuery, VmInfo, VmOrder, routes};
 use crate::catalog::{View, maintenance};
 use crate::error::{Error, Result};
 use crate::server::{Server, to_the_end};
-use crate::{apply, inventory, jobs, keys, playbooks, rollback, schedules, status, vms};
+use crate::{apply, inventory, jobs, keys, names, playbooks, rollback, schedules, status, vms};
 
 /// How long `/v1/status?after=` waits for a change.
 const LONG_POLL: Duration = Duration::from_secs(2);
@@ -25,15 +26,14 @@ const UPLOAD_STALL_TIME: Duration = Duration::from_secs(60);
 pub(super) fn routes() -> Vec<Route> {
     vec![
         bind(routes::STATUS, machine_status),
+        bind(routes::RESOLVE_NAME, async |server, name, _: Caller| server.resolve_name(&name)),
         bind(routes::MEMBERS, async |server, (), _: Caller| Ok(View::now(&server).await.members)),
         bind(routes::INVENTORY, async |server, (), _: Caller| Ok(inventory::all(&server).await)),
         bind(routes::KEYS, async |server, (), _: Caller| Ok(keys::list(&server))),
         bind(routes::CHANGE_KEYS, |server, change, caller| {
             to_the_end(async move { Ok(keys::change(&server, change, &caller).await) })
         }),
-        bind(routes::JOIN, |server, request, caller| {
-            to_the_end(async move { keys::join(&server, request, &caller).await })
-        }),
+        bind(routes::JOIN, |server, request, caller| to_the_end(join(server, request, caller))),
         bind(routes::MAINTENANCE, async |server, (), _: Caller| Ok(maintenance::list(&server))),
         bind(routes::CHANGE_MAINTENANCE, |server, request, caller| {
             to_the_end(async move { maintenance::change(&server, request, &caller).await })
@@ -45,10 +45,14 @@ pub(super) fn routes() -> Vec<Route> {
         bind(routes::APPLY, |server, request, caller| to_the_end(apply::apply(server, request, caller))),
         bind(routes::REVISIONS, async |server, (), _: Caller| Ok(rollback::history(&server))),
         bind(routes::ROLLBACK, |server, request, caller| to_the_end(rollback::rollback(server, request, caller))),
-        bind(routes::RECORD_PLAYBOOK, async |server, (id, run), _: Caller| playbooks::record(&server, &id, run).await),
+        bind(routes::RECORD_PLAYBOOK, async |server, (name, digest), _: Caller| {
+            playbooks::record(&server, &server.resolve_name(&name)?, digest).await
+        }),
         bind(routes::DESTROY, |server, request, caller| to_the_end(vms::orders::destroy(server, request, caller))),
-        bind(routes::ORDER_VM, |server, (id, order), caller| to_the_end(vms::orders::order(server, id, order, caller))),
-        bind(routes::VM_ADDRESSES, async |server, id, _: Caller| vms::orders::addresses(&server, &id).await),
+        bind(routes::ORDER_VM, order_vm),
+        bind(routes::VM_ADDRESSES, async |server, name, _: Caller| {
+            vms::orders::addresses(&server, &server.resolve_name(&name)?).await
+        }),
         bind(routes::UNMANAGED, async |server, query, caller| vms::unmanaged::list(&server, query, &caller).await),
         bind(routes::DOCTOR, async |server, query, caller| vms::doctor::examine(&server, query, &caller).await),
         bind(routes::CALL, |server, request, caller| to_the_end(jobs::call(server, request, caller))),
@@ -63,6 +67,20 @@ async fn machine_status(server: Arc<Server>, query: StatusQuery, caller: Caller)
     let mut changes = server.changes.subscribe();
     let _ = tokio::time::timeout(LONG_POLL, changes.wait_for(|version| Some(*version) != query.after)).await;
     status::status(&server, query.target.as_deref(), caller.role)
+}
+
+async fn join(server: Arc<Server>, mut request: JoinRequest, caller: Caller) -> Result<Joining> {
+    request.id = server.resolve_name(&request.id)?;
+    keys::join(&server, request, &caller).await
+}
+
+async fn order_vm(server: Arc<Server>, (name, mut order): (NodeId, VmOrder), caller: Caller) -> Result<VmInfo> {
+    let id = server.resolve_name(&name)?;
+    if let VmOrder::Rename(to) = &mut order {
+        let revision = server.revisions.of_or_empty(&id);
+        *to = names::id_of_vm(to, &revision.fleet.settings).map_err(|problem| Error::Invalid(problem.into()))?;
+    }
+    to_the_end(vms::orders::order(server, id, order, caller)).await
 }
 
 async fn store_file(server: Arc<Server>, (digest, body): (Digest, Body), _: Caller) -> Result<()> {

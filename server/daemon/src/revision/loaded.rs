@@ -39,6 +39,13 @@ impl Loaded {
         Some(Assigned { number: slot.revision, order: slot.order, revision: self.in_use.get(&slot.revision)?.clone() })
     }
 
+    /// The revisions that these machines are on, each once. A change to the whole fleet also replaces its settings.
+    pub fn replaced_by_change(&self, machines: &[NodeId], is_whole_fleet: bool) -> Vec<Arc<Revision>> {
+        let numbers: BTreeSet<u64> = machines.iter().filter_map(|id| Some(self.placement.of(id)?.revision)).collect();
+        let of_machines = numbers.iter().filter_map(|number| self.in_use.get(number).cloned());
+        of_machines.chain(self.for_fleet().filter(|_| is_whole_fleet)).collect()
+    }
+
     /// The revision whose fleet-wide settings hold: the one for newcomers, or else the newest.
     pub fn for_fleet(&self) -> Option<Arc<Revision>> {
         self.placement.default.and_then(|slot| self.in_use.get(&slot.revision)).cloned().or_else(|| self.newest())

@@ -1,5 +1,7 @@
 //! The files that declare the fleet, parsed and with their variables filled in.
 
+use std::collections::BTreeSet;
+
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::{self, Kind, Node};
@@ -14,6 +16,18 @@ const VAR_FILES: &str = "overrides/files/";
 /// Where a tree holds a `--var-file`. A later one wins.
 pub fn var_file_path(index: usize) -> String {
     format!("{VAR_FILES}{index:06}")
+}
+
+/// The variables that `--var` and `--var-file` set, in a tree that has been loaded.
+pub fn overridden_variables(tree: &dyn Tree) -> BTreeSet<String> {
+    let mut paths = tree.paths(VAR_FILES);
+    paths.extend(tree.contains(VAR_FLAGS_PATH).then_some(VAR_FLAGS_PATH));
+    let mut names = BTreeSet::new();
+    for mapping in paths.into_iter().filter_map(|path| parse(tree, path).ok()) {
+        let entries = mapping.entries().unwrap_or_default();
+        names.extend(entries.iter().filter_map(|(key, _)| key.as_text()).map(String::from));
+    }
+    names
 }
 
 /// Where a tree holds an entry of `include:`.

@@ -24,7 +24,9 @@ use fleetd_shared::text::did_you_mean;
 use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::Node;
 
-pub use self::documents::{Document, Outside, VAR_FLAGS_PATH, VmEntry, include_path, is_vms_file, var_file_path};
+pub use self::documents::{
+    Document, Outside, VAR_FLAGS_PATH, VmEntry, include_path, is_vms_file, overridden_variables, var_file_path,
+};
 pub use self::image::{files as image_files, tree_path as image_path};
 pub use self::machine::{DeclaredVm, Machine, tag_name};
 pub use self::network::Network;

@@ -123,7 +123,7 @@ impl Default for Discovery {
 }
 
 impl Settings {
-    pub(super) fn read(document: &Node) -> Result<Self, Diagnostic> {
+    pub fn read(document: &Node) -> Result<Self, Diagnostic> {
         let mut settings = Self::default();
         if let Some(fleet) = document.get("fleet") {
             let fleet = fleet.fields(&["name", "domain", "server", "ids", "roots"])?;
