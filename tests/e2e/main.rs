@@ -32,4 +32,6 @@ mod states;
 mod store;
 mod threats;
 mod upgrades;
+mod waiting;
 mod wire;
+mod wrong_target;

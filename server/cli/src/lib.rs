@@ -3,6 +3,7 @@
 mod ansible;
 mod client;
 mod commands;
+mod dev_fleet;
 mod directory;
 mod edit;
 mod exit;
@@ -59,7 +60,7 @@ struct Context {
 
 impl Context {
     fn client(&self) -> Result<Client> {
-        Client::connect(self.server.as_deref())
+        Client::connect(self.server.as_deref(), self.directory.as_deref())
     }
 
     fn fleet_root(&self) -> Result<PathBuf> {

@@ -1,18 +1,20 @@
 //! The server's API, over its Unix socket or over HTTPS.
 
+pub mod choice;
 mod request;
+mod waiting;
 
-use std::collections::HashMap;
-use std::io::{ErrorKind, Write};
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::io::Write;
 use std::ops::ControlFlow;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use fleetd_daemon::api::endpoint::{Download, Endpoint, Json, Lines};
 use fleetd_daemon::api::{Failure, SUDO_USER_HEADER, Stored, routes};
-use fleetd_daemon::config::{SYSTEM_SOCKET, user_socket};
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 use fleetd_shared::secret::Secret;
@@ -23,10 +25,12 @@ use reqwest::redirect::Policy;
 use reqwest::{ClientBuilder, Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 
+use self::choice::Address;
 use self::request::{Input, Parts};
+use self::waiting::Slowness;
 use crate::directory::FleetDirectory;
 use crate::exit::{bad_input, mistakes};
-use crate::login::{self, Login, Logins};
+use crate::login::{Login, Logins};
 
 const UPLOADS_AT_ONCE: usize = 8;
 const READ_TIME: Duration = Duration::from_secs(60);
@@ -35,6 +39,8 @@ const CONNECT_TIME: Duration = Duration::from_secs(10);
 pub struct Client {
     http: reqwest::Client,
     place: Place,
+    /// What the user has been told about waiting.
+    notes: Mutex<BTreeSet<String>>,
 }
 
 enum Place {
@@ -42,23 +48,30 @@ enum Place {
     Https { origin: String, token: Secret },
 }
 
+impl Place {
+    fn origin(&self) -> &str {
+        match self {
+            Self::Https { origin, .. } => origin,
+            Self::Socket(_) => "http://fleetd",
+        }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Https { origin, .. } => origin.fmt(f),
+            Self::Socket(socket) => socket.display().fmt(f),
+        }
+    }
+}
+
 impl Client {
-    /// `given` is a socket or a URL.
-    pub fn connect(given: Option<&Path>) -> Result<Self> {
-        let origin = match given {
-            Some(url) if is_remote(url) => login::origin(&url.to_string_lossy())?,
-            Some(socket) => return Self::on_socket(socket.into()),
-            None => match find_socket() {
-                Some(socket) => return Self::on_socket(socket),
-                None => match Logins::load()?.last {
-                    Some(origin) => origin,
-                    // A system server that this user may not use is named only if there is no other.
-                    None if is_forbidden(SYSTEM_SOCKET) => return Self::on_socket(SYSTEM_SOCKET.into()),
-                    None => bail!(
-                        "no server is running here; start `fleetd server` or `fleetd dev`, or run `fleetd login URL`"
-                    ),
-                },
-            },
+    /// `server` and `directory` are what `--server` and `-C` give.
+    pub fn connect(server: Option<&Path>, directory: Option<&Path>) -> Result<Self> {
+        let origin = match choice::choose(server, directory)? {
+            Address::Socket(socket) => return Self::on_socket(socket),
+            Address::Https(origin) => origin,
         };
         let known = Logins::load()?.servers.remove(&origin);
         let login = known
@@ -73,15 +86,20 @@ impl Client {
         http.connect_timeout(CONNECT_TIME).pool_idle_timeout(Duration::from_secs(5))
     }
 
-    fn on_socket(socket: PathBuf) -> Result<Self> {
+    pub fn on_socket(socket: PathBuf) -> Result<Self> {
         Ok(Self {
             http: Self::builder().unix_socket(socket.clone()).tls_certs_only([]).build()?,
             place: Place::Socket(socket),
+            notes: Mutex::default(),
         })
     }
 
     pub fn over_https(origin: String, Login { token, trust }: Login) -> Result<Self> {
-        Ok(Self { http: trust.configure(Self::builder())?.build()?, place: Place::Https { origin, token } })
+        Ok(Self {
+            http: trust.configure(Self::builder())?.build()?,
+            place: Place::Https { origin, token },
+            notes: Mutex::default(),
+        })
     }
 
     pub async fn call<I: Input, T: DeserializeOwned>(
@@ -89,15 +107,15 @@ impl Client {
         route: Endpoint<I, Json<T>>,
         input: I::Value<'_>,
     ) -> Result<T> {
-        let response = self.send(self.request(&route, input)?).await?;
-        let body = response.bytes().await.map_err(|error| self.unreachable(&error))?;
+        let response = self.send(&route, input).await?;
+        let body = self.wait(&route, response.bytes(), Slowness::Explain).await?;
         serde_json::from_slice(&body).context("the server's answer is not understood; is it another version of fleetd?")
     }
 
     /// Into a file that is already open.
     pub async fn download(&self, route: Endpoint<(), Download>, file: &mut impl Write) -> Result<()> {
-        let mut response = self.send(self.request(&route, ())?).await?;
-        while let Some(piece) = response.chunk().await.map_err(|error| self.unreachable(&error))? {
+        let mut response = self.send(&route, ()).await?;
+        while let Some(piece) = self.wait(&route, response.chunk(), Slowness::Explain).await? {
             file.write_all(&piece)?;
         }
         Ok(())
@@ -110,9 +128,9 @@ impl Client {
         input: I::Value<'_>,
         mut each: impl FnMut(T) -> ControlFlow<()>,
     ) -> Result<()> {
-        let mut response = self.send(self.request(&route, input)?).await?;
+        let mut response = self.send(&route, input).await?;
         let mut unfinished = Vec::new();
-        while let Some(piece) = response.chunk().await.map_err(|error| self.unreachable(&error))? {
+        while let Some(piece) = self.wait(&route, response.chunk(), Slowness::Expect).await? {
             for part in piece.split_inclusive(|byte| *byte == b'\n') {
                 unfinished.extend_from_slice(part);
                 if part.ends_with(b"\n") && each(serde_json::from_slice(&std::mem::take(&mut unfinished))?).is_break() {
@@ -142,13 +160,10 @@ impl Client {
     fn request<I: Input, A>(&self, route: &Endpoint<I, A>, input: I::Value<'_>) -> Result<RequestBuilder> {
         let mut parts = Parts { address: route.path.into(), body: None };
         I::put(input, &mut parts)?;
-        let origin = match &self.place {
-            Place::Https { origin, .. } => origin,
-            Place::Socket(_) => "http://fleetd",
-        };
         // A plan or a call lasts as long as the machines take, which the server bounds.
         let time = if route.method == Method::GET { READ_TIME } else { limits::RUN_TIME * 6 };
-        let mut request = self.http.request(route.method.clone(), format!("{origin}{}", parts.address)).timeout(time);
+        let url = format!("{}{}", self.place.origin(), parts.address);
+        let mut request = self.http.request(route.method.clone(), url).timeout(time);
         if let Some((media_type, body)) = parts.body {
             request = request.header(CONTENT_TYPE, media_type).body(body);
         }
@@ -161,13 +176,13 @@ impl Client {
         })
     }
 
-    async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let response = request.send().await.map_err(|error| self.unreachable(&error))?;
+    async fn send<I: Input, A>(&self, route: &Endpoint<I, A>, input: I::Value<'_>) -> Result<Response> {
+        let response = self.wait(route, self.request(route, input)?.send(), Slowness::Explain).await?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
         }
-        let body = response.text().await.unwrap_or_default();
+        let body = self.wait(route, response.text(), Slowness::Explain).await.unwrap_or_default();
         let failure = serde_json::from_str(&body).unwrap_or_else(|_| Failure {
             error: format!("the server answered {status} {body}"),
             diagnostics: Vec::new(),
@@ -179,39 +194,25 @@ impl Client {
         })
     }
 
-    fn unreachable(&self, error: &dyn std::error::Error) -> anyhow::Error {
+    fn unreachable(&self, error: &reqwest::Error) -> anyhow::Error {
         let cause = root_cause(error);
-        let (place, next_step) = match &self.place {
-            Place::Socket(socket) if cause.contains("Permission denied") => {
-                (socket.to_string_lossy(), "run this with sudo, or join the group that owns that socket")
+        let next_step = match &self.place {
+            _ if error.is_timeout() => "check the server's process, its log and the network",
+            Place::Socket(_) if cause.contains("Permission denied") => {
+                "run this with sudo, or join the group that owns that socket"
             }
-            Place::Socket(socket) => (socket.to_string_lossy(), "is `fleetd server` running?"),
-            Place::Https { origin, .. } if cause.contains("pinned") || cause.contains("certificate") => (
-                origin.into(),
-                "compare that with `fleetd info` on the server, and if it is right, run `fleetd login` again",
-            ),
-            Place::Https { origin, .. } => (origin.into(), "is the server running, and its port open?"),
+            Place::Socket(socket) if socket.ends_with("dev.sock") => "is `fleetd dev` still running?",
+            Place::Socket(_) => "is `fleetd server` running?",
+            Place::Https { .. } if cause.contains("pinned") || cause.contains("certificate") => {
+                "compare that with `fleetd info` on the server, and if it is right, run `fleetd login` again"
+            }
+            Place::Https { .. } => "is the server running, and its port open?",
         };
-        anyhow!("cannot reach the server at {place}: {cause}; {next_step}")
+        anyhow!("cannot reach the server at {}: {cause}; {next_step}", self.place)
     }
-}
-
-/// A URL, or `HOST:PORT` as `fleetd login` takes it.
-fn is_remote(given: &Path) -> bool {
-    let text = given.to_string_lossy();
-    text.contains("://") || (text.contains(':') && !text.contains('/') && !given.exists())
 }
 
 pub fn root_cause(error: &dyn std::error::Error) -> String {
     let root = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
     root.to_string().trim_start_matches("unexpected error: ").into()
-}
-
-pub fn find_socket() -> Option<PathBuf> {
-    let own = ["server", "dev"].into_iter().filter_map(|name| user_socket(name).ok());
-    std::iter::once(PathBuf::from(SYSTEM_SOCKET)).chain(own).find(|socket| UnixStream::connect(socket).is_ok())
-}
-
-fn is_forbidden(socket: &str) -> bool {
-    UnixStream::connect(socket).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
 }

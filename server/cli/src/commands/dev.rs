@@ -22,6 +22,9 @@ use super::init::{example, write_files};
 use super::{apply, keys};
 use crate::Context;
 use crate::client::Client;
+use crate::client::choice::Address;
+use crate::dev_fleet::DevFleet;
+use crate::exit::bad_input;
 use crate::output::stages::Follower;
 use crate::output::{self, progress, table};
 
@@ -35,9 +38,15 @@ pub struct Args {
     /// Accept the waiting key, run to the end, print the scrape targets and exit
     #[arg(long)]
     once: bool,
+    /// After it has stopped, let commands that name no server go to your usual one again
+    #[arg(long, conflicts_with = "once")]
+    forget: bool,
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
+    if args.forget {
+        return forget();
+    }
     logging::init(log::LevelFilter::Warn);
     let stop = process::stop_signal()?;
     let scratch = tempfile::Builder::new().prefix("fleetd-dev-").tempdir()?;
@@ -60,8 +69,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         agent_dir: folder.into(),
         local_machines: Some(folder.join("machines")),
     };
+    let socket = config.socket.clone();
     let context = Context {
-        server: Some(config.socket.clone()),
+        server: Some(socket.clone()),
         directory: Some(folder.join("fleet")),
         out: context.out,
         overrides: context.overrides.clone(),
@@ -69,7 +79,10 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let server = fleetd_daemon::start(config).await?;
 
     let show = async {
-        let client = context.client()?;
+        if !args.once {
+            remember(folder, &socket)?;
+        }
+        let client = Client::on_socket(socket.clone())?;
         bring_up(&context, &client, args.once).await?;
         if args.once {
             let row = |TargetGroup { targets: [target], labels }: &TargetGroup| {
@@ -82,7 +95,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         }
         let request = TokenRequest { name: "dev".into(), role: Role::Admin, life_ms: None };
         let token = client.call(routes::CREATE_TOKEN, &request).await?.token.unwrap_or_else(|| Secret::new(""));
-        output::data(&what_next(folder, context.server.as_deref().unwrap_or(folder), &server, token.expose())?);
+        output::data(&what_next(folder, &socket, &server, token.expose())?);
         std::future::pending().await
     };
     let outcome = tokio::select! {
@@ -91,6 +104,24 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     };
     server.stop().await;
     outcome
+}
+
+/// From now on, a command that names no server goes to this one or to none.
+fn remember(folder: &Path, socket: &Path) -> Result<()> {
+    let server = Address::Socket(socket.into());
+    if let Err(error) = (DevFleet { server, folder: Some(folder.canonicalize()?), logins: Vec::new() }).save() {
+        progress(&format!("warning: {error:#}; without FLEETD_SERVER, commands may go to another server"));
+    }
+    Ok(())
+}
+
+fn forget() -> Result<()> {
+    if DevFleet::running_here().is_some() {
+        return Err(bad_input("`fleetd dev` is still running; stop it first, with Ctrl-C in its terminal"));
+    }
+    DevFleet::forget()?;
+    progress("Commands go to a server that runs here again, or else to that of your last login.");
+    Ok(())
 }
 
 /// Applies the example, and waits until only a person could take it further.
@@ -147,7 +178,8 @@ To have Prometheus scrape them, add this under scrape_configs:
     http_sd_configs:
       - url: http://{address}/sd
 
-Ctrl-C stops everything and removes {folder}."
+Ctrl-C stops everything and removes {folder}.
+Commands that name no server then go nowhere, until you run `fleetd dev --forget` or `fleetd login`."
     ))
 }
 

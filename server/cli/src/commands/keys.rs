@@ -135,7 +135,7 @@ pub async fn run(args: Args) -> Result<()> {
         (Some(_), Some(_)) => return Err(exit::bad_input("give a command or one of salt-key's flags, not both")),
         (command, flag) => command.or(flag).unwrap_or(Command::List { glob: None }),
     };
-    let client = Client::connect(args.server.as_deref())?;
+    let client = Client::connect(args.server.as_deref(), None)?;
     let mut keys = client.call(routes::KEYS, ()).await?;
     let Some(glob) = command.glob() else { return show(&client, args.out, &command, &keys).await };
     let glob = &full_name(&client, glob, &keys, args.fingerprint).await?;

@@ -10,7 +10,9 @@ use fleetd_shared::{fs, limits};
 use reqwest::tls::TlsInfo;
 use reqwest::{Certificate, ClientBuilder, Response};
 
-use crate::client::{Client, find_socket, root_cause};
+use crate::client::choice::running_here;
+use crate::client::{Client, root_cause};
+use crate::dev_fleet::DevFleet;
 use crate::exit::bad_input;
 use crate::login::{Login, Logins, Trust, origin};
 use crate::output::{progress, word};
@@ -49,14 +51,16 @@ pub async fn login(context: &Context, args: Args) -> Result<()> {
     if !login.token.expose().trim().chars().all(|c| c.is_ascii_graphic()) {
         return Err(bad_input("that is not a token; give only what `fleetd token create` printed"));
     }
-    let Info { caller, .. } = Client::over_https(origin.clone(), login.clone())?.call(routes::INFO, ()).await?;
+    let Info { caller, temporary, .. } =
+        Client::over_https(origin.clone(), login.clone())?.call(routes::INFO, ()).await?;
+    DevFleet::note_login(&origin, temporary)?;
     logins.servers.insert(origin.clone(), login);
     logins.last = Some(origin.clone());
     logins.save()?;
     context.out.print(&caller, |caller| {
         format!("Logged in to {origin} as {}, with the role {}.", caller.name, word(&caller.role))
     });
-    if find_socket().is_some() {
+    if !temporary && running_here().next().is_some() {
         progress(&format!("note: a server runs here too, and commands go to it unless FLEETD_SERVER is {origin}"));
     }
     Ok(())
