@@ -51,7 +51,7 @@ impl Prometheus {
     }
 
     pub fn query(&self, expression: &str) -> Vec<Value> {
-        let escaped: String = expression.bytes().map(|byte| format!("%{byte:02X}")).collect();
+        let escaped = percent_encoding::utf8_percent_encode(expression, percent_encoding::NON_ALPHANUMERIC);
         self.api(&format!("query?query={escaped}"))["result"].as_array().cloned().unwrap_or_default()
     }
 

@@ -5,6 +5,7 @@ use fleetd_shared::digest::hex;
 use fleetd_shared::hashing::Algorithm;
 use minijinja::Value;
 use minijinja::value::ValueKind;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ring::hmac;
 
 use super::Filters;
@@ -120,20 +121,18 @@ fn xml_attributes(arguments: &[Value]) -> Outcome {
 }
 
 fn url_encode(arguments: &[Value]) -> Outcome {
-    let quote = |value: &Value, in_query: bool| {
-        let spell = |byte: u8| match byte {
-            b' ' if in_query => "+".into(),
-            b'/' if !in_query => "/".into(),
-            _ if byte.is_ascii_alphanumeric() || b"_.-~".contains(&byte) => char::from(byte).to_string(),
-            _ => format!("%{byte:02X}"),
-        };
-        print::text(value).map(|text| text.bytes().map(spell).collect::<String>())
+    // Python's `quote` leaves these as they are. In a query, it writes a space as `+`.
+    const RESERVED: AsciiSet = NON_ALPHANUMERIC.remove(b'_').remove(b'.').remove(b'-').remove(b'~');
+    const IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
+    const IN_QUERY: &AsciiSet = &RESERVED.remove(b' ');
+    let quote = |value: &Value, encoded| {
+        print::text(value).map(|text| utf8_percent_encode(&text, encoded).to_string().replace(' ', "+"))
     };
     let [value] = bind(arguments, ["value"])?;
     let value = value.required()?;
     if !matches!(value.kind(), ValueKind::Map | ValueKind::Seq) {
-        return quote(value, false).map(Value::from);
+        return quote(value, IN_PATH).map(Value::from);
     }
-    let field = |(name, value): &(Value, Value)| Ok(format!("{}={}", quote(name, true)?, quote(value, true)?));
+    let field = |(name, value): &(Value, Value)| Ok(format!("{}={}", quote(name, IN_QUERY)?, quote(value, IN_QUERY)?));
     Ok(pairs(value)?.iter().map(field).collect::<Outcome<Vec<_>>>()?.join("&").into())
 }
