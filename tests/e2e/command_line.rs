@@ -13,8 +13,7 @@ fn dev_once_runs_to_the_end_and_prints_the_targets() {
 #[test]
 fn dev_leaves_one_key_pending_serves_real_metrics_and_cleans_up() {
     let fleet = TestFleet::offline();
-    let mut dev = fleet.in_background(&["dev"]);
-    let said = dev.wait_to_say("Ctrl-C stops everything");
+    let (mut dev, said) = fleet.start_dev();
     let after = |label: &str| said.lines().find_map(|line| line.trim().strip_prefix(label)).unwrap();
     let suggested = |command: &str| {
         let mut shell =

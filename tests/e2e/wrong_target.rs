@@ -14,8 +14,8 @@ struct Dev<'a> {
 
 impl<'a> Dev<'a> {
     fn start(real: &'a TestFleet) -> Self {
-        let process = real.in_background(&["dev"]);
-        Self { real, said: process.wait_to_say("Ctrl-C stops everything"), process }
+        let (process, said) = real.start_dev();
+        Self { real, process, said }
     }
 
     fn word_after(&self, label: &str) -> &str {
@@ -193,7 +193,7 @@ fn an_override_holds_until_it_is_dropped_on_purpose() {
     fleet.ok(&["plan", "web"]);
     fleet.run(&["plan", "db"]).exits(2).says("`mem`");
 
-    fleet.ok(&[&["plan", "--reboot", "--save", "../plan"][..], &dropped].concat()).says("8GiB").says("2GiB");
+    fleet.ok(&[&["plan", "--reboot", "--save", "../plan"][..], &dropped].concat()).says("8 GiB → 2 GiB");
     fleet.ok(&["apply", "--plan", "../plan"]);
     fleet.ok(&["plan", "--check"]).says("No changes.");
 }

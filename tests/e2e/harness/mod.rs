@@ -367,6 +367,15 @@ impl TestFleet {
         Process::start(&mut self.command(FLEETD, arguments), log)
     }
 
+    /// `fleetd dev`, and what it suggests. Tests take turns, because two that start at once both find its port free.
+    pub fn start_dev(&self) -> (Process, String) {
+        let turn = File::open(FLEETD).unwrap();
+        turn.lock().unwrap();
+        let dev = self.in_background(&["dev"]);
+        let said = dev.wait_to_say("Ctrl-C stops everything");
+        (dev, said)
+    }
+
     pub fn keys(&self, arguments: &[&str]) -> Ran {
         Ran::of(&mut self.command(FLEETD_KEY, arguments), "")
     }
