@@ -20,6 +20,7 @@ mod inventory;
 mod jobs;
 mod lab;
 mod manual;
+mod providers;
 mod proxmox;
 mod remote;
 mod requisites;

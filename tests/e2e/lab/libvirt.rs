@@ -166,6 +166,29 @@ fn slow_a_guest_boots_to_prometheus_and_changes_while_it_runs() {
 
 #[test]
 #[ignore = "needs root and the lab: run tests/lab/run"]
+fn libvirt_keeps_the_contract() {
+    let host = Host::start();
+    host.qemu_img(&format!("create -q -f qcow2 {} 64M", host.fleet.path("pool/gold.qcow2").display()));
+    let site = format!("libvirt: {{uri: '{}', emulate: true}}", host.uri);
+    crate::providers::contract::check(&site, "template: gold, memory: 128MiB");
+    assert_eq!(host.volumes(), "gold.qcow2");
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn a_guest_that_does_not_shut_down_keeps_its_power() {
+    let host = Host::start();
+    // With an empty disk, it has no system that could hear the request.
+    host.declare("a: {profile: bare, shutdown_timeout: 1s}");
+    host.fleet.apply();
+    host.fleet.run(&["vm", "stop", "a"]).exits(1).says("did not shut down within 1s");
+    host.virsh("domstate a").says("running");
+    host.fleet.ok(&["destroy", "-y", "a"]);
+    assert!(host.domains().is_empty());
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
 fn every_field_reaches_the_domain_and_changes_in_place() {
     let host = Host::start();
     let fleet = &host.fleet;

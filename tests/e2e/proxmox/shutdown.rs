@@ -1,7 +1,11 @@
 //! A guest is waited for while it shuts down, and loses its power only when that is asked for.
 
+use fleetd_provision::vm::{Operation, Power, Step};
+use tempfile::TempDir;
+
 use crate::harness::site::Site;
 use crate::harness::wait_for;
+use crate::providers::direct::{Driver, stand_in};
 
 fn running_vm(fields: &str) -> Site {
     let site = Site::start();
@@ -83,4 +87,27 @@ fn a_vm_whose_disks_are_erased_is_not_waited_for() {
     site.fleet.ok(&["destroy", "-y", "db"]);
     assert_eq!(power_cuts(&site), [100, 100]);
     assert!(!site.writes().iter().any(|write| write.ends_with("/status/shutdown")));
+}
+
+#[test]
+fn force_gets_past_a_shutdown_that_is_still_waiting() {
+    let folder = TempDir::new().unwrap();
+    let (proxmox, site) = stand_in(&folder);
+    let driver = Driver::new(&site, "template: debian-12, shutdown_timeout: 1h");
+    let mut vm = driver.planned_vm();
+    let on = driver.input(&vm, Power::Running, false);
+    driver.operate(Operation::Create, &mut vm, &on);
+    proxmox.with(|cluster| cluster.stubborn.insert(100));
+
+    std::thread::scope(|scope| {
+        let patient =
+            scope.spawn(|| driver.take(Step::Stop, &mut vm.clone(), &driver.input(&vm, Power::Stopped, false)));
+        let is_awaited = || proxmox.with(|cluster| cluster.awaited_shutdowns.contains(&100));
+        wait_for("the guest is asked to shut down", is_awaited, |is_awaited| *is_awaited);
+
+        driver.take(Step::Power, &mut vm.clone(), &driver.input(&vm, Power::Stopped, true)).unwrap();
+        assert!(patient.join().unwrap().unwrap_err().to_string().contains("received interrupt"));
+    });
+    assert_eq!(driver.power_of(&vm), Some(Power::Stopped));
+    assert_eq!(proxmox.with(|cluster| cluster.power_cuts.clone()), [100]);
 }
