@@ -177,10 +177,10 @@ impl Proxmox {
             self.client.run(Method::PUT, &format!("{}/resize", located.path), &parameters).await?;
         }
 
-        let doomed: Vec<String> = dropped.disks.iter().filter(|slot| present.contains_key(*slot)).cloned().collect();
-        if !doomed.is_empty() {
+        let to_erase: Vec<String> = dropped.disks.iter().filter(|slot| present.contains_key(*slot)).cloned().collect();
+        if !to_erase.is_empty() {
             // Without `force` a disk would only be detached.
-            let erase = Writes { set: vec![("force".into(), "1".into())], deleted: doomed };
+            let erase = Writes { set: vec![("force".into(), "1".into())], deleted: to_erase };
             self.write(&self.ours(vm).await?, erase.into_parameters()).await?;
         }
         Ok(())
