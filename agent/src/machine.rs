@@ -1,24 +1,25 @@
 //! The machine behind a link.
 
-use std::fs::{File, TryLockError};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use fleetd_shared::digest::{hex, random};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::service::ServiceReport;
 use fleetd_shared::state::{Call, Returned, StateRun};
-use fleetd_shared::{JsonMap, fs, limits};
+use fleetd_shared::{JsonMap, limits};
 use tokio::sync::watch;
 
-use crate::engine::{self, Session, Tally};
-use crate::host::Host;
-use crate::kept::Kept;
+use crate::channel::RunChannel;
+use crate::engine::{self, RunSummary};
+use crate::host::run_lock::RunLock;
+use crate::host::{Host, kernel_boot_id};
+use crate::offline::HighstateCache;
 use crate::services::{self, Catalog};
-use crate::{control, functions, grains};
+use crate::{functions, grains, job};
 
 /// What the link needs from a machine. Benchmarks put thousands of idle ones behind the real link.
 /// `grains`, `call`, `wait_for_turn` and `run` may block.
@@ -30,20 +31,25 @@ pub trait Machine: Send + Sync + 'static {
 
     fn services(&self) -> watch::Receiver<ServiceReport>;
 
+    /// Has every health check give a new verdict, and run often for `period`. Returns the report that says so.
+    fn recheck(&self, _period: Duration) -> ServiceReport {
+        self.services().borrow().clone()
+    }
+
     fn call(&self, call: &Call) -> Returned;
 
     fn wait_for_turn(&self) -> Result<Turn>;
 
-    fn run(&self, turn: &Turn, run: &StateRun, session: &mut dyn Session);
+    fn run(&self, turn: &Turn, run: &StateRun, channel: &mut dyn RunChannel);
 
     /// The server has said whether it accepts this machine's key.
-    fn judged(&self, _is_accepted: bool) {}
+    fn set_accepted(&self, _is_accepted: bool) {}
 }
 
-/// The right to run states. A file lock backs it, so `fleetd call --local` and the agent take turns too.
+/// The right to run states, which one run has at a time.
 #[derive(Default)]
 pub struct Turn {
-    _lock: Option<File>,
+    lock: Option<RunLock>,
 }
 
 /// The machine that this process runs on.
@@ -52,7 +58,7 @@ pub struct LocalMachine {
     host: Host,
     boot: String,
     catalog: Arc<Catalog>,
-    kept: Kept,
+    cache: HighstateCache,
     has_heard_server: AtomicBool,
     is_refused: AtomicBool,
     /// Not for `fleetd call --local`, which cloud-init itself may be running.
@@ -63,13 +69,12 @@ pub struct LocalMachine {
 impl LocalMachine {
     pub fn new(id: NodeId, host: Host, consul_dir: Option<PathBuf>) -> Self {
         // A scratch machine boots when its process starts.
-        let kernel_boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        let boot = kernel_boot.filter(|_| host.scratch_root.is_none()).unwrap_or_else(|| hex(&random::<16>()));
+        let kernel_boot = kernel_boot_id().filter(|_| host.scratch_root.is_none());
         Self {
             id,
-            boot: boot.trim().into(),
+            boot: kernel_boot.unwrap_or_else(|| hex(&random::<16>())),
             catalog: Arc::new(Catalog::new(&host, consul_dir)),
-            kept: Kept::new(&host.data_dir),
+            cache: HighstateCache::new(&host.data_dir),
             host,
             has_heard_server: false.into(),
             is_refused: false.into(),
@@ -85,17 +90,45 @@ impl LocalMachine {
     /// Applies the kept highstate if no server has answered by then.
     pub(crate) async fn fall_back_after(self: Arc<Self>, patience: Duration) {
         tokio::time::sleep(patience).await;
-        let apply = move || {
-            let turn = (!self.has_heard_server.load(SeqCst)).then(|| self.wait_for_turn());
-            let apply =
-                |_turn| self.kept.apply_once(&self.boot, |run, session| _ = engine::run(&self.host, run, session));
-            let applied = turn.filter(|_| !self.has_heard_server.load(SeqCst)).map(|turn| turn.and_then(apply));
-            let remark = applied.and_then(|applied| {
-                applied.unwrap_or_else(|error| Some(format!("the kept highstate was not applied: {error:#}")))
-            });
-            self.catalog.remark("boot", remark);
-        };
-        tokio::task::spawn_blocking(apply);
+        tokio::task::spawn_blocking(move || {
+            let note = match self.apply_cached_highstate() {
+                Ok(note) => note,
+                Err(error) => Some(format!("the kept highstate was not applied: {error:#}")),
+            };
+            self.catalog.set_note("boot", note);
+        });
+    }
+
+    /// Returns what became of it, for the operator.
+    fn apply_cached_highstate(&self) -> Result<Option<String>> {
+        if self.has_heard_server.load(SeqCst) {
+            return Ok(None);
+        }
+        let turn = self.wait_for_turn()?;
+        // The wait may have been long.
+        if self.has_heard_server.load(SeqCst) {
+            return Ok(None);
+        }
+        self.cache.apply_once(&self.boot, |run, channel| _ = self.run_states(&turn, run, channel))
+    }
+
+    fn run_states(&self, turn: &Turn, run: &StateRun, channel: &mut dyn RunChannel) -> RunSummary {
+        engine::run(&self.host, functions::call, turn.lock.as_ref(), run, channel)
+    }
+
+    /// The cache holds a highstate that succeeded, for as long as no other run has changed the machine.
+    fn update_cache(&self, run: &StateRun, summary: RunSummary, channel: &mut dyn RunChannel) {
+        if run.keep && summary.has_succeeded {
+            if let Err(error) = self.cache.store(run, &self.boot, channel) {
+                log::warn!("cannot keep the highstate: {error:#}");
+                self.cache.discard();
+            }
+        } else if !run.test && summary.has_changes {
+            self.cache.discard();
+        }
+        if self.is_refused.load(SeqCst) {
+            self.cache.discard();
+        }
     }
 
     /// First boot may still be adding the users, keys and repositories that states count on.
@@ -105,9 +138,9 @@ impl LocalMachine {
                 || self.host.path("/run/cloud-init/result.json").exists()
         };
         if self.waits_for_cloud_init.load(SeqCst) && !is_done() {
-            control::notice("waiting for cloud-init to finish");
-            if !control::wait_until(limits::LOCK_TIME, || Ok(is_done()))? {
-                control::notice("cloud-init has not finished; going on without it");
+            job::notice("waiting for cloud-init to finish");
+            if !job::wait_until(limits::LOCK_TIME, || Ok(is_done()))? {
+                job::notice("cloud-init has not finished; going on without it");
                 self.waits_for_cloud_init.store(false, SeqCst);
             }
         }
@@ -123,7 +156,7 @@ impl Machine for LocalMachine {
     fn grains(&self) -> JsonMap {
         let mut grains = grains::detect(&self.id);
         let own = grains::own(&self.host);
-        self.catalog.remark("grains", own.as_ref().err().map(|error| format!("{error:#}")));
+        self.catalog.set_note("grains", own.as_ref().err().map(|error| format!("{error:#}")));
         grains.extend(own.unwrap_or_default());
         grains.extend(self.metrics_port.map(|port| ("metrics_port".into(), port.into())));
         grains
@@ -133,45 +166,31 @@ impl Machine for LocalMachine {
         self.catalog.subscribe()
     }
 
+    fn recheck(&self, period: Duration) -> ServiceReport {
+        self.catalog.recheck(period)
+    }
+
     fn call(&self, call: &Call) -> Returned {
         functions::call(&self.host, call)
     }
 
     fn wait_for_turn(&self) -> Result<Turn> {
         self.wait_for_cloud_init()?;
-        fs::create_private_dir(&self.host.data_dir)?;
-        let path = self.host.data_dir.join("run.lock");
-        let lock = File::create(&path).map_err(|error| fs::at(&path, "open", error))?;
-        let is_ours = control::wait_until(limits::RUN_TIME, || match lock.try_lock() {
-            Err(TryLockError::Error(error)) => Err(fs::at(&path, "lock", error).into()),
-            taken => Ok(taken.is_ok()),
-        })?;
-        ensure!(is_ours, "another state run still holds {}", path.display());
-        Ok(Turn { _lock: Some(lock) })
+        Ok(Turn { lock: Some(RunLock::acquire(&self.host)?) })
     }
 
-    fn run(&self, _turn: &Turn, run: &StateRun, session: &mut dyn Session) {
-        let Tally { changed, failed } = engine::run(&self.host, run, session);
+    fn run(&self, turn: &Turn, run: &StateRun, channel: &mut dyn RunChannel) {
+        let summary = self.run_states(turn, run, channel);
         self.catalog.rescan();
-        let is_outdated = match run.keep && failed == 0 {
-            true => self
-                .kept
-                .store(run, &self.boot, session)
-                .inspect_err(|error| log::warn!("cannot keep the highstate: {error:#}"))
-                .is_err(),
-            false => !run.test && changed > 0,
-        };
-        if is_outdated || self.is_refused.load(SeqCst) {
-            self.kept.discard();
-        }
+        self.update_cache(run, summary, channel);
         fleetd_shared::process::trim_memory();
     }
 
-    fn judged(&self, is_accepted: bool) {
+    fn set_accepted(&self, is_accepted: bool) {
         self.has_heard_server.store(true, SeqCst);
         self.is_refused.store(!is_accepted, SeqCst);
         if !is_accepted {
-            self.kept.discard();
+            self.cache.discard();
         }
     }
 }

@@ -189,7 +189,7 @@ fn killing_the_agent_in_the_middle_of_a_file_leaves_the_old_one_and_no_litter() 
     let agent = agent.reboot();
     assert_eq!(call.wait(), Some(1));
     assert!(
-        ["~ file.managed /first", "restarted before its result"].iter().all(|text| call.log().contains(text)),
+        ["~ file.managed /first", "stopped during the state `/srv/tool`"].iter().all(|text| call.log().contains(text)),
         "{}",
         call.log()
     );

@@ -156,7 +156,7 @@ fn an_agent_that_restarts_does_not_run_a_job_again() {
     let job = start(&fleet, "a", &format!("echo once >>log; {}", until("go")));
     wait_for_file(&agent, "log");
     let agent = agent.reboot();
-    assert!(ended(&fleet, &job)["results"]["a"].as_str().unwrap().contains("not run again"));
+    assert!(ended(&fleet, &job)["results"]["a"].as_str().unwrap().contains("the agent stopped"));
     write(&agent.path("go"), "");
     assert_eq!(agent.read("log"), "once\n");
 }

@@ -4,9 +4,10 @@ use anyhow::{Result, bail};
 use fleetd_shared::state::{Call, Returned, scalar_text};
 use serde_json::Value;
 
-use crate::functions;
+use crate::arguments::Arguments;
 use crate::host::command::Command;
-use crate::states::{Arguments, Context, Task, shell_command};
+use crate::shell::shell_command;
+use crate::states::{Context, Task};
 
 pub(super) fn reason_to_skip(context: &Context<'_>, task: &Task<'_>) -> Result<Option<String>> {
     let creates = task.arguments.texts("creates");
@@ -24,7 +25,7 @@ pub(super) fn reason_to_skip(context: &Context<'_>, task: &Task<'_>) -> Result<O
 pub(super) fn all_hold(context: &Context<'_>, task: &Task<'_>, argument: &str) -> Result<bool> {
     let verdicts = task.arguments.items(argument).iter().map(|condition| match holds(context, task, condition) {
         // Its user, directory or program may be one that an earlier state would make.
-        Err(_) if context.foresight.has_changes() => Ok(argument == "onlyif"),
+        Err(_) if context.prediction.has_changes() => Ok(argument == "onlyif"),
         verdict => verdict,
     });
     verdicts.into_iter().find(|verdict| !matches!(verdict, Ok(true))).unwrap_or(Ok(true))
@@ -57,7 +58,7 @@ fn function_holds(context: &Context<'_>, condition: &Value) -> Result<bool> {
     let [function, positional, path] = ["fun", "args", "get_return"].map(|key| call.kwargs.shift_remove(key));
     let Some(Value::String(function)) = function else { bail!("a condition that is a mapping needs `fun`") };
     call.args = positional.map_or(Vec::new(), |given| given.as_array().cloned().unwrap_or_else(|| vec![given]));
-    let value = match functions::call(context.host, &Call { function, ..call }) {
+    let value = match context.call(&Call { function, ..call }) {
         Returned::Value(value) => value,
         Returned::Unsuccessful(_) => return Ok(false),
         Returned::Error(error) => bail!(error),

@@ -1,116 +1,177 @@
 //! Runs compiled states in order. A dry run is the same code without the step that makes each change.
 
-pub(crate) mod foresight;
 mod guards;
+mod perform;
 mod requisites;
+mod retry;
+mod triggers;
 
 use std::io::Write;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail};
-use fleetd_shared::digest::{Content, Digest, random_fraction};
-use fleetd_shared::signatures::{ArgumentSupport, StateSignature};
-use fleetd_shared::state::{RequisiteKind, State, StateResult, StateRun, as_flag};
+use fleetd_shared::digest::{Content, Digest};
+use fleetd_shared::state::{RequisiteKind, State, StateResult, StateRun};
 
+use self::perform::{carry_out, perform};
 use self::requisites::{Ending, Gate, of_kind};
-use crate::control;
+use self::retry::Retry;
+use self::triggers::{OwedTriggers, Phase};
+use crate::arguments::Arguments;
+use crate::channel::RunChannel;
 use crate::host::Host;
-use crate::host::command::ToolFailed;
-use crate::states::{self, Arguments, Context, Finding, NotYet, Outcome, Task};
+use crate::host::run_lock::RunLock;
+use crate::states::{self, CallFunction, Context, Finding, Outcome};
+use crate::{job, shutdown};
 
-/// The other party to a run: the server, the agent's cache, or the compiler in this same process.
-pub trait Session {
-    fn fetch(&mut self, digest: Digest, out: &mut dyn Write) -> Result<()>;
-
-    /// Renders a template that was left until now.
-    fn render(&mut self, ticket: usize) -> Result<Content>;
-
-    fn report(&mut self, result: StateResult);
-}
+/// A triggered state that has taken the agent down this often in a row, as a `reboot` may, would do so for ever.
+const MOST_INTERRUPTIONS: u32 = 2;
 
 /// How a whole run ended.
-#[derive(Default)]
-pub(crate) struct Tally {
-    pub changed: usize,
-    pub failed: usize,
+#[derive(Clone, Copy)]
+pub(crate) struct RunSummary {
+    /// Every state has had its turn, and none has failed.
+    pub has_succeeded: bool,
+    pub has_changes: bool,
 }
 
 struct Engine<'a> {
     context: Context<'a>,
     run: &'a StateRun,
+    lock: Option<&'a RunLock>,
+    /// One for each state so far, so the next state's index is their number.
     endings: Vec<Ending>,
+    triggers: OwedTriggers<'a>,
 }
 
-pub(crate) fn run(host: &Host, run: &StateRun, session: &mut dyn Session) -> Tally {
-    let mut engine = Engine { context: Context::new(host, session, run.test), run, endings: Vec::new() };
-    let is_complete = run.states.iter().all(|state| engine.take_turn(state));
+pub(crate) fn run(
+    host: &Host,
+    call_function: CallFunction,
+    lock: Option<&RunLock>,
+    run: &StateRun,
+    channel: &mut dyn RunChannel,
+) -> RunSummary {
+    let mut engine = Engine {
+        context: Context::new(host, call_function, channel, run.test),
+        run,
+        lock,
+        endings: Vec::new(),
+        triggers: OwedTriggers::load(&host.data_dir, run),
+    };
+    let is_complete = run.states.iter().all(|state| engine.run_in_order(state));
     if is_complete {
-        engine.wake_listeners();
+        run.states.iter().enumerate().for_each(|(index, state)| engine.run_listener(index, state));
     }
     if is_complete && run.full {
         engine.prune_services();
     }
-    let count = |test: fn(&&Ending) -> bool| engine.endings.iter().filter(test).count();
-    Tally { changed: count(|ending| ending.changed), failed: count(|ending| ending.failed) }
+    RunSummary {
+        has_succeeded: engine.endings.iter().all(|ending| !ending.failed && !ending.postponed),
+        has_changes: engine.endings.iter().any(|ending| ending.changed),
+    }
+}
+
+/// Carries out one state that stands alone, for an execution function.
+pub(crate) fn run_alone(host: &Host, call_function: CallFunction, state: State) -> Result<Outcome> {
+    struct NoServer;
+    impl RunChannel for NoServer {
+        fn fetch(&mut self, _: Digest, _: &mut dyn Write) -> Result<()> {
+            bail!("a function cannot use files of the state tree; use a state")
+        }
+
+        fn render(&mut self, _: usize) -> Result<Content> {
+            bail!("a function cannot use templates; use a state")
+        }
+
+        fn report(&mut self, _: StateResult) {}
+    }
+    let run = StateRun { states: vec![state], test: false, full: false, keep: false };
+    perform(&mut Context::new(host, call_function, &mut NoServer, false), &run, &run.states[0], false, carry_out)
 }
 
 impl Engine<'_> {
     /// Returns whether the run goes on.
-    fn take_turn(&mut self, state: &State) -> bool {
-        let interruption = control::interruption();
-        let result = self.timed(state, |engine| match requisites::decide(state, engine.run, &engine.endings) {
-            _ if interruption.is_some() => {
-                bail!("This state and those after it were not run: {}", interruption.unwrap_or_default())
-            }
-            Gate::Fail(comment) => bail!(comment),
-            Gate::Skip(comment) => Ok(Outcome::unchanged(comment)),
-            Gate::Run { .. } if !engine.is_prereq_met(state)? => Ok(Outcome::unchanged("No changes detected")),
-            Gate::Run { triggered } => engine.with_retries(state, triggered),
-        });
-        let is_fatal = result.failed() && Arguments(&state.arguments).flag("failhard", false) && !self.run.test;
-        self.report(result);
-        !is_fatal && interruption.is_none()
+    fn run_in_order(&mut self, state: &State) -> bool {
+        if let Some(reason) = job::interruption() {
+            let result = self.timed(state, |_| bail!("This state and those after it were not run: {reason}"));
+            self.report(result);
+            return false;
+        }
+        let ending = self.step(state, Phase::InOrder, self.gate(state));
+        let must_succeed = Arguments(&state.arguments).flag("failhard", false) && !self.run.test;
+        !(must_succeed && (ending.failed || ending.postponed))
     }
 
-    /// Whether a dry run of any state that this one's `prereq` names would change something.
-    fn is_prereq_met(&mut self, state: &State) -> Result<bool> {
-        let asked: Vec<&State> =
-            of_kind(state, RequisiteKind::Prereq).filter_map(|index| self.run.states.get(index)).collect();
-        let (test, foresight) = (std::mem::replace(&mut self.context.test, true), self.context.foresight.clone());
-        let trials = asked.iter().map(|asked| match requisites::decide(asked, self.run, &self.endings) {
-            Gate::Run { triggered } => {
-                perform(&mut self.context, self.run, asked, triggered).map(|outcome| outcome.result.is_none())
-            }
-            Gate::Skip(_) => Ok(false),
-            Gate::Fail(comment) => bail!(comment),
-        });
-        let would_change: Result<Vec<bool>> = trials.collect();
-        (self.context.test, self.context.foresight) = (test, foresight);
-        Ok(asked.is_empty()
-            || would_change.map_err(|error| error.context("One or more requisite failed"))?.contains(&true))
+    /// Runs a state once more, as if it were watching, if one that it listens to has changed.
+    fn run_listener(&mut self, index: usize, state: &State) {
+        let heard = Vec::from_iter(of_kind(state, RequisiteKind::Listen).filter_map(|other| self.endings.get(other)));
+        let is_owed = !self.triggers.due(state, Phase::Listening, &self.endings).is_empty();
+        if !is_owed && !heard.iter().any(|ending| ending.triggers()) {
+            return;
+        }
+        let must_wait = self.endings[index].postponed || heard.iter().any(|ending| ending.postponed);
+        let gate = if must_wait { Gate::Postpone } else { Gate::Run { triggered: true } };
+        self.step(state, Phase::Listening, gate);
     }
 
-    fn with_retries(&mut self, state: &State, triggered: bool) -> Result<Outcome> {
-        let retry = state.arguments.get("retry").filter(|retry| !retry.is_null() && as_flag(retry) != Some(false));
-        let Some(retry) = retry.filter(|_| !self.run.test) else {
-            return perform(&mut self.context, self.run, state, triggered);
+    fn gate(&self, state: &State) -> Gate {
+        let owed = self.triggers.due(state, Phase::InOrder, &self.endings);
+        requisites::decide(state, self.run, &self.endings, &owed)
+    }
+
+    /// Does what the gate says, and records how that ended.
+    fn step(&mut self, state: &State, phase: Phase, gate: Gate) -> Ending {
+        let id = if phase == Phase::Listening { format!("listener_{}", state.id) } else { state.id.clone() };
+        let is_owed_from_before = self.triggers.is_due_from_before(state, phase, &self.endings);
+        shutdown::halt_if_stopping();
+        self.context.channel.begin_state(&id);
+        self.context.missed_server = false;
+
+        let mut result = match gate {
+            Gate::Postpone => return self.postpone(false),
+            Gate::Fail(comment) => self.timed(state, |_| bail!(comment)),
+            Gate::Skip(comment) => self.timed(state, |_| Ok(Outcome::unchanged(comment))),
+            Gate::Run { triggered } => self.timed(state, |engine| engine.execute(state, phase, triggered)),
         };
-        let settings = fleetd_shared::state::Call::from_items("retry", retry).kwargs;
-        let number = |name: &str, default: &str| {
-            let number = Arguments(&settings)
-                .text_or(name, default)
-                .parse()
-                .ok()
-                .filter(|number| (0.0..=86_400.0).contains(number));
-            number.with_context(|| format!("`{name}` of `retry` must be a number up to 86400"))
-        };
-        let (attempts, interval, splay): (f64, f64, f64) =
-            (number("attempts", "2")?, number("interval", "30")?, number("splay", "0")?);
-        let (until, mut attempt) = (Arguments(&settings).flag("until", true), 1.0);
+        result.id = id;
+        if is_owed_from_before && result.changed() {
+            result.comment += " (its trigger was pending from an earlier run)";
+        }
+
+        // This comes before the halt, so that a command that asks for a reboot and succeeds does not run again.
+        if !result.failed() {
+            self.triggers.settle(state, phase, &self.endings);
+        }
+        shutdown::halt_if_stopping();
+        self.triggers.set_interruptions(state, phase, &self.endings, 0);
+        if result.failed() && self.context.missed_server {
+            return self.postpone(result.changed());
+        }
+        self.report(result)
+    }
+
+    fn execute(&mut self, state: &State, phase: Phase, triggered: bool) -> Result<Outcome> {
+        let interruptions = self.triggers.interruptions(state, phase, &self.endings);
+        if interruptions >= MOST_INTERRUPTIONS {
+            self.triggers.settle(state, phase, &self.endings);
+            bail!(
+                "The agent stopped during this state {MOST_INTERRUPTIONS} times in a row, so its trigger is dropped. \
+                 See whether it did its work; to restart the machine from a state, use `system.reboot` in `module.run`"
+            );
+        }
+        // Counted beforehand, and reset when the state returns.
+        self.triggers.set_interruptions(state, phase, &self.endings, interruptions + 1);
+        if phase == Phase::InOrder && !self.is_prereq_met(state)? {
+            return Ok(Outcome::unchanged("No changes detected"));
+        }
+        let retry = if self.run.test { None } else { Retry::of(state)? };
+        let Some(retry) = retry else { return self.attempt(state, phase, triggered) };
+        let mut attempt = 1.0;
         loop {
-            let outcome = perform(&mut self.context, self.run, state, triggered).unwrap_or_else(Outcome::failed);
-            let is_last = outcome.result == Some(until) || attempt >= attempts;
-            if is_last || control::pause(Duration::from_secs_f64(interval + splay * random_fraction())).is_err() {
+            let outcome = self.attempt(state, phase, triggered).unwrap_or_else(Outcome::failed);
+            let is_last =
+                outcome.result == Some(retry.until) || attempt >= retry.attempts || self.context.missed_server;
+            if is_last || job::pause(retry.pause()).is_err() {
                 let count = if attempt > 1.0 { format!("Attempt {attempt}: ") } else { String::new() };
                 return Ok(Outcome { comment: count + &outcome.comment, ..outcome });
             }
@@ -118,16 +179,62 @@ impl Engine<'_> {
         }
     }
 
-    fn wake_listeners(&mut self) {
-        for state in &self.run.states {
-            let heard: Vec<Ending> =
-                of_kind(state, RequisiteKind::Listen).filter_map(|index| self.endings.get(index).copied()).collect();
-            if heard.iter().any(|ending| ending.triggers()) {
-                let listener = State { id: format!("listener_{}", state.id), ..state.clone() };
-                let result = self.timed(&listener, |engine| engine.with_retries(&listener, true));
-                self.report(result);
+    /// Whether a dry run of any state that this one's `prereq` names would change something.
+    fn is_prereq_met(&mut self, state: &State) -> Result<bool> {
+        let asked =
+            Vec::from_iter(of_kind(state, RequisiteKind::Prereq).filter_map(|index| self.run.states.get(index)));
+        if asked.is_empty() {
+            return Ok(true);
+        }
+        let was_test = std::mem::replace(&mut self.context.test, true);
+        let prediction = self.context.prediction.clone();
+        let would_change: Result<Vec<bool>> = asked.into_iter().map(|asked| self.would_change(asked)).collect();
+        self.context.test = was_test;
+        self.context.prediction = prediction;
+        Ok(would_change.context("One or more requisite failed")?.contains(&true))
+    }
+
+    fn would_change(&mut self, state: &State) -> Result<bool> {
+        match self.gate(state) {
+            Gate::Run { triggered } => {
+                Ok(perform(&mut self.context, self.run, state, triggered, carry_out)?.result.is_none())
+            }
+            Gate::Skip(_) => Ok(false),
+            Gate::Fail(comment) => bail!(comment),
+            Gate::Postpone => {
+                self.context.missed_server = true;
+                bail!("it waits for the server")
             }
         }
+    }
+
+    /// Before a change is made, all that an interruption would otherwise lose goes to disk.
+    fn attempt(&mut self, state: &State, phase: Phase, triggered: bool) -> Result<Outcome> {
+        let Self { context, run, lock, endings, triggers } = self;
+        perform(context, run, state, triggered, |context, finding| {
+            if context.test || matches!(finding, Finding::Correct(_)) {
+                return carry_out(context, finding);
+            }
+            if restarts_agent(state) {
+                triggers.settle(state, phase, endings);
+            }
+            let mark = (phase == Phase::InOrder).then(|| triggers.owe_for_next(endings));
+            // Files are many and quickly written, and none takes the machine down.
+            if !state.function.starts_with("file.") {
+                context.channel.sync();
+            }
+
+            let outcome = match lock {
+                Some(lock) => lock.record_commands(|| carry_out(context, finding)),
+                None => carry_out(context, finding),
+            };
+            let has_changed = outcome.as_ref().is_ok_and(|outcome| !outcome.changes.is_empty());
+            if let Some(mark) = mark.filter(|_| !has_changed) {
+                shutdown::halt_if_stopping();
+                triggers.take_back(mark);
+            }
+            outcome
+        })
     }
 
     fn prune_services(&mut self) {
@@ -146,14 +253,25 @@ impl Engine<'_> {
         }
     }
 
-    fn report(&mut self, result: StateResult) {
-        self.endings.push(Ending { failed: result.failed(), changed: result.changed() });
-        self.context.session.report(result);
+    fn report(&mut self, result: StateResult) -> Ending {
+        let ending = Ending { failed: result.failed(), changed: result.changed(), postponed: false };
+        self.endings.push(ending);
+        self.context.channel.report(result);
+        ending
     }
 
-    fn timed(&mut self, state: &State, perform: impl FnOnce(&mut Self) -> Result<Outcome>) -> StateResult {
-        let (start_time, started) = (jiff::Timestamp::now().strftime("%H:%M:%S%.6f").to_string(), Instant::now());
-        let Outcome { result, comment, changes } = perform(self).unwrap_or_else(Outcome::failed);
+    /// The state gets no result, and the server repeats the run.
+    fn postpone(&mut self, changed: bool) -> Ending {
+        let ending = Ending { failed: false, changed, postponed: true };
+        self.endings.push(ending);
+        self.context.channel.postpone_state();
+        ending
+    }
+
+    fn timed(&mut self, state: &State, work: impl FnOnce(&mut Self) -> Result<Outcome>) -> StateResult {
+        let start_time = jiff::Timestamp::now().strftime("%H:%M:%S%.6f").to_string();
+        let started = Instant::now();
+        let Outcome { result, comment, changes } = work(self).unwrap_or_else(Outcome::failed);
         StateResult {
             name: state.name.clone(),
             result,
@@ -170,70 +288,7 @@ impl Engine<'_> {
     }
 }
 
-/// Carries out one state that stands alone, for an execution function.
-pub(crate) fn run_alone(host: &Host, state: State) -> Result<Outcome> {
-    struct NoServer;
-    impl Session for NoServer {
-        fn fetch(&mut self, _: Digest, _: &mut dyn Write) -> Result<()> {
-            bail!("a function cannot use files of the state tree; use a state")
-        }
-
-        fn render(&mut self, _: usize) -> Result<Content> {
-            bail!("a function cannot use templates; use a state")
-        }
-
-        fn report(&mut self, _: StateResult) {}
-    }
-    let run = StateRun { states: vec![state], test: false, full: false, keep: false };
-    perform(&mut Context::new(host, &mut NoServer, false), &run, &run.states[0], false)
-}
-
-fn perform(context: &mut Context<'_>, run: &StateRun, state: &State, triggered: bool) -> Result<Outcome> {
-    if let Some(fault) = &state.fault {
-        bail!("{fault}");
-    }
-    let (Some(signature), Some(inspect)) = (StateSignature::find(&state.function), states::find(&state.function))
-    else {
-        bail!("this agent has no state function `{}`; {}", state.function, crate::too_old());
-    };
-    // A newer server may send what this agent would otherwise ignore.
-    if let Some(name) =
-        state.arguments.keys().find(|name| !matches!(signature.support_for(name), ArgumentSupport::Known(_)))
-    {
-        bail!("this agent's {} has no argument `{name}`; upgrade it", state.function);
-    }
-    let task =
-        Task { state, name: &state.name, arguments: Arguments(&state.arguments), triggered, others: &run.states };
-    if let Some(reason) = guards::reason_to_skip(context, &task)? {
-        return Ok(Outcome::unchanged(reason));
-    }
-    let outcome = match inspect(context, &task) {
-        Ok(finding) => carry_out(context, finding)?,
-        Err(error) if error.is::<NotYet>() || (error.is::<ToolFailed>() && context.foresight.has_changes()) => {
-            let comment = format!("This depends on what earlier states would do. As it is, {error:#}");
-            Outcome { result: None, ..Outcome::unchanged(comment) }
-        }
-        Err(error) => return Err(error),
-    };
-    if outcome.result.is_none() {
-        context.foresight.add(state);
-    }
-    // The states that write a whole file run `check_cmd` on it before it takes its place.
-    let checks_itself = ["file.managed", "file.serialize"].contains(&state.function.as_str());
-    if !context.test && !checks_itself && !task.arguments.items("check_cmd").is_empty() {
-        let passed = guards::all_hold(context, &task, "check_cmd")?;
-        let comment = format!("check_cmd determined the state {}", if passed { "succeeded" } else { "failed" });
-        return Ok(Outcome { result: Some(passed), comment, ..outcome });
-    }
-    Ok(outcome)
-}
-
-fn carry_out(context: &mut Context<'_>, finding: Finding<'_>) -> Result<Outcome> {
-    match finding {
-        Finding::Correct(comment) => Ok(Outcome::unchanged(comment)),
-        Finding::Differs { forecast, changes, .. } if context.test => {
-            Ok(Outcome { result: None, comment: forecast, changes })
-        }
-        Finding::Differs { changes, make, .. } => make(context, changes),
-    }
+/// When such a state succeeds, the agent is not there to see it.
+fn restarts_agent(state: &State) -> bool {
+    state.function == "service.running" && state.name.trim_end_matches(".service") == "fleetd-agent"
 }

@@ -2,11 +2,15 @@
 
 use fleetd_shared::state::{RequisiteKind, State, StateRun};
 
-/// How an earlier state ended.
-#[derive(Debug, Clone, Copy)]
+use super::triggers::TriggerKind;
+
+/// How an earlier state of this run ended.
+#[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Ending {
     pub failed: bool,
     pub changed: bool,
+    /// It needed the server while the link was gone, so it has neither failed nor succeeded.
+    pub postponed: bool,
 }
 
 impl Ending {
@@ -15,36 +19,50 @@ impl Ending {
     }
 }
 
+/// What to do with a state.
 #[derive(Debug, PartialEq)]
 pub(super) enum Gate {
     Run { triggered: bool },
     Skip(&'static str),
     Fail(String),
+    Postpone,
 }
 
 pub(super) fn of_kind(state: &State, kind: RequisiteKind) -> impl Iterator<Item = usize> {
     state.requisites.iter().filter(move |requisite| requisite.kind == kind).map(|requisite| requisite.state)
 }
 
-/// A state that has not run yet, as when a `prereq` looks ahead, counts for nothing.
-pub(super) fn decide(state: &State, run: &StateRun, endings: &[Ending]) -> Gate {
-    use RequisiteKind::{Onchanges, Onfail, OnfailAll, Require, RequireAny, Watch, WatchAny};
+/// `owed` are the state's triggers that are still owed. A state that has not run yet, as when a `prereq` looks ahead,
+/// counts for nothing.
+pub(super) fn decide(state: &State, run: &StateRun, endings: &[Ending], owed: &[TriggerKind]) -> Gate {
+    use RequisiteKind::{Listen, Onchanges, Onfail, OnfailAll, Require, RequireAny, Watch, WatchAny};
     let of = |kind| of_kind(state, kind).filter(|index| *index < endings.len());
     let has = |kind| of_kind(state, kind).next().is_some();
-    let (failed, changed) = (|index: usize| endings[index].failed, |index: usize| endings[index].triggers());
+    let failed = |index: usize| endings[index].failed;
+    let changed = |index: usize| endings[index].triggers();
 
-    let all_failed = [RequireAny, WatchAny].into_iter().filter(|kind| of(*kind).all(failed)).flat_map(of);
-    let culprits = of(Require).chain(of(Watch)).filter(|index| failed(*index)).chain(all_failed);
-    let mut culprits: Vec<String> =
-        culprits.map(|index| format!("{}.{}", run.states[index].sls, run.states[index].id)).collect();
-    culprits.dedup();
-    if !culprits.is_empty() {
-        Gate::Fail(format!("One or more requisite failed: {}", culprits.join(", ")))
-    } else if (has(Onfail) && !of(Onfail).any(failed)) || !of(OnfailAll).all(failed) {
-        Gate::Skip("State was not run because onfail req did not change")
-    } else if has(Onchanges) && !of(Onchanges).any(changed) {
-        Gate::Skip("State was not run because none of the onchanges reqs changed")
-    } else {
-        Gate::Run { triggered: of(Watch).chain(of(WatchAny)).any(changed) }
+    let mut culprits: Vec<usize> = of(Require).chain(of(Watch)).filter(|index| failed(*index)).collect();
+    for kind in [RequireAny, WatchAny] {
+        if of(kind).all(failed) {
+            culprits.extend(of(kind));
+        }
     }
+    if !culprits.is_empty() {
+        let name = |index: usize| format!("{}.{}", run.states[index].sls, run.states[index].id);
+        let mut names: Vec<String> = culprits.into_iter().map(name).collect();
+        names.dedup();
+        return Gate::Fail(format!("One or more requisite failed: {}", names.join(", ")));
+    }
+
+    let mut awaited = state.requisites.iter().filter(|requisite| requisite.kind != Listen);
+    if awaited.any(|requisite| endings.get(requisite.state).is_some_and(|ending| ending.postponed)) {
+        return Gate::Postpone;
+    }
+    if (has(Onfail) && !of(Onfail).any(failed)) || !of(OnfailAll).all(failed) {
+        return Gate::Skip("State was not run because onfail req did not change");
+    }
+    if has(Onchanges) && !of(Onchanges).any(changed) && !owed.contains(&TriggerKind::Onchanges) {
+        return Gate::Skip("State was not run because none of the onchanges reqs changed");
+    }
+    Gate::Run { triggered: of(Watch).chain(of(WatchAny)).any(changed) || owed.contains(&TriggerKind::Watch) }
 }

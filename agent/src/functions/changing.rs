@@ -8,11 +8,11 @@ use fleetd_shared::state::State;
 use serde_json::{Value, json};
 
 use super::Functions;
+use crate::arguments::{Arguments, plain};
 use crate::engine;
 use crate::host::command::Command;
 use crate::host::packages::Manager;
 use crate::host::{Host, accounts, systemd};
-use crate::states::{Arguments, plain};
 
 pub(super) const FUNCTIONS: Functions = &[
     ("file.append", |host, given| on_path(host, given, "file.append", json!({"text": given.get("args")}))),
@@ -93,7 +93,8 @@ pub(super) const FUNCTIONS: Functions = &[
 /// Returns the state's changes.
 fn state(host: &Host, function: &str, name: String, arguments: Value) -> Result<Value> {
     let arguments = arguments.as_object().cloned().unwrap_or_default();
-    let outcome = engine::run_alone(host, State { function: function.into(), name, arguments, ..State::default() })?;
+    let state = State { function: function.into(), name, arguments, ..State::default() };
+    let outcome = engine::run_alone(host, super::call, state)?;
     ensure!(outcome.result == Some(true), "{}", outcome.comment);
     Ok(outcome.changes.into())
 }

@@ -4,9 +4,10 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::{Functions, Unsuccessful};
+use crate::arguments::Arguments;
 use crate::host::Host;
 use crate::host::command::{Output, which};
-use crate::states::{Arguments, shell_command};
+use crate::shell::shell_command;
 
 pub(super) const FUNCTIONS: Functions = &[
     ("cmd.has_exec", |_, arguments| Ok(which(&arguments.required("cmd")?).is_some().into())),

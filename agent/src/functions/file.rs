@@ -2,20 +2,21 @@
 
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use fleetd_shared::digest::hex;
 use fleetd_shared::hashing::Algorithm;
 use fleetd_shared::limits;
 use fleetd_shared::pattern::{Flags, Pattern};
-use fleetd_shared::text::{glob_matches, is_glob};
+use fleetd_shared::text::glob_matches;
 use fleetd_shared::units::Mode;
 use serde_json::{Value, json};
 
 use super::Functions;
+use crate::arguments::Arguments;
+use crate::host::glob::{expand, names};
 use crate::host::{Host, accounts};
-use crate::states::Arguments;
 
 pub(super) const FUNCTIONS: Functions = &[
     ("file.contains", |host, arguments| {
@@ -86,29 +87,6 @@ fn stats(host: &Host, arguments: &Arguments<'_>) -> Result<Value> {
         "mode": Mode(file.mode() & 0o7777).to_string(), "type": if file.is_dir() { "dir" } else { "file" },
         "target": path.canonicalize()?,
     }))
-}
-
-fn names(folder: &Path) -> Result<Vec<String>> {
-    let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?;
-    let mut names: Vec<String> = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into()).collect();
-    names.sort();
-    Ok(names)
-}
-
-/// The paths that exist and match a shell pattern.
-pub(crate) fn expand(host: &Host, pattern: &str) -> Vec<String> {
-    let step = |folders: Vec<String>, part: &str| -> Vec<String> {
-        let within = |folder: &String| {
-            let mut names =
-                if is_glob(part) { names(&host.path(folder)).unwrap_or_default() } else { vec![part.into()] };
-            names.retain(|name| {
-                name == part || (glob_matches(part, name) && (part.starts_with('.') || !name.starts_with('.')))
-            });
-            names.into_iter().map(|name| format!("{folder}/{name}")).collect::<Vec<_>>()
-        };
-        folders.iter().flat_map(within).filter(|path| host.path(path).symlink_metadata().is_ok()).collect()
-    };
-    pattern.split('/').filter(|part| !part.is_empty()).fold(vec![String::new()], step)
 }
 
 fn find(host: &Host, arguments: &Arguments<'_>) -> Result<Value> {

@@ -5,9 +5,9 @@ use fleetd_shared::JsonMap;
 use serde_json::{Value, json};
 
 use super::Functions;
+use crate::arguments::Arguments;
 use crate::grains::edit_own;
 use crate::host::Host;
-use crate::states::Arguments;
 
 // The server asks for the grains again after any function of this table. Pillar is compiled anew at each use, and there
 // are no modules to sync, so that is all that a refresh needs.

@@ -14,9 +14,8 @@ use fleetd_shared::signatures::FunctionSignature;
 use fleetd_shared::state::{Call, Returned};
 use serde_json::Value;
 
-pub(crate) use self::file::expand;
+use crate::arguments::Arguments;
 use crate::host::Host;
-use crate::states::Arguments;
 
 type Functions = &'static [(&'static str, fn(&Host, &Arguments<'_>) -> Result<Value>)];
 
@@ -52,7 +51,7 @@ pub(crate) fn call(host: &Host, call: &Call) -> Returned {
 fn dispatch(host: &Host, call: &Call) -> Result<Value> {
     let bound = FunctionSignature::find(&call.function).and_then(|signature| signature.bind(call));
     // Whoever sent it has checked it against a table of their own.
-    let bound = bound.map_err(|error| anyhow::anyhow!("{error}\n{}", crate::too_old()))?;
+    let bound = bound.map_err(|error| anyhow::anyhow!("{error}\n{}", crate::version::too_old()))?;
     let found = TABLES.iter().copied().flatten().find(|(name, _)| *name == call.function);
     let (_, function) = found.with_context(|| format!("{} does not run on the agent", call.function))?;
     function(host, &Arguments(&bound))

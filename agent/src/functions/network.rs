@@ -10,8 +10,8 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::Functions;
+use crate::arguments::Arguments;
 use crate::host::network::{Interface, interfaces};
-use crate::states::Arguments;
 
 pub(super) const FUNCTIONS: Functions = &[
     ("dnsutil.A", |_, arguments| resolve(arguments, IpAddr::is_ipv4)),

@@ -6,10 +6,10 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::Functions;
+use crate::arguments::Arguments;
 use crate::host::alternatives;
 use crate::host::packages::Manager;
 use crate::host::systemd::{self, Unit};
-use crate::states::Arguments;
 
 pub(super) const FUNCTIONS: Functions = &[
     ("alternatives.check_exists", |_, arguments| {
@@ -36,8 +36,7 @@ pub(super) const FUNCTIONS: Functions = &[
     ("test.false", |_, _| Ok(false.into())),
     ("test.ping", |_, _| Ok(true.into())),
     ("test.sleep", |_, arguments| {
-        crate::control::pause(Duration::from_secs(arguments.number("length")?.unwrap_or(0).into()))
-            .map(|()| true.into())
+        crate::job::pause(Duration::from_secs(arguments.number("length")?.unwrap_or(0).into())).map(|()| true.into())
     }),
     ("test.true", |_, _| Ok(true.into())),
     ("test.version", |_, _| Ok(fleetd_shared::VERSION.into())),

@@ -21,12 +21,11 @@ use nix::unistd::{self, Pid, User};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::accounts;
-use crate::control;
+use super::run_lock::{self, GRACE_TIME};
+use crate::job;
 
 /// Tells a new agent where its upgrade stands. No other child may see it.
 pub(crate) const STAGE_VARIABLE: &str = "FLEETD_AGENT_STAGE";
-/// How long an interrupted command has between SIGTERM and SIGKILL.
-const GRACE_TIME: Duration = Duration::from_secs(2);
 
 /// A program is missing, or ended badly.
 #[derive(Debug)]
@@ -66,11 +65,11 @@ pub(crate) struct Output {
 
 impl Output {
     pub fn into_json(self) -> JsonMap {
-        crate::states::changes([
-            ("pid", self.pid.into()),
-            ("retcode", self.code.into()),
-            ("stdout", self.stdout.into()),
-            ("stderr", self.stderr.into()),
+        JsonMap::from_iter([
+            ("pid".into(), self.pid.into()),
+            ("retcode".into(), self.code.into()),
+            ("stdout".into(), self.stdout.into()),
+            ("stderr".into(), self.stderr.into()),
         ])
     }
 }
@@ -175,7 +174,9 @@ impl Command {
     /// process group.
     pub fn run(self) -> Result<Output> {
         let Self { mut inner, time_limit, output_limit, merge_streams, is_interruptible, is_users } = self;
-        let ((stdout, stdout_writer), (stderr, stderr_writer)) = (io::pipe()?, io::pipe()?);
+        run_lock::record(&mut inner, time_limit);
+        let (stdout, stdout_writer) = io::pipe()?;
+        let (stderr, stderr_writer) = io::pipe()?;
         let unused_writer = if merge_streams {
             inner.stderr(stdout_writer.try_clone()?);
             Some(stderr_writer)
@@ -190,7 +191,7 @@ impl Command {
         // The pipes close only once our own ends are gone.
         drop((inner, unused_writer));
 
-        let is_live = is_users && control::is_live();
+        let is_live = is_users && job::is_live();
         let capture = |pipe, stream| Capture {
             pipe: Some(pipe),
             bytes: Vec::new(),
@@ -198,9 +199,9 @@ impl Command {
             output_limit,
             live: is_live.then_some((stream, 0)),
         };
-        let (mut streams, started) =
-            ([capture(stdout, Stream::Stdout), capture(stderr, Stream::Stderr)], Instant::now());
-        let reason_to_stop = || match control::interruption().filter(|_| is_interruptible) {
+        let mut streams = [capture(stdout, Stream::Stdout), capture(stderr, Stream::Stderr)];
+        let started = Instant::now();
+        let reason_to_stop = || match job::interruption().filter(|_| is_interruptible) {
             Some(reason) => Some(format!("killed, because {reason}")),
             None => (started.elapsed() >= time_limit)
                 .then(|| format!("killed at its time limit of {}", show_duration(time_limit))),
@@ -236,7 +237,8 @@ impl Command {
 
 /// The status is that of a killed command, even if it caught the signal and ended well.
 fn end_group(child: &mut Child, streams: &mut [Capture; 2]) -> Result<ExitStatus> {
-    let (group, asked) = (Pid::from_raw(child.id().cast_signed()), Instant::now());
+    let group = Pid::from_raw(child.id().cast_signed());
+    let asked = Instant::now();
     killpg(group, Signal::SIGTERM)?;
     let obeyed = wait(child, streams, || asked.elapsed() >= GRACE_TIME)?.is_some();
     // The group may be empty by now.
@@ -306,7 +308,7 @@ impl Capture {
             (&mut self.live, buffer[..kept].iter().rposition(|byte| *byte == b'\n'))
         {
             let end = self.bytes.len() - kept + last + 1;
-            control::emit(*stream, String::from_utf8_lossy(&self.bytes[*sent..end]).into());
+            job::emit(*stream, String::from_utf8_lossy(&self.bytes[*sent..end]).into());
             *sent = end;
         }
         if read == 0 {
@@ -353,7 +355,7 @@ mod tests {
         let script = "(for _ in $(seq 3000); do [ -e go ] && break; sleep 0.02; done; /bin/echo late && touch alive) &";
         shell(script).directory(folder.path()).run().unwrap();
         File::create(folder.path().join("go")).unwrap();
-        assert!(control::wait_until(Duration::from_secs(60), || Ok(folder.path().join("alive").exists())).unwrap());
+        assert!(job::wait_until(Duration::from_secs(60), || Ok(folder.path().join("alive").exists())).unwrap());
     }
 
     #[test]

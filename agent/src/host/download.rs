@@ -26,7 +26,7 @@ pub(crate) fn get(url: &str, out: &mut dyn Write, limit: usize) -> Result<()> {
             client(url)?.get(url).send().await.and_then(reqwest::Response::error_for_status).map_err(plain)?;
         let mut size = 0;
         while let Some(piece) = response.chunk().await.map_err(plain)? {
-            if let Some(reason) = crate::control::interruption() {
+            if let Some(reason) = crate::job::interruption() {
                 bail!(reason);
             }
             size += piece.len();

@@ -5,16 +5,19 @@ pub(crate) mod alternatives;
 pub(crate) mod command;
 pub(crate) mod download;
 pub(crate) mod files;
+pub(crate) mod glob;
 mod listings;
 pub(crate) mod mounts;
 pub(crate) mod network;
 pub(crate) mod packages;
+pub(crate) mod run_lock;
 pub(crate) mod systemd;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
+/// Where a machine's files and the agent's own folders are.
 pub struct Host {
     /// A folder that stands for `/`. Such a machine has files and commands, but no packages, accounts or units.
     pub scratch_root: Option<PathBuf>,
@@ -36,4 +39,10 @@ impl Host {
         ensure!(self.scratch_root.is_none(), "this machine is only a folder, so it has no {things}; try this on a VM");
         Ok(())
     }
+}
+
+/// Changes at every boot.
+pub(crate) fn kernel_boot_id() -> Option<String> {
+    let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(id.trim().into())
 }

@@ -14,7 +14,7 @@ use nix::libc;
 
 use super::command::Command;
 use super::listings;
-use crate::control;
+use crate::job;
 
 /// Versions by name. A package of another architecture is like `libc6:i386`.
 pub(crate) type Installed = BTreeMap<String, String>;
@@ -134,8 +134,8 @@ impl Manager {
     pub fn wait_for_lock(self) -> Result<Option<Duration>> {
         let holder = || APT_LOCKS.iter().filter(|_| self == Self::Apt).find_map(|path| lock_holder(path));
         let (Some(process), started) = (holder(), Instant::now()) else { return Ok(None) };
-        control::notice(&format!("waiting for apt's lock, which process {process} holds"));
-        let is_free = control::wait_until(limits::LOCK_TIME, || Ok(holder().is_none()))?;
+        job::notice(&format!("waiting for apt's lock, which process {process} holds"));
+        let is_free = job::wait_until(limits::LOCK_TIME, || Ok(holder().is_none()))?;
         ensure!(is_free, "process {process} has held apt's lock for {}", show_duration(limits::LOCK_TIME));
         Ok(Some(started.elapsed()))
     }

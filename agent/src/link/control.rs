@@ -1,4 +1,4 @@
-//! One connection: the greeting, heartbeats, reports, and the door for jobs.
+//! One connection: the greeting, heartbeats, reports, and the streams of jobs.
 
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -17,22 +17,22 @@ use super::{Link, jobs};
 
 /// What the server last said.
 #[derive(Clone, Copy)]
-struct Standing {
+struct Admission {
     admitted: bool,
     heartbeat: Duration,
 }
 
-pub(super) struct Control<'a> {
+pub(super) struct ControlStream<'a> {
     connection: &'a Connection,
     link: &'a Link,
     dialled: &'a HostPort,
     /// Set until the server has been told.
     was_displaced: &'a AtomicBool,
-    standing: watch::Sender<Option<Standing>>,
+    admission: watch::Sender<Option<Admission>>,
     has_new_pin: Notify,
 }
 
-impl<'a> Control<'a> {
+impl<'a> ControlStream<'a> {
     pub fn new(
         connection: &'a Connection,
         link: &'a Link,
@@ -44,14 +44,14 @@ impl<'a> Control<'a> {
             link,
             dialled,
             was_displaced,
-            standing: watch::Sender::new(None),
+            admission: watch::Sender::new(None),
             has_new_pin: Notify::new(),
         }
     }
 
     /// The pace that the server set, if it answered the greeting.
     pub fn heartbeat(&self) -> Option<Duration> {
-        self.standing.borrow().map(|standing| standing.heartbeat)
+        self.admission.borrow().map(|admission| admission.heartbeat)
     }
 
     /// Runs until the link fails, and says why it did.
@@ -81,13 +81,13 @@ impl<'a> Control<'a> {
             };
             let heartbeat_ms = match notice {
                 Notice::Pending { heartbeat_ms } => {
-                    self.link.machine.judged(false);
+                    self.link.machine.set_accepted(false);
                     log::info!("waiting for `fleetd-key accept {}` on the server", hello.id);
                     heartbeat_ms
                 }
                 Notice::Admitted { heartbeat_ms } => {
                     log::info!("linked to {}", self.connection.remote_address());
-                    self.link.machine.judged(true);
+                    self.link.machine.set_accepted(true);
                     self.link.journal.note_link(true);
                     admitted = true;
                     heartbeat_ms
@@ -99,12 +99,14 @@ impl<'a> Control<'a> {
                 }
             };
             let heartbeat = Duration::from_millis(heartbeat_ms.max(100).into());
-            self.standing.send_replace(Some(Standing { admitted, heartbeat }));
+            self.admission.send_replace(Some(Admission { admitted, heartbeat }));
         }
     }
 
     async fn learn(&self, bearings: Bearings) -> Result<()> {
-        let (credentials, key, dialled) = (self.link.credentials.clone(), bearings.key, self.dialled.clone());
+        let credentials = self.link.credentials.clone();
+        let key = bearings.key;
+        let dialled = self.dialled.clone();
         match spawn_blocking(move || credentials.learn(bearings, dialled)).await? {
             Ok(true) => {
                 log::info!("the server's key is now {key}");
@@ -117,13 +119,13 @@ impl<'a> Control<'a> {
     }
 
     async fn report(&self, mut stream: SendStream) -> Result<Infallible> {
-        let mut standing = self.standing.subscribe();
+        let mut admission = self.admission.subscribe();
         let mut services = self.link.machine.services();
         let mut introduced = false;
         let mut last_report = Instant::now();
         loop {
-            let Some(Standing { admitted, heartbeat }) = *standing.borrow_and_update() else {
-                standing.changed().await?;
+            let Some(Admission { admitted, heartbeat }) = *admission.borrow_and_update() else {
+                admission.changed().await?;
                 continue;
             };
             let report = if admitted && !introduced {
@@ -138,7 +140,7 @@ impl<'a> Control<'a> {
                     () = self.has_new_pin.notified(), if introduced => Report::Pinned(self.link.credentials.bearings().key),
                     () = sleep_until(last_report + heartbeat) => Report::Heartbeat,
                     Ok(()) = services.changed(), if introduced => Report::Services(Json::new(&*services.borrow_and_update())),
-                    _ = standing.changed() => continue,
+                    _ = admission.changed() => continue,
                 }
             };
             wire::send(&mut stream, &report).await?;
@@ -148,8 +150,8 @@ impl<'a> Control<'a> {
 
     /// A live server acknowledges every heartbeat, so it needs no heartbeat of its own.
     async fn watch_for_silence(&self) -> Result<Infallible> {
-        let mut standing = self.standing.subscribe();
-        timeout(limits::HANDSHAKE_TIME, standing.wait_for(Option::is_some)).await??;
+        let mut admission = self.admission.subscribe();
+        timeout(limits::HANDSHAKE_TIME, admission.wait_for(Option::is_some)).await??;
         let mut missed = 0;
         while missed < MISSED_HEARTBEATS {
             let received = self.connection.stats().udp_rx.datagrams;

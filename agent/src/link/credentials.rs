@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 const KEY_FILE: &str = "agent.key";
 const LEARNED_FILE: &str = "servers.json";
 
+/// The agent's own key, the server's key that it pins, and where the servers are.
 pub struct Credentials {
     /// Without it, nothing is kept on disk.
     data_dir: Option<PathBuf>,

@@ -5,88 +5,36 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::job::{JobId, JobStart};
 use fleetd_shared::limits;
 use fleetd_shared::state::StateResult;
-use fleetd_shared::sync::lock;
-use fleetd_shared::wire::{self, Json, Reply, Request, WireError};
+use fleetd_shared::wire::{self, Interruption, Json, Reply, Request, Upgrade, Upgraded, WireError};
 use quinn::{RecvStream, SendStream};
 use tokio::runtime::Handle;
-use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::Link;
-use super::journal::{Entry, Journal};
-use crate::control::Control;
-use crate::engine::Session;
-use crate::{Machine, upgrade};
-
-/// How long one message, or one piece of a file, may take.
-const STALL_TIME: Duration = Duration::from_secs(120);
-/// Results that come within this time share their packets. A packet for each would cost more than most states do.
-const GATHER_TIME: Duration = Duration::from_millis(100);
+use super::replies::{ReplySender, STALL_TIME};
+use crate::channel::RunChannel;
+use crate::job::JobContext;
+use crate::journal::{Entry, Journal};
+use crate::machine::Machine;
+use crate::{shutdown, upgrade, version};
 
 pub(super) async fn serve(link: Link, send: SendStream, receive: RecvStream) {
-    let (journal, credentials) = (link.journal.clone(), link.credentials.clone());
     let abandoned = send.stopped();
-    let voice = Voice { send: Arc::new(Mutex::new(Some(send))), gathered: Arc::default(), runtime: Handle::current() };
-    let mut stream = JobStream { voice, receive, entry: None };
-    let served = async {
-        match stream.next().await? {
-            Request::Job(start) => {
-                let request = stream.next().await?;
-                let (entry, is_new) = enter(&journal, start.id.clone()).await?;
-                if !is_new {
-                    return stream.replay(&entry).await;
-                }
-                stream.entry = Some(entry.clone());
-                let performed = stream.perform(link, request, Some(start), entry.cancelled.clone()).await;
-                let cause = performed.as_ref().err().map_or(String::new(), |error| format!(": {error:#}"));
-                entry.add(Reply::Failed(format!("the job was broken off{cause}")));
-                performed
-            }
-            Request::Collect(id) => {
-                link.upgrader.iter().for_each(|upgrader| upgrader.asked.notify_one());
-                stream.replay(&*close(&journal, id, "it never reached this machine, and was not run").await?).await
-            }
-            Request::Cancel(id) => close(&journal, id, "it was cancelled before it began")
-                .await
-                .map(|entry| entry.cancelled.store(true, SeqCst)),
-            Request::Forget(id) => {
-                journal.forget(&id);
-                Ok(())
-            }
-            Request::HasBegun(id) => {
-                stream.voice.say(&Reply::Begun(spawn_blocking(move || journal.has(&id)).await?)).await
-            }
-            Request::Recheck { .. } => {
-                let report = Json::new(&*link.machine.services().borrow());
-                stream.voice.say(&Reply::Finished(report)).await
-            }
-            Request::NewKey => stream.voice.say(&Reply::NewKey(credentials.prepare_key())).await,
-            Request::UseKey(key) => match spawn_blocking(move || credentials.switch_key(key)).await? {
-                Err(error) => stream.voice.say(&Reply::Failed(format!("{error:#}"))).await,
-                switched => switched,
-            },
-            // A template's question is of no use once nobody waits for the answer.
-            request @ Request::Call(_) => {
-                let cancelled = Arc::new(AtomicBool::new(false));
-                tokio::select! {
-                    biased;
-                    performed = stream.perform(link, request, None, cancelled.clone()) => performed,
-                    _ = abandoned => {
-                        cancelled.store(true, SeqCst);
-                        Ok(())
-                    }
-                }
-            }
-            request => stream.perform(link, request, None, Arc::default()).await,
-        }
+    let stream = JobStream {
+        replies: ReplySender::new(send),
+        receive,
+        runtime: Handle::current(),
+        entry: None,
+        is_worth_syncing: false,
+        has_postponed_states: false,
     };
-    if let Err(error) = served.await {
+    if let Err(error) = stream.answer(link, abandoned).await {
         log::debug!("a job ended early: {error:#}");
     }
 }
@@ -105,69 +53,98 @@ async fn close(journal: &Arc<Journal>, id: JobId, reason: &str) -> Result<Arc<En
     Ok(entry)
 }
 
-/// The sending half of the stream. After one failure it stays silent, because half a message may have gone.
-#[derive(Clone)]
-struct Voice {
-    send: Arc<Mutex<Option<SendStream>>>,
-    gathered: Arc<std::sync::Mutex<Vec<Reply>>>,
-    runtime: Handle,
-}
-
-impl Voice {
-    async fn say(&self, reply: &Reply) -> Result<()> {
-        self.send_gathered(Some(reply)).await
-    }
-
-    async fn send_gathered(&self, last: Option<&Reply>) -> Result<()> {
-        let mut slot = self.send.lock().await;
-        let gathered = std::mem::take(&mut *lock(&self.gathered));
-        let mut send = slot.take().ok_or(WireError::Lost)?;
-        for reply in gathered.iter().chain(last) {
-            timeout(STALL_TIME, wire::send(&mut send, reply)).await??;
-        }
-        *slot = Some(send);
-        Ok(())
-    }
-
-    /// It goes before whatever is said next, or else after a moment.
-    fn mention(&self, reply: Reply) {
-        let mut gathered = lock(&self.gathered);
-        if gathered.is_empty() {
-            let voice = self.clone();
-            self.runtime.spawn(async move {
-                sleep(GATHER_TIME).await;
-                voice.send_gathered(None).await
-            });
-        }
-        gathered.push(reply);
-    }
-
-    fn tell(&self, reply: &Reply) -> Result<()> {
-        self.runtime.block_on(self.say(reply))
-    }
+fn link_lost() -> Reply {
+    Reply::Interrupted(Json::new(&Interruption::LinkLost))
 }
 
 struct JobStream {
-    voice: Voice,
+    replies: ReplySender,
     receive: RecvStream,
+    runtime: Handle,
+    /// `None` for a request that is no job, and whose result is not held.
     entry: Option<Arc<Entry>>,
+    /// Whether the result says more than that nothing needed doing.
+    is_worth_syncing: bool,
+    has_postponed_states: bool,
 }
 
 impl JobStream {
+    /// `abandoned` ends when the server no longer reads the stream.
+    async fn answer(mut self, link: Link, abandoned: impl Future) -> Result<()> {
+        match self.next().await? {
+            Request::Job(start) => self.perform_once(link, start).await?,
+            Request::Collect(id) => {
+                link.upgrader.iter().for_each(|upgrader| upgrader.asked.notify_one());
+                let entry = close(&link.journal, id, "it never reached this machine, and was not run").await?;
+                self.replay(&entry).await?;
+            }
+            Request::Cancel(id) => {
+                let entry = close(&link.journal, id, "it was cancelled before it began").await?;
+                entry.cancelled.store(true, SeqCst);
+            }
+            Request::Forget(id) => link.journal.forget(&id),
+            Request::HasBegun(id) => {
+                let has_begun = spawn_blocking(move || link.journal.has(&id)).await?;
+                self.replies.send(&Reply::Begun(has_begun)).await?;
+            }
+            Request::Recheck { for_ms } => {
+                let report = link.machine.recheck(Duration::from_millis(for_ms));
+                self.replies.send(&Reply::Finished(Json::new(&report))).await?;
+            }
+            Request::NewKey => self.replies.send(&Reply::NewKey(link.credentials.prepare_key())).await?,
+            Request::UseKey(key) => {
+                if let Err(error) = spawn_blocking(move || link.credentials.switch_key(key)).await? {
+                    self.replies.send(&Reply::Failed(format!("{error:#}"))).await?;
+                }
+            }
+            // A template's question is of no use once nobody waits for the answer.
+            request @ Request::Call(_) => {
+                let cancelled = Arc::new(AtomicBool::new(false));
+                tokio::select! {
+                    biased;
+                    performed = self.perform(link, request, None, cancelled.clone()) => performed?,
+                    _ = abandoned => cancelled.store(true, SeqCst),
+                }
+            }
+            request => self.perform(link, request, None, Arc::default()).await?,
+        }
+        Ok(())
+    }
+
     async fn next(&mut self) -> Result<Request> {
         let request = timeout(limits::RUN_TIME, wire::receive(&mut self.receive, limits::SERVER_FRAME)).await?;
         if let Err(WireError::Malformed(_)) = request {
-            let refusal = format!("the request is not understood; {}", crate::too_old());
-            self.voice.say(&Reply::Failed(refusal)).await?;
+            let refusal = format!("the request is not understood; {}", version::too_old());
+            self.replies.send(&Reply::Failed(refusal)).await?;
         }
         Ok(request?)
     }
 
     async fn replay(&self, entry: &Entry) -> Result<()> {
         for reply in timeout(limits::RUN_TIME, entry.result()).await? {
-            self.voice.say(&reply).await?;
+            self.replies.send(&reply).await?;
         }
         Ok(())
+    }
+
+    /// A job that has begun before is answered with the result of that time.
+    async fn perform_once(mut self, link: Link, start: JobStart) -> Result<()> {
+        let request = self.next().await?;
+        let (entry, is_new) = enter(&link.journal, start.id.clone()).await?;
+        if !is_new {
+            return self.replay(&entry).await;
+        }
+        self.entry = Some(entry.clone());
+        let performed = self.perform(link, request, Some(start), entry.cancelled.clone()).await;
+
+        // Whoever collects the job waits for its end, so it gets one if it has none.
+        entry.add(match &performed {
+            _ if entry.cancelled.load(SeqCst) => Reply::Failed("the job was cancelled".into()),
+            Err(error) if matches!(error.downcast_ref(), Some(WireError::Lost)) => link_lost(),
+            Err(error) => Reply::Failed(format!("the job was broken off: {error:#}")),
+            Ok(()) => Reply::Failed("the job was broken off".into()),
+        });
+        performed
     }
 
     async fn perform(
@@ -177,60 +154,84 @@ impl JobStream {
         start: Option<JobStart>,
         cancelled: Arc<AtomicBool>,
     ) -> Result<()> {
-        let time = start
-            .as_ref()
-            .map_or(limits::RUN_TIME, |start| Duration::from_millis(start.timeout_ms).min(limits::RUN_TIME));
-        let voice = self.voice.clone();
-        let control = Control {
+        let asked_time = start.as_ref().map_or(limits::RUN_TIME, |start| Duration::from_millis(start.timeout_ms));
+        let replies = self.replies.clone();
+        let job = JobContext {
             cancelled,
-            deadline: Instant::now() + time,
+            deadline: Instant::now() + asked_time.min(limits::RUN_TIME),
             is_live: start.as_ref().is_some_and(|start| start.live),
-            listener: Box::new(move |stream, text| drop(voice.tell(&Reply::Output(stream, text)))),
+            listener: Box::new(move |stream, text| drop(replies.send_blocking(&Reply::Output(stream, text)))),
         };
-        let work = move || match (request, start) {
-            (Request::Call(call), _) => self.conclude(Reply::Returned(Json::new(&link.machine.call(&call.open()?)))),
-            (Request::BeginRun, _) => self.run_states(&*link.machine),
-            (Request::Grains, _) => self.voice.tell(&Reply::Ready { grains: Json::new(&link.machine.grains()) }),
-            (Request::Upgrade(order), Some(start)) => {
-                let outcome = upgrade::carry_out(&link, &start.id, &order.open()?, &mut self);
-                self.conclude(upgrade::reply(outcome))
-            }
-            _ => Err(WireError::Unexpected.into()),
+        let work = move || {
+            let last = self.work_on(&link, request, start);
+            shutdown::halt_if_stopping();
+            self.finish(last?)
         };
-        spawn_blocking(|| control.govern(work)).await?
+        spawn_blocking(|| job.scope(work)).await?
     }
 
-    /// Sends a part of the result, and holds it in case it does not arrive.
-    fn conclude(&self, reply: Reply) -> Result<()> {
-        self.entry.iter().for_each(|entry| entry.add(reply.clone()));
-        self.voice.tell(&reply)
+    /// Returns the reply that ends the job.
+    fn work_on(&mut self, link: &Link, request: Request, start: Option<JobStart>) -> Result<Reply> {
+        Ok(match (request, start) {
+            (Request::Call(call), _) => Reply::Returned(Json::new(&link.machine.call(&call.open()?))),
+            (Request::BeginRun, _) => self.run_states(&*link.machine)?,
+            (Request::Grains, _) => Reply::Ready { grains: Json::new(&link.machine.grains()) },
+            (Request::Upgrade(order), Some(start)) => upgrade::reply(self.upgrade(link, &start.id, &order.open()?)),
+            _ => return Err(WireError::Unexpected.into()),
+        })
     }
 
-    fn ask(&mut self, reply: &Reply) -> Result<Request> {
-        self.voice.tell(reply)?;
-        self.voice.runtime.clone().block_on(self.next())
-    }
-
-    fn run_states(&mut self, machine: &dyn Machine) -> Result<()> {
+    fn run_states(&mut self, machine: &dyn Machine) -> Result<Reply> {
         let turn = match machine.wait_for_turn() {
             Ok(turn) => turn,
-            Err(error) => return self.conclude(Reply::Failed(format!("{error:#}"))),
+            Err(error) => return Ok(Reply::Failed(format!("{error:#}"))),
         };
         let Request::Run(run) = self.ask(&Reply::Ready { grains: Json::new(&machine.grains()) })? else {
             return Err(WireError::Unexpected.into());
         };
         machine.run(&turn, &run.open()?, self);
-        let services = Json::new(&*machine.services().borrow());
-        self.conclude(Reply::Finished(services))
+        if self.has_postponed_states {
+            return Ok(link_lost());
+        }
+        Ok(Reply::Finished(Json::new(&*machine.services().borrow())))
     }
 
-    fn read_some(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        let read = self.voice.runtime.block_on(async { timeout(STALL_TIME, self.receive.read(buffer)).await })?;
-        Ok(read.ok().flatten().ok_or(WireError::Lost)?)
+    fn upgrade(&mut self, link: &Link, job: &JobId, order: &Upgrade) -> Result<Upgraded> {
+        let upgrader = link.upgrader.as_ref().context("this machine is a folder, with no program of its own")?;
+        upgrader.upgrade(&*link.machine, &link.journal, job, order, self)
+    }
+
+    /// Sends the last reply, and holds it in case it does not arrive.
+    fn finish(&mut self, last: Reply) -> Result<()> {
+        self.hold(&last);
+        let sent = self.replies.send_blocking(&last);
+        // After the reply, so that nobody waits for the disk.
+        if self.is_worth_syncing || !matches!(last, Reply::Finished(_)) {
+            self.sync();
+        }
+        Ok(sent?)
+    }
+
+    fn hold(&self, reply: &Reply) {
+        if let Some(entry) = &self.entry {
+            entry.add(reply.clone());
+        }
+    }
+
+    fn ask(&mut self, reply: &Reply) -> Result<Request> {
+        self.replies.send_blocking(reply)?;
+        self.runtime.clone().block_on(self.next())
+    }
+
+    fn read_some(&mut self, buffer: &mut [u8]) -> Result<usize, WireError> {
+        match self.runtime.block_on(async { timeout(STALL_TIME, self.receive.read(buffer)).await }) {
+            Ok(Ok(Some(length))) => Ok(length),
+            _ => Err(WireError::Lost),
+        }
     }
 }
 
-impl Session for JobStream {
+impl RunChannel for JobStream {
     fn fetch(&mut self, digest: Digest, out: &mut dyn Write) -> Result<()> {
         let Request::File(size) = self.ask(&Reply::Need(digest))? else { return Err(WireError::Unexpected.into()) };
         let mut left = size.map_err(Error::msg)?;
@@ -254,12 +255,29 @@ impl Session for JobStream {
         }
     }
 
+    fn begin_state(&mut self, id: &str) {
+        self.entry.iter().for_each(|entry| entry.begin_state(id));
+    }
+
+    fn sync(&mut self) {
+        self.entry.iter().for_each(|entry| entry.sync());
+    }
+
     fn report(&mut self, result: StateResult) {
-        // With the link gone, finishing the run leaves the machine in better shape than stopping halfway.
         let reply = Reply::Result(Json::new(&result));
         let has_changed = !result.changes.is_empty();
-        self.entry.iter().for_each(|entry| entry.add(reply.clone()));
-        // A change is told at once, because the next state may reboot the machine.
-        if has_changed { drop(self.voice.tell(&reply)) } else { self.voice.mention(reply) }
+        self.is_worth_syncing |= has_changed || result.failed();
+        self.hold(&reply);
+        if has_changed {
+            // At once, because the next state may reboot the machine. With the link gone the run goes on all the same,
+            // which leaves the machine in better shape than stopping halfway.
+            let _ = self.replies.send_blocking(&reply);
+        } else {
+            self.replies.queue(reply);
+        }
+    }
+
+    fn postpone_state(&mut self) {
+        self.has_postponed_states = true;
     }
 }

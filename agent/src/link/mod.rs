@@ -4,7 +4,7 @@ mod backoff;
 mod control;
 mod credentials;
 mod jobs;
-mod journal;
+mod replies;
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -23,16 +23,16 @@ use quinn::{Connection, ConnectionError, Endpoint};
 use tokio::time::{sleep, timeout};
 
 use self::backoff::Backoff;
-use self::control::Control;
+use self::control::ControlStream;
 pub use self::credentials::Credentials;
-pub(crate) use self::journal::Entry;
-pub use self::journal::Journal;
-use crate::Machine;
+use crate::journal::Journal;
+use crate::machine::Machine;
 use crate::upgrade::Upgrader;
 
 const DIAL_TIME: Duration = Duration::from_secs(10);
 const GOODBYE_TIME: Duration = Duration::from_millis(200);
 
+/// An agent as its server sees it: who it is, and what carries out its jobs.
 #[derive(Clone)]
 pub struct Link {
     pub id: NodeId,
@@ -54,11 +54,13 @@ struct Dialled {
 }
 
 impl Link {
+    /// Dials, serves the connection, and dials again, until `stop` ends.
     pub async fn run(self, stop: impl Future<Output = ()>) {
         let mut stop = pin!(stop);
         let mut backoff = Backoff::default();
-        let mut last_complaint = String::new();
-        let (mut turn, was_displaced) = (0, AtomicBool::new(false));
+        let mut last_problem = String::new();
+        let mut turn = 0;
+        let was_displaced = AtomicBool::new(false);
         loop {
             let servers = self.credentials.bearings().servers;
             let Some(server) = servers.iter().cycle().nth(turn) else { return };
@@ -67,9 +69,9 @@ impl Link {
                 dialled = async { sleep(backoff.wait(random_fraction())).await; self.dial(server).await } => dialled,
                 () = &mut stop => return,
             };
-            let complaint = match dialled {
+            let problem = match dialled {
                 Ok(Dialled { endpoint, connection, hello }) => {
-                    let control = Control::new(&connection, &self, server, &was_displaced);
+                    let control = ControlStream::new(&connection, &self, server, &was_displaced);
                     let error = tokio::select! {
                         biased;
                         () = self.credentials.rekeyed.notified() => {
@@ -92,7 +94,8 @@ impl Link {
                         farewell,
                         Some(Farewell::Revoked | Farewell::Rejected | Farewell::Denied | Farewell::Deleted)
                     ) {
-                        self.machine.judged(false);
+                        self.machine.set_accepted(false);
+                        self.journal.forget_ended();
                     }
                     was_displaced.fetch_or(farewell == Some(Farewell::Replaced), SeqCst);
                     // A server that has restarted resets the link, and is the best one to dial.
@@ -103,7 +106,7 @@ impl Link {
                     match (farewell, control.heartbeat()) {
                         (Some(farewell), _) if farewell.is_refusal() => backoff.refused(),
                         (_, Some(heartbeat)) => {
-                            last_complaint.clear();
+                            last_problem.clear();
                             backoff.lost(heartbeat);
                         }
                         (_, None) => backoff.failed(),
@@ -116,21 +119,21 @@ impl Link {
                     format!("cannot reach {server}: {error:#}")
                 }
             };
-            if complaint != last_complaint {
-                log::warn!("{complaint}; the agent keeps trying");
-                last_complaint = complaint;
+            if problem != last_problem {
+                log::warn!("{problem}; the agent keeps trying");
+                last_problem = problem;
             }
         }
     }
 
     /// Has any one server admit this program and take its facts, and leaves the machine's real link alone.
-    pub(crate) async fn prove(&self) -> Result<()> {
-        let mut complaints = Vec::new();
+    pub(crate) async fn link_on_trial(&self) -> Result<()> {
+        let mut problems = Vec::new();
         for server in &self.credentials.bearings().servers {
             let error = match self.dial(server).await {
                 Ok(Dialled { connection, hello, .. }) => {
                     let hello = Hello { is_trial: true, ..hello };
-                    let error = Control::new(&connection, self, server, &false.into()).serve(hello).await;
+                    let error = ControlStream::new(&connection, self, server, &false.into()).serve(hello).await;
                     match Farewell::of(&connection) {
                         Some(Farewell::Proven) => return Ok(()),
                         farewell => farewell.map_or(error, Into::into),
@@ -138,9 +141,9 @@ impl Link {
                 }
                 Err(error) => error,
             };
-            complaints.push(format!("cannot link to {server}: {error:#}"));
+            problems.push(format!("cannot link to {server}: {error:#}"));
         }
-        Err(anyhow!(complaints.join("; ")))
+        Err(anyhow!(problems.join("; ")))
     }
 
     /// The name is resolved at every attempt, so a server that has moved is found.

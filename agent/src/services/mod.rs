@@ -8,6 +8,7 @@ mod watch;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fleetd_shared::check::{Check, CheckResult, Health, has_room};
@@ -16,8 +17,10 @@ use fleetd_shared::sync::lock;
 use fleetd_shared::{fs, limits};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch::{Receiver, Sender};
+use tokio::time::Instant;
 
 pub(crate) use self::checks::run_checks;
+use self::checks::{Reading, Recheck, verdict_time};
 use self::folders::Folder;
 pub(crate) use self::watch::watch;
 use crate::host::{Host, network};
@@ -46,13 +49,16 @@ impl Registered {
     }
 }
 
+/// Keeps the report of services and checks that the server gets.
 pub(crate) struct Catalog {
     folders: Vec<Folder>,
     data_dir: PathBuf,
     report: Sender<ServiceReport>,
     /// Changed only under the lock of `report`, whose checks are in the same order.
     checks: Sender<Vec<Check>>,
-    remarks: Mutex<BTreeMap<&'static str, String>>,
+    /// Like `checks`, changed only under the lock of `report`.
+    recheck: Sender<Recheck>,
+    notes: Mutex<BTreeMap<&'static str, String>>,
 }
 
 impl Catalog {
@@ -63,7 +69,8 @@ impl Catalog {
             data_dir: host.data_dir.clone(),
             report: Sender::default(),
             checks: Sender::default(),
-            remarks: Mutex::default(),
+            recheck: Sender::default(),
+            notes: Mutex::default(),
         };
         catalog.rescan();
         catalog
@@ -74,10 +81,10 @@ impl Catalog {
     }
 
     /// Sets or clears a note on some other topic. It travels with the services' problems, and `status` shows it.
-    pub fn remark(&self, topic: &'static str, text: Option<String>) {
+    pub fn set_note(&self, topic: &'static str, text: Option<String>) {
         let before = match &text {
-            Some(text) => lock(&self.remarks).insert(topic, text.clone()),
-            None => lock(&self.remarks).remove(topic),
+            Some(text) => lock(&self.notes).insert(topic, text.clone()),
+            None => lock(&self.notes).remove(topic),
         };
         if before != text {
             self.rescan();
@@ -90,7 +97,8 @@ impl Catalog {
             let (scanned, checks) = self.scan();
             let result = |check: &Check| {
                 let known = self.checks.borrow().iter().position(|known| known == check);
-                known.and_then(|index| report.checks.get(index)).unwrap_or(&check.initial).clone()
+                let known = known.and_then(|index| report.checks.get(index)).cloned();
+                known.unwrap_or_else(|| CheckResult { stale: true, ..check.initial.clone() })
             };
             let scanned =
                 ServiceReport { sequence: report.sequence, checks: checks.iter().map(result).collect(), ..scanned };
@@ -98,20 +106,57 @@ impl Catalog {
             if scanned == *report {
                 return false;
             }
-            scanned
-                .problems
-                .iter()
-                .filter(|problem| !report.problems.contains(problem))
-                .for_each(|problem| log::warn!("{problem}"));
+            for problem in scanned.problems.iter().filter(|problem| !report.problems.contains(problem)) {
+                log::warn!("{problem}");
+            }
             *report = ServiceReport { sequence: report.sequence + 1, ..scanned };
             true
         });
     }
 
-    fn record(&self, check: &Check, status: Health, output: String) {
+    /// Makes every check stale, and has it run at once and then often for `period`. Returns the report that says so.
+    pub fn recheck(&self, period: Duration) -> ServiceReport {
+        let mut answer = ServiceReport::default();
+        self.report.send_if_modified(|report| {
+            self.recheck.send_modify(|recheck| {
+                recheck.number += 1;
+                recheck.often_until = recheck.often_until.max(Instant::now().checked_add(period));
+            });
+            let has_checks = !report.checks.is_empty();
+            if has_checks {
+                report.checks.iter_mut().for_each(|check| check.stale = true);
+                report.sequence += 1;
+            }
+            answer = report.clone();
+            has_checks
+        });
+        answer
+    }
+
+    /// Takes a reading from probes that began after `recheck`.
+    fn record(&self, check: &Check, recheck: Recheck, reading: Reading, output: &str) {
         self.report.send_if_modified(|report| {
             let Some(index) = self.checks.borrow().iter().position(|known| known == check) else { return false };
-            report.checks[index] = CheckResult { status, output, ..check.initial.clone() };
+            if recheck.number != self.recheck.borrow().number {
+                return false;
+            }
+            let known = &mut report.checks[index];
+            let (status, stale) = match reading {
+                Reading::Verdict(status) => (status, false),
+                // Its streak has restarted, and it is no better for that.
+                Reading::Failing if known.stale && known.status == Health::Critical => return false,
+                Reading::Failing => (Health::Warning, known.stale),
+            };
+            // Output that changes at every run must not cost the server a write each time.
+            if known.status == status && known.stale == stale {
+                return false;
+            }
+            let is_first = known.output.is_empty() && known.stale;
+            let is_news = if is_first { status != Health::Passing } else { status != known.status };
+            if is_news {
+                log::info!("the check {} is {}", known.id, status.name());
+            }
+            *known = CheckResult { status, stale, output: output.into(), ..check.initial.clone() };
             report.sequence += 1;
             true
         });
@@ -119,7 +164,7 @@ impl Catalog {
 
     /// A bad file is reported, and costs no other file its services.
     fn scan(&self) -> (ServiceReport, Vec<Check>) {
-        let mut problems: Vec<String> = lock(&self.remarks).values().cloned().collect();
+        let mut problems: Vec<String> = lock(&self.notes).values().cloned().collect();
         let registered = Registered::load(&self.data_dir).inspect_err(|error| problems.push(format!("{error:#}")));
         let Registered { mut services, checks, .. } = registered.unwrap_or_default();
         let mut wanted_checks: Vec<(String, Check)> =
@@ -144,8 +189,16 @@ impl Catalog {
         }
         let checks = admissible(wanted_checks, &services, &mut problems);
         problems.truncate(limits::SERVICES);
-        let (services, addresses) = (services.into_values().collect(), network::lasting_addresses());
-        (ServiceReport { services, addresses, meta, problems, ..ServiceReport::default() }, checks)
+        let slowest_verdict = checks.iter().map(verdict_time).max();
+        let report = ServiceReport {
+            services: services.into_values().collect(),
+            addresses: network::lasting_addresses(),
+            meta,
+            problems,
+            verdict_ms: slowest_verdict.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX)),
+            ..ServiceReport::default()
+        };
+        (report, checks)
     }
 }
 

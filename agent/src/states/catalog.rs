@@ -6,7 +6,8 @@ use fleetd_shared::service::Service;
 use fleetd_shared::state::State;
 use serde_json::json;
 
-use super::{Arguments, Context, Finding, Outcome, Task, changes};
+use super::{Context, Finding, Outcome, Task, changes};
+use crate::arguments::Arguments;
 use crate::services::Registered;
 
 pub(super) fn registered<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {

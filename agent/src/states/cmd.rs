@@ -1,20 +1,20 @@
-//! `cmd.*` and `module.*`, and the shell commands of guards and execution functions.
+//! `cmd.*` and `module.*`.
 
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::Path;
-use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, bail};
 use fleetd_shared::JsonMap;
 use fleetd_shared::state::{Returned, as_flag, module_calls};
 use fleetd_shared::text::shell_quote;
 use serde_json::Value;
 
 use super::source::Source;
-use super::{Arguments, Context, Finding, Outcome, Task, changes};
-use crate::functions;
-use crate::host::command::{Command, Output};
-use crate::host::{Host, accounts};
+use super::{Context, Finding, Outcome, Task, changes};
+use crate::arguments::Arguments;
+use crate::host::accounts;
+use crate::host::command::Output;
+use crate::shell::shell_command;
 
 pub(super) fn run<'a>(_: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     let forecast = format!("Command \"{}\" would have been executed", task.name);
@@ -93,7 +93,7 @@ pub(super) fn module_run<'a>(_: &mut Context<'_>, task: &'a Task<'a>) -> Result<
             context.packages = None;
             let mut outcome = Outcome::unchanged(format!("Function {names} executed"));
             for call in calls {
-                let (value, succeeded) = match functions::call(context.host, &call) {
+                let (value, succeeded) = match context.call(&call) {
                     Returned::Value(value) => (value.clone(), value != false),
                     Returned::Unsuccessful(value) => (value, false),
                     Returned::Error(error) => bail!("{}: {error}", call.function),
@@ -108,48 +108,4 @@ pub(super) fn module_run<'a>(_: &mut Context<'_>, task: &'a Task<'a>) -> Result<
 
 pub(super) fn module_wait<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     if task.triggered { module_run(context, task) } else { wait(context, task) }
-}
-
-/// A script with its `shell`, `runas`, `cwd`, `env`, `stdin`, `umask` and `timeout`.
-pub(crate) fn shell_command(host: &Host, script: &str, arguments: &Arguments<'_>) -> Result<Command> {
-    let words = if arguments.flag("python_shell", true) {
-        vec![arguments.text_or("shell", "/bin/sh"), "-c".into(), script.into()]
-    } else {
-        shlex::split(script).context("the command has an unclosed quote")?
-    };
-    let (program, words) = words.split_first().context("the command is empty")?;
-    let mut command = Command::new(program).args(words);
-    let user = match arguments.runner() {
-        Some(name) => Some(accounts::required_user(&name)?),
-        None => accounts::user(&nix::unistd::geteuid().to_string())?,
-    };
-    let mut home = host.root();
-    if let Some(user) = &user {
-        command = command.user(user)?;
-        home = Some(user.dir.as_path()).filter(|home| host.scratch_root.is_none() && home.is_dir()).unwrap_or(home);
-    }
-    command = match arguments.text("cwd") {
-        Some(cwd) => {
-            ensure!(
-                Path::new(&cwd).is_absolute() && host.path(&cwd).is_dir(),
-                "`cwd: {cwd}` is not an existing absolute directory"
-            );
-            command.directory(&host.path(&cwd))
-        }
-        None => command.directory(home),
-    };
-    if let Some(folder) = arguments.text("prepend_path") {
-        command = command.env("PATH", format!("{folder}:{}", std::env::var("PATH").unwrap_or_default()));
-    }
-    command = arguments.pairs("env")?.into_iter().fold(command, |command, (name, value)| command.env(&name, value));
-    if let Some(text) = arguments.text("stdin") {
-        command = command.input(&text)?;
-    }
-    if let Some(mask) = arguments.mode("umask")? {
-        command = command.umask(mask);
-    }
-    if let Some(seconds) = arguments.number("timeout")? {
-        command = command.time_limit(Duration::from_secs(seconds.into()));
-    }
-    Ok(command)
 }

@@ -7,9 +7,9 @@ use super::file::diff;
 use super::plan::Plan;
 use super::text::crontab::{self, Entry};
 use super::{Context, Finding, Task};
-use crate::engine::foresight::Thing;
 use crate::host::accounts;
 use crate::host::command::Command;
+use crate::states::prediction::Resource;
 
 /// Each with the first and the number of the values that `random` picks from.
 const FIELDS: [(&str, u8, u8); 5] =
@@ -40,7 +40,7 @@ fn edit<'a>(
         );
         old = super::text::ended(&listed.stdout);
     } else if task.state.function.ends_with("present") {
-        context.missing(Thing::Account(&user), format!("the user {user} does not exist"))?;
+        context.missing(Resource::Account(&user), format!("the user {user} does not exist"))?;
     }
     let new = change(&old)?;
     if new != old {

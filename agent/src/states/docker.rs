@@ -9,11 +9,12 @@ use fleetd_shared::digest::Digest;
 use fleetd_shared::names::registry_of;
 use serde_json::{Value, json};
 
-use super::arguments::plain;
 use super::plan::Plan;
-use super::{Arguments, Context, Finding, Outcome, Task, changes};
-use crate::control;
+use super::{Context, Finding, Outcome, Task, changes};
+use crate::arguments::Arguments;
+use crate::arguments::plain;
 use crate::host::command::Command;
+use crate::job;
 
 /// Holds a digest of how a container was asked for, because Docker does not give its settings back as they were given.
 const RECIPE_LABEL: &str = "fleetd.recipe";
@@ -257,7 +258,7 @@ pub(super) fn compose_up<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> R
                 .check()?;
             let ids = project.command(&["ps", "--all", "--quiet"]).check()?;
             let mut waiting = String::new();
-            let is_ready = control::wait_until(patience, || {
+            let is_ready = job::wait_until(patience, || {
                 let containers: Vec<Value> =
                     ids.lines().filter_map(|id| inspect("container", id).transpose()).collect::<Result<_>>()?;
                 let Some(container) = containers.iter().find(|container| condition(container) != "ready") else {

@@ -7,13 +7,14 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use fleetd_shared::text::shell_quote;
 use serde_json::json;
 
-use super::arguments::plain;
 use super::plan::Plan;
 use super::source::Source;
-use super::{Arguments, Context, Finding, Task};
-use crate::engine::foresight::Thing;
+use super::{Context, Finding, Task};
+use crate::arguments::Arguments;
+use crate::arguments::plain;
 use crate::host::accounts;
 use crate::host::command::Command;
+use crate::states::prediction::Resource;
 
 struct Git<'a> {
     arguments: Arguments<'a>,
@@ -30,7 +31,7 @@ impl<'a> Git<'a> {
         let user = name
             .map(|name| {
                 accounts::user(&name)?
-                    .ok_or_else(|| context.not_yet(Thing::Account(&name), format!("the user {name} does not exist")))
+                    .ok_or_else(|| context.not_yet(Resource::Account(&name), format!("the user {name} does not exist")))
             })
             .transpose()?;
         if user.as_ref().is_none_or(|user| user.uid.is_root()) && target.starts_with('/') {

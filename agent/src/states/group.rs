@@ -8,9 +8,9 @@ use nix::unistd::Group;
 
 use super::plan::Plan;
 use super::{Context, Finding, Outcome, Task};
-use crate::engine::foresight::Thing;
 use crate::host::accounts;
 use crate::host::command::Command;
+use crate::states::prediction::Resource;
 
 pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("groups")?;
@@ -43,7 +43,7 @@ pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resu
         accounts::check_name(member)?;
         if accounts::user(member)?.is_none() {
             context.missing(
-                Thing::Account(member),
+                Resource::Account(member),
                 format!("the user {member} does not exist; add a user.present state before this one"),
             )?;
         }

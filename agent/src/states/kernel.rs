@@ -4,13 +4,13 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
 
-use super::arguments::plain;
 use super::file::Writing;
 use super::plan::Plan;
 use super::text::set_line;
 use super::{Context, Finding, Task};
-use crate::functions::expand;
+use crate::arguments::plain;
 use crate::host::command::Command;
+use crate::host::glob::expand;
 use crate::host::mounts;
 
 const MODULES_FILE: &str = "/etc/modules-load.d/fleetd.conf";
@@ -33,7 +33,7 @@ pub(super) fn sysctl<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resul
     ensure!(!path.contains(".."), "`{name}` is not a kernel setting");
     let present = std::fs::read_to_string(&path).ok().map(|text| squeezed(&text));
     ensure!(
-        present.is_some() || context.foresight.has_changes(),
+        present.is_some() || context.prediction.has_changes(),
         "the kernel has no setting {name}; is its module loaded?"
     );
     if present.as_ref() != Some(&value) {

@@ -1,7 +1,6 @@
 //! State functions. Each inspects the host, and returns either "correct" or a change that it can describe and make.
 
 mod archive;
-mod arguments;
 mod catalog;
 mod cmd;
 mod context;
@@ -16,6 +15,7 @@ mod pkg;
 mod pkgrepo;
 mod plan;
 mod postgres;
+mod prediction;
 mod python;
 mod selinux;
 mod service;
@@ -32,11 +32,10 @@ use fleetd_shared::JsonMap;
 use fleetd_shared::state::State;
 use serde_json::Value;
 
-pub(crate) use self::arguments::{Arguments, plain};
 pub(crate) use self::catalog::prune as prune_services;
-pub(crate) use self::cmd::shell_command;
-pub(crate) use self::context::{Context, NotYet};
+pub(crate) use self::context::{CallFunction, Context, NotYet};
 use self::file::{directory, edits, managed, names, recurse};
+use crate::arguments::Arguments;
 
 type Inspect = for<'a> fn(&mut Context<'_>, &'a Task<'a>) -> Result<Finding<'a>>;
 
@@ -124,6 +123,7 @@ pub(crate) fn find(function: &str) -> Option<Inspect> {
     })
 }
 
+/// One state, as its function sees it.
 pub(crate) struct Task<'a> {
     pub state: &'a State,
     pub name: &'a str,
@@ -136,6 +136,7 @@ pub(crate) struct Task<'a> {
 
 type Make<'a> = Box<dyn FnOnce(&mut Context<'_>, JsonMap) -> Result<Outcome> + 'a>;
 
+/// What a state function found when it inspected the host.
 pub(crate) enum Finding<'a> {
     Correct(String),
     /// `make` gets the predicted changes back, and returns the real ones.
@@ -156,6 +157,7 @@ impl<'a> Finding<'a> {
     }
 }
 
+/// How a state ended. `result` is `None` in a dry run that would change something.
 pub(crate) struct Outcome {
     pub result: Option<bool>,
     pub comment: String,

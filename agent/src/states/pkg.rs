@@ -10,7 +10,8 @@ use fleetd_shared::version::without_epoch;
 use serde_json::{Value, json};
 
 use super::source::Source;
-use super::{Arguments, Context, Finding, Outcome, Task};
+use super::{Context, Finding, Outcome, Task};
+use crate::arguments::Arguments;
 use crate::host::packages::{Database, Installed, Manager};
 
 #[derive(Clone)]

@@ -6,15 +6,15 @@ use anyhow::{Context as _, Result, bail, ensure};
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 
-use super::arguments::plain;
 use super::file::{Writing, read_text, regular_file};
 use super::openpgp::{primary_fingerprints, without_armour};
 use super::plan::Plan;
 use super::source::Source;
 use super::text::{ini, set_line, with_lines};
 use super::{Context, Finding, Task};
-use crate::functions::expand;
+use crate::arguments::plain;
 use crate::host::download;
+use crate::host::glob::expand;
 use crate::host::packages::Manager;
 
 const DNF_FLAGS: &[&str] = &["gpgcheck", "repo_gpgcheck", "module_hotfixes", "sslverify", "skip_if_unavailable"];

@@ -11,10 +11,11 @@ use ring::{hmac, pbkdf2};
 use serde_json::{Value, json};
 
 use super::plan::Plan;
-use super::{Arguments, Context, Finding, Task};
-use crate::engine::foresight::Thing;
+use super::{Context, Finding, Task};
+use crate::arguments::Arguments;
 use crate::host::accounts;
 use crate::host::command::Command;
+use crate::states::prediction::Resource;
 
 /// Each argument with its keyword and its column.
 const RIGHTS: &[(&str, &str, &str)] = &[
@@ -39,9 +40,8 @@ fn psql(context: &Context<'_>, arguments: Arguments<'_>, statements: &str) -> Re
     ensure!(!statements.contains('\0'), "a name or a value has a NUL in it");
     let user = arguments.runner().or(arguments.get("db_host").is_none().then(|| "postgres".into()));
     if let Some(user) = user.as_ref().filter(|user| matches!(accounts::user(user), Ok(None))) {
-        return Err(
-            context.not_yet(Thing::Account(user), format!("the user {user} does not exist; install PostgreSQL first"))
-        );
+        return Err(context
+            .not_yet(Resource::Account(user), format!("the user {user} does not exist; install PostgreSQL first")));
     }
     let psql = Command::tool(
         "psql",

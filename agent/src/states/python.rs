@@ -8,10 +8,11 @@ use fleetd_shared::text::glob_matches;
 use fleetd_shared::version::Scheme;
 use serde_json::{Value, json};
 
-use super::arguments::plain;
 use super::plan::Plan;
 use super::source::Source;
-use super::{Arguments, Context, Finding, Task};
+use super::{Context, Finding, Task};
+use crate::arguments::Arguments;
+use crate::arguments::plain;
 use crate::host::command::Command;
 
 /// Versions by normalised name.

@@ -3,9 +3,9 @@
 use anyhow::{Context as _, Result};
 use serde_json::json;
 
-use super::arguments::plain;
 use super::plan::Plan;
 use super::{Context, Finding, Task, listed};
+use crate::arguments::plain;
 use crate::host::command::Command;
 
 /// The letters of `filetype`, as `semanage` lists them.

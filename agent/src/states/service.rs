@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::{Context, Finding, Outcome, Task, changes};
-use crate::control;
-use crate::engine::foresight::Thing;
 use crate::host::systemd::{self, Unit};
+use crate::job;
+use crate::states::prediction::Resource;
 
 /// A verb of `systemctl` with its flags, and its past tense.
 type Step = (&'static str, &'static str);
@@ -19,14 +19,14 @@ fn inspect(context: &Context<'_>, task: &Task<'_>) -> Result<Unit> {
 
 fn require_usable(context: &Context<'_>, task: &Task<'_>, unit: &Unit) -> Result<()> {
     let name = task.name;
-    let may_be_masked = task.arguments.flag("unmask", false) || context.foresight.has_changes();
+    let may_be_masked = task.arguments.flag("unmask", false) || context.prediction.has_changes();
     ensure!(
         !unit.masked || may_be_masked,
         "the service {name} is masked; add a service.unmasked state, or `unmask: True`"
     );
     if !unit.exists {
         context.missing(
-            Thing::Unit(name),
+            Resource::Unit(name),
             format!("the service {name} does not exist; install its package or unit file first"),
         )?;
     }
@@ -109,7 +109,7 @@ fn take<'a, const N: usize>(
             steps.iter().try_for_each(|(verb, _)| {
                 systemd::act(&format!("{verb}{}", if waits { "" } else { " --no-block" }), name)
             })?;
-            control::pause(Duration::from_secs(task.arguments.number("init_delay")?.unwrap_or(0).into()))?;
+            job::pause(Duration::from_secs(task.arguments.number("init_delay")?.unwrap_or(0).into()))?;
             if goal == "running" && waits && !systemd::inspect(name)?.active {
                 return Err(systemd::with_journal(name, &format!("the service {name} stopped as soon as it started")));
             }

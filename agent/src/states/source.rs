@@ -58,7 +58,7 @@ impl Source {
     pub fn supplied(context: &mut Context<'_>, supply: Supply) -> Result<Self> {
         Ok(Self::Server(match supply {
             Supply::Ready(content) => content,
-            Supply::Deferred(ticket) => context.session.render(ticket)?,
+            Supply::Deferred(ticket) => context.render(ticket)?,
         }))
     }
 
@@ -107,7 +107,7 @@ impl Source {
     fn write_within(&self, context: &mut Context<'_>, out: &mut dyn Write, limit: usize) -> Result<()> {
         let mut copy = |out: &mut dyn Write| match self {
             Self::Bytes(bytes) => Ok(out.write_all(bytes)?),
-            Self::Server(content) => context.session.fetch(content.digest, out),
+            Self::Server(content) => context.fetch(content.digest, out),
             Self::Local(spot, _) => Ok(io::copy(&mut spot.open()?, out).map(drop)?),
             Self::Url(url, _) => download::get(url, out, limit),
         };

@@ -7,16 +7,16 @@ use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use fleetd_shared::digest::hex;
 use fleetd_shared::hashing::Algorithm;
 
-use super::arguments::plain;
 use super::file::{Writing, read_text};
 use super::plan::Plan;
 use super::source::Source;
 use super::text::set_line;
 use super::{Context, Finding, Task};
-use crate::engine::foresight::Thing;
+use crate::arguments::plain;
 use crate::host::accounts;
 use crate::host::command::Command;
 use crate::host::files::Attributes;
+use crate::states::prediction::Resource;
 
 /// A user's file with the way to write it, or `None` if there is no such user and nothing to add.
 fn users_file(
@@ -27,7 +27,7 @@ fn users_file(
 ) -> Result<Option<(String, Writing<'static>)>> {
     let name = task.arguments.required("user")?;
     let Some(user) = accounts::user(&name)? else {
-        let missing = || context.not_yet(Thing::Account(&name), format!("the user {name} does not exist"));
+        let missing = || context.not_yet(Resource::Account(&name), format!("the user {name} does not exist"));
         return if task.state.function.ends_with("absent") { Ok(None) } else { Err(missing()) };
     };
     let config =

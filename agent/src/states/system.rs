@@ -8,12 +8,13 @@ use anyhow::{Context as _, Result, ensure};
 use fleetd_shared::state::scalar_text;
 use serde_json::json;
 
-use super::arguments::plain;
 use super::file::names::link;
 use super::file::{Writing, read_text};
 use super::plan::Plan;
 use super::text::{set_line, with_lines};
-use super::{Arguments, Context, Finding, Task};
+use super::{Context, Finding, Task};
+use crate::arguments::Arguments;
+use crate::arguments::plain;
 use crate::host::alternatives;
 use crate::host::command::Command;
 
@@ -42,8 +43,8 @@ pub(super) fn host<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<
     };
     let change = |lines: &mut Vec<String>| {
         let rewrite = |line: &str, ip: IpAddr, names: Vec<String>| {
-            let remark = line.split_once('#').map_or(String::new(), |(_, remark)| format!("\t\t#{remark}"));
-            (!names.is_empty()).then(|| format!("{ip}\t\t{}{remark}", names.join(" ")))
+            let note = line.split_once('#').map_or(String::new(), |(_, note)| format!("\t\t#{note}"));
+            (!names.is_empty()).then(|| format!("{ip}\t\t{}{note}", names.join(" ")))
         };
         let without_name = |line: String| match entry(&line)
             .filter(|(ip, names)| is_unwanted(*ip) && names.iter().any(|known| known == name))
@@ -117,7 +118,7 @@ pub(super) fn locale_system<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -
     context.host.require_whole_machine("locales")?;
     let (name, mut plan) = (plain(task.name, "locale")?, Plan::default());
     ensure!(
-        context.foresight.has_changes() || has_locale(name)?,
+        context.prediction.has_changes() || has_locale(name)?,
         "the locale {name} is missing; add a locale.present state before this one"
     );
     let file = if Path::new("/etc/debian_version").exists() { "/etc/default/locale" } else { "/etc/locale.conf" };
@@ -183,7 +184,7 @@ pub(super) fn alternative<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> 
         _ => {
             let known: BTreeSet<&String> = choices.keys().collect();
             ensure!(
-                known.contains(&path) || context.foresight.has_changes(),
+                known.contains(&path) || context.prediction.has_changes(),
                 "{path} is no alternative for {name}; there are {known:?}"
             );
             (alternatives::current(name).as_ref() != Some(&path))

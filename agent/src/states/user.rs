@@ -8,11 +8,12 @@ use fleetd_shared::JsonMap;
 use nix::unistd::{Gid, User};
 
 use super::plan::Plan;
-use super::{Arguments, Context, Finding, Outcome, Task};
-use crate::engine::foresight::Thing;
+use super::{Context, Finding, Outcome, Task};
+use crate::arguments::Arguments;
 use crate::host::accounts;
 use crate::host::command::{Command, which};
 use crate::host::files::{self, Attributes, Walk};
+use crate::states::prediction::Resource;
 
 pub(super) fn present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("users")?;
@@ -176,7 +177,7 @@ fn known_gid(context: &Context<'_>, group: &str) -> Result<Option<u32>> {
     let gid = accounts::gid(group)?;
     if gid.is_none() {
         context.missing(
-            Thing::Account(group),
+            Resource::Account(group),
             format!("the group {group} does not exist; add a group.present state before this one"),
         )?;
     }

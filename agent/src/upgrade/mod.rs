@@ -26,13 +26,14 @@ use nix::unistd::alarm;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use crate::control;
-use crate::engine::Session;
+use crate::channel::RunChannel;
 use crate::host::command::{Command, STAGE_VARIABLE};
-use crate::link::Link;
+use crate::job;
+use crate::journal::Journal;
+use crate::machine::Machine;
 
 /// The last line of a program that has passed its trial. Any program can exit with 0.
-const PROOF: &str = "fleetd-agent has passed its trial";
+pub(crate) const TRIAL_PASSED: &str = "fleetd-agent has passed its trial";
 /// After its patience, this is how long a program on probation has to go back by itself before the kernel ends it.
 const GRACE_SECONDS: u64 = 5;
 
@@ -67,6 +68,7 @@ struct Handover {
     order: Upgrade,
 }
 
+/// Knows where this agent's program is installed, and replaces it.
 pub struct Upgrader {
     installed: PathBuf,
     handover_file: PathBuf,
@@ -75,53 +77,57 @@ pub struct Upgrader {
     pub(crate) asked: Notify,
 }
 
-pub(crate) async fn stand_trial(link: &Link) -> Result<()> {
-    link.prove().await?;
-    println!("{PROOF}");
-    Ok(())
-}
-
-/// Returns only if this program stays.
-pub(crate) fn carry_out(link: &Link, job: &JobId, order: &Upgrade, session: &mut dyn Session) -> Result<Upgraded> {
-    let upgrader = link.upgrader.as_ref().context("this machine is a folder, with no program of its own")?;
-    let _only = upgrader.under_way.try_lock().ok().context("another upgrade is under way on this machine")?;
-    if own_digest()? == order.program.digest {
-        return Ok(Upgraded { changed: false, old: VERSION.into(), new: VERSION.into() });
-    }
-    let replaced = upgrader.replace(link, job, order, session);
-    upgrader.clean_up();
-    let Err(error) = replaced;
-    Err(error.context(format!("it keeps version {VERSION}")))
-}
-
 pub(crate) fn reply(outcome: Result<Upgraded>) -> Reply {
     let value = outcome.and_then(|upgraded| Ok(serde_json::to_value(upgraded)?));
     Reply::Returned(Json::new(&value.map_or_else(|error| Returned::Error(format!("{error:#}")), Returned::Value)))
 }
 
 impl Upgrader {
-    fn replace(
+    /// Returns only if this program stays.
+    pub(crate) fn upgrade(
         &self,
-        link: &Link,
+        machine: &dyn Machine,
+        journal: &Journal,
         job: &JobId,
         order: &Upgrade,
-        session: &mut dyn Session,
+        channel: &mut dyn RunChannel,
+    ) -> Result<Upgraded> {
+        let _only = self.under_way.try_lock().ok().context("another upgrade is under way on this machine")?;
+        if own_digest()? == order.program.digest {
+            return Ok(Upgraded { changed: false, old: VERSION.into(), new: VERSION.into() });
+        }
+        let Err(error) = self.replace(machine, journal, job, order, channel);
+        self.clean_up();
+        Err(error.context(format!("it keeps version {VERSION}")))
+    }
+
+    fn replace(
+        &self,
+        machine: &dyn Machine,
+        journal: &Journal,
+        job: &JobId,
+        order: &Upgrade,
+        channel: &mut dyn RunChannel,
     ) -> Result<std::convert::Infallible> {
-        self.fetch(order.program, session)?;
+        self.fetch(order.program, channel)?;
         self.try_out(Duration::from_millis(order.patience_ms)).context("the new agent failed its trial")?;
         let mut idle = None;
         let look = || {
-            let turn = link.machine.wait_for_turn()?;
-            idle = link.journal.seal(job).map(|seal| (turn, seal));
+            let turn = machine.wait_for_turn()?;
+            idle = journal.lock_if_idle(job).map(|guard| (turn, guard));
             Ok(idle.is_some())
         };
-        ensure!(control::wait_until(limits::RUN_TIME, look)?, "its other jobs did not end");
-        if let Some(reason) = control::interruption() {
+        ensure!(job::wait_until(limits::RUN_TIME, look)?, "its other jobs did not end");
+        if let Some(reason) = job::interruption() {
             bail!(reason);
         }
 
-        let (job, installed) = (job.clone(), self.installed.clone());
-        let handover = Handover { job, installed, old_version: VERSION.into(), order: order.clone() };
+        let handover = Handover {
+            job: job.clone(),
+            installed: self.installed.clone(),
+            old_version: VERSION.into(),
+            order: order.clone(),
+        };
         fs::write_atomic(&self.handover_file, &serde_json::to_vec(&handover)?, 0o600)?;
         log::info!("handing over to the agent with the checksum {}", order.program.digest);
         // It outlasts the exec, and so ends even a program that hangs in its first instruction.
@@ -138,11 +144,12 @@ impl Upgrader {
         self.installed.with_file_name(".fleetd-upgrade")
     }
 
-    fn fetch(&self, program: Content, session: &mut dyn Session) -> Result<()> {
-        let (folder, path) = (self.staging_folder(), self.staged());
+    fn fetch(&self, program: Content, channel: &mut dyn RunChannel) -> Result<()> {
+        let folder = self.staging_folder();
+        let path = self.staged();
         fs::create_private_dir(&folder)?;
         let mut staged = StagedFile::new(&folder).map_err(|error| fs::at(&path, "write", error))?;
-        session.fetch(program.digest, staged.file()).with_context(|| format!("cannot fetch {}", path.display()))?;
+        channel.fetch(program.digest, staged.file()).with_context(|| format!("cannot fetch {}", path.display()))?;
         staged.file().rewind()?;
         ensure!(
             Content::read(staged.file())? == program,
@@ -154,7 +161,10 @@ impl Upgrader {
     fn try_out(&self, patience: Duration) -> Result<()> {
         let trial = Command::new(self.staged()).args(std::env::args_os().skip(1));
         let said = trial.env(STAGE_VARIABLE, Stage::Trial.name()).time_limit(patience).check()?;
-        ensure!(said.lines().last() == Some(PROOF), "it ended without linking; is the server's file a fleetd-agent?");
+        ensure!(
+            said.lines().last() == Some(TRIAL_PASSED),
+            "it ended without linking; is the server's file a fleetd-agent?"
+        );
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use fleetd_shared::{VERSION, fs};
 use tokio::time::timeout;
 
 use super::{Handover, Stage, Upgrader, own_digest, reply};
-use crate::link::{Entry, Journal};
+use crate::journal::{Entry, Journal};
 
 /// A new program that is not yet installed.
 pub(crate) struct Probation {
@@ -36,7 +36,7 @@ impl Upgrader {
         };
         let upgrader = Arc::new(Self { installed, handover_file, under_way: ().into(), asked: Default::default() });
         let Some(handover) = handover else { return Ok((upgrader, None)) };
-        let job = journal.take_over(handover.job.clone());
+        let job = journal.take_over(&handover.job);
         if stage == Some(Stage::Probation) {
             return Ok((upgrader.clone(), Some(Probation { upgrader, handover, job })));
         }
@@ -60,7 +60,7 @@ impl Handover {
 
 impl Probation {
     /// Installs this program once a server has reached it, or else becomes the old one again.
-    pub async fn serve(self) {
+    pub async fn install_or_revert(self) {
         let Self { upgrader, handover, job } = self;
         let linked = timeout(Duration::from_millis(handover.order.patience_ms), upgrader.asked.notified()).await;
         if let Err(error) = linked.ok().context("it did not link in time").and_then(|()| install(&upgrader)) {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use fleetd_agent::engine::Session;
+use fleetd_agent::channel::RunChannel;
 use fleetd_agent::host::Host;
 use fleetd_agent::link::{Credentials, Link};
 use fleetd_agent::{LocalMachine, Machine, Turn};
@@ -68,7 +68,7 @@ impl Machine for Idle {
         Ok(Turn::default())
     }
 
-    fn run(&self, _: &Turn, run: &StateRun, session: &mut dyn Session) {
+    fn run(&self, _: &Turn, run: &StateRun, session: &mut dyn RunChannel) {
         for (number, State { id, sls, function, name, fault, .. }) in run.states.iter().cloned().enumerate() {
             let (result, comment) = (Some(fault.is_none()), format!("{name} is in the correct state"));
             let (changes, warnings, start_time) = (JsonMap::new(), Vec::new(), "12:00:00.000000".into());

@@ -3,13 +3,40 @@
 mod probes;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fleetd_shared::check::{Check, Health};
 use fleetd_shared::limits;
 use fleetd_shared::text::abridge;
+use reqwest::Client;
 use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{Instant, sleep};
 
 use super::Catalog;
+
+/// While a rollout watches this machine, no check waits longer between two probes.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(10);
+
+/// The server's latest request for new verdicts.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Recheck {
+    /// Counts the requests. A probe that began under an earlier number says nothing about now.
+    pub number: u64,
+    pub often_until: Option<Instant>,
+}
+
+impl Recheck {
+    fn interval(self, check: &Check, now: Instant) -> Duration {
+        let is_often = self.often_until.is_some_and(|until| now < until);
+        if is_often { check.interval.min(RECHECK_INTERVAL) } else { check.interval }
+    }
+}
+
+/// How long a check takes to find a failure after a [`Recheck`].
+pub(super) fn verdict_time(check: &Check) -> Duration {
+    let probes = check.failures_before_critical.max(1);
+    check.interval.min(RECHECK_INTERVAL).saturating_mul(probes).saturating_add(check.timeout)
+}
 
 /// A check keeps running, and keeps its status, for as long as its definition stays the same.
 pub(crate) async fn run_checks(catalog: Arc<Catalog>) {
@@ -21,7 +48,7 @@ pub(crate) async fn run_checks(catalog: Arc<Catalog>) {
         running.extract_if(.., |(check, _)| !wanted.contains(check)).for_each(|(_, task)| task.abort());
         for check in wanted {
             if running.iter().all(|(known, _)| *known != check) {
-                running.push((check.clone(), tasks.spawn(repeat(catalog.clone(), check))));
+                running.push((check.clone(), tasks.spawn(run_check(catalog.clone(), check))));
             }
         }
         while tasks.try_join_next().is_some() {}
@@ -31,21 +58,37 @@ pub(crate) async fn run_checks(catalog: Arc<Catalog>) {
     }
 }
 
-async fn repeat(catalog: Arc<Catalog>, check: Check) {
-    let (mut streak, mut reported, mut client) = (Streak::default(), None, None);
+/// Each recheck starts the check afresh, and drops a probe that is under way.
+async fn run_check(catalog: Arc<Catalog>, check: Check) {
+    let mut rechecks = catalog.recheck.subscribe();
+    let mut client = None;
     loop {
-        let (found, output) = probes::run(&check, &mut client).await;
-        // Output that changes at every run must not cost the server a write each time.
-        if let Some(status) = streak.judge(&check, found).filter(|status| reported != Some(*status)) {
-            let output = abridge(output.trim(), limits::CHECK_OUTPUT).into_owned();
-            if status != Health::Passing || reported.is_some() {
-                log::info!("the check {} is {}", check.initial.id, status.name());
-            }
-            catalog.record(&check, status, output);
-            reported = Some(status);
+        let recheck = *rechecks.borrow_and_update();
+        tokio::select! {
+            biased;
+            _ = rechecks.changed() => {}
+            () = probe_repeatedly(&catalog, &check, recheck, &mut client) => {}
         }
-        tokio::time::sleep(check.interval).await;
     }
+}
+
+async fn probe_repeatedly(catalog: &Catalog, check: &Check, recheck: Recheck, client: &mut Option<Client>) {
+    let mut streak = Streak::default();
+    loop {
+        let (found, output) = probes::run(check, client).await;
+        if let Some(reading) = streak.add(check, found) {
+            catalog.record(check, recheck, reading, &abridge(output.trim(), limits::CHECK_OUTPUT));
+        }
+        sleep(recheck.interval(check, Instant::now())).await;
+    }
+}
+
+/// What enough results in a row say about a check.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Reading {
+    Verdict(Health),
+    /// It has failed often enough for a warning, and not yet often enough to be critical.
+    Failing,
 }
 
 /// Results in a row. As in Consul, a warning counts as a success.
@@ -57,37 +100,18 @@ struct Streak {
 
 impl Streak {
     /// `None` while the status stays as it was.
-    fn judge(&mut self, check: &Check, found: Health) -> Option<Health> {
+    fn add(&mut self, check: &Check, found: Health) -> Option<Reading> {
         if found != Health::Critical {
             *self = Self { successes: self.successes.saturating_add(1), failures: 0 };
-            return (self.successes >= check.success_before_passing).then_some(found);
+            return (self.successes >= check.success_before_passing).then_some(Reading::Verdict(found));
         }
         *self = Self { successes: 0, failures: self.failures.saturating_add(1) };
-        match self.failures {
-            failures if failures >= check.failures_before_critical => Some(Health::Critical),
-            failures => (failures >= check.failures_before_warning).then_some(Health::Warning),
+        if self.failures >= check.failures_before_critical {
+            return Some(Reading::Verdict(Health::Critical));
         }
+        (self.failures >= check.failures_before_warning).then_some(Reading::Failing)
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use fleetd_shared::check::Health::{Critical, Passing, Warning};
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn a_status_changes_only_after_enough_results_in_a_row() {
-        let fields = json!({"check": {
-            "name": "a", "tcp": ":1", "success_before_passing": 2, "failures_before_warning": 2, "failures_before_critical": 3,
-        }});
-        let check = Check::all_in(fields.as_object().unwrap(), None).remove(0).unwrap();
-        let mut streak = Streak::default();
-        assert_eq!(
-            [Passing, Passing, Critical, Passing, Critical, Critical, Critical]
-                .map(|found| streak.judge(&check, found)),
-            [None, Some(Passing), None, None, None, Some(Warning), Some(Critical)]
-        );
-    }
-}
+mod tests;

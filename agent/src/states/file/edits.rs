@@ -3,10 +3,11 @@
 use anyhow::{Context as _, Result};
 
 use super::{Writing, attribute_changes, regular_file};
+use crate::arguments::Arguments;
 use crate::states::plan::Plan;
 use crate::states::source::Source;
 use crate::states::text::{blocks, ini, lines, patterns};
-use crate::states::{Arguments, Context, Finding, Task};
+use crate::states::{Context, Finding, Task};
 
 #[derive(Clone, Copy, PartialEq)]
 enum IfMissing {
@@ -30,7 +31,7 @@ fn edit<'a>(
         ["ignore_if_missing", "quiet"].iter().any(|flag| arguments.flag(flag, false)) || if_missing == IfMissing::Leave;
     match (&found, if_missing) {
         (Some(_), _) | (_, IfMissing::Create) => {}
-        _ if context.foresight.text(name).is_some() => {}
+        _ if context.prediction.text(name).is_some() => {}
         _ if is_excused => return Ok(Finding::Correct(format!("The file {name} does not exist"))),
         _ => return Err(context.not_there(name)),
     }

@@ -9,9 +9,10 @@ use fleetd_shared::{JsonMap, limits, yaml};
 use serde_json::Value;
 
 use super::{KEEP_LINK, Writing, attribute_changes, diff, existing, read_text, regular_file};
+use crate::arguments::Arguments;
 use crate::host::files::Spot;
 use crate::states::source::Source;
-use crate::states::{Arguments, Context, Finding, Outcome, Task};
+use crate::states::{Context, Finding, Outcome, Task};
 
 pub(crate) fn managed<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     whole_file(context, task, |context| match contents(task)? {
@@ -73,7 +74,7 @@ fn whole_file<'a>(
         .as_ref()
         .filter(|source| is_shared && source.size().is_some_and(|size| size <= limits::DIFF as u64));
     if let Some(Ok(text)) = small.map(|source| source.bytes(context)).transpose()?.map(String::from_utf8) {
-        context.foresight.will_hold(name, text);
+        context.prediction.will_hold(name, text);
     }
     Finding::differs(
         format!("The file {name} is set to be changed"),

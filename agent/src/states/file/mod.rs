@@ -14,16 +14,18 @@ use anyhow::{Context as _, Result, bail, ensure};
 use fleetd_shared::units::Mode;
 use fleetd_shared::{JsonMap, limits};
 
+use super::Context;
 use super::plan::Plan;
-use super::{Arguments, Context, shell_command};
-use crate::engine::foresight::Thing;
+use crate::arguments::Arguments;
 use crate::host::files::{self, Attributes, Spot, Walk};
+use crate::shell::shell_command;
+use crate::states::prediction::Resource;
 
 pub(super) const KEEP_LINK: Walk = Walk { parents: None, keep_last_link: true };
 
 /// What is at a path, if anything.
 pub(super) fn existing(context: &Context<'_>, path: &str, walk: Walk) -> Result<Option<(Spot, Metadata)>> {
-    if context.foresight.is_removed(path) {
+    if context.prediction.is_removed(path) {
         return Ok(None);
     }
     Ok(files::find(context.host.root(), Path::new(path), walk)?
@@ -42,7 +44,7 @@ pub(super) fn regular_file(context: &Context<'_>, path: &str) -> Result<Option<(
 }
 
 pub(super) fn read_text(context: &Context<'_>, path: &str) -> Result<Option<String>> {
-    if let Some(text) = context.foresight.text(path) {
+    if let Some(text) = context.prediction.text(path) {
         return Ok(Some(text));
     }
     let Some((spot, found)) = regular_file(context, path)? else { return Ok(None) };
@@ -107,7 +109,7 @@ impl<'a> Writing<'a> {
         if self.parents.is_some() || files::find(context.host.root(), Path::new(path), KEEP_LINK)?.is_some() {
             return Ok(());
         }
-        context.missing(Thing::Path(Path::new(path).parent().unwrap_or(Path::new("/"))), no_parent(path))
+        context.missing(Resource::Path(Path::new(path).parent().unwrap_or(Path::new("/"))), no_parent(path))
     }
 
     pub fn reach(&self, context: &Context<'_>, path: &str) -> Result<Spot> {
@@ -191,7 +193,7 @@ impl<'a> Plan<'a> {
         }
         writing.check_parent(context, path)?;
         if context.test {
-            context.foresight.will_hold(path, new.clone());
+            context.prediction.will_hold(path, new.clone());
         }
         self.describe("diff", if writing.hides_diff { "<show_changes=False>".into() } else { diff(&old, &new) });
         let path = path.to_owned();

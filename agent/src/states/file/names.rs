@@ -10,9 +10,9 @@ use anyhow::{Context as _, Result, ensure};
 use fleetd_shared::digest::Content;
 
 use super::{KEEP_LINK, Writing, attribute_changes, existing, regular_file};
-use crate::engine::foresight::Thing;
 use crate::host::files::{Attributes, Spot, Walk};
 use crate::states::plan::Plan;
+use crate::states::prediction::Resource;
 use crate::states::{Context, Finding, Task};
 
 pub(crate) fn absent<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
@@ -119,7 +119,7 @@ pub(crate) fn rename<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resul
             writing.check_parent(context, name)?;
             plan.describe(name, source).then(move |context| move_to(context, &from, name, &writing, replaces));
         }
-        None if is_free && context.foresight.expects(Thing::Path(Path::new(&source))) => {
+        None if is_free && context.prediction.expects(Resource::Path(Path::new(&source))) => {
             return Err(context.not_there(&source));
         }
         None => {}

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::{ended, finds, with_lines};
-use crate::states::Arguments;
+use crate::arguments::Arguments;
 
 /// Whether the text has these lines one after the other.
 fn has(text: &str, piece: &str, ignores_spaces: bool) -> bool {

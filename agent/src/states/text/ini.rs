@@ -7,8 +7,8 @@ use fleetd_shared::JsonMap;
 use serde_json::Value;
 
 use super::with_lines;
-use crate::states::Arguments;
-use crate::states::arguments::single_value;
+use crate::arguments::Arguments;
+use crate::arguments::single_value;
 
 fn header(line: &str) -> Option<&str> {
     line.trim().strip_prefix('[')?.strip_suffix(']')

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::{finds, with_lines};
-use crate::states::Arguments;
+use crate::arguments::Arguments;
 
 /// The lines that hold the text, or match it as a regular expression.
 fn matching(lines: &[String], wanted: &str) -> Vec<usize> {

@@ -4,7 +4,7 @@ use anyhow::{Error, Result, bail, ensure};
 use fleetd_shared::pattern::{Flags, Pattern};
 
 use super::{ended, finds, with_lines};
-use crate::states::Arguments;
+use crate::arguments::Arguments;
 
 /// Python's names for them, or the sum of their numbers.
 fn flags(arguments: Arguments<'_>) -> Result<Flags> {

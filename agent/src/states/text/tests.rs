@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::states::Arguments;
+use crate::arguments::Arguments;
 
 type Change = fn(&str, Arguments<'_>) -> Result<String>;
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
-use fleetd_agent::engine::Session;
+use fleetd_agent::channel::RunChannel;
 use fleetd_agent::host::Host;
 use fleetd_agent::{DEFAULT_CONFIG_DIR, DEFAULT_DATA_DIR, LocalMachine, Machine};
 use fleetd_daemon::api::Outcome;
@@ -194,7 +194,7 @@ struct InProcess<'a> {
     results: Vec<StateResult>,
 }
 
-impl Session for InProcess<'_> {
+impl RunChannel for InProcess<'_> {
     fn fetch(&mut self, digest: Digest, out: &mut dyn Write) -> Result<()> {
         match self.compiled.body(digest).context("no state of this run names that file")? {
             Body::Rendered(bytes) => Ok(out.write_all(bytes)?),

@@ -92,7 +92,7 @@ impl<'a> Arguments<'a> {
 }
 
 /// Null is empty text.
-pub(super) fn single_value(key: &str, value: &Value) -> Result<String> {
+pub(crate) fn single_value(key: &str, value: &Value) -> Result<String> {
     scalar_text(value)
         .or(value.is_null().then(String::new))
         .with_context(|| format!("`{key}` must have one value, and not a list or a mapping"))

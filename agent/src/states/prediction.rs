@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use fleetd_shared::state::State;
 
-use crate::states::Arguments;
+use crate::arguments::Arguments;
 
+/// Something that a state needs, and that an earlier one may make.
 #[derive(Clone, Copy)]
-pub(crate) enum Thing<'a> {
+pub(crate) enum Resource<'a> {
     /// A user or a group.
     Account(&'a str),
     Path(&'a Path),
@@ -17,7 +18,7 @@ pub(crate) enum Thing<'a> {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Foresight {
+pub(crate) struct Prediction {
     has_changes: bool,
     /// After a package or a command, anything may be there.
     anything: bool,
@@ -30,7 +31,7 @@ pub(crate) struct Foresight {
     texts: RefCell<HashMap<PathBuf, String>>,
 }
 
-impl Foresight {
+impl Prediction {
     /// Notes that this state would change something.
     pub fn add(&mut self, state: &State) {
         self.has_changes = true;
@@ -72,15 +73,15 @@ impl Foresight {
         self.has_changes
     }
 
-    pub fn expects(&self, thing: Thing<'_>) -> bool {
+    pub fn expects(&self, resource: Resource<'_>) -> bool {
         let mut made = self.paths.iter().chain(&self.trees);
         self.anything
-            || match thing {
-                Thing::Account(name) => self.accounts.contains(name),
-                Thing::Path(path) => {
+            || match resource {
+                Resource::Account(name) => self.accounts.contains(name),
+                Resource::Path(path) => {
                     made.any(|made| made.starts_with(path)) || self.trees.iter().any(|tree| path.starts_with(tree))
                 }
-                Thing::Unit(name) => {
+                Resource::Unit(name) => {
                     let stem = name.split(['@', '.']).next().unwrap_or(name);
                     let is_unit =
                         |path: &PathBuf| path.file_name().is_some_and(|file| file.to_string_lossy().starts_with(stem));

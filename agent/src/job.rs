@@ -10,7 +10,8 @@ use fleetd_shared::job::Stream;
 
 type Listener = Box<dyn Fn(Stream, String) + Send + Sync>;
 
-pub(crate) struct Control {
+/// A job's limits and its output, for the code that works on it.
+pub(crate) struct JobContext {
     pub cancelled: Arc<AtomicBool>,
     pub deadline: Instant,
     /// Whether commands' output goes to the listener too, besides notices.
@@ -19,37 +20,41 @@ pub(crate) struct Control {
 }
 
 thread_local! {
-    static CURRENT: RefCell<Option<Control>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<JobContext>> = const { RefCell::new(None) };
 }
 
-impl Control {
-    pub fn govern<T>(self, work: impl FnOnce() -> T) -> T {
-        struct Release;
-        impl Drop for Release {
+impl JobContext {
+    /// Makes this the thread's job for as long as `work` lasts.
+    pub fn scope<T>(self, work: impl FnOnce() -> T) -> T {
+        struct Reset;
+        impl Drop for Reset {
             fn drop(&mut self) {
                 CURRENT.take();
             }
         }
         CURRENT.set(Some(self));
-        let _release = Release;
+        let _reset = Reset;
         work()
     }
 }
 
 /// Why the job must stop, if it must.
 pub(crate) fn interruption() -> Option<&'static str> {
-    CURRENT.with_borrow(|control| match control.as_ref()? {
-        control if control.cancelled.load(SeqCst) => Some("the job was cancelled"),
-        control => (Instant::now() >= control.deadline).then_some("the job ran out of time"),
+    CURRENT.with_borrow(|job| {
+        let job = job.as_ref()?;
+        if job.cancelled.load(SeqCst) {
+            return Some("the job was cancelled");
+        }
+        (Instant::now() >= job.deadline).then_some("the job ran out of time")
     })
 }
 
 pub(crate) fn is_live() -> bool {
-    CURRENT.with_borrow(|control| control.as_ref().is_some_and(|control| control.is_live))
+    CURRENT.with_borrow(|job| job.as_ref().is_some_and(|job| job.is_live))
 }
 
 pub(crate) fn emit(stream: Stream, text: String) {
-    CURRENT.with_borrow(|control| control.iter().for_each(|control| (control.listener)(stream, text.clone())));
+    CURRENT.with_borrow(|job| job.iter().for_each(|job| (job.listener)(stream, text.clone())));
 }
 
 /// Tells the log and whoever waits for the job why it takes long.
@@ -60,7 +65,8 @@ pub(crate) fn notice(text: &str) {
 
 /// Looks again and again until `is_done` holds. Returns whether it did in time.
 pub(crate) fn wait_until(patience: Duration, mut is_done: impl FnMut() -> Result<bool>) -> Result<bool> {
-    let (started, mut pause) = (Instant::now(), Duration::from_millis(20));
+    let started = Instant::now();
+    let mut pause = Duration::from_millis(20);
     while !is_done()? {
         if let Some(reason) = interruption() {
             bail!(reason);

@@ -12,29 +12,30 @@ use fleetd_shared::limits;
 use fleetd_shared::state::{StateResult, StateRun, Supply};
 use fleetd_shared::text::{abridge, counted};
 
-use crate::engine::Session;
+use crate::channel::RunChannel;
 
 const NEEDS_SERVER: &str = "it needs the server";
 
-pub(crate) struct Kept {
+/// A folder with the run, its files by their digests, and the last boot that has had it.
+pub(crate) struct HighstateCache {
     folder: PathBuf,
 }
 
-impl Kept {
+impl HighstateCache {
     pub fn new(data_dir: &Path) -> Self {
         Self { folder: data_dir.join("kept") }
     }
 
     /// Small files go first, so that one large file does not crowd out all the others.
-    pub fn store(&self, run: &StateRun, boot: &str, session: &mut dyn Session) -> Result<()> {
+    pub fn store(&self, run: &StateRun, boot: &str, channel: &mut dyn RunChannel) -> Result<()> {
         fs::create_private_dir(&self.folder)?;
         let supplies = run.states.iter().flat_map(|state| state.source.iter().chain(state.files.values()));
         let mut files: Vec<&Content> = supplies
             .filter_map(|supply| if let Supply::Ready(content) = supply { Some(content) } else { None })
             .collect();
         files.sort_by_key(|content| content.size);
-        let (mut wanted, mut room) =
-            (HashSet::from(["run.json", "boot"].map(|name| self.folder.join(name))), limits::KEPT_FILES as u64);
+        let mut wanted = HashSet::from(["run.json", "boot"].map(|name| self.folder.join(name)));
+        let mut room = limits::KEPT_FILES as u64;
         for content in files {
             let path = self.folder.join(content.digest.to_string());
             if content.size <= room && wanted.insert(path.clone()) {
@@ -42,7 +43,7 @@ impl Kept {
                 // A file is checked against its name when it is used, so a power cut costs only that file.
                 if !path.metadata().is_ok_and(|found| found.len() == content.size) {
                     let mut staged = StagedFile::new(&self.folder)?;
-                    session.fetch(content.digest, staged.file())?;
+                    channel.fetch(content.digest, staged.file())?;
                     staged.commit_unsynced(&path, 0o600)?;
                 }
             }
@@ -69,17 +70,17 @@ impl Kept {
     }
 
     /// Gives the kept run to `apply`, unless this boot has had it. Returns what became of it, for the operator.
-    pub fn apply_once(&self, boot: &str, apply: impl FnOnce(&StateRun, &mut dyn Session)) -> Result<Option<String>> {
+    pub fn apply_once(&self, boot: &str, apply: impl FnOnce(&StateRun, &mut dyn RunChannel)) -> Result<Option<String>> {
         let is_due = fs::if_exists(std::fs::read_to_string(self.folder.join("boot")))?.is_some_and(|last| last != boot);
         if !is_due {
             return Ok(None);
         }
         let run = serde_json::from_slice(&std::fs::read(self.folder.join("run.json"))?).context("it is damaged")?;
-        let mut session = Alone { folder: &self.folder, results: Vec::new() };
-        apply(&run, &mut session);
+        let mut channel = CachedFiles { folder: &self.folder, results: Vec::new() };
+        apply(&run, &mut channel);
         self.write("boot", boot.as_bytes())?;
-        let changed = session.results.iter().filter(|result| result.changed() && !result.failed()).count();
-        let (skipped, failed): (Vec<_>, Vec<_>) = session
+        let changed = channel.results.iter().filter(|result| result.changed() && !result.failed()).count();
+        let (skipped, failed): (Vec<_>, Vec<_>) = channel
             .results
             .iter()
             .filter(|result| result.failed())
@@ -88,7 +89,8 @@ impl Kept {
             let ids = results.iter().map(|result| result.id.as_str()).collect::<Vec<_>>().join(", ");
             if ids.is_empty() { ids } else { format!("; {what}: {}", abridge(&ids, 150)) }
         };
-        let (time, changed) = (jiff::Timestamp::now().strftime("%F %T UTC"), counted(changed, "state"));
+        let time = jiff::Timestamp::now().strftime("%F %T UTC");
+        let changed = counted(changed, "state");
         Ok(Some(format!(
             "at {time}, with the server away, the kept highstate changed {changed}{}{}",
             list("skipped", skipped),
@@ -97,12 +99,13 @@ impl Kept {
     }
 }
 
-struct Alone<'a> {
+/// Takes the server's place in a run.
+struct CachedFiles<'a> {
     folder: &'a Path,
     results: Vec<StateResult>,
 }
 
-impl Session for Alone<'_> {
+impl RunChannel for CachedFiles<'_> {
     fn fetch(&mut self, digest: Digest, out: &mut dyn Write) -> Result<()> {
         let path = self.folder.join(digest.to_string());
         ensure!(path.exists(), NEEDS_SERVER);
