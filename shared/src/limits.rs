@@ -98,8 +98,26 @@ limits! {
     LOCK_TIME: Duration = Duration::from_secs(900) => time;
     /// The files that an agent keeps for a boot without the server
     KEPT_FILES: usize = 64 * MIB => bytes;
-    /// Jobs that the server remembers, and that may be unfinished at once
+    /// Calls that the server remembers for the whole fleet, and jobs that may be unfinished at once
     JOBS: usize = 200 => count;
+    /// Jobs of each schedule that it remembers for the whole fleet
+    SCHEDULE_JOBS: usize = 20 => count;
+    /// Jobs of each cause or schedule in a machine's history; as many more are kept that changed something
+    HISTORY: usize = 50 => count;
+    /// One result in a machine's history
+    HISTORY_RESULT: usize = 256 * KIB => bytes;
+    /// Changed states that `fleetd changes` shows
+    CHANGES: usize = 1000 => count;
+    /// Tries of a run during which the agent stops
+    RUN_TRIES: usize = 3 => count;
+    /// Rollouts of each kind that the server remembers, and that may be unfinished at once
+    ROLLOUTS: usize = 100 => count;
+    /// Time for which a machine's checks are watched after a change, without `settle`
+    SETTLE_TIME: Duration = Duration::from_secs(60) => time;
+    /// Time for a machine to be well after its work has ended, besides `settle`, without `deadline`
+    DEADLINE: Duration = Duration::from_secs(180) => time;
+    /// One machine's turn in a rollout, without `deadline`
+    TURN_TIME: Duration = Duration::from_secs(12 * 3600) => time;
     /// Results that an agent holds until the server has them
     HELD_RESULTS: usize = 32 => count;
     /// Time that the server waits for a result after its link was lost

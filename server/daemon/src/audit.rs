@@ -1,6 +1,6 @@
 //! Who did what. An entry is stored before the request is answered, and goes to the server's log too.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::SeqCst};
 
 use fleetd_shared::digest::{hex, random};
 use fleetd_shared::limits;
@@ -22,21 +22,24 @@ impl Record for AuditEntry {
     const TABLE: &'static str = "audit";
 }
 
+/// The log, which is read from the store a page at a time.
 pub(crate) struct Audit {
     entries: Shelf<AuditEntry>,
+    /// The number in the latest id that this server gave.
+    last_number: AtomicI64,
     written_since_trim: AtomicUsize,
 }
 
 impl Audit {
     pub fn new(store: &Store) -> Self {
-        Self { entries: Shelf::new(store), written_since_trim: PAGE.into() }
+        Self { entries: Shelf::new(store), last_number: 0.into(), written_since_trim: PAGE.into() }
     }
 
     /// What was done stays done, so a failure here is only logged.
     pub async fn record(&self, caller: &Caller, action: Action, subject: impl ToString, detail: impl ToString) {
         let time = Timestamp::now();
         let entry = AuditEntry {
-            id: format!("{:017}-{}", time.as_microsecond(), hex(&random::<4>())),
+            id: format!("{:017}-{}", self.next_number(time).await, hex(&random::<4>())),
             time,
             author: caller.name.clone(),
             via: caller.via.clone(),
@@ -49,6 +52,14 @@ impl Audit {
         if let Err(error) = self.entries.add(&GROUP, &entry.id, &entry).await {
             log::error!("that is missing from the audit log: {error}");
         }
+    }
+
+    /// The time in microseconds, unless the log is ahead of that: a clock that was wrong must not put it out of order.
+    async fn next_number(&self, time: Timestamp) -> i64 {
+        let newest = self.entries.page(&GROUP, None, 1).await.unwrap_or_default().pop();
+        let stored = newest.and_then(|(id, _)| id.split('-').next()?.parse().ok()).unwrap_or(0);
+        self.last_number.fetch_max(stored.max(time.as_microsecond()), SeqCst);
+        self.last_number.fetch_add(1, SeqCst) + 1
     }
 
     pub async fn page(&self, AuditQuery { search, before, limit }: AuditQuery) -> Result<AuditPage> {

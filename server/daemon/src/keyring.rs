@@ -141,7 +141,7 @@ impl Keyring {
             RotatedKey::Secrets => (SECRETS, keys.secrets.former_recipients().len() + 1),
         };
         if held >= limits::KEYS_HELD {
-            return Err(Error::Conflict(format!("{held} keys are held; end the earlier rotations with --finish")));
+            return Err(Error::conflict(format!("{held} keys are held"), "end the earlier rotations with --finish"));
         }
         let prepend = |slot: &mut Option<KeyFile>| slot.iter_mut().for_each(|file| file.0.insert_str(0, new.expose()));
         Ok(self.files.update(&name.into(), prepend).await?)
@@ -157,6 +157,6 @@ impl Keyring {
             (slot.as_ref() == before.as_deref()).then(|| *slot = Some(KeyFile(current.expose().into())))
         };
         let replaced = self.files.update(&name.into(), replace).await?;
-        replaced.ok_or_else(|| Error::Conflict("the key was rotated again meanwhile; run this again".into()))
+        replaced.ok_or_else(|| Error::conflict("the key was rotated again meanwhile", "run this again"))
     }
 }

@@ -1,41 +1,45 @@
-//! The server: agent links, keys, revisions, jobs, VM operations, the catalog, the HTTP API and the console.
+//! The server: agent links, keys, revisions, jobs, rollouts, VM operations, the catalog, the HTTP API and the console.
+//!
+//! Calls go down the list of modules in `ARCHITECTURE.md`. What happens below comes back as stored records and a
+//! wake-up, never as a call upwards.
 
+mod address_limits;
 mod agent_binaries;
 pub mod api;
-mod apply;
 mod audit;
 pub mod backup;
+mod calls;
 mod catalog;
 pub mod check;
 pub mod config;
-mod console;
+mod deploy;
+mod doctor;
+mod enrolment;
 mod error;
+mod facts;
 mod http;
-mod info;
 mod inventory;
 pub mod jobs;
 mod keyring;
 mod keys;
 mod links;
 mod machines;
-mod metrics;
 pub mod names;
-mod overrides;
 mod playbooks;
-pub mod revision;
-mod rollback;
+mod registry;
+pub mod revisions;
+mod rollouts;
 mod rotation;
 mod schedules;
 pub mod secrets;
-mod server;
-mod shares;
+mod services;
+mod startup;
 mod status;
 mod tokens;
-mod upkeep;
 mod vms;
 
 pub use fleetd_store::DatabaseUrl;
 
 pub use self::http::routes;
-pub use self::server::{Running, runtime, start};
+pub use self::startup::{Running, runtime, start};
 pub use self::vms::own_addresses;

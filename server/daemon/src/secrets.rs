@@ -165,6 +165,12 @@ impl Vault {
         }
     }
 
+    /// Whether this has another value for the secret than `older`, and one that machines may be given.
+    pub(crate) fn replaces(&self, name: &str, older: &Self) -> bool {
+        let value = |vault: &Self| Some(vault.secrets.get(name)?.as_ref().ok()?.digest());
+        !self.credentials.contains(name) && value(self).is_some() && value(self) != value(older)
+    }
+
     /// A secret through which a machine could get one of the credentials in `published`, and cannot there.
     pub(crate) fn leaks_credential_of(&self, published: &Self) -> Option<&String> {
         let value = |vault: &Self, name: &String| Some(vault.secrets.get(name)?.as_ref().ok()?.digest());

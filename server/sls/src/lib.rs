@@ -87,7 +87,7 @@ pub struct SlsName {
 }
 
 /// Which states to compile.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub enum Selection {
     Highstate,
     Named(Vec<String>),

@@ -129,6 +129,14 @@ impl<R: Record> Table<R> {
         self.update(key, |slot| *slot = Some(record.clone())).await
     }
 
+    /// Gives another key the same record, if there is one.
+    pub async fn copy(&self, from: &R::Key, to: &R::Key) -> Result<()> {
+        match self.get(from) {
+            Some(record) => self.set(to, R::clone(&record)).await,
+            None => Ok(()),
+        }
+    }
+
     pub async fn remove(&self, key: &R::Key) -> Result<()> {
         self.update(key, |slot| *slot = None).await
     }

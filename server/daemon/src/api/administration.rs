@@ -85,6 +85,9 @@ pub enum Action {
     Publish,
     Apply,
     Rollback,
+    Reboot,
+    /// A rollout was paused, resumed or aborted.
+    Rollout,
     Destroy,
     /// An order for one VM.
     Vm,

@@ -2,28 +2,27 @@
 
 mod administration;
 mod catalog;
+mod changes;
 pub mod endpoint;
+mod jobs;
+mod rollouts;
 pub mod routes;
 pub mod words;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use fleetd_provision::fleet::Playbook;
-use fleetd_provision::plan::{PlanOptions, Settings, UnmanagedGuest, VmPlan};
+use fleetd_provision::plan::{Settings, UnmanagedGuest};
 use fleetd_provision::providers::GuestId;
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::identity::Fingerprint;
-use fleetd_shared::job::{Batch, JobId, Stream};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::secret::Secret;
-use fleetd_shared::state::{Call, StateResult};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 pub use self::administration::{
     Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, Caller, Role, RotatedKey, Rotation, RotationRequest,
@@ -31,6 +30,18 @@ pub use self::administration::{
 };
 pub use self::catalog::{
     Inventory, InventoryHost, Liveness, Maintenance, MaintenanceRequest, Member, ServiceFilter, TargetGroup, VmFilter,
+};
+pub use self::changes::{
+    ApplyRequest, Change, DiffQuery, FileChange, FileDiff, HistoryEntry, NetworkPlan, Plan, PlaybookPlan, Published,
+    RevisionDiff, RevisionInfo, Rollback, RollbackRequest,
+};
+pub use self::jobs::{
+    CallEvent, CallRequest, Cause, Changes, ChangesQuery, Drift, JobDetails, JobInfo, JobQuery, JobScope, Outcome,
+    RunSummary, StateChange, Tally,
+};
+pub use self::rollouts::{
+    MemberState, Reboot, RebootRequest, RolloutAction, RolloutDetails, RolloutId, RolloutInfo, RolloutKind,
+    RolloutMember, RolloutOptions, RolloutQuery, RolloutState, RolloutTally, Sequence,
 };
 
 pub const SUDO_USER_HEADER: &str = "fleetd-sudo-user";
@@ -77,41 +88,6 @@ pub struct Info {
     pub temporary: bool,
     /// The newest revision.
     pub revision: Option<RevisionInfo>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct RevisionInfo {
-    pub number: u64,
-    pub snapshot: Digest,
-    pub fleet: Option<String>,
-    pub author: String,
-    pub commit: Option<String>,
-    #[schemars(with = "Time")]
-    pub time: Timestamp,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct HistoryEntry {
-    #[serde(flatten)]
-    pub revision: RevisionInfo,
-    /// How many converge to it.
-    pub machines: usize,
-}
-
-/// Without `machines`, this only says what would move. With them, they must be what that answer listed.
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct RollbackRequest {
-    pub revision: u64,
-    pub target: Option<String>,
-    pub machines: Option<Vec<NodeId>>,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Rollback {
-    pub revision: RevisionInfo,
-    pub machines: Vec<NodeId>,
-    /// Declared machines that stay where they are, because the revision does not declare them.
-    pub left: Vec<NodeId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -205,92 +181,16 @@ pub struct Stored {
     pub missing: Vec<Digest>,
 }
 
-/// A working copy, and the machines that a request is about. With no target and no site, that is all of them.
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Rollout {
-    pub snapshot: Digest,
-    pub target: Option<String>,
-    pub site: Option<String>,
-    pub commit: Option<String>,
-    #[serde(default)]
-    pub force: bool,
-    #[serde(default)]
-    #[serde(rename = "wishes")]
-    pub options: PlanOptions,
-    /// Variables that the revision in use got from `--var` or `--var-file`, and that are now left out on purpose.
-    #[serde(default)]
-    pub drop_vars: Vec<String>,
-}
-
-/// A network that is missing or differs.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct NetworkPlan {
-    pub site: String,
-    pub name: String,
-}
-
-/// A playbook that has not run on a machine as it is now.
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct PlaybookPlan {
-    pub id: NodeId,
-    pub playbook: Playbook,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Plan {
-    pub machines: Vec<NodeId>,
-    pub vms: Vec<VmPlan>,
-    pub networks: Vec<NetworkPlan>,
-    pub playbooks: Vec<PlaybookPlan>,
-    /// Whether a site is left out, for a reason that is among the warnings.
-    pub left_out: bool,
-    /// The dry run of each machine whose key is accepted.
-    pub states: BTreeMap<NodeId, Outcome>,
-    pub warnings: Vec<Diagnostic>,
-    /// Stands for the VM changes. `apply` refuses to go on if they are no longer these.
-    pub digest: Digest,
-}
-
-impl Plan {
-    /// For `PlanOptions::nodes`, so that the apply puts each VM where the plan said.
-    pub fn chosen_nodes(&self) -> BTreeMap<NodeId, String> {
-        self.vms.iter().filter_map(|vm| Some((vm.id.clone(), vm.node.clone()?))).collect()
-    }
-
-    /// Covers what is to be changed, and not how far an unfinished operation has come.
-    pub fn digest_of<'a>(vms: impl IntoIterator<Item = &'a VmPlan>) -> Digest {
-        Digest::of(vms.into_iter().filter_map(|vm| Some(vm.intent?.to_string())).collect::<String>())
-    }
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct ApplyRequest {
-    #[serde(flatten)]
-    pub rollout: Rollout,
-    pub plan: Digest,
-    /// The VMs whose destructive changes are confirmed. Any other's are left undone.
-    #[serde(default)]
-    pub destroy: Vec<NodeId>,
-    /// If it is set, nothing is done unless this is still the newest revision.
-    #[serde(default)]
-    pub newest: Option<u64>,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Published {
-    pub revision: u64,
-    pub machines: Vec<NodeId>,
-    pub warnings: Vec<Diagnostic>,
-    /// The sites whose networks could not be created, and whose VMs were therefore left alone, with the reasons.
-    pub blocked: BTreeMap<String, String>,
-}
-
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum VmOrder {
     Start,
+    /// Asks the guest to shut down, and fails if it does not in time.
     Stop,
     Reboot,
+    /// Cuts the power at once, even during a run.
+    ForceStop,
+    ForceReboot,
     /// The VM and its key stay.
     Forget,
     Rename(NodeId),
@@ -347,118 +247,6 @@ pub struct VmInfo {
     pub instance: String,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct CallRequest {
-    pub target: String,
-    #[serde(flatten)]
-    pub call: Call,
-    /// A working copy to use in place of each machine's revision.
-    pub snapshot: Option<Digest>,
-    /// For each machine, from when its turn comes.
-    pub timeout_ms: Option<u64>,
-    #[serde(default)]
-    pub force: bool,
-    /// After a failure in a batch, no further machine starts.
-    pub batch: Option<Batch>,
-    /// Asks for `Output` and `State` events.
-    #[serde(default)]
-    pub live: bool,
-}
-
-impl CallRequest {
-    pub fn new(target: &str, call: Call) -> Self {
-        Self { target: target.into(), call, snapshot: None, timeout_ms: None, force: false, batch: None, live: false }
-    }
-}
-
-/// One line of a call's answer. `Started` comes first, and each target ends with one `Returned`.
-///
-/// A reader that falls behind gets no more `Output` or `State` from that machine. Its outcome still has everything.
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum CallEvent {
-    /// A ping, or a question that changes nothing, is no job.
-    Started {
-        job: Option<JobId>,
-        targets: Vec<NodeId>,
-        working_copy_differs: bool,
-    },
-    /// Whole lines.
-    Output {
-        id: NodeId,
-        stream: Stream,
-        text: String,
-    },
-    State {
-        id: NodeId,
-        result: Box<StateResult>,
-    },
-    Returned {
-        id: NodeId,
-        outcome: Outcome,
-    },
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct JobInfo {
-    pub id: JobId,
-    pub function: String,
-    /// For people to read: shortened, and with secrets masked.
-    pub arguments: String,
-    pub target: String,
-    pub author: String,
-    #[schemars(with = "Time")]
-    pub started: Timestamp,
-    pub cancelled: bool,
-    #[serde(flatten)]
-    pub tally: Tally,
-}
-
-/// A job's machines, by how far they are.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Tally {
-    pub awaited: usize,
-    pub succeeded: usize,
-    /// With those that were offline or skipped.
-    pub failed: usize,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct JobDetails {
-    #[serde(flatten)]
-    pub job: JobInfo,
-    /// `None` for a machine whose result is still awaited.
-    pub results: BTreeMap<NodeId, Option<Outcome>>,
-}
-
-/// What a job came to on one machine.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Value {
-        value: Value,
-        success: bool,
-    },
-    States(Vec<StateResult>),
-    /// Its states did not compile.
-    Mistakes(Vec<Diagnostic>),
-    Error(String),
-    /// With the reason.
-    NoAnswer(String),
-    /// The job was stopped before this machine's turn.
-    Skipped(String),
-}
-
-impl Outcome {
-    pub fn succeeded(&self) -> bool {
-        match self {
-            Self::Value { success, .. } => *success,
-            Self::States(results) => !results.iter().any(StateResult::failed),
-            Self::Mistakes(_) | Self::Error(_) | Self::NoAnswer(_) | Self::Skipped(_) => false,
-        }
-    }
-}
-
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StatusQuery {
@@ -484,8 +272,14 @@ pub struct MachineStatus {
     pub address: Option<IpAddr>,
     pub key: Option<KeyState>,
     pub agent: Option<Liveness>,
+    /// The revision that it is to have. That of `last_run` is the one that it has.
     pub revision: Option<u64>,
     pub last_run: Option<RunSummary>,
+    /// The unfinished rollout that it is a part of.
+    pub rollout: Option<RolloutId>,
+    /// The fields of its VM whose changes wait for a restart.
+    #[serde(default)]
+    pub pending_reboot: Vec<String>,
     pub drift: Option<Drift>,
     /// What Prometheus is told to scrape.
     pub targets: Vec<String>,
@@ -510,31 +304,6 @@ pub enum Stage {
     /// fleetd switched it off.
     Stopped,
     Destroying,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct RunSummary {
-    pub revision: u64,
-    #[schemars(with = "Time")]
-    pub finished: Timestamp,
-    pub states: usize,
-    pub changed: usize,
-    pub failed: usize,
-    /// The first few failures, or why nothing ran.
-    pub errors: Vec<String>,
-}
-
-/// What the last check at the interval found.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Drift {
-    #[schemars(with = "Time")]
-    pub checked: Timestamp,
-    /// The number of states that were not as declared, or that could not be judged.
-    pub states: usize,
-    /// The first few of them.
-    pub ids: Vec<String>,
-    /// Whether the check also put them right.
-    pub enforced: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -3,6 +3,8 @@
 
 use axum::http::Method;
 use fleetd_provision::providers::SiteReport;
+use fleetd_shared::job::JobId;
+use serde_json::Value;
 
 use super::endpoint::{Body, Download, Endpoint, Json, Lines, Path, Query, Text, route};
 use super::*;
@@ -50,9 +52,9 @@ pub const STORE_FILE: Endpoint<(Path<Digest>, Body), Json<()>> =
     route(Method::PUT, "/v1/files/{digest}", OPERATOR, "Send one file of a fleet directory");
 pub const STORE_SNAPSHOT: Endpoint<Json<Manifest>, Json<Stored>> =
     route(Method::POST, "/v1/snapshots", OPERATOR, "Send a fleet directory's list of files");
-pub const PLAN: Endpoint<Json<Rollout>, Json<Plan>> =
+pub const PLAN: Endpoint<Json<Change>, Json<Plan>> =
     route(Method::POST, "/v1/plan", OPERATOR, "What an apply would change");
-pub const PUBLISH: Endpoint<Json<Rollout>, Json<Published>> =
+pub const PUBLISH: Endpoint<Json<Change>, Json<Published>> =
     route(Method::POST, "/v1/publish", OPERATOR, "Make a snapshot the fleet's revision");
 pub const APPLY: Endpoint<Json<ApplyRequest>, Json<Published>> =
     route(Method::POST, "/v1/apply", OPERATOR, "Publish a snapshot, and carry out its plan");
@@ -60,6 +62,16 @@ pub const REVISIONS: Endpoint<(), Json<Vec<HistoryEntry>>> =
     route(Method::GET, "/v1/revisions", VIEWER, "Revisions, the newest first");
 pub const ROLLBACK: Endpoint<Json<RollbackRequest>, Json<Rollback>> =
     route(Method::POST, "/v1/rollback", OPERATOR, "Move machines to an earlier revision");
+pub const DIFF: Endpoint<Query<DiffQuery>, Json<RevisionDiff>> =
+    route(Method::GET, "/v1/diff", OPERATOR, "How the files of two revisions differ");
+pub const REBOOT: Endpoint<Json<RebootRequest>, Json<Reboot>> =
+    route(Method::POST, "/v1/reboot", OPERATOR, "Restart machines, one after another");
+pub const ROLLOUTS: Endpoint<(), Json<Vec<RolloutInfo>>> =
+    route(Method::GET, "/v1/rollouts", VIEWER, "Recent rollouts, the oldest first");
+pub const ROLLOUT: Endpoint<(Path<RolloutId>, Query<RolloutQuery>), Json<RolloutDetails>> =
+    route(Method::GET, "/v1/rollouts/{id}", VIEWER, "How far a rollout is on each machine");
+pub const STEER_ROLLOUT: Endpoint<(Path<RolloutId>, Json<RolloutAction>), Json<RolloutInfo>> =
+    route(Method::POST, "/v1/rollouts/{id}", OPERATOR, "Pause, resume or abort a rollout");
 pub const RECORD_PLAYBOOK: Endpoint<(Path<NodeId>, Json<Digest>), Json<()>> =
     route(Method::POST, "/v1/playbooks/{id}", OPERATOR, "Record that a machine's playbook has run");
 
@@ -78,12 +90,14 @@ pub const DOCTOR: Endpoint<Json<SiteQuery>, Json<BTreeMap<String, SiteReport>>> 
 // Jobs.
 pub const CALL: Endpoint<Json<CallRequest>, Lines<CallEvent>> =
     route(Method::POST, "/v1/call", OPERATOR, "Run a function on machines, and follow it");
-pub const JOBS: Endpoint<(), Json<Vec<JobInfo>>> =
+pub const JOBS: Endpoint<Query<JobQuery>, Json<Vec<JobInfo>>> =
     route(Method::GET, "/v1/jobs", VIEWER, "Recent jobs, the oldest first");
-pub const JOB: Endpoint<Path<JobId>, Json<JobDetails>> =
+pub const JOB: Endpoint<(Path<JobId>, Query<JobScope>), Json<JobDetails>> =
     route(Method::GET, "/v1/jobs/{id}", VIEWER, "What a job came to on each machine");
 pub const CANCEL_JOB: Endpoint<Path<JobId>, Json<JobInfo>> =
     route(Method::POST, "/v1/jobs/{id}/cancel", OPERATOR, "End a job");
+pub const CHANGES: Endpoint<Query<ChangesQuery>, Json<Changes>> =
+    route(Method::GET, "/v1/changes", VIEWER, "What state runs have changed on machines");
 pub const SCHEDULES: Endpoint<(), Json<Vec<ScheduleInfo>>> =
     route(Method::GET, "/v1/schedules", VIEWER, "The jobs that start by the clock");
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use fleetd_provision::vm::FleetId;
 use fleetd_shared::fs;
 use fleetd_shared::sync::lock;
 use jiff::Timestamp;
@@ -14,9 +15,8 @@ use jiff::tz::TimeZone;
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use super::{AgeRecipient, Lock, inspect, make, save};
+use super::{AgeRecipient, Backups, Lock, inspect, save};
 use crate::api::BackupInfo;
-use crate::server::Server;
 
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ";
 /// After a failure, and to notice a clock that has been set.
@@ -30,45 +30,46 @@ pub struct Schedule {
     pub recipients: Vec<AgeRecipient>,
 }
 
-pub(crate) async fn keep_schedule(server: Arc<Server>) {
-    let Some(schedule) = &server.config.backups else { return };
-    // With the fleet's id, an empty server that starts by mistake can never push out the real fleet's backups.
-    let prefix = format!("fleetd-{:.8}-", server.fleet_id.to_string());
-    let newest = || made(&schedule.directory, &prefix).ok()?.pop().map(|(time, _)| time);
-    let until_due = |last: Option<Timestamp>| {
-        let age = last.and_then(|last| Duration::try_from(Timestamp::now().duration_since(last)).ok());
-        age.map_or(Duration::ZERO, |age| schedule.interval.saturating_sub(age))
-    };
-    let (keys, mut has_new_key) = (server.keyring.watch(), false);
-    loop {
-        let mut error = None;
-        if (has_new_key || until_due(newest()).is_zero())
-            && let Err(failure) = back_up(&server, schedule, &prefix).await
-        {
-            log::error!("the scheduled backup failed: {failure:#}");
-            error = Some(format!("{failure:#}"));
+impl Backups {
+    pub async fn keep_schedule(self: Arc<Self>, schedule: Schedule, fleet_id: FleetId) {
+        // With the fleet's id, an empty server that starts by mistake can never push out the real fleet's backups.
+        let prefix = format!("fleetd-{:.8}-", fleet_id.to_string());
+        let newest = || made(&schedule.directory, &prefix).ok()?.pop().map(|(time, _)| time);
+        let until_due = |last: Option<Timestamp>| {
+            let age = last.and_then(|last| Duration::try_from(Timestamp::now().duration_since(last)).ok());
+            age.map_or(Duration::ZERO, |age| schedule.interval.saturating_sub(age))
+        };
+        let (keys, mut has_new_key) = (self.keyring.watch(), false);
+        loop {
+            let mut error = None;
+            if (has_new_key || until_due(newest()).is_zero())
+                && let Err(failure) = self.back_up(&schedule, &prefix).await
+            {
+                log::error!("the scheduled backup failed: {failure:#}");
+                error = Some(format!("{failure:#}"));
+            }
+            let wait = if error.is_some() { schedule.interval } else { until_due(newest()) };
+            let directory = schedule.directory.display().to_string();
+            *lock(&self.last_scheduled) = Some(BackupInfo { directory, last: newest(), error });
+            // Agents pin a new key at once, so no earlier backup would get them back.
+            has_new_key = timeout(wait.clamp(Duration::from_secs(1), LONGEST_WAIT), keys.take()).await.is_ok();
         }
-        let wait = if error.is_some() { schedule.interval } else { until_due(newest()) };
-        let directory = schedule.directory.display().to_string();
-        *lock(&server.last_backup) = Some(BackupInfo { directory, last: newest(), error });
-        // Agents pin a new key at once, so no earlier backup would get them back.
-        has_new_key = timeout(wait.clamp(Duration::from_secs(1), LONGEST_WAIT), keys.take()).await.is_ok();
     }
-}
 
-async fn back_up(server: &Server, Schedule { directory, keep, recipients, .. }: &Schedule, prefix: &str) -> Result<()> {
-    fs::create_private_dir(directory)?;
-    let (mut plain, ending) = (make(server).await?, if recipients.is_empty() { "" } else { ".age" });
-    let path = directory.join(format!("{prefix}{}.tar.gz{ending}", Timestamp::now().strftime(TIME_FORMAT)));
-    // One that cannot be restored must not push out those that can.
-    block_in_place(|| inspect(&plain)).context("a file in the data folder may be damaged")?;
-    plain.rewind()?;
-    block_in_place(|| save(plain, &path, &Lock::Recipients(recipients.clone())))?;
-    log::info!("backed up to {}", path.display());
-    for (_, old) in made(directory, prefix)?.iter().rev().skip(*keep) {
-        fs::if_exists(std::fs::remove_file(old)).map_err(|error| fs::at(old, "remove", error))?;
+    async fn back_up(&self, Schedule { directory, keep, recipients, .. }: &Schedule, prefix: &str) -> Result<()> {
+        fs::create_private_dir(directory)?;
+        let (mut plain, ending) = (self.make().await?, if recipients.is_empty() { "" } else { ".age" });
+        let path = directory.join(format!("{prefix}{}.tar.gz{ending}", Timestamp::now().strftime(TIME_FORMAT)));
+        // One that cannot be restored must not push out those that can.
+        block_in_place(|| inspect(&plain)).context("a file in the data folder may be damaged")?;
+        plain.rewind()?;
+        block_in_place(|| save(plain, &path, &Lock::Recipients(recipients.clone())))?;
+        log::info!("backed up to {}", path.display());
+        for (_, old) in made(directory, prefix)?.iter().rev().skip(*keep) {
+            fs::if_exists(std::fs::remove_file(old)).map_err(|error| fs::at(old, "remove", error))?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// The oldest first. Files that were named otherwise, or by a clock that was wrong, are left alone.

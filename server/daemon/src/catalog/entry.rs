@@ -5,9 +5,8 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use fleetd_shared::names::NodeId;
 
-use super::{Sources, Standing, sd};
+use super::{Catalog, LiveState, Sources, sd};
 use crate::api::Member;
-use crate::server::Server;
 
 /// Records never change in place, so their addresses tell them apart. Being weak, this keeps no old one's content.
 type Origin = Option<Weak<dyn Any + Send + Sync>>;
@@ -15,7 +14,7 @@ type Origin = Option<Weak<dyn Any + Send + Sync>>;
 pub(crate) struct Entry {
     pub member: Arc<Member>,
     origins: [Origin; 3],
-    standing: Standing,
+    live: LiveState,
     target_groups: OnceLock<Vec<Option<Box<str>>>>,
 }
 
@@ -25,31 +24,31 @@ fn origin<T: Any + Send + Sync>(record: Option<&Arc<T>>) -> Origin {
 
 impl Entry {
     /// Every accepted machine that has reported, dead or alive, and those with no agent that have declared services.
-    pub fn all(server: &Server, earlier: &[Arc<Self>]) -> Vec<Arc<Self>> {
-        let mut ids: Vec<NodeId> = server.facts.all().into_iter().map(|(id, _)| id).collect();
-        ids.extend(server.revisions.declared_ids());
+    pub fn all(catalog: &Catalog, earlier: &[Arc<Self>]) -> Vec<Arc<Self>> {
+        let mut ids: Vec<NodeId> = catalog.registry.facts.all().into_iter().map(|(id, _)| id).collect();
+        ids.extend(catalog.registry.revisions.declared_ids());
         ids.sort();
         ids.dedup();
         let mut earlier = earlier.iter().peekable();
         let entry = |id: &NodeId| {
             while earlier.next_if(|entry| entry.member.id < *id).is_some() {}
-            Self::of(server, id, earlier.next_if(|entry| entry.member.id == *id))
+            Self::of(catalog, id, earlier.next_if(|entry| entry.member.id == *id))
         };
         ids.iter().filter_map(entry).collect()
     }
 
-    fn of(server: &Server, id: &NodeId, earlier: Option<&Arc<Self>>) -> Option<Arc<Self>> {
-        let sources = Sources::of(server, id);
+    fn of(catalog: &Catalog, id: &NodeId, earlier: Option<&Arc<Self>>) -> Option<Arc<Self>> {
+        let sources = Sources::of(catalog, id);
         let origins =
             [origin(Some(&sources.revision)), origin(sources.record.as_ref()), origin(sources.facts.as_ref())];
         let addresses = |origins: &[Origin; 3]| origins.each_ref().map(|it| it.as_ref().map(|it| it.as_ptr().addr()));
         match earlier {
-            Some(same) if same.standing == sources.standing && addresses(&same.origins) == addresses(&origins) => {
+            Some(same) if same.live == sources.live && addresses(&same.origins) == addresses(&origins) => {
                 Some(same.clone())
             }
             _ => {
-                let member = Arc::new(sources.member(server, id)?);
-                Some(Arc::new(Self { member, origins, standing: sources.standing, target_groups: OnceLock::new() }))
+                let member = Arc::new(sources.member(&catalog.registry, id)?);
+                Some(Arc::new(Self { member, origins, live: sources.live, target_groups: OnceLock::new() }))
             }
         }
     }

@@ -8,15 +8,14 @@ use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::View;
+use super::Catalog;
 use crate::api::{Action, Caller, Maintenance, MaintenanceRequest};
 use crate::error::{Error, Result};
-use crate::server::Server;
 
 const REASON_LENGTH: usize = 500;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Windows(Vec<Maintenance>);
+pub(super) struct Windows(Vec<Maintenance>);
 
 impl Record for Windows {
     type Key = NodeId;
@@ -31,72 +30,75 @@ impl Windows {
     }
 }
 
-pub(crate) fn list(server: &Server) -> Vec<Maintenance> {
-    server.maintenance.all().iter().flat_map(|(id, windows)| windows.open(id)).collect()
-}
-
-/// Under the ids that Consul gives them. Nobody wants an alert about a VM that they had fleetd switch off.
-pub(super) fn checks(server: &Server, id: &NodeId, is_switched_off: bool) -> Vec<CheckResult> {
-    let windows = server.maintenance.get(id).map(|windows| windows.open(id)).unwrap_or_default();
-    let mut reasons: Vec<_> = windows.into_iter().map(|window| (window.service, window.reason)).collect();
-    if is_switched_off && reasons.iter().all(|(service, _)| service.is_some()) {
-        reasons.push((None, "fleetd switched it off".into()));
-    }
-    let check = |(service, reason): (Option<String>, String)| CheckResult {
-        id: service.as_ref().map_or("_node_maintenance".into(), |id| format!("_service_maintenance:{id}")),
-        name: "Maintenance".into(),
-        service,
-        kind: "maintenance".into(),
-        notes: reason,
-        status: Health::Maintenance,
-        ..CheckResult::default()
-    };
-    reasons.into_iter().map(check).collect()
-}
-
-/// Gives the windows that it opened, or else those that it closed.
-pub(crate) async fn change(server: &Server, request: MaintenanceRequest, caller: &Caller) -> Result<Vec<Maintenance>> {
-    let MaintenanceRequest { target, service, reason, duration_ms } = request;
-    let view = View::now(server).await;
-    let mut known = server.known_ids(server.revisions.for_fleet().as_deref());
-    known.extend(view.members.iter().map(|member| member.id.clone()));
-    known.extend(server.maintenance.all().into_iter().map(|(id, _)| id));
-    let ids = server.select_some(known, &target, &server.parse_target(&target, None)?, None)?;
-    let matched: Vec<_> = view.members.iter().filter(|member| ids.binary_search(&member.id).is_ok()).collect();
-    let meant = |id: &NodeId| -> Vec<Option<String>> {
-        let Some(wanted) = &service else { return vec![None] };
-        let member = matched.binary_search_by_key(&id, |member| &member.id).ok().map(|index| matched[index]);
-        let its = member.into_iter().flat_map(|member| &member.services);
-        its.filter(|its| its.id == *wanted || its.name == *wanted).map(|its| Some(its.id.clone())).collect()
-    };
-    if let (Some(wanted), Some(_)) = (&service, &reason)
-        && ids.iter().all(|id| meant(id).is_empty())
-    {
-        let hint = did_you_mean(wanted, matched.iter().flat_map(|member| &member.services).map(|its| &its.name));
-        return Err(Error::Invalid(format!("no machine that matches has a service `{wanted}`; {hint}")));
+impl Catalog {
+    pub fn maintenance(&self) -> Vec<Maintenance> {
+        self.maintenance.all().iter().flat_map(|(id, windows)| windows.open(id)).collect()
     }
 
-    let since = Timestamp::now();
-    let until = duration_ms.and_then(|ms| since.checked_add(std::time::Duration::from_millis(ms)).ok());
-    let edit = |id: &NodeId, slot: &mut Option<Windows>| {
-        let (meant, mut windows) = (meant(id), slot.take().unwrap_or_default().open(id));
-        let ends_all = reason.is_none() && service.is_none();
-        let is_meant =
-            |window: &mut Maintenance| ends_all || meant.contains(&window.service) || window.service == service;
-        let mut changed: Vec<Maintenance> = windows.extract_if(.., is_meant).collect();
-        if let Some(reason) = &reason {
-            let (reason, author) = (abridge(reason, REASON_LENGTH).into_owned(), caller.name.clone());
-            let window = Maintenance { id: id.clone(), service: None, reason, author, since, until };
-            changed = meant.into_iter().map(|service| Maintenance { service, ..window.clone() }).collect();
-            windows.extend(changed.iter().cloned());
+    /// Under the ids that Consul gives them. Nobody wants an alert about a VM that they had fleetd switch off.
+    pub(super) fn maintenance_checks(&self, id: &NodeId, is_switched_off: bool) -> Vec<CheckResult> {
+        let windows = self.maintenance.get(id).map(|windows| windows.open(id)).unwrap_or_default();
+        let mut reasons: Vec<_> = windows.into_iter().map(|window| (window.service, window.reason)).collect();
+        if is_switched_off && reasons.iter().all(|(service, _)| service.is_some()) {
+            reasons.push((None, "fleetd switched it off".into()));
         }
-        *slot = (!windows.is_empty()).then_some(Windows(windows));
-        changed
-    };
-    let edit = &edit;
-    let changed = try_join_all(ids.iter().map(|id| server.maintenance.update(id, move |slot| edit(id, slot)))).await?;
-    let subject = service.as_ref().map_or(target.clone(), |service| format!("{service} on {target}"));
-    let detail = reason.as_ref().map_or("ended".into(), |reason| format!("began: {reason}"));
-    server.audit.record(caller, Action::Maintenance, subject, detail).await;
-    Ok(changed.concat())
+        let check = |(service, reason): (Option<String>, String)| CheckResult {
+            id: service.as_ref().map_or("_node_maintenance".into(), |id| format!("_service_maintenance:{id}")),
+            name: "Maintenance".into(),
+            service,
+            kind: "maintenance".into(),
+            notes: reason,
+            status: Health::Maintenance,
+            ..CheckResult::default()
+        };
+        reasons.into_iter().map(check).collect()
+    }
+
+    /// Gives the windows that it opened, or else those that it closed.
+    pub async fn change_maintenance(&self, request: MaintenanceRequest, caller: &Caller) -> Result<Vec<Maintenance>> {
+        let MaintenanceRequest { target, service, reason, duration_ms } = request;
+        let view = self.view().await;
+        let mut known = self.registry.fleet_ids();
+        known.extend(view.members.iter().map(|member| member.id.clone()));
+        known.extend(self.maintenance.all().into_iter().map(|(id, _)| id));
+        let ids = self.registry.select_some(known, &target, &self.registry.parse_target(&target, None)?, None)?;
+        let matched: Vec<_> = view.members.iter().filter(|member| ids.binary_search(&member.id).is_ok()).collect();
+        let meant = |id: &NodeId| -> Vec<Option<String>> {
+            let Some(wanted) = &service else { return vec![None] };
+            let member = matched.binary_search_by_key(&id, |member| &member.id).ok().map(|index| matched[index]);
+            let its = member.into_iter().flat_map(|member| &member.services);
+            its.filter(|its| its.id == *wanted || its.name == *wanted).map(|its| Some(its.id.clone())).collect()
+        };
+        if let (Some(wanted), Some(_)) = (&service, &reason)
+            && ids.iter().all(|id| meant(id).is_empty())
+        {
+            let hint = did_you_mean(wanted, matched.iter().flat_map(|member| &member.services).map(|its| &its.name));
+            return Err(Error::invalid(format!("no machine that matches has a service `{wanted}`"), format!("{hint}")));
+        }
+
+        let since = Timestamp::now();
+        let until = duration_ms.and_then(|ms| since.checked_add(std::time::Duration::from_millis(ms)).ok());
+        let edit = |id: &NodeId, slot: &mut Option<Windows>| {
+            let (meant, mut windows) = (meant(id), slot.take().unwrap_or_default().open(id));
+            let ends_all = reason.is_none() && service.is_none();
+            let is_meant =
+                |window: &mut Maintenance| ends_all || meant.contains(&window.service) || window.service == service;
+            let mut changed: Vec<Maintenance> = windows.extract_if(.., is_meant).collect();
+            if let Some(reason) = &reason {
+                let (reason, author) = (abridge(reason, REASON_LENGTH).into_owned(), caller.name.clone());
+                let window = Maintenance { id: id.clone(), service: None, reason, author, since, until };
+                changed = meant.into_iter().map(|service| Maintenance { service, ..window.clone() }).collect();
+                windows.extend(changed.iter().cloned());
+            }
+            *slot = (!windows.is_empty()).then_some(Windows(windows));
+            changed
+        };
+        let edit = &edit;
+        let changed =
+            try_join_all(ids.iter().map(|id| self.maintenance.update(id, move |slot| edit(id, slot)))).await?;
+        let subject = service.as_ref().map_or(target.clone(), |service| format!("{service} on {target}"));
+        let detail = reason.as_ref().map_or("ended".into(), |reason| format!("began: {reason}"));
+        self.audit.record(caller, Action::Maintenance, subject, detail).await;
+        Ok(changed.concat())
+    }
 }

@@ -1,9 +1,8 @@
 //! The catalog: every member with its services and their health.
 
-pub(crate) mod address;
 pub(crate) mod consul;
 mod entry;
-pub(crate) mod maintenance;
+mod maintenance;
 pub(crate) mod sd;
 mod view;
 
@@ -13,16 +12,47 @@ use fleetd_shared::address::HostPort;
 use fleetd_shared::check::{CheckResult, Health, LINK_CHECK};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::service::Service;
+use fleetd_store::{Store, Table};
+use tokio::sync::{Mutex, watch};
 
-pub(crate) use self::view::{View, Views};
+use self::maintenance::Windows;
+pub(crate) use self::view::View;
 use crate::api::{Liveness, Member};
-use crate::machines::Facts;
-use crate::revision::Revision;
-use crate::server::Server;
+use crate::audit::Audit;
+use crate::error::Result;
+use crate::facts::Facts;
+use crate::links::Links;
+use crate::registry::Registry;
+use crate::revisions::Revision;
 use crate::vms::VmRecord;
 
-pub(crate) fn member(server: &Server, id: &NodeId) -> Option<Member> {
-    Sources::of(server, id).member(server, id)
+pub(crate) struct Catalog {
+    maintenance: Table<Windows>,
+    last_view: Mutex<Option<View>>,
+    /// Counts every change that a member could be made from.
+    changes: watch::Sender<u64>,
+    registry: Arc<Registry>,
+    links: Arc<Links>,
+    audit: Arc<Audit>,
+}
+
+impl Catalog {
+    pub async fn load(store: &Store, registry: Arc<Registry>, links: Arc<Links>, audit: Arc<Audit>) -> Result<Self> {
+        let maintenance = Table::load(store).await?;
+        Ok(Self { maintenance, last_view: Mutex::default(), changes: store.changes.clone(), registry, links, audit })
+    }
+
+    pub fn member(&self, id: &NodeId) -> Option<Member> {
+        Sources::of(self, id).member(&self.registry, id)
+    }
+
+    pub async fn copy(&self, from: &NodeId, to: &NodeId) -> Result<()> {
+        Ok(self.maintenance.copy(from, to).await?)
+    }
+
+    pub async fn forget(&self, id: &NodeId) -> Result<()> {
+        Ok(self.maintenance.remove(id).await?)
+    }
 }
 
 /// All that a member is made from.
@@ -30,31 +60,33 @@ struct Sources {
     revision: Arc<Revision>,
     record: Option<Arc<VmRecord>>,
     facts: Option<Arc<Facts>>,
-    standing: Standing,
+    live: LiveState,
 }
 
 /// What can change while the records do not.
 #[derive(PartialEq)]
-struct Standing {
+struct LiveState {
     status: Option<Liveness>,
     is_returning: bool,
     maintenance: Vec<CheckResult>,
 }
 
 impl Sources {
-    fn of(server: &Server, id: &NodeId) -> Self {
-        let (record, facts) = (server.vms.get(id), server.facts.get(id).filter(|_| server.is_accepted(id)));
-        let status = facts.as_ref().map(|facts| server.liveness(id, facts));
-        let standing = Standing {
+    fn of(catalog: &Catalog, id: &NodeId) -> Self {
+        let Catalog { registry, links, .. } = catalog;
+        let record = registry.vms.get(id);
+        let facts = registry.facts.get(id).filter(|_| registry.keys.is_accepted(id));
+        let status = facts.as_ref().map(|facts| links.liveness(id, facts));
+        let live = LiveState {
             status,
-            is_returning: status == Some(Liveness::Failed) && server.is_returning(id),
-            maintenance: maintenance::checks(server, id, record.as_ref().is_some_and(|record| record.stopped)),
+            is_returning: status == Some(Liveness::Failed) && links.is_returning(id),
+            maintenance: catalog.maintenance_checks(id, record.as_ref().is_some_and(|record| record.stopped)),
         };
-        Self { revision: server.revisions.of_or_empty(id), record, facts, standing }
+        Self { revision: registry.revisions.of_or_empty(id), record, facts, live }
     }
 
-    fn member(&self, server: &Server, id: &NodeId) -> Option<Member> {
-        let Self { revision, record, facts, standing: Standing { status, is_returning, maintenance } } = self;
+    fn member(&self, registry: &Registry, id: &NodeId) -> Option<Member> {
+        let Self { revision, record, facts, live: LiveState { status, is_returning, maintenance } } = self;
         let machine = revision.fleet.machines.get(id);
         let declared = machine.map_or(&[][..], |machine| &machine.services);
         let exists = machine.is_some_and(|machine| machine.agentless && (machine.vm.is_none() || record.is_some()));
@@ -71,13 +103,13 @@ impl Sources {
         let mut checks = Vec::from_iter(status.map(|status| link_check(status, *is_returning)));
         checks.extend(maintenance.iter().cloned());
         checks.extend(facts.iter().flat_map(|facts| facts.report.checks.iter().cloned()));
-        let address = server.address_of(id, Some(revision)).map(|address| address.to_string());
+        let address = registry.address_of(id, Some(revision)).map(|address| address.to_string());
         Some(Member {
             id: id.clone(),
             address: address.or_else(|| declared.first()?.address.clone())?,
             status: *status,
             version: facts.as_ref().map(|facts| facts.version.clone()).unwrap_or_default(),
-            site: server.site_of(id, Some(revision)),
+            site: registry.site_of(id, Some(revision)),
             hypervisor: record.as_ref().and_then(|record| record.vm.node.clone()),
             guest_id: record.as_ref().and_then(|record| record.vm.guest_id),
             tags: machine.into_iter().flat_map(|machine| machine.tags.iter().cloned()).collect(),

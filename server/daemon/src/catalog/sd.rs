@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use fleetd_shared::address::HostPort;
 use fleetd_shared::check::Health;
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::service::Service;
 use fleetd_shared::units::show_duration;
 
@@ -19,10 +20,11 @@ fn allows(wanted: &str, value: &str) -> bool {
 }
 
 /// A list of [`TargetGroup`], as JSON.
-pub(crate) fn services(entries: &[Arc<Entry>], filter: &ServiceFilter) -> Result<String, String> {
+pub(crate) fn services(entries: &[Arc<Entry>], filter: &ServiceFilter) -> Result<String, Problem> {
     let wanted = Health::named(&filter.health);
     if wanted.is_none() && !["", "any"].contains(&filter.health.as_str()) {
-        return Err(format!("`health={}` is not valid; use passing, warning, critical or maintenance", filter.health));
+        return Err(Problem::new(format!("`health={}` is not valid", filter.health))
+            .next("use passing, warning, critical or maintenance"));
     }
     let all = filter.all.as_deref().is_some_and(|all| !["0", "false"].contains(&all));
     let mut groups = Vec::new();

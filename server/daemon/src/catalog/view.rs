@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
+use super::Catalog;
 use super::entry::Entry;
 use crate::api::Member;
-use crate::server::Server;
 
 /// Time alone ends maintenance, and the grace after a restart.
 const LIFE: Duration = Duration::from_secs(1);
@@ -25,17 +24,14 @@ pub(crate) struct View {
     cost: Duration,
 }
 
-#[derive(Default)]
-pub(crate) struct Views(Mutex<Option<View>>);
-
-impl View {
-    pub async fn now(server: &Server) -> Self {
-        let mut last = server.views.0.lock().await;
-        let (version, made) = (*server.changes.borrow(), Instant::now());
+impl Catalog {
+    pub async fn view(&self) -> View {
+        let mut last = self.last_view.lock().await;
+        let (version, made) = (*self.changes.borrow(), Instant::now());
         if let Some(view) = last.as_ref().filter(|view| view.version == version && view.made.elapsed() < LIFE) {
             return view.clone();
         }
-        let entries = Arc::new(Entry::all(server, last.as_ref().map_or(&[], |last| &last.entries)));
+        let entries = Arc::new(Entry::all(self, last.as_ref().map_or(&[], |last| &last.entries)));
         let members: Arc<Vec<_>> = Arc::new(entries.iter().map(|entry| entry.member.clone()).collect());
         let is_same = |(old, new): (&Arc<Member>, &Arc<Member>)| Arc::ptr_eq(old, new) || old == new;
         let index = match &*last {
@@ -45,15 +41,15 @@ impl View {
             Some(last) => last.index + 1,
             None => Timestamp::now().as_millisecond().max(1).cast_unsigned(),
         };
-        last.insert(Self { index, members, entries, version, made, cost: made.elapsed() }).clone()
+        last.insert(View { index, members, entries, version, made, cost: made.elapsed() }).clone()
     }
 
     /// The first view whose index is not `seen`, or the present one once `patience` is over.
-    pub async fn after(server: &Server, seen: u64, patience: Duration) -> Self {
-        let (mut changes, started) = (server.changes.subscribe(), Instant::now());
+    pub async fn view_after(&self, seen: u64, patience: Duration) -> View {
+        let (mut changes, started) = (self.changes.subscribe(), Instant::now());
         loop {
             changes.mark_unchanged();
-            let (view, left) = (Self::now(server).await, patience.saturating_sub(started.elapsed()));
+            let (view, left) = (self.view().await, patience.saturating_sub(started.elapsed()));
             if view.index != seen || left.is_zero() {
                 return view;
             }

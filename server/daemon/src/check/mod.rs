@@ -3,6 +3,8 @@
 mod offline;
 mod samples;
 
+use std::collections::BTreeSet;
+
 use fleetd_provision::first_boot::password_secrets;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::NodeId;
@@ -14,7 +16,8 @@ use indexmap::IndexMap;
 pub use self::offline::{Report, Scope, offline};
 pub use self::samples::sample_grains;
 use crate::jobs::Work;
-use crate::revision::Revision;
+use crate::revisions::Revision;
+use crate::rollouts::Order;
 
 /// What a check found, each thing once, with the machines that it concerns.
 #[derive(Default)]
@@ -105,6 +108,14 @@ impl Findings {
                     .add(schedule.call_at.error("this function leaves no job to look at").hint("choose another"), None),
                 Err(problem) => self.add(schedule.call_at.explain(problem), None),
             }
+        }
+    }
+
+    /// Checks each `after`, and that they make no cycle.
+    pub(crate) fn order(&mut self, revision: &Revision, enrolled: impl FnOnce() -> BTreeSet<NodeId>) {
+        match Order::of(revision, enrolled) {
+            Ok(order) => order.warnings.into_iter().for_each(|warning| self.add(warning, None)),
+            Err(mistake) => self.add(mistake, None),
         }
     }
 

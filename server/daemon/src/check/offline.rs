@@ -10,7 +10,7 @@ use fleetd_sls::{Answers, Compiled, Data, Selection, Stop, Subject};
 
 use super::Findings;
 use super::samples::{made_up_answer, sample_grains};
-use crate::revision::Revision;
+use crate::revisions::Revision;
 
 /// Folders whose SLS files are pillar, not states.
 const NOT_STATES: &[&str] = &["pillar", "pillars", "test", "tests"];
@@ -43,6 +43,7 @@ pub fn offline(revision: &Revision, scope: Scope) -> Report {
     report.findings.sites(revision);
     report.findings.passwords(revision);
     report.findings.schedules(revision);
+    report.findings.order(revision, || scope.machines.iter().map(|(id, _)| id.clone()).collect());
     let sample = |id: NodeId, family: Family| (sample_grains(revision, &id, family), id);
     let declared = revision.fleet.machines.iter().map(|(id, machine)| sample(id.clone(), machine.family));
     let mut machines: Vec<(JsonMap, NodeId)> = scope.machines.into_iter().map(|(id, grains)| (grains, id)).collect();

@@ -8,7 +8,7 @@ use fleetd_sls::Subject;
 use serde_json::{Value, json};
 
 use crate::jobs::SWITCHED_OFF;
-use crate::revision::Revision;
+use crate::revisions::Revision;
 
 /// What a freshly installed machine would likely say.
 pub(super) fn made_up_answer(revision: &Revision, subject: &Subject, call: &Call) -> Returned {

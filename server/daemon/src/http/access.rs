@@ -17,7 +17,7 @@ use fleetd_shared::text::{abridge, json_name};
 use super::{Channel, browser, consul};
 use crate::api::{Caller, Failure, Role, SUDO_USER_HEADER};
 use crate::error::{Error, Result};
-use crate::server::Server;
+use crate::http::server::Server;
 use crate::tokens;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,7 +74,7 @@ pub(super) async fn guard(
 
 /// While the database is down, questions are answered from memory. Anything else could not be put on record.
 pub(super) async fn catch_up(server: &Server, method: &Method) -> Result<()> {
-    server.catch_up().await.or_else(|error| if method.is_safe() { Ok(()) } else { Err(error) })
+    server.registry.revisions.catch_up().await.or_else(|error| if method.is_safe() { Ok(()) } else { Err(error) })
 }
 
 pub(super) fn has_type(response: &Response, media_type: &str) -> bool {
@@ -105,9 +105,9 @@ fn identify(server: &Server, channel: &Channel, headers: &HeaderMap) -> Result<C
             // A browser repeats a password unasked, even for another site, so the API takes none.
             let token = token_in(headers).filter(|_| !is_password(headers));
             let token = token
-                .ok_or(Error::Unauthorized("this needs a token, as `Authorization: Bearer …`; see `fleetd login`"))?;
-            let caller = tokens::holder(server, token.digest(), format!("https {}", peer.address));
-            let caller = caller.ok_or(Error::Unauthorized(tokens::UNKNOWN))?;
+                .ok_or(Error::unauthorized("this needs a token, as `Authorization: Bearer …`", "see `fleetd login`"))?;
+            let caller = server.tokens.holder(token.digest(), format!("https {}", peer.address));
+            let caller = caller.ok_or(tokens::unknown_token())?;
             peer.is_known.fetch_or(caller.role > Role::Discovery, SeqCst);
             Ok(caller)
         }
@@ -115,15 +115,16 @@ fn identify(server: &Server, channel: &Channel, headers: &HeaderMap) -> Result<C
 }
 
 pub(super) fn only_https(server: &Server) -> Error {
-    Error::Forbidden(format!("this is served only over HTTPS; use port {}", server.config.https.port()))
+    Error::forbidden("this is served only over HTTPS", format!("use port {}", server.config.https.port()))
 }
 
 pub(super) fn require(caller: Caller, role: Role) -> Result<Caller> {
     if caller.role < role {
         let (name, has, needs) = (&caller.name, json_name(caller.role), json_name(role));
-        return Err(Error::Forbidden(format!(
-            "the token {name} has the role {has}, and this takes {needs}; ask an admin"
-        )));
+        return Err(Error::forbidden(
+            format!("the token {name} has the role {has}, and this takes {needs}"),
+            "ask an admin",
+        ));
     }
     Ok(caller)
 }
@@ -131,17 +132,19 @@ pub(super) fn require(caller: Caller, role: Role) -> Result<Caller> {
 /// A connection that is admitted moves to a larger share, because Prometheus keeps one for each service.
 fn admit(server: &Server, channel: &Channel, token: Option<Secret>) -> Result<()> {
     let Some(peer) = channel.peer() else { return Ok(()) };
-    if !server.discovery().allow.iter().any(|network| network.contains(&peer.address)) {
-        match token.and_then(|token| tokens::holder(server, token.digest(), String::new())) {
+    if !server.registry.discovery().allow.iter().any(|network| network.contains(&peer.address)) {
+        match token.and_then(|token| server.tokens.holder(token.digest(), String::new())) {
             Some(caller) if caller.role == Role::Discovery || matches!(channel, Channel::Https(_)) => {}
             Some(_) => {
-                return Err(Error::Forbidden(
-                    "that token was sent without TLS; revoke it, and use a discovery token".into(),
+                return Err(Error::forbidden(
+                    "that token was sent without TLS",
+                    "revoke it, and use a discovery token",
                 ));
             }
             None => {
-                return Err(Error::Unauthorized(
-                    "this needs a token; make one with `fleetd token create`, or widen `discovery.allow`",
+                return Err(Error::unauthorized(
+                    "this needs a token",
+                    "make one with `fleetd token create`, or widen `discovery.allow`",
                 ));
             }
         }

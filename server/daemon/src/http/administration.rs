@@ -6,34 +6,38 @@ use std::sync::Arc;
 use fleetd_shared::secret::Secret;
 
 use super::Route;
+use super::info;
 use super::route::bind;
 use crate::api::{Action, Caller, Sealed, routes};
 use crate::error::{Error, Result};
-use crate::server::{Server, to_the_end};
-use crate::{backup, info, rotation, tokens};
+use crate::http::server::{Server, to_the_end};
+use crate::rotation;
 
 pub(super) fn routes() -> Vec<Route> {
     vec![
         bind(routes::INFO, async |server, (), caller| Ok(info::info(&server, caller).await)),
         bind(routes::AUDIT, async |server, query, _: Caller| server.audit.page(query).await),
-        bind(routes::TOKENS, async |server, (), _: Caller| Ok(tokens::list(&server))),
+        bind(routes::TOKENS, async |server, (), _: Caller| Ok(server.tokens.list())),
         bind(routes::CREATE_TOKEN, |server, request, caller| {
-            to_the_end(async move { tokens::create(&server, request, &caller).await })
+            to_the_end(async move { server.tokens.create(request, &caller).await })
         }),
         bind(routes::REVOKE_TOKEN, |server, name: String, caller| {
-            to_the_end(async move { tokens::revoke(&server, &name, &caller).await })
+            to_the_end(async move { server.tokens.revoke(&name, &caller).await })
         }),
         bind(routes::OPEN_SECRET, open_secret),
         bind(routes::BACKUP, back_up),
         bind(routes::ROTATE, |server, request, caller| {
-            to_the_end(async move { rotation::rotate(&server, request, &caller).await })
+            to_the_end(async move {
+                rotation::rotate(&server.keyring, &server.registry, &server.links, &server.audit, request, &caller)
+                    .await
+            })
         }),
     ]
 }
 
 async fn open_secret(server: Arc<Server>, Sealed { sealed }: Sealed, caller: Caller) -> Result<Secret> {
-    let secret = server.keyring.keys().secrets.open(&sealed).map_err(Error::Invalid)?;
-    let published = server.revisions.loaded().newest();
+    let secret = server.keyring.keys().secrets.open(&sealed).map_err(|cause| Error::Invalid(cause.into()))?;
+    let published = server.registry.revisions.loaded().newest();
     let mut known = published.iter().flat_map(|revision| &revision.secrets.sealed);
     let name = known.find(|(_, known)| known.trim() == sealed.trim()).map(|(name, _)| name);
     server
@@ -45,5 +49,5 @@ async fn open_secret(server: Arc<Server>, Sealed { sealed }: Sealed, caller: Cal
 
 async fn back_up(server: Arc<Server>, (): (), caller: Caller) -> Result<File> {
     server.audit.record(&caller, Action::Backup, "the fleet", "").await;
-    to_the_end(async move { backup::make(&server).await }).await
+    to_the_end(async move { server.backups.make().await }).await
 }

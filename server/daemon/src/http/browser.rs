@@ -12,10 +12,10 @@ use fleetd_shared::secret::Secret;
 
 use super::Channel;
 use super::access::{catch_up, failure_in, has_type, only_https, require};
+use super::console;
 use crate::api::{Caller, Role};
 use crate::error::{Error, Result};
-use crate::server::Server;
-use crate::{console, tokens};
+use crate::http::server::Server;
 
 /// Browsers keep a cookie with this prefix to one host, and to HTTPS.
 const COOKIE: &str = "__Host-fleetd";
@@ -84,7 +84,7 @@ fn visitor(server: &Server, headers: &HeaderMap, via: String) -> Option<Visitor>
     let cookie = pairs.find_map(|pair| pair.trim_ascii().strip_prefix(COOKIE.as_bytes())?.strip_prefix(b"="))?;
     let cookie = Secret::new(String::from_utf8_lossy(cookie));
     let csrf = Secret::new(Digest::of(format!("csrf {}", cookie.expose())).to_string());
-    Some(Visitor { caller: tokens::session_holder(server, &cookie, via)?, session: cookie.digest(), csrf })
+    Some(Visitor { caller: server.tokens.session_holder(&cookie, via)?, session: cookie.digest(), csrf })
 }
 
 async fn admit(request: Request, needs: Option<(Role, &Visitor)>) -> Result<Request> {
@@ -96,12 +96,12 @@ async fn admit(request: Request, needs: Option<(Role, &Visitor)>) -> Result<Requ
     if head.method.is_safe() {
         return Ok(Request::from_parts(head, Body::empty()));
     }
-    let foreign = || Error::Forbidden("this form is not from the console's own page; load the page again".into());
+    let foreign = || Error::forbidden("this form is not from the console's own page", "load the page again");
     if !is_same_origin(&head.headers) {
         return Err(foreign());
     }
     let limit = needs.map_or(SIGN_IN_FORM, |_| limits::API_REQUEST);
-    let too_large = |_| Error::Invalid(format!("the form is over the limit of {}", limits::bytes(limit)));
+    let too_large = |_| Error::Invalid(format!("the form is over the limit of {}", limits::bytes(limit)).into());
     let form = to_bytes(body, limit).await.map_err(too_large)?;
     let shown =
         form_urlencoded::parse(&form).find(|(name, _)| name == "csrf").map(|(_, value)| Secret::new(value).digest());

@@ -18,8 +18,8 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
 use crate::config::Config;
+use crate::http::server::Server;
 use crate::keyring::Keyring;
-use crate::server::Server;
 
 const FILE: &str = "https.crt";
 const LOOK_INTERVAL: Duration = Duration::from_secs(2);
@@ -90,7 +90,7 @@ pub(crate) async fn keep_certificate(server: Arc<Server>) {
 }
 
 fn names(server: &Server) -> BTreeSet<String> {
-    let declared = server.revisions.for_fleet().map(|revision| revision.fleet.settings.servers.clone());
+    let declared = server.registry.revisions.for_fleet().map(|revision| revision.fleet.settings.servers.clone());
     let own = nix::unistd::gethostname().ok().and_then(|name| name.into_string().ok()).filter(|name| name.is_ascii());
     let bound = Some(server.config.https.ip()).filter(|ip| !ip.is_unspecified()).map(|ip| ip.to_string());
     declared.into_iter().flatten().map(|address| address.host).chain(own).chain(bound).collect()

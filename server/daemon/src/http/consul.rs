@@ -12,7 +12,6 @@ use serde_json::{Value, json};
 
 use super::openapi::Manual;
 use super::{Access, Route, Shared, page};
-use crate::catalog::View;
 use crate::catalog::consul::{Answers, Wanted};
 
 const USUAL_WAIT: Duration = Duration::from_secs(300);
@@ -61,14 +60,14 @@ async fn answer(
     Query(parameters): Query<Vec<(String, String)>>,
 ) -> Result<([(&'static str, String); 3], Json<Value>), (StatusCode, String)> {
     let asked = Asked::read(parameters).map_err(|message| (StatusCode::BAD_REQUEST, message))?;
-    let datacenter = &server.discovery().datacenter;
+    let datacenter = &server.registry.discovery().datacenter;
     if let Some(other) = asked.datacenter.filter(|other| !other.eq_ignore_ascii_case(datacenter)) {
         let message = format!("No path to datacenter {other}; this is {datacenter}, as `discovery.datacenter` says");
         return Err((StatusCode::INTERNAL_SERVER_ERROR, message));
     }
     let view = match server.blocking_queries.try_acquire() {
-        Ok(_slot) => View::after(&server, asked.index, asked.wait).await,
-        Err(_) => View::now(&server).await,
+        Ok(_slot) => server.catalog.view_after(asked.index, asked.wait).await,
+        Err(_) => server.catalog.view().await,
     };
     let answers =
         Answers { members: &view.members, datacenter, port: server.config.listen.port(), wanted: &asked.wanted };

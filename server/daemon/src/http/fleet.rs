@@ -1,4 +1,4 @@
-//! The handlers of the routes that show and change the fleet.
+//! The handlers of the routes that show and change the fleet. They turn requests into calls, and decide nothing.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use fleetd_shared::digest::Digest;
+use fleetd_shared::job::JobId;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use futures_util::StreamExt;
@@ -13,74 +14,130 @@ use tokio::task::block_in_place;
 
 use super::Route;
 use super::route::bind;
-use crate::api::{Caller, JoinRequest, Joining, Status, StatusQuery, VmInfo, VmOrder, routes};
-use crate::catalog::{View, maintenance};
+use super::server::{Server, to_the_end};
+use crate::api::{Caller, Cause, JobDetails, JobInfo, JobQuery, JobScope, RolloutQuery, StatusQuery, routes};
 use crate::error::{Error, Result};
-use crate::server::{Server, to_the_end};
-use crate::{apply, inventory, jobs, keys, names, playbooks, rollback, schedules, status, vms};
+use crate::{doctor, inventory};
 
-/// How long `/v1/status?after=` waits for a change.
+/// How long `?after=` waits for a change.
 const LONG_POLL: Duration = Duration::from_secs(2);
 const UPLOAD_STALL_TIME: Duration = Duration::from_secs(60);
 
-pub(super) fn routes() -> Vec<Route> {
+pub(super) fn routes() -> impl Iterator<Item = Route> {
+    [machines(), revisions(), vms(), jobs()].into_iter().flatten()
+}
+
+fn machines() -> Vec<Route> {
     vec![
-        bind(routes::STATUS, machine_status),
-        bind(routes::RESOLVE_NAME, async |server, name, _: Caller| server.resolve_name(&name)),
-        bind(routes::MEMBERS, async |server, (), _: Caller| Ok(View::now(&server).await.members)),
-        bind(routes::INVENTORY, async |server, (), _: Caller| Ok(inventory::all(&server).await)),
-        bind(routes::KEYS, async |server, (), _: Caller| Ok(keys::list(&server))),
+        bind(routes::STATUS, async |server, query: StatusQuery, caller: Caller| {
+            wait_for_change(&server, query.after).await;
+            server.overview.status(query.target.as_deref(), caller.role)
+        }),
+        bind(routes::RESOLVE_NAME, async |server, name, _: Caller| server.registry.resolve_name(&name)),
+        bind(routes::MEMBERS, async |server, (), _: Caller| Ok(server.catalog.view().await.members)),
+        bind(routes::INVENTORY, async |server, (), _: Caller| {
+            Ok(inventory::all(&server.registry, &server.listings).await)
+        }),
+        bind(routes::KEYS, async |server, (), _: Caller| Ok(server.enrolments.list())),
         bind(routes::CHANGE_KEYS, |server, change, caller| {
-            to_the_end(async move { Ok(keys::change(&server, change, &caller).await) })
+            to_the_end(async move { Ok(server.enrolments.change(change, &caller).await) })
         }),
-        bind(routes::JOIN, |server, request, caller| to_the_end(join(server, request, caller))),
-        bind(routes::MAINTENANCE, async |server, (), _: Caller| Ok(maintenance::list(&server))),
+        bind(routes::JOIN, |server, request, caller| {
+            to_the_end(async move { server.enrolments.join(request, &caller).await })
+        }),
+        bind(routes::MAINTENANCE, async |server, (), _: Caller| Ok(server.catalog.maintenance())),
         bind(routes::CHANGE_MAINTENANCE, |server, request, caller| {
-            to_the_end(async move { maintenance::change(&server, request, &caller).await })
+            to_the_end(async move { server.catalog.change_maintenance(request, &caller).await })
         }),
-        bind(routes::STORE_FILE, store_file),
-        bind(routes::STORE_SNAPSHOT, async |server, files, _: Caller| server.revisions.store(files).await),
-        bind(routes::PLAN, apply::plan),
-        bind(routes::PUBLISH, |server, request, caller| to_the_end(apply::publish(server, request, caller))),
-        bind(routes::APPLY, |server, request, caller| to_the_end(apply::apply(server, request, caller))),
-        bind(routes::REVISIONS, async |server, (), _: Caller| Ok(rollback::history(&server))),
-        bind(routes::ROLLBACK, |server, request, caller| to_the_end(rollback::rollback(server, request, caller))),
-        bind(routes::RECORD_PLAYBOOK, async |server, (name, digest), _: Caller| {
-            playbooks::record(&server, &server.resolve_name(&name)?, digest).await
-        }),
-        bind(routes::DESTROY, |server, request, caller| to_the_end(vms::orders::destroy(server, request, caller))),
-        bind(routes::ORDER_VM, order_vm),
-        bind(routes::VM_ADDRESSES, async |server, name, _: Caller| {
-            vms::orders::addresses(&server, &server.resolve_name(&name)?).await
-        }),
-        bind(routes::UNMANAGED, async |server, query, caller| vms::unmanaged::list(&server, query, &caller).await),
-        bind(routes::DOCTOR, async |server, query, caller| vms::doctor::examine(&server, query, &caller).await),
-        bind(routes::CALL, |server, request, caller| to_the_end(jobs::call(server, request, caller))),
-        bind(routes::JOBS, async |server, (), _: Caller| Ok(server.jobs.list())),
-        bind(routes::JOB, async |server, id, _: Caller| server.jobs.details(&id).await),
-        bind(routes::CANCEL_JOB, |server, id, caller| to_the_end(jobs::cancel(server, id, caller))),
-        bind(routes::SCHEDULES, async |server, (), _: Caller| Ok(schedules::list(&server))),
     ]
 }
 
-async fn machine_status(server: Arc<Server>, query: StatusQuery, caller: Caller) -> Result<Status> {
-    let mut changes = server.changes.subscribe();
-    let _ = tokio::time::timeout(LONG_POLL, changes.wait_for(|version| Some(*version) != query.after)).await;
-    status::status(&server, query.target.as_deref(), caller.role)
+fn revisions() -> Vec<Route> {
+    vec![
+        bind(routes::STORE_FILE, store_file),
+        bind(routes::STORE_SNAPSHOT, async |server, files, _: Caller| {
+            server.registry.revisions.snapshots.store(files).await
+        }),
+        bind(routes::PLAN, async |server, change, caller| server.deployer.plan(change, &caller).await),
+        bind(routes::PUBLISH, |server, change, caller| {
+            to_the_end(async move { server.deployer.publish(change, &caller).await })
+        }),
+        bind(routes::APPLY, |server, request, caller| {
+            to_the_end(async move { server.deployer.apply(request, &caller).await })
+        }),
+        bind(routes::REVISIONS, async |server, (), _: Caller| Ok(server.overview.history())),
+        bind(routes::DIFF, async |server, query, _: Caller| server.registry.revisions.diff(query).await),
+        bind(routes::ROLLBACK, |server, request, caller| {
+            to_the_end(async move { server.deployer.roll_back(request, &caller).await })
+        }),
+        bind(routes::ROLLOUTS, async |server, (), _: Caller| Ok(server.rollouts.list())),
+        bind(routes::ROLLOUT, async |server, (id, query): (_, RolloutQuery), _: Caller| {
+            wait_for_change(&server, query.after).await;
+            server.rollouts.details(id).await
+        }),
+        bind(routes::STEER_ROLLOUT, |server, (id, action), caller| {
+            to_the_end(async move { server.rollouts.steer(id, action, &caller).await })
+        }),
+        bind(routes::RECORD_PLAYBOOK, async |server, (name, digest), _: Caller| {
+            server.playbooks.record(&server.registry.resolve_name(&name)?, digest).await
+        }),
+    ]
 }
 
-async fn join(server: Arc<Server>, mut request: JoinRequest, caller: Caller) -> Result<Joining> {
-    request.id = server.resolve_name(&request.id)?;
-    keys::join(&server, request, &caller).await
+fn vms() -> Vec<Route> {
+    vec![
+        bind(routes::DESTROY, |server, request, caller| {
+            to_the_end(async move { server.machines.destroy(request, &caller).await })
+        }),
+        bind(routes::ORDER_VM, |server, (name, order), caller| {
+            to_the_end(
+                async move { server.machines.order(&server.registry.resolve_name(&name)?, order, &caller).await },
+            )
+        }),
+        bind(routes::VM_ADDRESSES, async |server, name, _: Caller| {
+            server.machines.addresses(&server.registry.resolve_name(&name)?).await
+        }),
+        bind(routes::UNMANAGED, async |server, query, caller| server.registry.vms.unmanaged(query, &caller).await),
+        bind(routes::DOCTOR, async |server, query, caller| {
+            let listen = server.config.listen;
+            doctor::examine(&server.registry.vms, &server.links, &server.agent_binaries, listen, query, &caller).await
+        }),
+    ]
 }
 
-async fn order_vm(server: Arc<Server>, (name, mut order): (NodeId, VmOrder), caller: Caller) -> Result<VmInfo> {
-    let id = server.resolve_name(&name)?;
-    if let VmOrder::Rename(to) = &mut order {
-        let revision = server.revisions.of_or_empty(&id);
-        *to = names::id_of_vm(to, &revision.fleet.settings).map_err(|problem| Error::Invalid(problem.into()))?;
-    }
-    to_the_end(vms::orders::order(server, id, order, caller)).await
+fn jobs() -> Vec<Route> {
+    vec![
+        bind(routes::CALL, |server, request, caller| {
+            to_the_end(async move { server.calls.clone().call(request, Cause::Call, &caller).await })
+        }),
+        bind(routes::REBOOT, |server, request, caller| {
+            to_the_end(async move { server.calls.reboot(request, &caller).await })
+        }),
+        bind(routes::JOBS, list_jobs),
+        bind(routes::JOB, show_job),
+        bind(routes::CANCEL_JOB, |server, id, caller| {
+            to_the_end(async move { server.calls.cancel(&id, &caller).await })
+        }),
+        bind(routes::CHANGES, async |server, query, caller: Caller| server.jobs.changes(&query, caller.role).await),
+        bind(routes::SCHEDULES, async |server, (), _: Caller| Ok(server.schedules.list())),
+    ]
+}
+
+async fn wait_for_change(server: &Server, seen: Option<u64>) {
+    let mut changes = server.store.changes.subscribe();
+    let _ = tokio::time::timeout(LONG_POLL, changes.wait_for(|version| Some(*version) != seen)).await;
+}
+
+fn resolved(server: &Server, name: Option<NodeId>) -> Result<Option<NodeId>> {
+    name.map(|name| server.registry.resolve_name(&name)).transpose()
+}
+
+async fn list_jobs(server: Arc<Server>, query: JobQuery, _: Caller) -> Result<Vec<JobInfo>> {
+    server.jobs.list(&JobQuery { machine: resolved(&server, query.machine)?, ..query }).await
+}
+
+async fn show_job(server: Arc<Server>, (id, scope): (JobId, JobScope), _: Caller) -> Result<JobDetails> {
+    server.jobs.details(&id, resolved(&server, scope.machine)?.as_ref()).await
 }
 
 async fn store_file(server: Arc<Server>, (digest, body): (Digest, Body), _: Caller) -> Result<()> {
@@ -91,12 +148,12 @@ async fn store_file(server: Arc<Server>, (digest, body): (Digest, Body), _: Call
         let piece = piece.map_err(|_| broken())?;
         size += piece.len();
         if size > limits::FILE {
-            return Err(Error::Invalid(format!("a file is over the limit of {}", limits::bytes(limits::FILE))));
+            return Err(Error::Invalid(format!("a file is over the limit of {}", limits::bytes(limits::FILE)).into()));
         }
         block_in_place(|| upload.write_all(&piece))?;
     }
     if block_in_place(|| upload.finish())?.digest != digest {
-        return Err(Error::Conflict("a file changed while it was being sent; run the command again".into()));
+        return Err(Error::conflict("a file changed while it was being sent", "run the command again"));
     }
     Ok(server.store.files.share(digest).await?)
 }

@@ -24,8 +24,8 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::{consul, router, table};
-use crate::server::Server;
-use crate::shares::{Share, Shares};
+use crate::address_limits::{AddressLimits, AddressSlot};
+use crate::http::server::Server;
 
 const HEADER_TIME: Duration = Duration::from_secs(20);
 /// After this, a connection takes no further request.
@@ -44,7 +44,7 @@ pub(crate) enum Channel {
 
 pub(crate) struct Peer {
     pub address: IpAddr,
-    pub(super) share: Mutex<Share>,
+    pub(super) share: Mutex<AddressSlot>,
     /// Set once it has shown a token that may use the API.
     pub(super) is_known: AtomicBool,
 }
@@ -108,7 +108,7 @@ async fn serve_tcp<Io, Opening>(
     Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     Opening: Future<Output = io::Result<Io>> + Send + 'static,
 {
-    let shares = Shares::default();
+    let shares = AddressLimits::default();
     let accept = || async {
         loop {
             let (stream, peer) = listener.accept().await?;

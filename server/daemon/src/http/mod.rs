@@ -4,12 +4,16 @@ mod access;
 mod administration;
 mod browser;
 mod certificate;
+mod console;
 mod consul;
 mod fleet;
+mod info;
 mod listeners;
+mod metrics;
 mod openapi;
 mod public;
 mod route;
+mod server;
 
 use std::sync::Arc;
 
@@ -25,13 +29,12 @@ pub(crate) use self::browser::{Visitor, session_cookie};
 pub(crate) use self::certificate::{Certificate, keep_certificate};
 pub(crate) use self::listeners::{Channel, bind_socket, serve_consul, serve_https, serve_plain, serve_socket};
 pub(crate) use self::route::{Route, Shared, page};
+pub(crate) use self::server::Server;
 use crate::api::Failure;
-use crate::console;
 use crate::error::Error;
-use crate::server::Server;
 
 fn table() -> impl Iterator<Item = Route> {
-    [public::routes(), consul::routes(), fleet::routes(), administration::routes(), console::routes()]
+    [public::routes(), consul::routes(), fleet::routes().collect(), administration::routes(), console::routes()]
         .into_iter()
         .flatten()
 }
@@ -45,7 +48,7 @@ fn router(server: &Arc<Server>, routes: impl Iterator<Item = Route>) -> Router {
     let add = |router: Router<_>, Route { path, access, handler, .. }| {
         router.route(path, handler.route_layer(from_fn_with_state((server.clone(), access), access::guard)))
     };
-    let unknown = async || Error::NotFound("there is no such route; /openapi.json lists them".into());
+    let unknown = async || Error::not_found("there is no such route", "/openapi.json lists them");
     let router = routes.fold(Router::new(), add).fallback(unknown);
     router.layer(DefaultBodyLimit::max(limits::API_REQUEST)).with_state(server.clone())
 }

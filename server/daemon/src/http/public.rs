@@ -10,14 +10,13 @@ use fleetd_shared::text::did_you_mean;
 use futures_util::future::join_all;
 use serde_json::json;
 
+use super::metrics;
 use super::route::{Prepared, bind};
 use super::{Channel, Route, openapi};
 use crate::api::{ServiceFilter, TargetGroup, VmFilter, routes};
-use crate::catalog::{View, sd};
+use crate::catalog::sd;
 use crate::error::{Error, Result};
-use crate::metrics;
-use crate::server::Server;
-use crate::vms::listing;
+use crate::http::server::Server;
 
 /// Several jobs, or several Prometheus servers, share one listing of a site.
 const LISTING_LIFE: Duration = Duration::from_secs(10);
@@ -36,40 +35,43 @@ pub(super) fn routes() -> Vec<Route> {
 }
 
 async fn agent(server: Arc<Server>, checksum: Digest, channel: Channel) -> Result<File> {
-    let path =
-        server.agent_binaries.with_checksum(checksum).await.ok_or_else(|| {
-            Error::NotFound("the server has no agent with this checksum; run `fleetd join` again".into())
-        })?;
+    let path = server
+        .agent_binaries
+        .with_checksum(checksum)
+        .await
+        .ok_or_else(|| Error::not_found("the server has no agent with this checksum", "run `fleetd join` again"))?;
     let program = tokio::fs::File::open(path).await?.into_std().await;
-    channel.peer().into_iter().for_each(|peer| server.operator.note_download(&server, peer.address));
+    channel.peer().into_iter().for_each(|peer| server.machines.note_download(peer.address));
     Ok(program)
 }
 
 async fn readiness(server: Arc<Server>, (): (), _: Channel) -> Result<String> {
     if server.store.check().await.is_err() {
-        return Err(Error::Unavailable("the store cannot be written; see the server's log".into()));
+        return Err(Error::unavailable("the store cannot be written", "see the server's log"));
     }
-    if server.revisions.newest().is_some() && server.revisions.for_fleet().is_none() {
-        return Err(Error::Unavailable("the fleet's revision cannot be loaded; publish again".into()));
+    if server.registry.revisions.newest().is_some() && server.registry.revisions.for_fleet().is_none() {
+        return Err(Error::unavailable("the fleet's revision cannot be loaded", "publish again"));
     }
     Ok("ok\n".into())
 }
 
 async fn services(server: Arc<Server>, filter: ServiceFilter, _: Channel) -> Result<Prepared<Vec<TargetGroup>>> {
-    sd::services(&View::now(&server).await.entries, &filter).map(Prepared::new).map_err(Error::Invalid)
+    sd::services(&server.catalog.view().await.entries, &filter).map(Prepared::new).map_err(Error::Invalid)
 }
 
 /// A site that is down keeps its last listing. With none, an error makes Prometheus keep its own.
 async fn vms(server: Arc<Server>, filter: VmFilter, _: Channel) -> Result<Vec<TargetGroup>> {
-    let mut sites = server.revisions.site_names();
+    let mut sites = server.registry.revisions.site_names();
     let hint = did_you_mean(&filter.site, &sites);
     sites.retain(|site| filter.site.is_empty() || *site == filter.site);
     if sites.is_empty() && !filter.site.is_empty() {
-        return Err(Error::Invalid(format!("there is no site `{}`; {hint}", filter.site)));
+        return Err(Error::invalid(format!("there is no site `{}`", filter.site), hint));
     }
     let mut groups = Vec::new();
-    for listing in join_all(sites.iter().map(|site| listing::of_site(&server, site, LISTING_LIFE))).await {
-        let vms = listing.vms.ok_or_else(|| Error::Unavailable(listing.error.unwrap_or_default()))?;
+    for listing in
+        join_all(sites.iter().map(|site| server.listings.of_site(&server.registry, site, LISTING_LIFE))).await
+    {
+        let vms = listing.vms.ok_or_else(|| Error::Unavailable(listing.error.unwrap_or_default().into()))?;
         groups.extend(sd::vms(&vms, &filter));
     }
     Ok(groups)

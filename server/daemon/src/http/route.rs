@@ -20,7 +20,7 @@ use super::openapi::{DescribeAnswer, DescribeInput, Manual};
 use crate::api::Role;
 use crate::api::endpoint::{Body, Download, Endpoint, Json, Lines, Path, Query, Text};
 use crate::error::Result;
-use crate::server::Server;
+use crate::http::server::Server;
 
 pub(crate) type Shared = State<Arc<Server>>;
 

@@ -1,159 +1,207 @@
-//! Takes a piece of work to its machines, a batch at a time, whichever servers they are linked to.
+//! Takes a job to its machines, whichever servers they are linked to, and sees to it that each gets one result.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use fleetd_shared::digest::Digest;
-use fleetd_shared::job::{self, Batch};
+use fleetd_shared::job;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
-use fleetd_shared::state::Call;
 use fleetd_shared::units::show_duration;
 use futures_util::{Stream, StreamExt, stream};
-use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, timeout};
+use jiff::Timestamp;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::attempt::{Attempt, RELINK_TIME, Watcher};
-use super::ledger::OpenJob;
-use super::{Work, delivery};
-use crate::api::{CallEvent, Outcome};
-use crate::error::{Error, Result};
-use crate::links::Reach;
-use crate::revision::Revision;
-use crate::server::Server;
+use super::attempt::Attempt;
+use super::history::Entry;
+use super::records::OpenJob;
+use super::{Job, Jobs};
+use crate::api::Outcome;
+use crate::error::Result;
 
 /// How long an agent has to end a job that is out of time, and to say so.
 const WIND_DOWN_TIME: Duration = Duration::from_secs(10);
+/// How long a machine that has lost its link is waited for, and may still start a job that it never got.
+const RELINK_TIME: Duration = Duration::from_secs(60);
+/// Keeps an agent that breaks off every stream, or a store that is down, from making us spin.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const NOT_CONNECTED: &str = "it is not connected";
 
-/// What is to be done, in a form that one server can hand to another.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Order {
-    pub call: Call,
-    /// A working copy to use in place of each machine's own revision.
-    pub snapshot: Option<Digest>,
-    pub timeout: Option<Duration>,
-    pub batch: Option<Batch>,
-    /// For an upgrade, the programs of the server that was asked, by architecture.
-    #[serde(default)]
-    pub agents: BTreeMap<String, Digest>,
-}
-
-pub(crate) struct Job {
-    pub(super) order: Order,
-    pub(super) work: Work,
-    pub(super) working_copy: Option<Arc<Revision>>,
-    pub(super) timeout: Duration,
-    /// Set if the ledger has it.
-    pub(super) open: Option<Arc<OpenJob>>,
-    pub(super) live_events: Option<mpsc::WeakSender<CallEvent>>,
-    /// Set if another server began it, so that any machine may have it already.
-    pub(super) is_inherited: bool,
-    pub(super) has_failed: AtomicBool,
-}
-
-impl Job {
-    pub async fn prepare(server: &Server, order: Order) -> Result<Self> {
-        let mut work = Work::parse(order.call.clone()).map_err(|problem| Error::Invalid(problem.into()))?;
-        if order.timeout.is_some_and(|time| time > limits::RUN_TIME) {
-            let limit = show_duration(limits::RUN_TIME);
-            return Err(Error::Invalid(format!("the time-out is over the limit of {limit}")));
-        }
-        order.timeout.into_iter().for_each(|time| work.allow(time));
-        let working_copy = match order.snapshot {
-            Some(snapshot) => Some(server.revisions.open(snapshot).await?),
-            None => None,
-        };
-        let longest = if order.call.function == "test.ping" { limits::HANDSHAKE_TIME } else { limits::RUN_TIME };
-        let (timeout, has_failed) = (order.timeout.unwrap_or(longest).min(longest), false.into());
-        Ok(Self { order, work, working_copy, timeout, open: None, live_events: None, is_inherited: false, has_failed })
-    }
-
-    pub(super) fn attempt(&self, server: &Server, id: &NodeId) -> Option<Arc<Attempt>> {
-        let attempt = Attempt::new(server, self.open.clone()?, id, self.working_copy.clone());
-        let watcher = self.live_events.clone().map(|events| Watcher::new(events, matches!(self.work, Work::Host(_))));
-        Some(Arc::new(Attempt { deadline: Instant::now() + self.timeout, watcher, ..attempt }))
-    }
-}
-
-/// Every target gets exactly one outcome. One that is offline gets it at once, and does not stop a batch.
-pub(crate) fn dispatch(server: Arc<Server>, targets: Vec<NodeId>, job: Job) -> impl Stream<Item = (NodeId, Outcome)> {
-    let at_once = job.order.batch.map_or(usize::MAX, |batch| batch.of(targets.len())).min(limits::FAN_OUT);
-    let (online, offline): (Vec<_>, Vec<_>) =
-        targets.into_iter().partition(|id| job.is_inherited || server.reach(id).is_some());
-    let job = Arc::new(job);
-    let each = move |(id, is_online): (NodeId, bool)| take_turn(server.clone(), job.clone(), id, is_online);
-    let turns = |ids: Vec<NodeId>, is_online| stream::iter(ids).map(move |id| (id, is_online)).map(each.clone());
-    turns(offline, false).buffer_unordered(limits::FAN_OUT).chain(turns(online, true).buffer_unordered(at_once))
-}
-
-async fn take_turn(server: Arc<Server>, job: Arc<Job>, id: NodeId, was_online: bool) -> (NodeId, Outcome) {
-    let (attempt, reach) = (job.attempt(&server, &id), server.reach(&id).filter(|_| !job.is_inherited));
-    // A machine whose server has died under the job is on its way to another.
-    let is_online = was_online && (reach.is_some() || (attempt.is_some() && server.is_between_servers(&id)));
-    let passed_over = match () {
-        () if job.is_inherited => None,
-        () if !is_online => Some(Outcome::NoAnswer("it is not connected".into())),
-        () if job.open.as_ref().is_some_and(|job| job.is_cancelled()) => {
-            Some(Outcome::Skipped("the job was cancelled".into()))
-        }
-        () => job.has_failed.load(SeqCst).then(|| Outcome::Skipped("an earlier machine of the batch failed".into())),
-    };
-    let outcome = match (passed_over, attempt) {
-        (Some(outcome), Some(attempt)) => attempt.settle(&server, outcome).await,
-        (Some(outcome), None) => outcome,
-        (None, attempt) => {
-            let outcome = first_word(server, id.clone(), reach, job.clone(), attempt).await;
-            job.has_failed.fetch_or(job.order.batch.is_some() && !outcome.succeeded(), SeqCst);
-            outcome
-        }
-    };
-    (id, outcome)
-}
-
-/// The outcome, or the reason why it is late. The work has a task of its own, so giving up on it does not end it.
-async fn first_word(
-    server: Arc<Server>,
-    id: NodeId,
-    reach: Option<Reach>,
-    job: Arc<Job>,
-    attempt: Option<Arc<Attempt>>,
-) -> Outcome {
-    let (patience, allowed) =
-        (job.timeout + attempt.as_ref().map_or(Duration::ZERO, |_| WIND_DOWN_TIME), show_duration(job.timeout));
-    let advice = attempt
-        .as_ref()
-        .map(|attempt| format!("; `fleetd jobs show {}` will have its result", attempt.job.id))
-        .unwrap_or_default();
-    let (tell, told) = oneshot::channel();
-    let lost = Outcome::NoAnswer(format!("the link was lost{advice}"));
-    tokio::spawn(async move {
-        let mut outcome = match reach {
-            Some(reach) => delivery::start(&server, &reach, &id, &job, attempt.as_ref(), false).await,
-            None => lost.clone(),
-        };
-        let Some(attempt) = attempt else { return drop(tell.send(outcome)) };
-        let mut tell = Some(tell);
-        if matches!(outcome, Outcome::NoAnswer(_)) {
-            if job.work.time_without_link().is_zero() {
-                attempt.pass_output(job::Stream::Notice, "the link was lost; waiting for the machine to come back\n");
+impl Jobs {
+    /// All at once. Every target gets exactly one outcome, and one that is offline gets it first.
+    pub fn dispatch(self: Arc<Self>, job: Job, mut targets: Vec<NodeId>) -> impl Stream<Item = (NodeId, Outcome)> {
+        targets.sort_by_cached_key(|id| self.links.reach(id).is_some());
+        let job = Arc::new(job);
+        let each = move |id: NodeId| {
+            let (jobs, job) = (self.clone(), job.clone());
+            async move {
+                // A machine whose server has died under the job is on its way to another.
+                let is_moving = job.open.is_some() && jobs.links.is_between_servers(&id);
+                let outcome = match jobs.links.reach(&id).is_some() || is_moving {
+                    true => jobs.run_on(job, id.clone(), false).await,
+                    false => jobs.pass_over_offline(&job, &id).await,
+                };
+                (id, outcome)
             }
-            let mut recovery = Box::pin(attempt.recover(&server, Some(&job)));
-            outcome = match timeout(RELINK_TIME + job.work.time_without_link(), &mut recovery).await {
-                Ok(outcome) => outcome,
-                Err(_) => {
-                    tell.take_if(|_| server.reach(&id).is_none()).map(|tell| tell.send(lost));
-                    recovery.await
-                }
-            };
+        };
+        stream::iter(targets).map(each).buffer_unordered(limits::FAN_OUT)
+    }
+
+    pub async fn pass_over_offline(self: &Arc<Self>, job: &Job, machine: &NodeId) -> Outcome {
+        self.pass_over(job, machine, Outcome::NoAnswer(NOT_CONNECTED.into())).await
+    }
+
+    /// Gives a machine that never got the job this outcome.
+    pub async fn pass_over(self: &Arc<Self>, job: &Job, machine: &NodeId, outcome: Outcome) -> Outcome {
+        match &job.open {
+            Some(open) => self.store_result(open, machine, outcome, None).await,
+            None => outcome,
         }
-        let outcome = attempt.settle(&server, outcome).await;
-        tell.map(|tell| tell.send(outcome));
-    });
-    match timeout(patience, told).await {
-        Ok(told) => told.unwrap_or_else(|_| Outcome::Error("the server hit a bug; see its log".into())),
-        Err(_) => Outcome::NoAnswer(format!("it did not answer within {allowed}, and may still be working{advice}")),
+    }
+
+    /// The outcome, or the reason why it is late. The work has a task of its own, so giving up on it does not end it.
+    pub async fn run_on(self: Arc<Self>, job: Arc<Job>, machine: NodeId, may_have_begun: bool) -> Outcome {
+        if !may_have_begun && job.id().is_some_and(|id| self.records.is_cancelled(id)) {
+            return self.pass_over(&job, &machine, Outcome::Skipped("the job was cancelled".into())).await;
+        }
+        let patience = job.spec.timeout + if job.open.is_some() { WIND_DOWN_TIME } else { Duration::ZERO };
+        let (report, reported) = oneshot::channel();
+        tokio::spawn(self.see_through(job.clone(), machine, may_have_begun, report));
+        match timeout(patience, reported).await {
+            Ok(reported) => reported.unwrap_or_else(|_| Outcome::Error("the server hit a bug; see its log".into())),
+            Err(_) => {
+                let allowed = show_duration(job.spec.timeout);
+                late(&job, &format!("it did not answer within {allowed}, and may still be working"))
+            }
+        }
+    }
+
+    async fn see_through(
+        self: Arc<Self>,
+        job: Arc<Job>,
+        machine: NodeId,
+        may_have_begun: bool,
+        report: oneshot::Sender<Outcome>,
+    ) {
+        let attempt = job.open.as_ref().map(|open| self.attempt(&job, open.info.clone(), &machine, job.spec.timeout));
+        let mut outcome = match self.links.reach(&machine).filter(|_| !may_have_begun) {
+            Some(reach) => self.start(&reach, &machine, &job, attempt.as_ref(), false).await,
+            None => late(&job, "the link was lost"),
+        };
+        let mut report = Some(report);
+        if let Some((open, attempt)) = job.open.as_ref().zip(attempt) {
+            if matches!(outcome, Outcome::NoAnswer(_)) {
+                let time_away = job.spec.work.time_without_link();
+                if time_away.is_zero() && !may_have_begun {
+                    attempt
+                        .pass_output(job::Stream::Notice, "the link was lost; waiting for the machine to come back\n");
+                }
+                let mut recovery = Box::pin(self.recover(open, &attempt, Some(&job)));
+                outcome = match timeout(RELINK_TIME + time_away, &mut recovery).await {
+                    Ok(outcome) => outcome,
+                    Err(_) => {
+                        if let Some(report) = report.take_if(|_| self.links.reach(&machine).is_none()) {
+                            let _ = report.send(late(&job, "the link was lost"));
+                        }
+                        recovery.await
+                    }
+                };
+            }
+            outcome = self.store_result(open, &machine, outcome, Some(&attempt)).await;
+        }
+        if let Some(report) = report {
+            let _ = report.send(outcome);
+        }
+    }
+
+    /// Waits for the machine to come back, and asks it what became of the job. If it is back soon and never got the
+    /// job, it is given `job` now.
+    pub(super) async fn recover(&self, open: &OpenJob, attempt: &Arc<Attempt>, job: Option<&Job>) -> Outcome {
+        let machine = &attempt.machine;
+        let last_start = Instant::now() + RELINK_TIME;
+        let may_start = |_: &&Job| Instant::now() < last_start.min(attempt.deadline) && !attempt.is_cancelled();
+        let collect = async {
+            loop {
+                let mut news = std::pin::pin!(self.links.news_of(machine));
+                if !self.registry.keys.is_accepted(machine) {
+                    return Outcome::NoAnswer("its key is no longer accepted".into());
+                }
+                let Some(reach) = self.links.reach(machine) else {
+                    if timeout_at(last_start, &mut news).await.is_err() {
+                        open.out_of_reach.fetch_add(1, SeqCst);
+                        news.await;
+                        open.out_of_reach.fetch_sub(1, SeqCst);
+                    }
+                    continue;
+                };
+                let outcome = match job.filter(may_start) {
+                    Some(job) => self.start(&reach, machine, job, Some(attempt), true).await,
+                    None => self.collect(&reach, attempt).await,
+                };
+                match outcome {
+                    Outcome::NoAnswer(_) => sleep(RETRY_PAUSE).await,
+                    outcome => return outcome,
+                }
+            }
+        };
+        let gone = |_| Outcome::NoAnswer("the link was lost, and the machine did not come back".into());
+        timeout(limits::LATE_RESULT_TIME, collect).await.unwrap_or_else(gone)
+    }
+
+    /// Masks the outcome and stores it, if need be once the store is back. Only then may the agent let go of it.
+    /// Without an attempt, the machine never got the job.
+    pub(super) async fn store_result(
+        self: &Arc<Self>,
+        job: &Arc<OpenJob>,
+        machine: &NodeId,
+        mut outcome: Outcome,
+        attempt: Option<&Attempt>,
+    ) -> Outcome {
+        let entry = attempt.map(|attempt| {
+            attempt.mask(&mut outcome);
+            let mut entry = Entry::new(attempt.info.clone(), &outcome, attempt.is_dry_run, Timestamp::now());
+            entry.info.cancelled = attempt.is_cancelled();
+            entry
+        });
+        let stored = self.try_to_store(job, machine, &mut outcome, entry.as_ref()).await;
+        let mut unsaved = stored.is_err().then(|| outcome.clone());
+        let (jobs, job, machine) = (self.clone(), job.clone(), machine.clone());
+        tokio::spawn(async move {
+            while let Some(mut outcome) = unsaved.take() {
+                sleep(RETRY_PAUSE).await;
+                unsaved = jobs.try_to_store(&job, &machine, &mut outcome, entry.as_ref()).await.err().map(|_| outcome);
+            }
+            if entry.is_some() {
+                jobs.release(&machine, job.info.id.clone()).await;
+            }
+        });
+        outcome
+    }
+
+    async fn try_to_store(
+        &self,
+        job: &OpenJob,
+        machine: &NodeId,
+        outcome: &mut Outcome,
+        entry: Option<&Entry>,
+    ) -> Result<()> {
+        let add_to_history = async {
+            match entry.filter(|_| self.registry.keys.is_accepted(machine)) {
+                Some(entry) => self.history.add(machine, entry).await,
+                None => Ok(()),
+            }
+        };
+        // Side by side, they share an fsync.
+        tokio::try_join!(add_to_history, self.records.add_result(&job.info.id, machine, outcome))?;
+        self.records.count(job, outcome).await;
+        Ok(())
+    }
+}
+
+fn late(job: &Job, reason: &str) -> Outcome {
+    match job.id() {
+        Some(id) => Outcome::NoAnswer(format!("{reason}; `fleetd jobs show {id}` will have its result")),
+        None => Outcome::NoAnswer(reason.into()),
     }
 }

@@ -7,24 +7,28 @@ use std::time::Duration;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::job::JobId;
 use fleetd_shared::state::{Call, Returned, StateResult};
-use fleetd_shared::wire::{self, Json, Reply, Request, WireError};
+use fleetd_shared::wire::{self, Interruption, Json, Reply, Request, WireError};
 use fleetd_shared::{JsonMap, limits};
 use quinn::{RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, Ended};
+use super::runs::Ending;
 use crate::api::Outcome;
-use crate::links::{self, Link};
-use crate::server::Server;
+use crate::links::Link;
 
 /// How long an agent may take to read one message, or one piece of a file.
 const STALL_TIME: Duration = Duration::from_secs(120);
+
+/// The function of the entry that says why a run was cut short.
+pub(super) const INTERRUPTED: &str = "state.interrupted";
 
 /// Why a job ended before its result.
 #[derive(Debug)]
 pub(super) enum Halt {
     Lost,
+    Interrupted(Interruption),
     Mistakes(Vec<Diagnostic>),
     Error(String),
 }
@@ -47,16 +51,27 @@ impl From<tokio::time::error::Elapsed> for Halt {
     }
 }
 
+impl From<Ended> for Halt {
+    fn from(ended: Ended) -> Self {
+        match ended {
+            Ended::Cancelled => Self::Error("it was cancelled before any state ran".into()),
+            Ended::OutOfTime => Self::Error("it ran out of time before any state ran".into()),
+        }
+    }
+}
+
 impl From<Halt> for Outcome {
     fn from(halt: Halt) -> Self {
         match halt {
             Halt::Lost => Self::NoAnswer("the link was lost before the job ended".into()),
+            Halt::Interrupted(interruption) => Self::Error(interruption.to_string()),
             Halt::Mistakes(mistakes) => Self::Mistakes(mistakes),
             Halt::Error(error) => Self::Error(error),
         }
     }
 }
 
+/// The requests and replies of one job, on a stream of its own.
 pub(super) struct Exchange {
     send: SendStream,
     receive: RecvStream,
@@ -123,19 +138,31 @@ impl Exchange {
 /// A run's results, as they come.
 #[derive(Default)]
 pub(super) struct Results {
-    pub all: Vec<StateResult>,
+    all: Vec<StateResult>,
     size: usize,
 }
 
 impl Results {
+    /// `None` if the link was lost, so that the agent still has to be asked.
+    pub fn conclude(self, executed: Result<(), Halt>) -> Option<(Outcome, Ending)> {
+        Some(match executed {
+            Ok(()) => (Outcome::States(self.all), Ending::Finished),
+            Err(Halt::Lost) => return None,
+            Err(Halt::Mistakes(mistakes)) => (Outcome::Mistakes(mistakes), Ending::Finished),
+            Err(Halt::Error(error)) => (self.ended_by(error), Ending::Finished),
+            Err(Halt::Interrupted(why @ Interruption::LinkLost)) => (self.ended_by(why.to_string()), Ending::LinkLost),
+            Err(Halt::Interrupted(why)) => (self.ended_by(why.to_string()), Ending::AgentStopped),
+        })
+    }
+
     /// What was done before an error stays on record, with the error as a last, failed entry.
-    pub fn ended_by(mut self, error: String) -> Outcome {
+    fn ended_by(mut self, error: String) -> Outcome {
         let Some(last) = self.all.last() else { return Outcome::Error(error) };
         let text = |text: &str| text.to_owned();
         self.all.push(StateResult {
             name: text("run"),
             id: text("run"),
-            function: text("state.interrupted"),
+            function: text(INTERRUPTED),
             result: Some(false),
             comment: error,
             changes: JsonMap::new(),
@@ -163,34 +190,61 @@ impl Results {
 pub(super) async fn call(link: &Link, attempt: Option<&Arc<Attempt>>, call: &Call) -> Result<Returned, Halt> {
     match Exchange::open(link, attempt, &Request::Call(Json::new(call))).await?.next().await? {
         Reply::Returned(returned) => Ok(returned.open()?),
+        Reply::Interrupted(interruption) => Err(Halt::Interrupted(interruption.open()?)),
         _ => Err(WireError::Unexpected.into()),
     }
 }
 
-/// The result of a job whose own stream was lost.
-pub(super) async fn collect(link: &Link, job: JobId) -> Result<Outcome, Halt> {
-    let (mut exchange, mut results) = (Exchange::open(link, None, &Request::Collect(job)).await?, Results::default());
-    loop {
-        match exchange.next().await? {
-            Reply::Returned(returned) => return Ok(returned.open()?.into()),
-            Reply::Result(result) => _ = results.add(&result)?,
-            Reply::Finished(_) => return Ok(Outcome::States(results.all)),
-            Reply::Interrupted(interruption) => return Ok(results.ended_by(interruption.open()?.to_string())),
-            _ => return Err(WireError::Unexpected.into()),
+pub(super) async fn outcome_of(link: &Link, attempt: Option<&Arc<Attempt>>, function: &Call) -> Outcome {
+    call(link, attempt, function).await.map_or_else(Outcome::from, Outcome::from)
+}
+
+/// The result of a job whose own stream was lost. `None` if the link is lost again.
+pub(super) async fn collect(link: &Link, job: JobId) -> Option<(Outcome, Ending)> {
+    let mut results = Results::default();
+    let replay = async {
+        let mut exchange = Exchange::open(link, None, &Request::Collect(job)).await?;
+        loop {
+            match exchange.next().await? {
+                Reply::Returned(returned) => return Ok(Some(returned.open()?)),
+                Reply::Result(result) => _ = results.add(&result)?,
+                Reply::Finished(_) => return Ok(None),
+                Reply::Interrupted(interruption) => return Err(Halt::Interrupted(interruption.open()?)),
+                _ => return Err(WireError::Unexpected.into()),
+            }
         }
+    };
+    match replay.await {
+        Ok(Some(returned)) => Some((Outcome::from(returned), Ending::Finished)),
+        Ok(None) => results.conclude(Ok(())),
+        // The agent no longer has the result, or will not give it.
+        Err(Halt::Error(error)) => Some((results.ended_by(error), Ending::AgentStopped)),
+        Err(Halt::Lost) if link.is_ready() => {
+            Some((results.ended_by("the agent broke off the job; see its log".into()), Ending::AgentStopped))
+        }
+        Err(halt) => results.conclude(Err(halt)),
+    }
+}
+
+/// True only if the agent says so.
+pub(super) async fn has_not_begun(link: &Link, job: &JobId) -> bool {
+    matches!(ask(link, Request::HasBegun(job.clone())).await, Ok(Reply::Begun(false)))
+}
+
+/// Does the work, and meanwhile passes a cancellation on to the agent.
+pub(super) async fn passing_on_cancel<T>(link: &Link, attempt: &Attempt, work: impl Future<Output = T>) -> T {
+    let cancel = async {
+        attempt.cancelled().await;
+        let _ = Box::pin(ask(link, Request::Cancel(attempt.info.id.clone()))).await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        done = work => done,
+        never = cancel => never,
     }
 }
 
 /// A request that has no answer ends as a lost link does.
 pub(super) async fn ask(link: &Link, request: Request) -> Result<Reply, Halt> {
     timeout(STALL_TIME, async { Exchange::open(link, None, &request).await?.next().await }).await?
-}
-
-/// After something that may have changed the machine's grains, so that the next target sees them.
-pub(super) async fn refresh_grains(server: &Server, link: &Link) {
-    if let Ok(Reply::Ready { grains }) = ask(link, Request::Grains).await
-        && let Err(error) = links::take_grains(server, link, &grains).await
-    {
-        log::warn!("{}: {error:#}", link.id);
-    }
 }

@@ -1,140 +1,118 @@
-//! Jobs: the server picks the targets, and sends each its part on a stream of its own.
+//! Jobs: every run and command, with its result. Each machine gets its part on a stream of its own, at most once.
 
 mod agents;
 mod arguments;
 mod attempt;
-mod convergence;
 mod delivery;
 mod dispatch;
-mod errands;
 mod exchange;
-mod ledger;
+mod history;
+mod ids;
+mod job;
+mod listing;
+mod live;
 mod mine;
 mod orphans;
+mod peers;
+mod records;
+mod render;
 mod run;
+mod runs;
 mod work;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use fleetd_shared::job::JobId;
+use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
-use fleetd_shared::text::abridge;
-use futures_util::{StreamExt, stream};
-use tokio::sync::mpsc;
+use fleetd_store::{Cluster, Store, Table};
+use tokio::sync::Semaphore;
 
 pub use self::arguments::parse_call;
 pub(crate) use self::arguments::shown_arguments;
-pub(crate) use self::convergence::{converge, save_run};
-pub(crate) use self::delivery::hang_up;
-pub(crate) use self::dispatch::{Job, Order, dispatch};
-pub(crate) use self::errands::{Errands, serve as serve_errands};
-use self::ledger::JobRecord;
-pub(crate) use self::ledger::{Ledger, keep_records};
-pub(crate) use self::mine::{Published, SWITCHED_OFF};
-pub(crate) use self::orphans::adopt as adopt_orphans;
-pub use self::work::{Part, Query, Run, Store, Work};
-use crate::api::{Action, CallEvent, CallRequest, Caller, JobInfo, Outcome, Tally};
-use crate::error::{Error, Result};
-use crate::links::Link;
-use crate::revision::Revision;
-use crate::server::Server;
-use crate::vms;
+use self::history::History;
+use self::ids::JobIds;
+pub(crate) use self::job::{Job, JobSpec};
+use self::live::Watchers;
+use self::mine::MineEntries;
+pub(crate) use self::mine::SWITCHED_OFF;
+use self::peers::Peers;
+use self::records::JobRecords;
+use self::runs::Runs;
+#[cfg(test)]
+pub(crate) use self::runs::{Ending, OpenRun};
+pub(crate) use self::runs::{LastRun, RunState, failures};
+pub use self::work::{DataSource, Part, Query, Run, Work};
+use crate::agent_binaries::AgentBinaries;
+use crate::error::Result;
+use crate::keyring::Keyring;
+use crate::links::Links;
+use crate::registry::Registry;
 
-const EVENTS_QUEUED: usize = 1024;
+pub(crate) struct Jobs {
+    pub records: JobRecords,
+    pub runs: Runs,
+    history: History,
+    mine: Table<MineEntries>,
+    ids: JobIds,
+    watchers: Watchers,
+    peers: Peers,
+    /// Limits the compiles at once, for runs and for plans.
+    pub compiling: Semaphore,
+    running: Semaphore,
+    links: Arc<Links>,
+    registry: Arc<Registry>,
+    keyring: Arc<Keyring>,
+    agent_binaries: AgentBinaries,
+    cluster: Arc<Cluster>,
+    store: Store,
+}
 
-/// Starts a call. It runs to its end even if nobody reads the events.
-pub(crate) async fn call(
-    server: Arc<Server>,
-    request: CallRequest,
-    caller: Caller,
-) -> Result<mpsc::Receiver<CallEvent>> {
-    let CallRequest { target, call, snapshot, timeout_ms, force, batch, live } = request;
-    vms::credentials::guard(&server, &caller, snapshot).await?;
-    let mut job = Job::prepare(
-        &server,
-        Order { call, snapshot, timeout: timeout_ms.map(Duration::from_millis), batch, agents: Default::default() },
-    )
-    .await?;
-    if let Work::UpgradeAgent { .. } = job.work {
-        job.order.agents = server.agent_binaries.checksums().await;
-    }
-    let working_copy = job.working_copy.as_ref();
-    if let (Some(working_copy), Work::Run(_), false) = (working_copy, &job.work, force) {
-        server.revisions.refuse_other_fleet(working_copy)?;
-    }
-    let targets = server.select(server.accepted_ids(), &server.parse_target(&target, working_copy)?, working_copy);
-    if targets.is_empty() {
-        return Err(Error::Invalid(format!("no accepted machine matches `{target}`; see `fleetd-key list`")));
-    }
-    let differs = |id: &NodeId| snapshot.is_some() && server.revisions.of_or_empty(id).snapshot != snapshot;
-    let working_copy_differs = targets.iter().any(differs);
-    let (function, mut arguments) = (job.order.call.function.clone(), shown_arguments(&job.order.call));
-    let revisions = targets.iter().map(|id| server.revisions.of_or_empty(id)).chain(job.working_copy.clone());
-    revisions.for_each(|revision| revision.vault.mask(&mut arguments));
-    if job.work.is_job() {
-        let info = JobInfo {
-            id: JobId::generate(),
-            function: function.clone(),
-            arguments: abridge(&arguments, 500).into(),
-            target: abridge(&target, 500).into(),
-            author: caller.name.clone(),
-            started: jiff::Timestamp::now(),
-            cancelled: false,
-            tally: Tally { awaited: targets.len(), ..Tally::default() },
+impl Jobs {
+    pub async fn load(
+        store: &Store,
+        cluster: Arc<Cluster>,
+        keyring: Arc<Keyring>,
+        registry: Arc<Registry>,
+        links: Arc<Links>,
+        agent_binaries: AgentBinaries,
+    ) -> Result<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let jobs = Self {
+            records: JobRecords::load(store).await?,
+            runs: Runs::load(store).await?,
+            history: History::new(store),
+            mine: Table::load(store).await?,
+            ids: JobIds::default(),
+            watchers: Watchers::default(),
+            peers: Peers::new(cluster.clone()),
+            compiling: Semaphore::new(cores * 2),
+            running: Semaphore::new(limits::RUNS_AT_ONCE),
+            links,
+            registry,
+            keyring,
+            agent_binaries,
+            cluster,
+            store: store.clone(),
         };
-        let (owner, order) = (Some(server.cluster.id), server.store.is_shared().then(|| job.order.clone()));
-        job.open = Some(server.jobs.begin(JobRecord { info, targets: targets.clone(), snapshot, owner, order }).await?);
+        for (_, state) in jobs.runs.all() {
+            state.latest_job().into_iter().for_each(|job| jobs.ids.observe(job));
+        }
+        Ok(jobs)
     }
-    if function != "test.ping" {
-        let id = job.open.as_ref().map(|job| format!("job {}, ", job.id)).unwrap_or_default();
-        server.audit.record(&caller, Action::Run, &target, format!("{id}{function} {arguments}").trim_end()).await;
+
+    /// What the server knows of a machine's present state does not outlast the key that told it.
+    pub async fn forget_state(&self, id: &NodeId) -> Result<()> {
+        self.runs.remove(id).await?;
+        Ok(self.mine.remove(id).await?)
     }
-    let started = CallEvent::Started {
-        job: job.open.as_ref().map(|job| job.id.clone()),
-        targets: targets.clone(),
-        working_copy_differs,
-    };
-    let (events, receiver) = mpsc::channel(EVENTS_QUEUED);
-    job.live_events = live.then(|| events.downgrade());
-    tokio::spawn(async move {
-        let returns = dispatch(server, targets, job).map(|(id, outcome)| CallEvent::Returned { id, outcome });
-        let mut all = std::pin::pin!(stream::iter([started]).chain(returns));
-        let mut reader = Some(events);
-        while let Some(event) = all.next().await {
-            const STALL_TIME: Duration = Duration::from_secs(600);
-            if let Some(events) = &reader
-                && events.send_timeout(event, STALL_TIME).await.is_err()
-            {
-                reader = None;
-            }
-        }
-    });
-    Ok(receiver)
-}
 
-pub(crate) async fn cancel(server: Arc<Server>, id: JobId, caller: Caller) -> Result<JobInfo> {
-    let job = server.jobs.cancel(&id).await?;
-    server.audit.record(&caller, Action::Cancel, &job.target, format!("job {id}")).await;
-    Ok(job)
-}
+    pub async fn forget_history(&self, id: &NodeId) -> Result<()> {
+        self.history.clear(id).await
+    }
 
-/// The outcome of work that is no state run, with secrets masked.
-async fn answer(server: &Server, link: &Link, revision: &Arc<Revision>, work: Work) -> Outcome {
-    let mut outcome = match work {
-        Work::Host(call) => exchange::call(link, None, &call).await.map_or_else(Outcome::from, Outcome::from),
-        Work::ReadMine(call) => mine::get(server, &link.id, revision, &call).into(),
-        Work::Show(query, pillar) => {
-            let grains = server.facts.get(&link.id).map(|facts| facts.grains()).unwrap_or_default();
-            let mut subject = server.subject(&link.id, revision, grains);
-            subject.pillar.extend(pillar);
-            let shown = Box::pin(run::show(server, link, revision, subject, query)).await;
-            shown.map_or_else(Outcome::from, |value| Outcome::Value { value, success: true })
-        }
-        Work::Run(_) | Work::UpdateMine | Work::RotateKey | Work::UpgradeAgent { .. } => {
-            Outcome::Error("that function cannot be used here".into())
-        }
-    };
-    revision.mask(&mut outcome);
-    outcome
+    /// For a rename. It is safe to repeat.
+    pub async fn copy(&self, from: &NodeId, to: &NodeId) -> Result<()> {
+        self.runs.copy(from, to).await?;
+        self.history.copy(from, to).await
+    }
 }

@@ -4,58 +4,105 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleetd_shared::job::{Batch, JobId};
-use futures_util::StreamExt;
+use fleetd_shared::job::JobId;
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::attempt::Attempt;
-use super::ledger::{Inheritance, JobRecord};
-use super::{Job, Order, dispatch};
-use crate::error::Result;
-use crate::server::Server;
+use super::history::Entry;
+use super::records::{JobRecord, OpenJob};
+use super::{Job, Jobs};
+use crate::api::{Cause, JobInfo, Outcome, RolloutId};
+use crate::error::{Error, Result};
 
 /// Nobody expects a job to start on further machines long after its server died.
 const FRESH: Duration = Duration::from_secs(120);
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Only the leader takes another server's.
-///
-/// `suspects` is kept between calls. A server that has only just started is not yet known to be alive.
-pub(crate) async fn adopt(server: &Arc<Server>, suspects: &mut HashSet<JobId>) -> Result<()> {
-    let cluster = &server.cluster;
-    // A write whose answer was lost can leave this server with a job that it does not know of.
-    let is_seen_to = |record: &JobRecord| match record.owner {
-        Some(owner) if owner != cluster.id => cluster.is_alive(owner) || !cluster.leads(),
-        _ => server.jobs.is_own(&record.info.id),
-    };
-    let earlier = std::mem::take(suspects);
-    for record in server.jobs.unfinished().filter(|record| !is_seen_to(record)) {
-        let is_sure = !server.store.is_shared() && record.owner != Some(cluster.id);
-        if !is_sure && !earlier.contains(&record.info.id) {
-            suspects.insert(record.info.id.clone());
-        } else if let Some(inheritance) = server.jobs.inherit(&record, cluster.id).await? {
-            log::info!("taking over job {}, which awaits {} results", record.info.id, inheritance.record.targets.len());
-            tokio::spawn(see_through(server.clone(), inheritance, record.targets.len()));
+impl Jobs {
+    /// Only the leader takes another server's. A job is left to its rollout for as long as that `is_open`.
+    pub async fn adopt_orphans(self: Arc<Self>, is_open: impl Fn(RolloutId) -> bool) {
+        let mut suspects = HashSet::new();
+        loop {
+            let unattended = self.records.unfinished().filter(|record| !record.info.rollout.is_some_and(&is_open));
+            let unattended: Vec<_> = unattended.filter(|record| !self.is_seen_to(record)).collect();
+            for record in &unattended {
+                // A server that has only just started is not yet known to be alive, so it takes a second look.
+                let is_sure = !self.store.is_shared() && record.owner != Some(self.cluster.id);
+                if (is_sure || suspects.contains(&record.info.id))
+                    && let Err(error) = self.adopt(record).await
+                {
+                    error.log("take over an unfinished job");
+                }
+            }
+            suspects = unattended.iter().map(|record| record.info.id.clone()).collect();
+            tokio::time::sleep(LOOK_INTERVAL).await;
         }
     }
-    Ok(())
-}
 
-async fn see_through(server: Arc<Server>, Inheritance { job: open, record, has_failed }: Inheritance, machines: usize) {
-    let is_fresh = record.owner.and_then(|owner| server.cluster.unseen_for(owner)).is_some_and(|time| time < FRESH);
-    if let Some(order) = record.order.filter(|_| is_fresh) {
-        let batch = order.batch.map(|batch| Batch::Count(batch.of(machines)));
-        if let Ok(job) = Job::prepare(&server, Order { batch, ..order }).await {
-            let job =
-                Job { open: Some(open), is_inherited: true, has_failed: (has_failed && batch.is_some()).into(), ..job };
-            return dispatch(server, record.targets, job).for_each(|_| async {}).await;
+    fn is_seen_to(&self, record: &JobRecord) -> bool {
+        match record.owner {
+            Some(owner) if owner != self.cluster.id => self.cluster.is_alive(owner) || !self.cluster.leads(),
+            // A write whose answer was lost can leave this server with a job that it does not know of.
+            _ => self.records.own(&record.info.id).is_some(),
         }
     }
-    let working_copy = match record.snapshot {
-        Some(snapshot) => server.revisions.open(snapshot).await.ok(),
-        None => None,
-    };
-    for id in &record.targets {
-        let (server, attempt) =
-            (server.clone(), Arc::new(Attempt::new(&server, open.clone(), id, working_copy.clone())));
-        tokio::spawn(async move { attempt.settle(&server, attempt.recover(&server, None).await).await });
+
+    async fn adopt(self: &Arc<Self>, record: &Arc<JobRecord>) -> Result<()> {
+        let Some((open, awaited)) = self.records.take_over(record, self.cluster.id).await? else { return Ok(()) };
+        log::info!("taking over job {}, which awaits {} results", record.info.id, awaited.len());
+        tokio::spawn(self.clone().finish(record.clone(), open, awaited));
+        Ok(())
+    }
+
+    async fn finish(self: Arc<Self>, record: Arc<JobRecord>, open: Arc<OpenJob>, awaited: Vec<NodeId>) {
+        let is_fresh = record.owner.and_then(|owner| self.cluster.unseen_for(owner)).is_some_and(|time| time < FRESH);
+        if let Some(spec) = self.unseal_spec(&record).filter(|_| is_fresh && record.info.rollout.is_none())
+            && let Ok(job) = self.prepare(spec).await
+        {
+            let job = Arc::new(Job { open: Some(open), ..job });
+            let run = async |machine| drop(self.clone().run_on(job.clone(), machine, true).await);
+            return stream::iter(awaited).for_each_concurrent(limits::FAN_OUT, run).await;
+        }
+        let working_copy = self.open_working_copy(record.snapshot).await.unwrap_or_default();
+        for machine in awaited {
+            let attempt = Arc::new(self.attempt_to_collect(record.info.clone(), &machine, working_copy.clone()));
+            let (jobs, open) = (self.clone(), open.clone());
+            tokio::spawn(async move {
+                let outcome = jobs.recover(&open, &attempt, None).await;
+                jobs.store_result(&open, &machine, outcome, Some(&attempt)).await
+            });
+        }
+    }
+
+    /// For the server that drives the job's rollout. `None` once every machine has a result.
+    pub async fn resume(&self, id: &JobId) -> Result<Option<Job>> {
+        let Some(record) = self.records.get(id).filter(|record| !record.targets.is_empty()) else { return Ok(None) };
+        let unreadable = || Error::conflict(format!("job {id} cannot be read with the present keys"), "start it again");
+        let job = self.prepare(self.unseal_spec(&record).ok_or_else(unreadable)?).await?;
+        let taken = self.records.take_over(&record, self.cluster.id).await?;
+        let (open, _) = taken.ok_or_else(|| Error::Unavailable(format!("job {id} has just changed hands").into()))?;
+        Ok(Some(Job { open: Some(open), ..job }))
+    }
+
+    /// Format 1 kept no history for each machine. This copies its jobs there, and is safe to repeat.
+    pub async fn migrate_history(&self) -> Result<()> {
+        for record in self.records.all().rev().filter(|record| !record.is_in_history) {
+            let cause = if record.info.author.starts_with("schedule ") { Cause::Schedule } else { Cause::Call };
+            let info = JobInfo { cause, ..record.info.clone() };
+            let copy = async |(machine, outcome): (NodeId, Outcome)| {
+                if !self.registry.keys.is_accepted(&machine) || matches!(outcome, Outcome::Skipped(_)) {
+                    return Ok(());
+                }
+                let is_dry_run = info.arguments.split(' ').any(|argument| argument == "test=True");
+                let mut entry = Entry::new(info.clone(), &outcome, is_dry_run, info.started);
+                entry.info.duration_ms = None;
+                self.history.add(&machine, &entry).await
+            };
+            let results = stream::iter(self.records.results_of(&info.id).await?);
+            results.map(Ok).try_for_each_concurrent(limits::FAN_OUT, copy).await?;
+            self.records.mark_as_in_history(&info).await?;
+        }
+        Ok(())
     }
 }

@@ -1,203 +1,215 @@
-//! One state run on one machine: wait for its turn, compile, and serve it while it executes.
+//! One state run on one machine, whatever its cause: wait for its turn, put it on record, execute it, record its end.
 
 use std::sync::Arc;
 
-use fleetd_shared::diagnostic::Diagnostic;
-use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
-use fleetd_shared::signatures::MINE_GET;
-use fleetd_shared::state::{Returned, StateResult, StateRun};
-use fleetd_shared::sync::lock;
-use fleetd_shared::wire::{Json, Reply, Request, WireError};
-use fleetd_sls::{Answers, Body, Compiled, Selection, Stop, Subject};
-use fleetd_store::StoreError;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::state::StateResult;
+use jiff::Timestamp;
 
-use super::attempt::{self, Attempt};
-use super::exchange::{self, Exchange, Halt, Results};
-use super::{Query, Run, convergence, mine};
-use crate::api::Outcome;
-use crate::links::{self, Link};
-use crate::revision::Revision;
-use crate::server::Server;
+use super::attempt::{Attempt, unless_ended};
+use super::exchange::{self, Halt, Results};
+use super::history::Entry;
+use super::runs::{Ending, OpenRun, failures};
+use super::{Job, JobSpec, Jobs, Run, Work};
+use crate::api::{Cause, JobInfo, Outcome};
+use crate::error::Result;
+use crate::links::Link;
+use crate::revisions::Revision;
 
-/// A full, real run of the machine's own revision is recorded as its last run.
-pub(super) async fn run(
-    server: &Server,
-    link: &Link,
-    working_copy: Option<Arc<Revision>>,
-    wanted: Run,
-    attempt: Option<&Arc<Attempt>>,
-) -> Outcome {
-    let Ok(_place) = link.run_queue.try_acquire() else {
-        return Outcome::Error(format!(
-            "{} state runs are already waiting for this machine; try again later",
-            limits::QUEUED_RUNS
-        ));
-    };
-    match attempt::unless_ended(attempt, link.run_turn.lock()).await {
-        Ok(_turn) => run_in_turn(server, link, working_copy, wanted, attempt).await,
-        Err(halt) => halt.into(),
-    }
-}
+/// The author of a run that nobody started.
+pub(super) const NOBODY: &str = "fleetd";
 
-pub(super) async fn run_in_turn(
-    server: &Server,
-    link: &Link,
-    working_copy: Option<Arc<Revision>>,
-    wanted: Run,
-    attempt: Option<&Arc<Attempt>>,
-) -> Outcome {
-    let _slot = server.running.acquire().await;
-    let assigned = server.revisions.of(&link.id);
-    let Some(revision) = working_copy.or_else(|| Some(assigned.as_ref()?.revision.clone())) else {
-        return Outcome::Error("no revision has been published for this machine; run this in the fleet directory, or `fleetd publish` there".into());
-    };
-    let is_real = !wanted.test;
-    let assigned =
-        assigned.filter(|assigned| is_real && wanted.is_full() && assigned.revision.snapshot == revision.snapshot);
-    let mut results = Results::default();
-    let mut outcome = match execute(server, link, &revision, wanted, assigned.is_some(), attempt, &mut results).await {
-        Ok(()) => Outcome::States(results.all),
-        Err(Halt::Error(error)) => results.ended_by(error),
-        Err(halt) => {
-            attempt.into_iter().zip([results]).for_each(|(attempt, results)| *lock(&attempt.before_loss) = results);
-            halt.into()
+impl Jobs {
+    /// A highstate for the machine's reconciler, which holds the link's turn.
+    pub async fn converge(&self, link: &Link, cause: Cause, is_dry_run: bool) -> Result<()> {
+        let state = self.runs.get(&link.id).unwrap_or_default();
+        state.latest_job().into_iter().for_each(|job| self.ids.observe(job));
+        let placement = self.registry.revisions.loaded().placement.clone();
+        let requested = placement.of(&link.id).map(|slot| slot.rollout);
+        let answered = state.last.as_ref().map(|last| last.rollout);
+        let rollout = requested.filter(|requested| *requested > answered.unwrap_or_default());
+        let author = rollout.and_then(|rollout| placement.author_of(rollout)).map_or(NOBODY, String::as_str);
+
+        let id = self.ids.for_machine(Timestamp::now(), &link.id);
+        let mut info = JobInfo { cause, rollout, ..JobInfo::begin(id, "state.highstate", link.id.as_str(), author) };
+        if is_dry_run {
+            info.arguments = "test=True".into();
         }
-    };
-    revision.mask(&mut outcome);
-    if is_real && matches!(&outcome, Outcome::States(results) if results.iter().any(StateResult::changed)) {
-        exchange::refresh_grains(server, link).await;
+        let wanted = Run::highstate(is_dry_run);
+        let job = Job { spec: JobSpec::new(Work::Run(wanted.clone()), None, None)?, working_copy: None, open: None };
+        let attempt = self.attempt(&job, info, &link.id, job.spec.timeout);
+        let running = self.run_in_turn(link, None, &wanted, Some(&attempt));
+        exchange::passing_on_cancel(link, &attempt, running).await.map(drop)
     }
-    if is_real {
-        mine::refresh(server, link).await;
-    }
-    if let Some(assigned) = assigned {
-        convergence::record(server, link, &assigned, &outcome).await;
-    }
-    outcome
-}
 
-async fn execute(
-    server: &Server,
-    link: &Link,
-    revision: &Arc<Revision>,
-    wanted: Run,
-    keep: bool,
-    attempt: Option<&Arc<Attempt>>,
-    results: &mut Results,
-) -> Result<(), Halt> {
-    let mut exchange = Exchange::open(link, attempt, &Request::BeginRun).await?;
-    let grains = match exchange.next().await? {
-        Reply::Ready { grains } => grains,
-        // The agent has had this job from another server, so its results are to be collected.
-        Reply::Result(_) | Reply::Finished(_) if attempt.is_some() => return Err(Halt::Lost),
-        _ => return Err(WireError::Unexpected.into()),
-    };
-    let mut subject = server.subject(&link.id, revision, links::take_grains(server, link, &grains).await?);
-    let (full, Run { selection, test, pillar }) = (wanted.is_full(), wanted);
-    subject.pillar.extend(pillar);
-    subject.occasion.test = test;
-    let mut compiled = attempt::unless_ended(attempt, compile(server, link, revision, subject, selection)).await??;
-    let states = std::mem::take(&mut compiled.states);
-    exchange.say(&Request::Run(Json::new(&StateRun { states, test, full, keep }))).await?;
-
-    loop {
-        match exchange.next().await? {
-            Reply::Need(digest) => send_file(server, &mut exchange, compiled.body(digest), digest).await?,
-            Reply::Render(ticket) => {
-                let render = move |compiled: &mut Compiled, answers: &Answers| {
-                    compiled.render_deferred(ticket as usize, answers)
-                };
-                let rendered;
-                (compiled, rendered) = with_host(server, link, revision, compiled, render).await?;
-                let first_mistake = |mistakes: Vec<_>| mistakes.first().map(Diagnostic::one_line).unwrap_or_default();
-                exchange.say(&Request::Rendered(rendered.map_err(first_mistake))).await?;
+    /// A run that someone called for. Without an attempt it is a plan's dry run, which is not put on record.
+    pub(super) async fn run_states(
+        &self,
+        link: &Link,
+        working_copy: Option<Arc<Revision>>,
+        wanted: &Run,
+        attempt: Option<&Arc<Attempt>>,
+    ) -> Outcome {
+        let Ok(_place) = link.run_queue.try_acquire() else {
+            let waiting = limits::QUEUED_RUNS;
+            return Outcome::Error(format!(
+                "{waiting} state runs are already waiting for this machine; try again later"
+            ));
+        };
+        loop {
+            let turn = async {
+                if attempt.is_some() {
+                    self.wait_for_vm_steps(&link.id).await;
+                }
+                link.run_turn.lock().await
+            };
+            let _turn = match unless_ended(attempt, turn).await {
+                Ok(turn) => turn,
+                Err(ended) => return Halt::from(ended).into(),
+            };
+            match self.run_in_turn(link, working_copy.clone(), wanted, attempt).await {
+                Ok(Some(outcome)) => return outcome,
+                Ok(None) if link.is_ready() => {}
+                Ok(None) => return Halt::Lost.into(),
+                Err(error) => return Outcome::Error(format!("the run cannot be put on record: {error}")),
             }
-            Reply::Result(result) => {
-                let result = results.add(&result)?;
-                attempt.iter().for_each(|attempt| attempt.pass_state(result));
-            }
-            Reply::Finished(services) => {
-                // The link gets the same report, and waits for the store with it.
-                let taken = links::take_services(server, link, &services).await;
-                return Ok(taken.or_else(|error| if error.is::<StoreError>() { Ok(()) } else { Err(error) })?);
-            }
-            _ => return Err(WireError::Unexpected.into()),
         }
     }
-}
 
-async fn send_file(server: &Server, exchange: &mut Exchange, body: Option<&Body>, digest: Digest) -> Result<(), Halt> {
-    let refusal = match body {
-        None => "no state of this run names that file".into(),
-        Some(Body::Rendered(bytes)) => return exchange.send_file(bytes.len() as u64, &bytes[..]).await,
-        Some(Body::File(path)) => {
-            match exchange.send_from_disk(&server.store.files.local.path(digest)).await? {
-                Ok(()) => return Ok(()),
-                // A built-in formula's file is no blob.
-                Err(error) => match fleetd_sls::built_in(path).filter(|text| Digest::of(text) == digest) {
-                    Some(text) => return exchange.send_file(text.len() as u64, text.as_bytes()).await,
-                    None => format!("the server cannot read {path}: {error}"),
-                },
-            }
+    fn has_vm_steps(&self, machine: &NodeId) -> bool {
+        self.registry.vms.get(machine).is_some_and(|record| record.holds_machine())
+    }
+
+    async fn wait_for_vm_steps(&self, machine: &NodeId) {
+        let _ = self.store.changes.subscribe().wait_for(|_| !self.has_vm_steps(machine)).await;
+    }
+
+    /// `None` if something else has the machine after all, so that nothing was run.
+    async fn run_in_turn(
+        &self,
+        link: &Link,
+        working_copy: Option<Arc<Revision>>,
+        wanted: &Run,
+        attempt: Option<&Arc<Attempt>>,
+    ) -> Result<Option<Outcome>> {
+        if attempt.is_some() {
+            self.collect_open_run(link).await?;
         }
-    };
-    exchange.say(&Request::File(Err(refusal))).await
-}
-
-pub(super) async fn show(
-    server: &Server,
-    link: &Link,
-    revision: &Arc<Revision>,
-    subject: Subject,
-    query: Query,
-) -> Result<serde_json::Value, Halt> {
-    let answer = |(revision, subject, query): &mut (Arc<Revision>, Subject, Query), answers: &Answers| {
-        query.answer(&revision.compiler, subject, answers)
-    };
-    with_host(server, link, revision, (revision.clone(), subject, query), answer).await?.1.map_err(Halt::Mistakes)
-}
-
-async fn compile(
-    server: &Server,
-    link: &Link,
-    revision: &Arc<Revision>,
-    subject: Subject,
-    selection: Selection,
-) -> Result<Compiled, Halt> {
-    let compile = |(revision, subject, selection): &mut (Arc<Revision>, Subject, Selection), answers: &Answers| {
-        revision.compiler.compile(subject, selection, answers)
-    };
-    let (_, compiled) = with_host(server, link, revision, (revision.clone(), subject, selection), compile).await?;
-    compiled.map_err(Halt::Mistakes)
-}
-
-/// Renders off the runtime. At each question for the host it stops, asks, and starts again: no thread waits.
-async fn with_host<S: Send + 'static, T: Send + 'static>(
-    server: &Server,
-    link: &Link,
-    revision: &Arc<Revision>,
-    mut state: S,
-    render: impl Fn(&mut S, &Answers) -> Result<T, Stop> + Copy + Send + 'static,
-) -> Result<(S, Result<T, Vec<Diagnostic>>), Halt> {
-    let mut answers = Answers::default();
-    loop {
-        let slot = server.compiling.acquire().await;
-        let rendered;
-        let rendering = tokio::task::spawn_blocking(move || (render(&mut state, &answers), state, answers));
-        (rendered, state, answers) =
-            rendering.await.map_err(|bug| Halt::Error(format!("the compiler hit a bug: {bug}")))?;
-        drop(slot);
-        match rendered {
-            Ok(value) => return Ok((state, Ok(value))),
-            Err(Stop::Failed(mistakes)) => return Ok((state, Err(mistakes))),
-            Err(Stop::Ask(call)) => {
-                let returned = match call.function == MINE_GET.name {
-                    true => mine::get(server, &link.id, revision, &call).map_or_else(Returned::Error, Returned::Value),
-                    false => exchange::call(link, None, &call).await?,
-                };
-                answers.add(*call, returned);
-            }
+        let _slot = self.running.acquire().await;
+        let assigned = self.registry.revisions.of(&link.id);
+        let Some(revision) = working_copy.or_else(|| Some(assigned.as_ref()?.revision.clone())) else {
+            let advice = "run this in the fleet directory, or `fleetd publish` there";
+            return Ok(Some(Outcome::Error(format!("no revision has been published for this machine; {advice}"))));
+        };
+        let assigned = assigned.filter(|assigned| assigned.revision.snapshot == revision.snapshot);
+        let answers = assigned.as_ref().filter(|_| !wanted.test && wanted.is_full()).map(|assigned| assigned.rollout);
+        let open = attempt.map(|attempt| OpenRun {
+            info: JobInfo { revision: assigned.map(|assigned| assigned.number), ..attempt.info.clone() },
+            boot: link.boot().id,
+            snapshot: revision.snapshot,
+            is_dry_run: wanted.test,
+            answers,
+        });
+        if let Some(open) = &open
+            && !self.begin_run(link, open).await?
+        {
+            return Ok(None);
         }
+
+        let mut results = Results::default();
+        let executed = self.execute(link, &revision, wanted, answers.is_some(), attempt, &mut results).await;
+        let Some((mut outcome, ending)) = results.conclude(executed) else { return Ok(Some(Halt::Lost.into())) };
+        self.mask_run(&link.id, &revision, &mut outcome).await;
+        // If the store is down, the run stays open, and the machine's reconciler collects it later.
+        if let Some(open) = &open
+            && let Err(error) = self.end_run(link, open, &outcome, ending).await
+        {
+            error.log("record a run's end");
+        }
+        Ok(Some(outcome))
+    }
+
+    /// The leader records a VM's steps and then looks for a run. This records the run and then looks for steps. So at
+    /// least one of the two sees the other, even on another server.
+    async fn begin_run(&self, link: &Link, open: &OpenRun) -> Result<bool> {
+        if !self.registry.keys.is_accepted(&link.id) || !self.runs.begin(&link.id, open).await? {
+            return Ok(false);
+        }
+        if self.has_vm_steps(&link.id) {
+            self.withdraw_run(link, open).await?;
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    async fn withdraw_run(&self, link: &Link, open: &OpenRun) -> Result<()> {
+        self.runs.update_open(&link.id, &open.info.id, |state| state.open = None).await
+    }
+
+    /// Asks the agent what became of a run whose link or server was lost. The caller holds the link's turn.
+    pub async fn collect_open_run(&self, link: &Link) -> Result<()> {
+        let Some(open) = self.runs.open(&link.id) else { return Ok(()) };
+        if exchange::has_not_begun(link, &open.info.id).await {
+            return self.withdraw_run(link, &open).await;
+        }
+        let used = self.open_working_copy(open.snapshot).await.unwrap_or_default();
+        let attempt = self.attempt_to_collect(open.info.clone(), &link.id, used);
+        let collecting = exchange::collect(link, open.info.id.clone());
+        let Some((mut outcome, ending)) = exchange::passing_on_cancel(link, &attempt, collecting).await else {
+            return Ok(());
+        };
+        self.mask_run(&link.id, &attempt.revisions[0], &mut outcome).await;
+        self.end_run(link, &open, &outcome, ending).await
+    }
+
+    /// The old side of a diff may hold a secret that only the machine's last revision has.
+    async fn mask_run(&self, machine: &NodeId, used: &Revision, outcome: &mut Outcome) {
+        used.mask(outcome);
+        if outcome.is_quiet() {
+            return;
+        }
+        let revisions = &self.registry.revisions;
+        revisions.of_or_empty(machine).mask(outcome);
+        let last = self.runs.get(machine).and_then(|state| revisions.info(state.last.as_ref()?.summary.revision));
+        if let Some(last) = last
+            && let Ok(earlier) = revisions.open(last.snapshot).await
+        {
+            earlier.mask(outcome);
+        }
+    }
+
+    async fn end_run(&self, link: &Link, open: &OpenRun, outcome: &Outcome, ending: Ending) -> Result<()> {
+        if !open.is_dry_run {
+            if outcome.states().iter().any(StateResult::changed) {
+                self.refresh_grains(link).await;
+            }
+            self.refresh_mine(link).await;
+        }
+        let (job, now) = (&open.info.id, Timestamp::now());
+        let cancelled = self.records.is_cancelled(job);
+        if open.is_own() && self.registry.keys.is_accepted(&link.id) {
+            let info = JobInfo { cancelled, ..open.info.clone() };
+            self.history.add(&link.id, &Entry::new(info, outcome, open.is_dry_run, now)).await?;
+        }
+        let boot = link.boot().id;
+        self.runs.update_open(&link.id, job, |state| state.end(outcome, ending, cancelled, &boot, now)).await?;
+        log_end(&link.id, open, outcome);
+        if open.is_own() {
+            self.release(&link.id, job.clone()).await;
+        }
+        Ok(())
+    }
+}
+
+fn log_end(machine: &NodeId, open: &OpenRun, outcome: &Outcome) {
+    let Some(revision) = open.answers.and(open.info.revision) else { return };
+    let changed = outcome.states().iter().filter(|result| result.changed()).count();
+    match failures(outcome).first() {
+        Some(error) => {
+            log::warn!("{machine} did not reach revision {revision}: {}", fleetd_shared::text::abridge(error, 1000))
+        }
+        None if changed > 0 => log::info!("{machine} reached revision {revision}, with {changed} changed"),
+        None => {}
     }
 }

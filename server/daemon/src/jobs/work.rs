@@ -1,23 +1,24 @@
-//! What a `fleetd call` asks for.
+//! What a `fleetd call` asks for. Its arguments are typed here, once, and travel and are stored in that form.
 
 use std::time::Duration;
 
 use fleetd_shared::diagnostic::Problem;
-use fleetd_shared::limits;
 use fleetd_shared::signatures::FunctionSignature;
-use fleetd_shared::state::{Call, Returned, scalar_text};
+use fleetd_shared::state::{Call, scalar_text};
 use fleetd_shared::units::{parse_duration, show_duration};
-use fleetd_shared::yaml::Node;
+use fleetd_shared::{JsonMap, limits};
 use fleetd_sls::{Answers, Compiler, Data, Selection, Stop, Subject};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::Outcome;
-
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Work {
     /// An execution function, which the agent runs as it is.
     Host(Call),
-    Show(Query, Option<Node>),
+    Ping,
+    /// The agent answers before the machine goes down.
+    Reboot(Call),
+    Show(Query, Option<JsonMap>),
     Run(Run),
     ReadMine(Call),
     UpdateMine,
@@ -27,12 +28,13 @@ pub enum Work {
     },
 }
 
-#[derive(Debug, Clone)]
+/// A state run.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Run {
     pub selection: Selection,
     pub test: bool,
     /// Laid over the machine's pillar for this run.
-    pub pillar: Option<Node>,
+    pub pillar: Option<JsonMap>,
 }
 
 impl Run {
@@ -47,9 +49,9 @@ impl Run {
 }
 
 /// What the compiler can say about a machine without changing it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Query {
-    Data(Store, Part),
+    Data(DataSource, Part),
     Top,
     States,
     HighData(Selection),
@@ -57,13 +59,13 @@ pub enum Query {
     Templates(Selection),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Store {
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum DataSource {
     Grains,
     Pillar,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Part {
     Whole,
     Names,
@@ -74,8 +76,8 @@ pub enum Part {
 impl Query {
     pub fn answer(&self, compiler: &Compiler, subject: &Subject, answers: &Answers) -> Result<Value, Stop> {
         Ok(match self {
-            Self::Data(Store::Grains, part) => part.of(&Data::from(&subject.grains)),
-            Self::Data(Store::Pillar, part) => part.of(&compiler.pillar(subject).map_err(Stop::Failed)?),
+            Self::Data(DataSource::Grains, part) => part.of(&Data::from(&subject.grains)),
+            Self::Data(DataSource::Pillar, part) => part.of(&compiler.pillar(subject).map_err(Stop::Failed)?),
             Self::Top => Some(compiler.top(subject, answers)?)
                 .filter(|names| !names.is_empty())
                 .map_or(json!({}), |names| json!({"base": names})),
@@ -104,15 +106,18 @@ impl Work {
     pub fn parse(call: Call) -> Result<Self, Problem> {
         let mut arguments = FunctionSignature::find(&call.function)?.bind(&call)?;
         if FunctionSignature::find_on_host(&call.function).is_some() {
-            return Ok(Self::Host(call));
+            return Ok(match call.function.as_str() {
+                "test.ping" => Self::Ping,
+                "system.reboot" => Self::Reboot(call),
+                _ => Self::Host(call),
+            });
         }
         let mut take = |name: &str| arguments.shift_remove(name).filter(|value| !value.is_null());
         let test = take("test").map_or(Some(false), |test| test.as_bool()).ok_or("`test` must be True or False")?;
         let pillar = match take("pillar") {
-            Some(pillar) if !pillar.is_object() => {
-                return Err("`pillar` must be a mapping, like pillar='{port: 80}'".into());
-            }
-            pillar => pillar.as_ref().map(Node::from_json),
+            Some(Value::Object(pillar)) => Some(pillar),
+            Some(_) => return Err(Problem::new("`pillar` must be a mapping").next("write it like pillar='{port: 80}'")),
+            None => None,
         };
         if take("saltenv").is_some_and(|environment| environment != "base") {
             return Err(Problem::new("only the environment `base` exists")
@@ -130,7 +135,7 @@ impl Work {
         let [key, keys, id, function] = ["key", "keys", "id_", "fun"].map(|name| texts(name).unwrap_or_default());
         let patience = texts("patience");
         let run = |selection| Ok(Self::Run(Run { selection, test, pillar: pillar.clone() }));
-        let store = if call.function.starts_with("grains.") { Store::Grains } else { Store::Pillar };
+        let source = if call.function.starts_with("grains.") { DataSource::Grains } else { DataSource::Pillar };
         let query = match call.function.as_str() {
             "agent.rotate_key" => return Ok(Self::RotateKey),
             "agent.upgrade" => return Self::upgrade(patience.map(|words| words.concat())),
@@ -139,11 +144,11 @@ impl Work {
             "state.apply" | "state.highstate" | "state.sls" => return run(selection),
             "state.sls_id" => return run(Selection::Id(id.concat(), files.unwrap_or_default())),
             "state.single" => return run(Selection::Single(function.concat(), arguments)),
-            "grains.items" | "pillar.items" => Query::Data(store, Part::Whole),
-            "grains.ls" | "pillar.ls" => Query::Data(store, Part::Names),
-            "grains.item" | "pillar.item" => Query::Data(store, Part::Several(keys)),
+            "grains.items" | "pillar.items" => Query::Data(source, Part::Whole),
+            "grains.ls" | "pillar.ls" => Query::Data(source, Part::Names),
+            "grains.item" | "pillar.item" => Query::Data(source, Part::Several(keys)),
             "grains.get" | "pillar.get" => Query::Data(
-                store,
+                source,
                 Part::One { key: key.concat(), default: arguments.get("default").cloned().unwrap_or("".into()) },
             ),
             "state.show_top" => Query::Top,
@@ -176,8 +181,11 @@ impl Work {
 
     /// Whether it may change a machine, and so is recorded and runs at most once.
     pub fn is_job(&self) -> bool {
-        matches!(self, Self::Run(_) | Self::UpgradeAgent { .. })
-            || matches!(self, Self::Host(call) if call.function != "test.ping")
+        matches!(self, Self::Run(_) | Self::Host(_) | Self::Reboot(_) | Self::UpgradeAgent { .. })
+    }
+
+    pub(super) fn may_change_grains(&self) -> bool {
+        matches!(self, Self::Host(call) if call.function.starts_with("grains.") || call.function.starts_with("saltutil."))
     }
 
     /// How long the machine may be away as a part of the work itself.
@@ -187,21 +195,5 @@ impl Work {
 
     pub fn needs_fleet_directory(&self) -> bool {
         matches!(self, Self::Show(..) | Self::Run(_))
-    }
-}
-
-impl From<Returned> for Outcome {
-    fn from(returned: Returned) -> Self {
-        match returned {
-            Returned::Value(value) => Self::Value { value, success: true },
-            Returned::Unsuccessful(value) => Self::Value { value, success: false },
-            Returned::Error(error) => Self::Error(error),
-        }
-    }
-}
-
-impl From<Result<Value, String>> for Outcome {
-    fn from(result: Result<Value, String>) -> Self {
-        result.map_or_else(Self::Error, |value| Self::Value { value, success: true })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::limits;
@@ -18,7 +19,8 @@ pub(crate) struct Enrolment {
     pub keys: Vec<Key>,
     pub token: Option<Token>,
     /// Set when an accepted key was retired with its machine.
-    pub has_heir: bool,
+    #[serde(rename = "has_heir")]
+    pub awaits_replacement: bool,
 }
 
 impl Record for Enrolment {
@@ -49,7 +51,7 @@ pub(crate) struct Token {
 
 /// An agent asking to be let in.
 #[derive(Clone, Copy)]
-pub(crate) struct Knock {
+pub(crate) struct Application {
     pub fingerprint: Fingerprint,
     pub token: Option<Digest>,
     pub from: IpAddr,
@@ -58,7 +60,7 @@ pub(crate) struct Knock {
 
 impl Key {
     /// Anyone who can reach the port can make one of these, so their number is limited.
-    pub fn is_stranger(&self) -> bool {
+    pub fn is_unproven(&self) -> bool {
         !self.proven && matches!(self.state, Pending | Denied)
     }
 }
@@ -77,9 +79,9 @@ impl Enrolment {
         self.best_state() == Some(Accepted)
     }
 
-    /// The key's state, or `None` if it is a new stranger and there is no room for one.
-    pub fn knock(&mut self, knock: Knock, room_for_stranger: bool) -> Option<KeyState> {
-        let Knock { fingerprint, from, now, .. } = knock;
+    /// The key's state, or `None` if it is new, has no token, and there is no room for such a key.
+    pub fn apply(&mut self, application: Application, has_room: bool) -> Option<KeyState> {
+        let Application { fingerprint, from, now, .. } = application;
         if let Some(key) = self.keys.iter_mut().find(|key| key.state == Accepted && key.successor == Some(fingerprint))
         {
             (key.fingerprint, key.successor) = (fingerprint, None);
@@ -88,12 +90,12 @@ impl Enrolment {
         if let Some(state @ (Accepted | Rejected | Revoked)) = known {
             return Some(state);
         }
-        let token = self
-            .token
-            .take_if(|token| Some(token.digest) == knock.token && token.expires.is_some_and(|expires| now <= expires));
+        let token = self.token.take_if(|token| {
+            Some(token.digest) == application.token && token.expires.is_some_and(|expires| now <= expires)
+        });
         if known.is_none() {
-            let strangers = self.keys.iter().filter(|key| key.is_stranger()).count();
-            if token.is_none() && (!room_for_stranger || strangers >= limits::UNPROVEN_KEYS_PER_ID) {
+            let unproven = self.keys.iter().filter(|key| key.is_unproven()).count();
+            if token.is_none() && (!has_room || unproven >= limits::UNPROVEN_KEYS_PER_ID) {
                 return None;
             }
             self.keys.push(Key { fingerprint, state: Denied, proven: false, from, first_seen: now, successor: None });
@@ -114,12 +116,7 @@ impl Enrolment {
     }
 
     /// `needs_proof` is set for a declared VM's id, unless the operator has typed the fingerprint.
-    pub fn change(
-        &mut self,
-        action: KeyAction,
-        fingerprint: Fingerprint,
-        needs_proof: bool,
-    ) -> Result<(), &'static str> {
+    pub fn change(&mut self, action: KeyAction, fingerprint: Fingerprint, needs_proof: bool) -> Result<(), Problem> {
         let is_taken = self.keys.iter().any(|key| key.fingerprint != fingerprint && key.state == Accepted);
         let position =
             self.keys.iter().position(|key| key.fingerprint == fingerprint).ok_or("that key is no longer there")?;
@@ -127,20 +124,20 @@ impl Enrolment {
         match (action, key.state) {
             (KeyAction::Accept, Accepted) => {}
             (KeyAction::Accept, _) if is_taken => {
-                return Err("another key is accepted for this id; revoke or delete it first");
+                return Err(Problem::new("another key is accepted for this id").next("revoke or delete it first"));
             }
             (KeyAction::Accept, _) if needs_proof && !key.proven => {
-                return Err(
-                    "this key claims a declared VM's name but showed no token; compare its fingerprint with the one \
+                return Err(Problem::new("this key claims a declared VM's name but showed no token").next(
+                    "compare its fingerprint with the one \
                             in the machine's own log (journalctl -u fleetd-agent), and pass that with --fingerprint",
-                );
+                ));
             }
             (KeyAction::Accept, _) => {
                 key.state = Accepted;
                 self.token = None;
                 self.keys.iter_mut().filter(|key| key.state == Pending).for_each(|key| key.state = Denied);
             }
-            (KeyAction::Reject, Accepted) => return Err("this key is accepted; revoke it instead"),
+            (KeyAction::Reject, Accepted) => return Err(Problem::new("this key is accepted").next("revoke it instead")),
             (KeyAction::Reject, _) => key.state = Rejected,
             (KeyAction::Revoke, _) => (key.state, key.successor) = (Revoked, None),
             (KeyAction::Delete, _) => drop(self.keys.remove(position)),
@@ -158,7 +155,8 @@ impl Enrolment {
     /// The machine behind this id is gone or is being replaced.
     pub fn retire(&mut self) {
         self.token = None;
-        self.has_heir = self.is_accepted() || (self.has_heir && self.keys.iter().all(|key| key.state == Revoked));
+        self.awaits_replacement =
+            self.is_accepted() || (self.awaits_replacement && self.keys.iter().all(|key| key.state == Revoked));
         self.keys.iter_mut().filter(|key| key.state == Accepted || key.proven).for_each(|key| key.state = Revoked);
     }
 }
@@ -175,8 +173,8 @@ mod tests {
         Timestamp::from_second(second).unwrap()
     }
 
-    fn knock(number: u8, token: Option<&str>, second: i64) -> Knock {
-        Knock {
+    fn application(number: u8, token: Option<&str>, second: i64) -> Application {
+        Application {
             fingerprint: key(number),
             token: token.map(Digest::of),
             from: [192, 0, 2, number].into(),
@@ -186,7 +184,7 @@ mod tests {
 
     fn invited(auto_accept: bool) -> Enrolment {
         Enrolment {
-            has_heir: false,
+            awaits_replacement: false,
             keys: Vec::new(),
             token: Some(Token { digest: Digest::of("t"), expires: Some(at(100)), auto_accept }),
         }
@@ -195,70 +193,70 @@ mod tests {
     #[test]
     fn a_token_admits_one_key_which_may_ask_again() {
         let mut id = invited(true);
-        assert_eq!(id.knock(knock(1, Some("t"), 100), false), Some(Accepted));
-        assert_eq!(id.knock(knock(2, Some("t"), 100), true), Some(Denied));
-        assert_eq!(id.knock(knock(1, Some("t"), 999), false), Some(Accepted));
+        assert_eq!(id.apply(application(1, Some("t"), 100), false), Some(Accepted));
+        assert_eq!(id.apply(application(2, Some("t"), 100), true), Some(Denied));
+        assert_eq!(id.apply(application(1, Some("t"), 999), false), Some(Accepted));
     }
 
     #[test]
     fn a_wrong_late_or_early_token_proves_nothing() {
         let mut unpowered = invited(true);
         unpowered.token.as_mut().unwrap().expires = None;
-        for (mut id, knock) in [
-            (invited(true), knock(1, Some("x"), 0)),
-            (invited(true), knock(1, Some("t"), 101)),
-            (unpowered, knock(1, Some("t"), 0)),
+        for (mut id, application) in [
+            (invited(true), application(1, Some("x"), 0)),
+            (invited(true), application(1, Some("t"), 101)),
+            (unpowered, application(1, Some("t"), 0)),
         ] {
-            assert_eq!(id.knock(knock, true), Some(Pending));
+            assert_eq!(id.apply(application, true), Some(Pending));
             assert!(id.change(KeyAction::Accept, key(1), true).is_err());
             assert!(id.change(KeyAction::Accept, key(1), false).is_ok());
         }
     }
 
     #[test]
-    fn a_proven_key_displaces_strangers_even_when_there_is_no_room() {
+    fn a_proven_key_displaces_unproven_ones_even_when_there_is_no_room() {
         let mut id = invited(false);
-        let states: Vec<_> = (1..=5).map(|number| id.knock(knock(number, None, 0), true)).collect();
+        let states: Vec<_> = (1..=5).map(|number| id.apply(application(number, None, 0), true)).collect();
         assert_eq!(states, [Some(Pending), Some(Denied), Some(Denied), Some(Denied), None]);
-        assert_eq!(id.knock(knock(9, Some("t"), 0), false), Some(Pending));
-        assert_eq!(id.knock(knock(1, None, 0), true), Some(Denied));
+        assert_eq!(id.apply(application(9, Some("t"), 0), false), Some(Pending));
+        assert_eq!(id.apply(application(1, None, 0), true), Some(Denied));
         assert!(id.change(KeyAction::Accept, key(9), true).is_ok());
     }
 
     #[test]
     fn a_name_in_use_is_never_taken_over() {
         let mut id = invited(true);
-        id.knock(knock(1, Some("t"), 0), true);
+        id.apply(application(1, Some("t"), 0), true);
         id.token = invited(true).token;
-        assert_eq!(id.knock(knock(2, Some("t"), 0), true), Some(Denied));
+        assert_eq!(id.apply(application(2, Some("t"), 0), true), Some(Denied));
         assert!(id.change(KeyAction::Accept, key(2), false).is_err());
         id.change(KeyAction::Revoke, key(1), false).unwrap();
-        assert_eq!(id.knock(knock(2, None, 0), true), Some(Pending));
+        assert_eq!(id.apply(application(2, None, 0), true), Some(Pending));
     }
 
     #[test]
     fn a_successor_takes_over_when_it_is_shown_and_never_from_a_revoked_key() {
         let mut id = invited(true);
-        id.knock(knock(1, Some("t"), 0), true);
+        id.apply(application(1, Some("t"), 0), true);
         id.name_successor(key(1), key(2)).unwrap();
         assert_eq!(
-            [1, 2, 1].map(|number| id.knock(knock(number, None, 0), true)),
+            [1, 2, 1].map(|number| id.apply(application(number, None, 0), true)),
             [Accepted, Accepted, Denied].map(Some)
         );
         assert_eq!(id.name_successor(key(1), key(3)), None);
 
         id.name_successor(key(2), key(3)).unwrap();
         id.change(KeyAction::Revoke, key(2), false).unwrap();
-        assert_eq!(id.knock(knock(3, None, 0), true), Some(Pending));
+        assert_eq!(id.apply(application(3, None, 0), true), Some(Pending));
     }
 
     #[test]
     fn no_token_brings_back_a_refused_key() {
         for (action, state) in [(KeyAction::Reject, Rejected), (KeyAction::Revoke, Revoked)] {
             let mut id = invited(true);
-            id.knock(knock(1, None, 0), true);
+            id.apply(application(1, None, 0), true);
             id.change(action, key(1), false).unwrap();
-            assert_eq!(id.knock(knock(1, Some("t"), 0), true), Some(state));
+            assert_eq!(id.apply(application(1, Some("t"), 0), true), Some(state));
         }
     }
 }

@@ -1,189 +1,130 @@
-//! Keys and enrolment tokens: decisions are stored first, and then the links are told.
+//! Agents' keys and enrolment tokens, as they are stored. `enrolment` acts on them for operators.
 
-mod alias;
 mod enrolment;
-mod succession;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use fleetd_provision::first_boot::Invitation;
-use fleetd_shared::address::HostPort;
+use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
-use fleetd_shared::secret::Secret;
-use futures_util::{StreamExt, stream};
-use jiff::Timestamp;
+use fleetd_store::{Record, Store, Table, Touched};
+use serde::{Deserialize, Serialize};
 
-pub(crate) use self::alias::{Alias, known_as, rename};
-use self::enrolment::Token;
-pub(crate) use self::enrolment::{Enrolment, Knock};
-pub(crate) use self::succession::{await_successor, name_successor};
-use crate::api::{Action, Caller, JoinRequest, Joining, KeyAction, KeyChange, KeyChanged, KeyInfo, KeyState};
+pub(crate) use self::enrolment::{Application, Enrolment, Token};
+use crate::api::KeyState;
 use crate::error::{Error, Result};
-use crate::server::Server;
 
-/// Changes one id's record. What the server knows of a machine does not outlast the key that told it.
-async fn update<T>(server: &Server, id: &NodeId, mut change: impl FnMut(&mut Enrolment) -> T) -> Result<T> {
-    let (outcome, is_accepted) = (server.keys.update(id, |slot| {
-        let mut enrolment = slot.take().unwrap_or_default();
-        let outcome = (change(&mut enrolment), enrolment.is_accepted());
-        *slot = Some(enrolment).filter(|enrolment| *enrolment != Enrolment::default());
-        outcome
-    }))
-    .await?;
-    server.links.review(id, server.keys.get(id).as_deref());
-    if !is_accepted {
-        server.runs.remove(id).await?;
-        server.mine.remove(id).await?;
-        server.facts.remove(id).await?;
-    }
-    Ok(outcome)
+/// A renamed machine keeps its key, and its agent goes on giving the name that it enrolled with.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Alias {
+    claimed: NodeId,
+    id: NodeId,
 }
 
-/// `None` if there is no room for the key.
-pub(crate) async fn knock(server: &Server, id: &NodeId, knock: Knock) -> Result<Option<KeyState>> {
-    if let Some(state) = update(server, id, |enrolment| enrolment.knock(knock, false)).await? {
-        return Ok(Some(state));
-    }
-    let _turn = server.admitting_stranger.lock().await;
-    let strangers =
-        server.keys.all().iter().flat_map(|(_, enrolment)| &enrolment.keys).filter(|key| key.is_stranger()).count();
-    update(server, id, |enrolment| enrolment.knock(knock, strangers < limits::UNPROVEN_KEYS)).await
+impl Record for Alias {
+    /// The key's fingerprint.
+    type Key = String;
+    const TABLE: &'static str = "aliases";
 }
 
-fn is_declared_vm(server: &Server, id: &NodeId) -> bool {
-    let declares_it = |revision: Arc<crate::revision::Revision>| {
-        revision.fleet.machines.get(id).is_some_and(|machine| machine.vm.is_some())
-    };
-    server.vms.get(id).is_some() || server.revisions.of(id).is_some_and(|assigned| declares_it(assigned.revision))
+pub(crate) struct AgentKeys {
+    enrolments: Table<Enrolment>,
+    aliases: Table<Alias>,
+    /// Held while a key with no token is added, so that their number stays within its limit.
+    adding_unproven: tokio::sync::Mutex<()>,
 }
 
-pub(crate) fn list(server: &Server) -> Vec<KeyInfo> {
-    let describe = |id: &NodeId| match server.vms.get(id) {
-        None => "the machine that `fleetd join` invited".into(),
-        Some(record) => match (record.vm.guest_id, &record.vm.node) {
-            (Some(guest_id), Some(node)) => format!("VM {guest_id} on {node}, site {}", record.vm.spec.site),
-            _ => format!("the machine that was made on the site {}", record.vm.spec.site),
-        },
-    };
-    let all = server.keys.all();
-    let keys = all.iter().flat_map(|(id, enrolment)| enrolment.keys.iter().map(move |key| (id, key)));
-    let info = keys.map(|(id, key)| KeyInfo {
-        id: id.clone(),
-        fingerprint: key.fingerprint,
-        state: key.state,
-        proof: key.proven.then(|| describe(id)),
-        needs_fingerprint: !key.proven && key.state != KeyState::Accepted && is_declared_vm(server, id),
-        from: key.from,
-        first_seen: key.first_seen,
-    });
-    info.collect()
-}
-
-pub(crate) async fn change(
-    server: &Server,
-    KeyChange { action, keys, vouched }: KeyChange,
-    caller: &Caller,
-) -> Vec<KeyChanged> {
-    let changes = keys.into_iter().map(|(id, fingerprint)| async move {
-        let needs_proof = !vouched && is_declared_vm(server, &id);
-        let decide = |enrolment: &mut Enrolment| {
-            enrolment.change(action, fingerprint, needs_proof).inspect(|()| enrolment.has_heir = false)
-        };
-        let changed = update(server, &id, decide).await;
-        let error = changed.map_or_else(|error| Some(error.to_string()), |refusal| refusal.err().map(String::from));
-        if error.is_none() {
-            server.audit.record(caller, audited(action), &id, format!("the key {fingerprint}")).await;
-        }
-        KeyChanged { id, error }
-    });
-    stream::iter(changes).buffered(limits::FAN_OUT).collect().await
-}
-
-fn audited(action: KeyAction) -> Action {
-    match action {
-        KeyAction::Accept => Action::Accept,
-        KeyAction::Reject => Action::Reject,
-        KeyAction::Revoke => Action::Revoke,
-        KeyAction::Delete => Action::Delete,
-    }
-}
-
-async fn invitation(server: &Server, id: &NodeId, servers: &[HostPort]) -> Invitation {
-    Invitation {
-        id: id.clone(),
-        servers: servers.iter().map(|address| address.or_port(server.config.listen.port())).collect(),
-        server_key: server.keyring.keys().current(),
-        token: Secret::generate(),
-        agents: server.agent_binaries.promise().await,
-    }
-}
-
-/// Invites an existing machine. The operator has named it, so its token alone admits it.
-pub(crate) async fn join(
-    server: &Server,
-    JoinRequest { id, address }: JoinRequest,
-    caller: &Caller,
-) -> Result<Joining> {
-    let published = server
-        .revisions
-        .for_fleet()
-        .map(|revision| revision.fleet.settings.servers.clone())
-        .filter(|servers| !servers.is_empty());
-    let bound =
-        Some(server.config.listen).filter(|listen| !listen.ip().is_unspecified()).map(|listen| vec![listen.into()]);
-    let servers = address.map(|address| vec![address]).or(published).or(bound).ok_or_else(|| {
-        Error::Invalid(
-            "the server does not know its own address; pass --address, or publish a fleet.yaml that has `fleet.server`"
-                .into(),
-        )
-    })?;
-    let invitation = invitation(server, &id, &servers).await;
-    let expires = Timestamp::now() + limits::TOKEN_LIFE;
-    let invite = |enrolment: &mut Enrolment| {
-        let is_free = enrolment.keys.iter().all(|key| matches!(key.state, KeyState::Pending | KeyState::Denied));
-        is_free.then(|| {
-            enrolment.token =
-                Some(Token { digest: invitation.token.digest(), expires: Some(expires), auto_accept: true })
+impl AgentKeys {
+    pub async fn load(store: &Store) -> Result<Self> {
+        Ok(Self {
+            enrolments: Table::load(store).await?,
+            aliases: Table::load(store).await?,
+            adding_unproven: tokio::sync::Mutex::default(),
         })
-    };
-    update(server, &id, invite)
-        .await?
-        .ok_or_else(|| Error::Conflict(format!("{id} already has a key; run `fleetd-key delete {id}` first")))?;
-    server.audit.record(caller, Action::Join, &id, "").await;
-    let command = (!invitation.agents.is_empty()).then(|| invitation.join_command());
-    let Invitation { id, servers, server_key, token, .. } = invitation;
-    Ok(Joining { id, servers, server_key, token, expires, command })
-}
+    }
 
-/// Invites a VM that is about to be made, in place of any earlier machine of that name.
-pub(crate) async fn invite_vm(
-    server: &Server,
-    id: &NodeId,
-    servers: &[HostPort],
-    auto_accept: bool,
-) -> Result<Invitation> {
-    let invitation = invitation(server, id, servers).await;
-    let invite = |enrolment: &mut Enrolment| {
-        enrolment.retire();
-        enrolment.token = Some(Token { digest: invitation.token.digest(), expires: None, auto_accept });
-    };
-    update(server, id, invite).await.map(|()| invitation)
-}
+    pub fn get(&self, id: &NodeId) -> Option<Arc<Enrolment>> {
+        self.enrolments.get(id)
+    }
 
-/// A token's life starts at power-on.
-pub(crate) async fn start_token(server: &Server, id: &NodeId, life: Duration) -> Result<()> {
-    let expires = Timestamp::now() + life;
-    update(server, id, |enrolment| enrolment.token.iter_mut().for_each(|token| token.expires = Some(expires))).await
-}
+    pub fn all(&self) -> Vec<(NodeId, Arc<Enrolment>)> {
+        self.enrolments.all()
+    }
 
-pub(crate) async fn retire(server: &Server, id: &NodeId) -> Result<()> {
-    update(server, id, Enrolment::retire).await
-}
+    pub fn watch(&self) -> Arc<Touched<NodeId>> {
+        self.enrolments.watch()
+    }
 
-pub(crate) async fn forget(server: &Server, id: &NodeId) -> Result<()> {
-    server.maintenance.remove(id).await?;
-    server.playbooks.remove(id).await?;
-    update(server, id, |enrolment| *enrolment = Enrolment::default()).await
+    pub fn state_of(&self, id: &NodeId, key: Fingerprint) -> Option<KeyState> {
+        self.get(id)?.state_of(key)
+    }
+
+    pub fn is_accepted(&self, id: &NodeId) -> bool {
+        self.get(id).is_some_and(|enrolment| enrolment.is_accepted())
+    }
+
+    pub fn accepted_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
+        self.all().into_iter().filter(|(_, enrolment)| enrolment.is_accepted()).map(|(id, _)| id)
+    }
+
+    /// An id with no key and no token has no record.
+    pub async fn update<T>(&self, id: &NodeId, mut change: impl FnMut(&mut Enrolment) -> T) -> Result<T> {
+        let update = |slot: &mut Option<Enrolment>| {
+            let mut enrolment = slot.take().unwrap_or_default();
+            let outcome = change(&mut enrolment);
+            *slot = Some(enrolment).filter(|enrolment| *enrolment != Enrolment::default());
+            outcome
+        };
+        Ok(self.enrolments.update(id, update).await?)
+    }
+
+    /// The state of the key that an agent shows. `None` if there is no room for it.
+    pub async fn apply(&self, id: &NodeId, application: Application) -> Result<Option<KeyState>> {
+        if let Some(state) = self.update(id, |enrolment| enrolment.apply(application, false)).await? {
+            return Ok(Some(state));
+        }
+        let _adding = self.adding_unproven.lock().await;
+        let all = self.all();
+        let unproven = all.iter().flat_map(|(_, enrolment)| &enrolment.keys).filter(|key| key.is_unproven()).count();
+        self.update(id, |enrolment| enrolment.apply(application, unproven < limits::UNPROVEN_KEYS)).await
+    }
+
+    /// The present name of the machine that gives the name `claimed`.
+    pub fn known_as(&self, key: Fingerprint, claimed: NodeId) -> NodeId {
+        match self.aliases.get(&key.to_string()) {
+            Some(alias) if alias.claimed == claimed => alias.id.clone(),
+            _ => claimed,
+        }
+    }
+
+    /// Gives the keys of `from` to `to` as well. It is safe to repeat.
+    pub async fn copy(&self, from: &NodeId, to: &NodeId) -> Result<()> {
+        let Some(enrolment) = self.get(from) else { return Ok(()) };
+        self.enrolments.set(to, Enrolment::clone(&enrolment)).await?;
+        for key in &enrolment.keys {
+            let redirect = |slot: &mut Option<Alias>| {
+                let claimed = slot.take().map_or_else(|| from.clone(), |alias| alias.claimed);
+                *slot = Some(Alias { claimed, id: to.clone() });
+            };
+            self.aliases.update(&key.fingerprint.to_string(), redirect).await?;
+        }
+        Ok(())
+    }
+
+    /// The old key vouches for the new one, so nobody has to accept it. It works until the new one is first shown, so
+    /// a crash on either side locks nobody out.
+    pub async fn name_successor(&self, id: &NodeId, current: Fingerprint, successor: Fingerprint) -> Result<()> {
+        if self.state_of(id, successor).is_some() || !self.pass_on_alias(current, successor).await? {
+            return Err(Error::Conflict("the agent offered a key that is already in use".into()));
+        }
+        let named = self.update(id, |enrolment| enrolment.name_successor(current, successor)).await?;
+        named.ok_or_else(|| Error::Conflict("its key is no longer accepted".into()))
+    }
+
+    /// False if the new key has another machine's alias, which it must not be able to undo.
+    async fn pass_on_alias(&self, from: Fingerprint, to: Fingerprint) -> Result<bool> {
+        let Some(alias) = self.aliases.get(&from.to_string()) else { return Ok(true) };
+        let add = |slot: &mut Option<Alias>| *slot.get_or_insert_with(|| Alias::clone(&alias)) == *alias;
+        Ok(self.aliases.update(&to.to_string(), add).await?)
+    }
 }

@@ -1,8 +1,8 @@
-//! The agents that are connected now.
+//! The agents that are connected now, to this server or to another, and what they report.
 
-pub(crate) mod presence;
+mod connection;
+mod presence;
 mod reports;
-mod session;
 mod silence;
 mod trial;
 
@@ -10,46 +10,55 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fleetd_shared::identity::Fingerprint;
-use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::sync::lock;
 use fleetd_shared::wire::Farewell;
-use fleetd_store::Touched;
+use fleetd_shared::{limits, quic};
+use fleetd_store::{Cluster, Store, Table, Touched};
 use quinn::{Connection, Endpoint};
+use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, Semaphore, watch};
 
-pub(crate) use self::presence::Reach;
-pub(crate) use self::reports::{take_grains, take_services};
+pub(crate) use self::presence::{Presence, Reach};
+use crate::address_limits::AddressLimits;
 use crate::api::KeyState;
-use crate::keys::Enrolment;
-use crate::machines::LastRun;
-use crate::server::Server;
-use crate::shares::Shares;
+use crate::error::Result;
+use crate::keyring::Keyring;
+use crate::registry::Registry;
 
+/// The boot that a linked machine is in.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Boot {
+    #[serde(rename = "boot")]
+    pub id: String,
+    /// Whether the machine had a revision when it linked. If not, a later `publish` starts no run in this boot.
+    #[serde(default)]
+    pub had_revision: bool,
+}
+
+/// One agent's connection to this server.
 pub(crate) struct Link {
     pub id: NodeId,
     pub key: Fingerprint,
-    pub boot: String,
+    boot: String,
     /// On its route to the server, as it says itself.
     address: IpAddr,
     pub connection: Connection,
     /// Set once the key is accepted and the agent's facts are stored. Only then does it get jobs.
     ready: AtomicBool,
+    had_revision: AtomicBool,
     /// Set once the other servers can see it. Any record that names another after that is newer.
     announced: AtomicBool,
     /// Set while its heartbeat is so late that it counts as failed. The link and its jobs get a while longer.
-    pub is_overdue: AtomicBool,
-    /// Wakes the session to look again at the key's state, the fleet's pace and the server's bearings.
-    pub review: Notify,
-    /// Wakes the session to see whether a state run is due.
-    pub converge: Notify,
+    is_overdue: AtomicBool,
+    /// Wakes its task to look again at the key's state, the fleet's pace and the servers' addresses.
+    review: Notify,
     /// The machine's one state run, and the places in the queue for it.
     pub run_turn: tokio::sync::Mutex<()>,
     pub run_queue: Semaphore,
-    pub unsaved_run: tokio::sync::Mutex<Option<Box<LastRun>>>,
     /// The sequence number of the last services that were stored.
     services_seen: tokio::sync::Mutex<u64>,
 }
@@ -58,12 +67,19 @@ impl Link {
     pub fn is_ready(&self) -> bool {
         self.ready.load(SeqCst) && self.connection.close_reason().is_none()
     }
+
+    pub fn boot(&self) -> Boot {
+        Boot { id: self.boot.clone(), had_revision: self.had_revision.load(SeqCst) }
+    }
 }
 
-#[derive(Default)]
 pub(crate) struct Links {
+    /// The machines that have just linked to this server.
+    pub arrivals: Touched<NodeId>,
+    /// The machines whose link, here or elsewhere, may have come or gone.
+    pub changed: Touched<NodeId>,
     /// The machines whose record of presence may have to change.
-    pub due: Arc<Touched<NodeId>>,
+    to_record: Arc<Touched<NodeId>>,
     /// An id can have several keys waiting.
     by_id: Mutex<HashMap<NodeId, Vec<Arc<Link>>>>,
     count: AtomicUsize,
@@ -71,11 +87,45 @@ pub(crate) struct Links {
     seen: Mutex<HashSet<NodeId>>,
     /// Dropped when the machine links or its key changes, which wakes those who wait.
     expected: Mutex<HashMap<NodeId, watch::Sender<()>>>,
+    presence: Table<Presence>,
+    started: Instant,
+    endpoint: Endpoint,
+    registry: Arc<Registry>,
+    keyring: Arc<Keyring>,
+    cluster: Arc<Cluster>,
+    store: Store,
 }
 
 impl Links {
-    pub fn new(due: Arc<Touched<NodeId>>) -> Self {
-        Self { due, ..Self::default() }
+    pub async fn load(
+        store: &Store,
+        cluster: Arc<Cluster>,
+        keyring: Arc<Keyring>,
+        registry: Arc<Registry>,
+        endpoint: Endpoint,
+    ) -> Result<Self> {
+        let presence = Table::load(store).await?;
+        Ok(Self {
+            arrivals: Touched::default(),
+            changed: Touched::default(),
+            to_record: presence.watch(),
+            by_id: Mutex::default(),
+            count: AtomicUsize::new(0),
+            seen: Mutex::default(),
+            expected: Mutex::default(),
+            presence,
+            started: Instant::now(),
+            endpoint,
+            registry,
+            keyring,
+            cluster,
+            store: store.clone(),
+        })
+    }
+
+    /// Links are not stored, so those who wait for a change of `status` are told here.
+    fn announce_change(&self) {
+        self.store.changes.send_modify(|count| *count += 1);
     }
 
     pub fn all(&self) -> Vec<Arc<Link>> {
@@ -103,10 +153,6 @@ impl Links {
         lock(&self.by_id).contains_key(id)
     }
 
-    pub fn has_seen(&self, id: &NodeId) -> bool {
-        lock(&self.seen).contains(id)
-    }
-
     pub fn count(&self) -> usize {
         self.count.load(SeqCst)
     }
@@ -117,13 +163,14 @@ impl Links {
     }
 
     /// Closes the id's links whose keys are refused, before this returns, and wakes the others.
-    pub fn review(&self, id: &NodeId, enrolment: Option<&Enrolment>) {
+    pub fn review(&self, id: &NodeId) {
+        let enrolment = self.registry.keys.get(id);
         lock(&self.expected).remove(id);
         if enrolment.is_none() {
             lock(&self.seen).remove(id);
         }
         for link in lock(&self.by_id).get(id).into_iter().flatten() {
-            match refusal(enrolment.and_then(|enrolment| enrolment.state_of(link.key))) {
+            match refusal(enrolment.as_ref().and_then(|enrolment| enrolment.state_of(link.key))) {
                 Some(farewell) => farewell.close(&link.connection),
                 None => link.review.notify_one(),
             }
@@ -160,7 +207,54 @@ impl Links {
             by_id.remove(&link.id);
         }
         self.count.fetch_sub(1, SeqCst);
-        self.due.add(link.id.clone());
+        self.to_record.add(link.id.clone());
+        self.announce_change();
+    }
+
+    /// After a rotation, new handshakes use the new key, and linked agents are told of it.
+    pub fn use_current_keys(&self) {
+        match quic::server_config(&self.keyring.keys().identities) {
+            Ok(config) => self.endpoint.set_server_config(Some(config)),
+            Err(error) => log::error!("the server's new key cannot be used: {error:#}"),
+        }
+        self.review_all();
+    }
+
+    fn review_all(&self) {
+        self.all().iter().for_each(|link| link.review.notify_one());
+    }
+
+    /// Acts on what any server changes. It watches from this call on, so nothing is missed before its task first runs.
+    pub fn follow(self: Arc<Self>) -> impl Future<Output = ()> {
+        let agent_keys = self.registry.keys.watch();
+        let server_keys = self.keyring.watch();
+        let mut revisions = self.registry.revisions.subscribe();
+        let mut members = self.cluster.members.subscribe();
+        let mut addresses = self.registry.declared_servers();
+        self.use_current_keys();
+        async move {
+            loop {
+                tokio::select! {
+                    ids = agent_keys.take() => ids.iter().for_each(|id| self.review(id)),
+                    _ = server_keys.take() => self.use_current_keys(),
+                    _ = revisions.changed() => {
+                        if std::mem::replace(&mut addresses, self.registry.declared_servers()) != addresses {
+                            self.review_all();
+                        }
+                    }
+                    _ = members.changed() => {
+                        self.presence.all().into_iter().for_each(|(id, _)| self.to_record.add(id));
+                        self.announce_change();
+                    }
+                }
+            }
+        }
+    }
+
+    pub async fn say_goodbye(&self) {
+        const GOODBYE_TIME: Duration = Duration::from_millis(500);
+        self.endpoint.close((Farewell::Leaving as u32).into(), b"");
+        let _ = tokio::time::timeout(GOODBYE_TIME, self.endpoint.wait_idle()).await;
     }
 }
 
@@ -174,18 +268,18 @@ fn refusal(state: Option<KeyState>) -> Option<Farewell> {
     }
 }
 
-pub(crate) async fn accept(server: Arc<Server>, endpoint: Endpoint) {
+pub(crate) async fn accept(links: Arc<Links>) {
     let handshakes = Arc::new(Semaphore::new(limits::HANDSHAKES));
-    let shares = Shares::default();
-    while let Some(incoming) = endpoint.accept().await {
+    let by_address = AddressLimits::default();
+    while let Some(incoming) = links.endpoint.accept().await {
         let from = incoming.remote_address().ip().to_canonical();
         let is_loaded = handshakes.available_permits() < limits::HANDSHAKES / 2
-            || shares.held_by(from) >= limits::SLOTS_PER_ADDRESS / 2;
+            || by_address.held_by(from) >= limits::SLOTS_PER_ADDRESS / 2;
         // Under load, a peer must show that its address is its own before it costs anything.
         if is_loaded && !incoming.remote_address_validated() {
             let _ = incoming.retry();
-        } else if let Some(slot) = handshakes.clone().try_acquire_owned().ok().zip(shares.take(from)) {
-            tokio::spawn(session::serve(server.clone(), incoming, slot));
+        } else if let Some(slot) = handshakes.clone().try_acquire_owned().ok().zip(by_address.take(from)) {
+            tokio::spawn(connection::serve(links.clone(), incoming, slot));
         } else {
             incoming.refuse();
         }

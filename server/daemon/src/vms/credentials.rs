@@ -4,31 +4,35 @@ use std::collections::BTreeMap;
 
 use fleetd_shared::digest::Digest;
 
+use super::Sites;
 use crate::api::{Caller, Role};
 use crate::error::{Error, Result};
-use crate::revision::Revision;
-use crate::server::Server;
+use crate::revisions::Revision;
 
-pub(crate) async fn guard(server: &Server, caller: &Caller, snapshot: Option<Digest>) -> Result<()> {
-    let Some(snapshot) = snapshot.filter(|_| caller.role < Role::Admin) else { return Ok(()) };
-    let (working_copy, published) = (server.revisions.open(snapshot).await?, server.revisions.open_newest().await?);
-    let refuse = |what: String| {
-        Error::Forbidden(format!(
-            "{what}, and that takes an admin; pull the published files, or have an admin publish these"
-        ))
-    };
-    let [asked, approved] = [&working_copy, &published].map(|revision| destinations(revision));
-    if let Some(name) = asked.keys().chain(approved.keys()).find(|name| asked.get(*name) != approved.get(*name)) {
-        return Err(match working_copy.fleet.sites.get(*name).and_then(|site| site.mistake()) {
-            Some(mistake) => mistake.clone().into(),
-            None => {
-                refuse(format!("this directory adds or removes the site {name}, or changes its address or credential"))
-            }
-        });
-    }
-    match working_copy.vault.leaks_credential_of(&published.vault) {
-        Some(name) => Err(refuse(format!("the secret `{name}` would give away a site's credential"))),
-        None => Ok(()),
+impl Sites {
+    pub async fn guard_credentials(&self, caller: &Caller, snapshot: Option<Digest>) -> Result<()> {
+        let Some(snapshot) = snapshot.filter(|_| caller.role < Role::Admin) else { return Ok(()) };
+        let working_copy = self.revisions.open(snapshot).await?;
+        let published = self.revisions.open_newest().await?;
+        let refuse = |what: String| {
+            Error::forbidden(
+                format!("{what}, and that takes an admin"),
+                "pull the published files, or have an admin publish these",
+            )
+        };
+        let [asked, approved] = [&working_copy, &published].map(|revision| destinations(revision));
+        if let Some(name) = asked.keys().chain(approved.keys()).find(|name| asked.get(*name) != approved.get(*name)) {
+            return Err(match working_copy.fleet.sites.get(*name).and_then(|site| site.mistake()) {
+                Some(mistake) => mistake.clone().into(),
+                None => refuse(format!(
+                    "this directory adds or removes the site {name}, or changes its address or credential"
+                )),
+            });
+        }
+        match working_copy.vault.leaks_credential_of(&published.vault) {
+            Some(name) => Err(refuse(format!("the secret `{name}` would give away a site's credential"))),
+            None => Ok(()),
+        }
     }
 }
 

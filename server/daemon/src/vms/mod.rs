@@ -1,113 +1,108 @@
-//! The VMs that this server made, and what it intends to do with them.
+//! The VMs that this server made, their sites, and plans for them. `machines` carries those out.
 
-pub(crate) mod credentials;
-pub(crate) mod doctor;
-pub(crate) mod listing;
-mod operator;
-pub(crate) mod orders;
+mod change;
+mod credentials;
 mod planning;
 mod protection;
 mod record;
+mod site_locks;
 mod sites;
-pub(crate) mod turns;
-pub(crate) mod unmanaged;
+mod unmanaged;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use fleetd_provision::plan::VmPlan;
 use fleetd_provision::vm::Operation;
 use fleetd_shared::names::NodeId;
-use fleetd_store::StoreError;
-use futures_util::future::try_join_all;
+use fleetd_shared::text::did_you_mean;
+use fleetd_store::{Cluster, Table, Touched};
 
-pub(crate) use self::operator::Operator;
-pub(crate) use self::planning::{Planned, create_networks, plan};
+pub(crate) use self::change::VmChange;
+pub(crate) use self::planning::Planned;
+pub(crate) use self::protection::OwnMachine;
 pub use self::protection::own_addresses;
 pub(crate) use self::record::{Progress, VmRecord};
+use self::site_locks::SiteHolders;
+pub(crate) use self::sites::Sites;
+pub(crate) use self::unmanaged::identity;
+use crate::agent_binaries::AgentBinaries;
 use crate::error::{Error, Result};
-use crate::server::Server;
+use crate::keys::AgentKeys;
+use crate::revisions::Revisions;
 
-pub(crate) fn revisions_in_use(server: &Server) -> BTreeSet<u64> {
-    server.vms.all().iter().map(|(_, record)| record.revision).collect()
+pub(crate) struct Vms {
+    pub sites: Sites,
+    records: Arc<Table<VmRecord>>,
+    site_holders: SiteHolders,
+    revisions: Arc<Revisions>,
+    keys: Arc<AgentKeys>,
+    agent_binaries: AgentBinaries,
+    cluster: Arc<Cluster>,
 }
 
-/// The leader's task. It picks up what any server records, and what a restart or an earlier leader left.
-pub(crate) async fn supervise(server: &Arc<Server>) {
-    const RETRY_PAUSE: Duration = Duration::from_secs(1);
-    let (records, presence) = (server.vms.watch(), server.presence.watch());
-    server.vms.all().into_iter().for_each(|(id, _)| records.add(id));
-    loop {
-        let ids = tokio::select! { ids = records.take() => ids, ids = presence.take() => ids };
-        let mut must_retry = false;
-        for id in ids {
-            if let Err(error) = look_after(server, &id).await {
-                log::debug!("{id} must wait: {error}");
-                records.add(id);
-                must_retry = true;
-            }
-        }
-        if must_retry {
-            tokio::time::sleep(RETRY_PAUSE).await;
-        }
+impl Vms {
+    pub fn new(
+        records: Arc<Table<VmRecord>>,
+        sites: Sites,
+        keys: Arc<AgentKeys>,
+        agent_binaries: AgentBinaries,
+        cluster: Arc<Cluster>,
+    ) -> Self {
+        let revisions = sites.revisions.clone();
+        Self { sites, records, site_holders: SiteHolders::default(), revisions, keys, agent_binaries, cluster }
     }
-}
 
-async fn look_after(server: &Arc<Server>, id: &NodeId) -> Result<()> {
-    let formerly = || server.vms.get(id)?.formerly.clone();
-    if formerly().is_some() {
-        let _naming = server.apply_lock(Duration::ZERO).await?;
-        if let Some(from) = formerly() {
-            orders::finish_rename(server, &from, id).await?;
-        }
+    pub fn get(&self, id: &NodeId) -> Option<Arc<VmRecord>> {
+        self.records.get(id)
     }
-    // It called another server just as its operation ended here.
-    if server.vms.get(id).is_some_and(|record| record.awaited_since.is_some()) && server.reach(id).is_some() {
-        called_home(server, id).await?;
-    }
-    operator::wake(server, id);
-    Ok(())
-}
 
-/// The VMs that the operator is working on. Any other record stays as it is during its site's turn.
-pub(crate) fn busy(server: &Server) -> BTreeMap<NodeId, Arc<VmRecord>> {
-    server.vms.all().into_iter().filter(|(_, record)| record.is_busy()).collect()
+    /// For a name that someone typed.
+    pub fn find(&self, id: &NodeId) -> Result<Arc<VmRecord>> {
+        self.get(id).ok_or_else(|| {
+            let all = self.all();
+            let hint = did_you_mean(id.as_str(), all.iter().map(|(id, _)| id.as_str()));
+            Error::invalid(format!("this server has no VM {id}"), hint)
+        })
+    }
+
+    pub fn all(&self) -> Vec<(NodeId, Arc<VmRecord>)> {
+        self.records.all()
+    }
+
+    pub fn watch(&self) -> Arc<Touched<NodeId>> {
+        self.records.watch()
+    }
+
+    pub async fn update<T>(&self, id: &NodeId, change: impl FnMut(&mut Option<VmRecord>) -> T) -> Result<T> {
+        Ok(self.records.update(id, change).await?)
+    }
+
+    /// Changes the record, if there is one.
+    pub async fn edit(&self, id: &NodeId, mut change: impl FnMut(&mut VmRecord)) -> Result<()> {
+        self.update(id, |slot| slot.iter_mut().for_each(&mut change)).await
+    }
+
+    pub async fn remove(&self, id: &NodeId) -> Result<()> {
+        Ok(self.records.remove(id).await?)
+    }
+
+    /// Those with an operation under way. Any other record stays as it is while its site is locked.
+    pub fn busy(&self) -> BTreeMap<NodeId, Arc<VmRecord>> {
+        self.all().into_iter().filter(|(_, record)| record.is_busy()).collect()
+    }
 }
 
 /// Drops the plans for VMs that were `busy` before they were surveyed: what was seen of those is already stale.
 pub(crate) fn without_busy(mut plans: Vec<VmPlan>, busy: &BTreeMap<NodeId, Arc<VmRecord>>) -> Result<Vec<VmPlan>> {
-    let asks_more = |plan: &&VmPlan| {
+    for plan in &plans {
+        let Some(record) = busy.get(&plan.id) else { continue };
         let destroys = matches!(plan.operation, Some(Operation::Destroy | Operation::Rebuild));
-        busy.get(&plan.id)
-            .is_some_and(|record| destroys || plan.spec.as_ref().is_some_and(|spec| *spec != record.vm.spec))
-    };
-    if let Some(VmPlan { id, .. }) = plans.iter().find(asks_more) {
-        return Err(Error::Conflict(format!(
-            "an earlier apply is still working on {id}; apply again once `fleetd status` shows it done"
-        )));
+        if destroys || plan.spec.as_ref().is_some_and(|spec| *spec != record.vm.spec) {
+            let cause = format!("an earlier apply is still working on {}", plan.id);
+            return Err(Error::conflict(cause, "apply again once `fleetd status` shows it done"));
+        }
     }
     plans.retain(|plan| !busy.contains_key(&plan.id));
     Ok(plans)
-}
-
-pub(crate) async fn begin(server: &Arc<Server>, plans: Vec<VmPlan>, revision: u64, author: &str) -> Result<()> {
-    let begin = |plan: VmPlan| async move {
-        let id = plan.id.clone();
-        let token_is_spent = server.keys.get(&id).is_some_and(|enrolment| enrolment.token.is_none());
-        let planned = |slot: &mut Option<VmRecord>| {
-            *slot = VmRecord::planned(slot.take(), plan.clone(), revision, token_is_spent, author);
-            slot.iter_mut().filter(|_| server.reach(&id).is_some()).for_each(VmRecord::tidy);
-        };
-        server.vms.update(&id, planned).await
-    };
-    Ok(try_join_all(plans.into_iter().map(begin)).await.map(drop)?)
-}
-
-pub(crate) async fn called_home(server: &Server, id: &NodeId) -> Result<(), StoreError> {
-    let arrive = |record: &mut VmRecord| {
-        (record.awaited_since, record.stopped) = (None, false);
-        record.tidy();
-    };
-    server.vms.update(id, |slot| slot.iter_mut().for_each(arrive)).await
 }

@@ -15,11 +15,10 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use super::protection::OwnMachine;
-use super::{VmRecord, sites, unmanaged};
-use crate::api::{NetworkPlan, Rollout};
+use super::{VmRecord, Vms};
+use crate::api::{Change, NetworkPlan};
 use crate::error::Result;
-use crate::revision::Revision;
-use crate::server::Server;
+use crate::revisions::Revision;
 
 const BUSY: &str = "fleetd is working on it; any other change to it needs a later apply";
 
@@ -30,6 +29,7 @@ struct Subject<'a> {
     record: Option<Arc<VmRecord>>,
 }
 
+/// What is to be done on the sites.
 #[derive(Default)]
 pub(crate) struct Planned {
     /// One for each of the machines that is a VM, sorted by name.
@@ -39,58 +39,58 @@ pub(crate) struct Planned {
     pub mistakes: Vec<Diagnostic>,
 }
 
-pub(crate) async fn plan(
-    server: &Server,
-    revision: &Arc<Revision>,
-    machines: &[NodeId],
-    rollout: &Rollout,
-) -> Result<Planned> {
-    let by_site = subjects(server, revision, machines, rollout);
-    let surveys = join_all(by_site.iter().map(|(site, subjects)| survey(server, revision, site, subjects))).await;
-    let judge = Judge {
-        server,
-        revision,
-        records: server.vms.all().into_iter().map(|(_, record)| record).collect(),
-        own: OwnMachine::read(),
-        has_agent: !server.agent_binaries.list().await.is_empty(),
-    };
-    let (mut planned, mut addresses, mut misdeclared) = (Planned::default(), judge.addresses(), 0);
-    for ((site, subjects), survey) in by_site.iter().zip(surveys) {
-        let plans = survey.and_then(|(survey, networks)| {
-            let plans = judge.site(&survey, &rollout.options, subjects, addresses.clone()).map_err(Blind::Mistakes)?;
-            planned.networks.extend(networks.into_iter().map(|name| NetworkPlan { site: site.clone(), name }));
-            Ok(plans)
-        });
-        let unknown = |reason: &str| subjects.iter().map(|subject| VmPlan::unknown(subject.id, site, reason)).collect();
-        let plans: Vec<VmPlan> = match plans {
-            Ok(plans) => plans,
-            Err(Blind::Unreachable(reason)) => {
-                planned
-                    .mistakes
-                    .extend(subjects.is_empty().then(|| Diagnostic::error(format!("the site {site}: {reason}"))));
-                unknown(&reason)
-            }
-            Err(Blind::Mistakes(mistakes)) => {
-                misdeclared += 1;
-                planned.mistakes.extend(mistakes);
-                unknown("its site is left out, for a mistake that is shown above")
-            }
+impl Vms {
+    pub async fn plan(&self, revision: &Arc<Revision>, machines: &[NodeId], change: &Change) -> Result<Planned> {
+        let by_site = subjects(self, revision, machines, change);
+        let surveys = join_all(by_site.iter().map(|(site, subjects)| survey(self, revision, site, subjects))).await;
+        let reviewer = Reviewer {
+            vms: self,
+            revision,
+            records: self.all().into_iter().map(|(_, record)| record).collect(),
+            own: OwnMachine::read(),
+            has_agent: !self.agent_binaries.list().await.is_empty(),
         };
-        addresses.extend(
-            plans.iter().flat_map(|plan| &plan.spec).flat_map(|spec| spec.addresses().map(|(address, _)| address)),
-        );
-        planned.vms.extend(plans);
+        let (mut planned, mut addresses, mut misdeclared) = (Planned::default(), reviewer.addresses(), 0);
+        for ((site, subjects), survey) in by_site.iter().zip(surveys) {
+            let plans = survey.and_then(|(survey, networks)| {
+                let plans = reviewer
+                    .site(&survey, &change.vm_options, subjects, addresses.clone())
+                    .map_err(NoPlan::Mistakes)?;
+                planned.networks.extend(networks.into_iter().map(|name| NetworkPlan { site: site.clone(), name }));
+                Ok(plans)
+            });
+            let unknown =
+                |reason: &str| subjects.iter().map(|subject| VmPlan::unknown(subject.id, site, reason)).collect();
+            let plans: Vec<VmPlan> = match plans {
+                Ok(plans) => plans,
+                Err(NoPlan::Unreachable(reason)) => {
+                    planned
+                        .mistakes
+                        .extend(subjects.is_empty().then(|| Diagnostic::error(format!("the site {site}: {reason}"))));
+                    unknown(&reason)
+                }
+                Err(NoPlan::Mistakes(mistakes)) => {
+                    misdeclared += 1;
+                    planned.mistakes.extend(mistakes);
+                    unknown("its site is left out, for a mistake that is shown above")
+                }
+            };
+            addresses.extend(
+                plans.iter().flat_map(|plan| &plan.spec).flat_map(|spec| spec.addresses().map(|(address, _)| address)),
+            );
+            planned.vms.extend(plans);
+        }
+        planned.vms.sort_by(|a, b| a.id.cmp(&b.id));
+        if misdeclared > 0 && misdeclared == by_site.len() { Err(planned.mistakes.into()) } else { Ok(planned) }
     }
-    planned.vms.sort_by(|a, b| a.id.cmp(&b.id));
-    if misdeclared > 0 && misdeclared == by_site.len() { Err(planned.mistakes.into()) } else { Ok(planned) }
 }
 
 /// With no target, a site that only has networks to create is among them.
 fn subjects<'a>(
-    server: &Server,
+    vms: &Vms,
     revision: &'a Revision,
     machines: &'a [NodeId],
-    rollout: &Rollout,
+    change: &Change,
 ) -> BTreeMap<String, Vec<Subject<'a>>> {
     let with_networks = revision
         .fleet
@@ -98,11 +98,10 @@ fn subjects<'a>(
         .values()
         .filter(|network| network.own.is_some())
         .filter_map(|network| network.site.clone());
-    let is_asked = |site: &String| rollout.target.is_none() && rollout.site.as_ref().is_none_or(|only| only == site);
+    let is_asked = |site: &String| change.target.is_none() && change.site.as_ref().is_none_or(|only| only == site);
     let mut by_site: BTreeMap<_, Vec<_>> = with_networks.filter(is_asked).map(|site| (site, Vec::new())).collect();
     for id in machines {
-        let (declared, record) =
-            (revision.fleet.machines.get(id).and_then(|machine| machine.vm.as_ref()), server.vms.get(id));
+        let (declared, record) = (revision.fleet.machines.get(id).and_then(|machine| machine.vm.as_ref()), vms.get(id));
         let record = record.filter(|record| record.holds_its_vm() || declared.is_none());
         if let Some(spec) = record.as_ref().map(|record| &record.vm.spec).or(declared.map(|declared| &declared.spec)) {
             by_site.entry(spec.site.clone()).or_default().push(Subject { id, declared, record });
@@ -112,15 +111,15 @@ fn subjects<'a>(
 }
 
 /// Holds a site's plans against what only the server knows.
-struct Judge<'a> {
-    server: &'a Server,
+struct Reviewer<'a> {
+    vms: &'a Vms,
     revision: &'a Revision,
     records: Vec<Arc<VmRecord>>,
     own: OwnMachine,
     has_agent: bool,
 }
 
-impl Judge<'_> {
+impl Reviewer<'_> {
     /// Every address that is declared or applied.
     fn addresses(&self) -> HashSet<IpAddr> {
         let machines = || self.revision.fleet.machines.values();
@@ -192,12 +191,12 @@ impl Judge<'_> {
             Err(taken.hint(format!(
                 "choose another, or run `fleetd destroy {holder}` first; `fleetd vm rename` gives a VM a new name"
             )))
-        } else if is_made && record.is_none() && self.server.is_accepted(id) {
+        } else if is_made && record.is_none() && self.vms.keys.is_accepted(id) {
             Err(at
                 .error(format!("a machine named {id} is already enrolled"))
                 .hint(format!("move it to `hosts:`, or run `fleetd-key delete {id}`")))
         } else if is_made && downloads_agent && !self.has_agent {
-            Err(Diagnostic::error(self.server.agent_binaries.none_found()))
+            Err(Diagnostic::error(self.vms.agent_binaries.none_found()))
         } else {
             Ok(Some(plan))
         }
@@ -216,68 +215,65 @@ fn with_intent(plan: VmPlan, record: Option<&VmRecord>) -> VmPlan {
 }
 
 /// Why a site has no plan.
-enum Blind {
+enum NoPlan {
     Mistakes(Vec<Diagnostic>),
     Unreachable(String),
 }
 
 /// With the networks that are missing.
 async fn survey(
-    server: &Server,
+    vms: &Vms,
     working_copy: &Arc<Revision>,
     name: &str,
     subjects: &[Subject<'_>],
-) -> Result<(Survey, Vec<String>), Blind> {
+) -> Result<(Survey, Vec<String>), NoPlan> {
     let revision = Some(working_copy.clone())
         .filter(|revision| revision.fleet.sites.contains_key(name))
-        .or_else(|| server.revisions.with_site(name));
-    let revision = revision.ok_or_else(|| Blind::Unreachable(format!("no revision declares the site {name}")))?;
+        .or_else(|| vms.revisions.with_site(name));
+    let revision = revision.ok_or_else(|| NoPlan::Unreachable(format!("no revision declares the site {name}")))?;
     let site = &revision.fleet.sites[name];
-    let provider = sites::provider(server, &revision, name).map_err(|mistake| Blind::Mistakes(vec![mistake]))?;
+    let provider = vms.sites.provider(&revision, name).map_err(|mistake| NoPlan::Mistakes(vec![mistake]))?;
     let look = async {
-        let vms: Vec<_> = subjects.iter().filter_map(|subject| Some(&subject.record.as_ref()?.vm)).collect();
+        let recorded: Vec<_> = subjects.iter().filter_map(|subject| Some(&subject.record.as_ref()?.vm)).collect();
         let templates = subjects.iter().filter_map(|subject| subject.declared?.spec.template.as_deref()).collect();
-        let mut survey = provider.survey(&vms, &templates).await?;
-        look_at_imports(server, &*provider, subjects, &mut survey).await?;
+        let mut survey = provider.survey(&recorded, &templates).await?;
+        look_at_imports(vms, &*provider, subjects, &mut survey).await?;
         let wanted = working_copy.fleet.own_networks(name);
         Ok((survey, if wanted.is_empty() { Vec::new() } else { provider.networks(&wanted, false).await? }))
     };
     look.await.map_err(|error| match error {
-        ProviderError::Misconfigured { setting, problem } => Blind::Mistakes(vec![site.locate(setting, problem)]),
-        other => Blind::Unreachable(other.to_string()),
+        ProviderError::Misconfigured { setting, problem } => NoPlan::Mistakes(vec![site.locate(setting, problem)]),
+        other => NoPlan::Unreachable(other.to_string()),
     })
 }
 
 async fn look_at_imports(
-    server: &Server,
+    vms: &Vms,
     provider: &dyn Provider,
     subjects: &[Subject<'_>],
     survey: &mut Survey,
 ) -> Result<(), ProviderError> {
     for Subject { id, declared, .. } in subjects.iter().filter(|subject| subject.record.is_none()) {
         let Some(spec) = declared.map(|declared| &declared.spec).filter(|spec| spec.imported) else { continue };
-        let free = unmanaged::in_survey(server, &spec.site, survey);
+        let free = vms.unmanaged_in(&spec.site, survey);
         let Some(guest) = free.iter().find(|guest| guest.is_declared_as(spec)) else { continue };
         let settings = provider.inspect(guest).await?;
-        let observed =
-            unmanaged::obstacle(server, &settings).map_or(Observed::Present(Box::new(settings)), Observed::Unknown);
+        let observed = vms.import_obstacle(&settings).map_or(Observed::Present(Box::new(settings)), Observed::Unknown);
         survey.vms.insert((*id).clone(), observed);
     }
     Ok(())
 }
 
-/// Gives the reason for each site where that failed.
-pub(crate) async fn create_networks(
-    server: &Server,
-    revision: &Revision,
-    networks: &[NetworkPlan],
-) -> BTreeMap<String, String> {
-    let create = async |name: &String| {
-        let provider = sites::provider(server, revision, name).map_err(|mistake| mistake.one_line())?;
-        provider.networks(&revision.fleet.own_networks(name), true).await.map_err(|error| error.to_string())
-    };
-    let names: Vec<&String> =
-        revision.fleet.sites.keys().filter(|name| networks.iter().any(|network| network.site == **name)).collect();
-    let outcomes = join_all(names.iter().map(|name| create(name))).await;
-    names.into_iter().zip(outcomes).filter_map(|(name, outcome)| Some((name.clone(), outcome.err()?))).collect()
+impl Vms {
+    /// Gives the reason for each site where that failed.
+    pub async fn create_networks(&self, revision: &Revision, networks: &[NetworkPlan]) -> BTreeMap<String, String> {
+        let create = async |name: &String| {
+            let provider = self.sites.provider(revision, name).map_err(|mistake| mistake.one_line())?;
+            provider.networks(&revision.fleet.own_networks(name), true).await.map_err(|error| error.to_string())
+        };
+        let names: Vec<&String> =
+            revision.fleet.sites.keys().filter(|name| networks.iter().any(|network| network.site == **name)).collect();
+        let outcomes = join_all(names.iter().map(|name| create(name))).await;
+        names.into_iter().zip(outcomes).filter_map(|(name, outcome)| Some((name.clone(), outcome.err()?))).collect()
+    }
 }

@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use fleetd_provision::vm::Vm;
 use fleetd_shared::diagnostic::Problem;
 
-use crate::revision::Revision;
+use crate::revisions::Revision;
 
 /// What the machine that the server runs on can be known by.
 #[derive(Default)]
-pub(super) struct OwnMachine {
+pub(crate) struct OwnMachine {
     uuid: Option<String>,
     macs: BTreeSet<String>,
     pub addresses: BTreeSet<IpAddr>,

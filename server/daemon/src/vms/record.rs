@@ -1,15 +1,14 @@
-//! What is stored about a VM, and what a plan makes of it. There is no I/O here.
+//! What is stored about a VM. There is no I/O here.
 
 use std::collections::BTreeMap;
 
-use fleetd_provision::plan::VmPlan;
 use fleetd_provision::vm::{Disk, Dropped, Operation, Power, Step, Vm, VmSpec};
 use fleetd_shared::names::NodeId;
 use fleetd_store::Record;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::api::VmInfo;
+use crate::api::{RolloutId, VmInfo};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct VmRecord {
@@ -25,6 +24,13 @@ pub(crate) struct VmRecord {
     pub awaited_since: Option<Timestamp>,
     /// Its earlier name, until a rename has moved everything over.
     pub formerly: Option<NodeId>,
+    /// The rollout that began its latest operation, so that it is not begun twice.
+    pub rollout: Option<RolloutId>,
+    /// The fields whose changes wait for a restart.
+    #[serde(default)]
+    pub pending_reboot: Vec<String>,
+    /// Why its present step is being tried again.
+    pub retrying: Option<String>,
 }
 
 impl Record for VmRecord {
@@ -49,10 +55,16 @@ pub(crate) struct Progress {
     pub power: Option<Power>,
     /// What a rebuild goes on to create.
     pub successor: Option<Box<VmSpec>>,
+    /// Set by `--force`.
+    #[serde(default)]
+    pub force: bool,
+    /// Set while a run that is due may go before the step.
+    #[serde(default)]
+    pub yields: bool,
 }
 
 impl Progress {
-    pub(crate) fn new(operation: Operation, author: &str) -> Self {
+    pub fn new(operation: Operation, author: &str) -> Self {
         let power = (operation == Operation::Reboot).then_some(Power::Running);
         Self {
             operation,
@@ -63,16 +75,37 @@ impl Progress {
             disks_to_erase: BTreeMap::new(),
             power,
             successor: None,
+            force: false,
+            yields: operation == Operation::Tidy,
         }
     }
 
-    pub(super) fn next(&self) -> Option<Self> {
+    /// A restart that configures nothing first.
+    pub fn restart(author: &str) -> Self {
+        Self { step: Step::Stop, ..Self::new(Operation::Reboot, author) }
+    }
+
+    /// Whether all that it configures has been done.
+    pub fn has_only_power_left(&self) -> bool {
+        matches!(self.operation, Operation::Switch | Operation::Update | Operation::Reboot)
+            && self.step != Step::Configure
+    }
+
+    /// Whether it waits neither for a run nor for the guest to shut down. On disks that are about to be erased, neither
+    /// would save anything.
+    pub fn is_forced(&self) -> bool {
+        self.force || matches!(self.operation, Operation::Destroy | Operation::Rebuild)
+    }
+
+    pub fn next(&self, spec: &VmSpec) -> Option<Self> {
         let step = self.operation.steps().iter().skip_while(|step| **step != self.step).nth(1)?;
-        Some(Self { step: *step, ..self.clone() })
+        // A change that switches the machine off gives it its states first.
+        let stops = *step == Step::Power && self.wanted(spec).power == Some(Power::Stopped);
+        Some(Self { step: *step, yields: stops && self.operation == Operation::Update, ..self.clone() })
     }
 
     /// What the VM is to be given. Only creation sets what is ignored.
-    pub(super) fn wanted(&self, spec: &VmSpec) -> VmSpec {
+    pub fn wanted(&self, spec: &VmSpec) -> VmSpec {
         let wanted = if self.operation == Operation::Create { spec.clone() } else { spec.without_ignored() };
         VmSpec { power: self.power.or(wanted.power), ..wanted }
     }
@@ -80,7 +113,18 @@ impl Progress {
 
 impl VmRecord {
     pub fn new(vm: Vm, revision: u64, progress: Option<Progress>) -> Self {
-        Self { vm, revision, progress, prepared: false, stopped: false, awaited_since: None, formerly: None }
+        Self {
+            vm,
+            revision,
+            progress,
+            prepared: false,
+            stopped: false,
+            awaited_since: None,
+            formerly: None,
+            rollout: None,
+            pending_reboot: Vec::new(),
+            retrying: None,
+        }
     }
 
     pub fn info(&self) -> VmInfo {
@@ -94,22 +138,27 @@ impl VmRecord {
         }
     }
 
-    pub(super) fn under_way(&self) -> Option<&Progress> {
+    pub fn under_way(&self) -> Option<&Progress> {
         self.progress.as_ref().filter(|progress| progress.error.is_none())
     }
 
+    /// Whether its steps have the machine, so that no run may begin.
+    pub fn holds_machine(&self) -> bool {
+        self.under_way().is_some_and(|progress| !progress.yields)
+    }
+
     /// Tidying gives way to any other operation.
-    pub(super) fn is_busy(&self) -> bool {
+    pub fn is_busy(&self) -> bool {
         self.under_way().is_some_and(|progress| progress.operation != Operation::Tidy)
     }
 
     /// An import that has not marked its VM has no hold on it.
-    pub(super) fn holds_its_vm(&self) -> bool {
+    pub fn holds_its_vm(&self) -> bool {
         self.prepared || !self.vm.spec.imported
     }
 
     /// The operation that a later `apply` must finish. A destruction that failed before it removed anything is none.
-    pub(super) fn unfinished(&self) -> Option<Operation> {
+    pub fn unfinished(&self) -> Option<Operation> {
         let is_owed = |progress: &&Progress| match (progress.operation, progress.step) {
             (Operation::Tidy | Operation::Switch, _) => false,
             (Operation::Destroy | Operation::Rebuild, Step::Guard | Step::Stop) => progress.error.is_none(),
@@ -123,14 +172,14 @@ impl VmRecord {
     }
 
     /// For a VM whose agent has called: what only first boot needed can go.
-    pub(super) fn tidy(&mut self) {
+    pub fn tidy(&mut self) {
         if self.vm.has_media && self.progress.as_ref().is_none_or(|progress| progress.operation == Operation::Tidy) {
             self.progress = Some(Progress::new(Operation::Tidy, ""));
         }
     }
 
     /// A confirmation does not outlive a failure: disks that may not be erased yet are the VM's own again.
-    pub(super) fn reprieve_disks(&mut self) {
+    pub fn keep_unerased_disks(&mut self) {
         if let Some(progress) = self.progress.as_mut().filter(|progress| progress.error.is_some()) {
             progress.dropped.disks.clear();
             self.vm.spec.disks.append(&mut progress.disks_to_erase);
@@ -138,68 +187,15 @@ impl VmRecord {
     }
 
     /// The record with which a rebuild goes on, once the old VM is gone. It has a first boot of its own.
-    pub(super) fn succeeded_by(&self, spec: VmSpec, author: &str) -> Self {
+    pub fn succeeded_by(&self, spec: VmSpec, author: &str) -> Self {
         let guest_id = self.vm.guest_id.filter(|_| spec.guest_id.is_none());
-        Self::new(
-            Vm { guest_id, ..Vm::new(self.vm.id.clone(), spec) },
-            self.revision,
-            Some(Progress::new(Operation::Create, author)),
-        )
-    }
-
-    /// What to record for a plan, given a record that has no operation under way.
-    /// `token_is_spent` says that the guest has had its first boot, and so would never read new first-boot data.
-    pub(super) fn planned(
-        old: Option<Self>,
-        plan: VmPlan,
-        revision: u64,
-        token_is_spent: bool,
-        author: &str,
-    ) -> Option<Self> {
-        let Some(operation) = plan.operation else {
-            let Some(spec) = plan.spec else { return old };
-            let stopped = plan.observed.is_some_and(|settings| !settings.running);
-            return old.map(|old| Self { vm: Vm { spec, ..old.vm }, progress: None, stopped, ..old });
-        };
-        let mut progress = Progress::new(operation, author);
-        match (old.clone().filter(Self::holds_its_vm), plan.spec, plan.observed) {
-            (Some(old), successor, _) if matches!(operation, Operation::Destroy | Operation::Rebuild) => Some(Self {
-                revision: if successor.is_some() { revision } else { old.revision },
-                progress: Some(Progress { successor: successor.map(Box::new), ..progress }),
-                ..old
-            }),
-            (_, None, _) => None,
-            (Some(old), Some(spec), Some(settings)) => {
-                if operation == Operation::Create && old.prepared && (settings.running || token_is_spent) {
-                    progress.step = Step::Configure;
-                }
-                progress.dropped =
-                    old.progress.map(|earlier| earlier.dropped).unwrap_or_default().between(&old.vm.spec, &spec);
-                progress.disks_to_erase = plan.disks_to_erase;
-                Some(Self { vm: Vm { spec, warning: None, ..old.vm }, revision, progress: Some(progress), ..old })
-            }
-            (_, Some(spec), observed) => {
-                let mut vm = Vm::new(plan.id, spec);
-                if let Some(Self { vm: earlier, .. }) = old {
-                    // The id is kept only while a clone to it may still be under way.
-                    vm.guest_id = earlier.guest_id.filter(|guest_id| {
-                        earlier.uuid.is_none() && vm.spec.guest_id.is_none_or(|declared| declared == *guest_id)
-                    });
-                    (vm.instance, vm.has_media) = (earlier.instance, earlier.has_media);
-                }
-                if let Some(adopted) = observed {
-                    (vm.guest_id, vm.node, vm.uuid) = (vm.spec.guest_id, adopted.node, adopted.uuid);
-                }
-                Some(Self::new(vm, revision, Some(progress)))
-            }
-        }
+        let vm = Vm { guest_id, ..Vm::new(self.vm.id.clone(), spec) };
+        Self { rollout: self.rollout, ..Self::new(vm, self.revision, Some(Progress::new(Operation::Create, author))) }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use fleetd_provision::plan::Settings;
-
     use super::*;
 
     fn failed(operation: Operation, step: Step, prepared: bool) -> VmRecord {
@@ -212,21 +208,5 @@ mod tests {
         assert_eq!(failed(Operation::Destroy, Step::Guard, false).unfinished(), Some(Operation::Create));
         assert_eq!(failed(Operation::Destroy, Step::Stop, true).unfinished(), None);
         assert_eq!(failed(Operation::Destroy, Step::Remove, true).unfinished(), Some(Operation::Destroy));
-    }
-
-    #[test]
-    fn a_guest_that_has_booted_is_not_seeded_again() {
-        for (prepared, running, token_is_spent, step) in [
-            (true, true, false, Step::Configure),
-            (true, false, true, Step::Configure),
-            (true, false, false, Step::Image),
-            (false, true, false, Step::Image),
-        ] {
-            let old = failed(Operation::Create, Step::Power, prepared);
-            let (operation, spec, observed) =
-                (old.unfinished(), Some(VmSpec::default()), Some(Settings { running, ..Settings::default() }));
-            let plan = VmPlan { operation, spec, observed, ..VmPlan::idle(&old.vm.id, "", None) };
-            assert_eq!(VmRecord::planned(Some(old), plan, 2, token_is_spent, "").unwrap().progress.unwrap().step, step);
-        }
     }
 }

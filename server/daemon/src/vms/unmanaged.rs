@@ -8,78 +8,82 @@ use fleetd_provision::providers::GuestId;
 use fleetd_provision::vm::Vm;
 use futures_util::future::join_all;
 
-use super::sites;
+use super::Vms;
 use crate::api::{Caller, SiteQuery, Unmanaged, UnmanagedVm};
 use crate::error::Result;
-use crate::revision::Revision;
-use crate::server::Server;
+use crate::revisions::Revision;
 
 const RIVAL: &str = "another fleetd server manages it; remove the `fleetd:` line from its description to take it over";
 /// `status` must not hang on a site that is down.
 const LISTING_TIME: Duration = Duration::from_secs(5);
 
 /// A VM's id, or its name where there are no ids.
-pub(super) fn identity(guest_id: Option<GuestId>, name: Option<&String>) -> (Option<GuestId>, Option<String>) {
+pub(crate) fn identity(guest_id: Option<GuestId>, name: Option<&String>) -> (Option<GuestId>, Option<String>) {
     (guest_id, name.filter(|_| guest_id.is_none()).cloned())
 }
 
-pub(super) fn in_survey(server: &Server, site: &str, survey: &Survey) -> Vec<UnmanagedGuest> {
-    let records = server.vms.all();
-    let ours = records
-        .iter()
-        .filter(|(_, record)| record.vm.spec.site == site && record.holds_its_vm())
-        .map(|(_, record)| &record.vm);
-    let ours: BTreeSet<_> = ours.map(|vm: &Vm| identity(vm.guest_id, Some(&vm.spec.name))).collect();
-    let unmanaged = survey.inventory.iter().flat_map(|inventory| &inventory.unmanaged);
-    unmanaged
-        .filter(|guest| guest.is_vm && !ours.contains(&identity(guest.guest_id, guest.name.as_ref())))
-        .cloned()
-        .collect()
-}
-
-/// Why a VM that seems unmanaged must not be imported. One of our own seems so after it is renamed by hand.
-pub(super) fn obstacle(server: &Server, settings: &Settings) -> Option<String> {
-    let mut records = server.vms.all().into_iter();
-    let own = records.find(|(_, record)| record.holds_its_vm() && settings.description.contains(&record.vm.instance));
-    let own = own.map(|(id, _)| format!("fleetd already manages it as {id}"));
-    own.or_else(|| server.fleet_id.is_rival_of(&settings.description).then(|| RIVAL.into()))
-}
-
-pub(crate) async fn list(server: &Server, query: SiteQuery, caller: &Caller) -> Result<Vec<Unmanaged>> {
-    let Some(revision) = sites::revision_for(server, &query, caller).await? else { return Ok(Vec::new()) };
-    let listing = async |site: &String| {
-        let (vms, error) = match on_site(server, &revision, site, &query).await {
-            Ok(vms) => (vms, None),
-            Err(error) => (Vec::new(), Some(error)),
-        };
-        Unmanaged { site: site.clone(), vms, error }
-    };
-    Ok(join_all(revision.fleet.sites.keys().filter(|site| query.covers(site)).map(listing)).await)
-}
-
-async fn on_site(
-    server: &Server,
-    revision: &Revision,
-    site: &str,
-    query: &SiteQuery,
-) -> Result<Vec<UnmanagedVm>, String> {
-    let provider = sites::provider(server, revision, site).map_err(|mistake| mistake.one_line())?;
-    let survey = tokio::time::timeout(LISTING_TIME, provider.survey(&[], &BTreeSet::new())).await;
-    let survey =
-        survey.map_err(|_| "it did not answer in time; run `fleetd doctor`")?.map_err(|error| error.to_string())?;
-    let mut vms = Vec::new();
-    for guest in in_survey(server, site, &survey) {
-        let inspected = if query.inspect.iter().any(|word| word == "*" || guest.is_called(word)) {
-            Some(provider.inspect(&guest).await)
-        } else {
-            None
-        };
-        let (settings, obstacle) = match inspected {
-            Some(Ok(settings)) => obstacle(server, &settings).map_or((Some(settings), None), |why| (None, Some(why))),
-            Some(Err(error)) => (None, Some(error.to_string())),
-            None => (None, None),
-        };
-        vms.push(UnmanagedVm { guest, settings, obstacle });
+impl Vms {
+    pub(super) fn unmanaged_in(&self, site: &str, survey: &Survey) -> Vec<UnmanagedGuest> {
+        let records = self.all();
+        let ours = records
+            .iter()
+            .filter(|(_, record)| record.vm.spec.site == site && record.holds_its_vm())
+            .map(|(_, record)| &record.vm);
+        let ours: BTreeSet<_> = ours.map(|vm: &Vm| identity(vm.guest_id, Some(&vm.spec.name))).collect();
+        let unmanaged = survey.inventory.iter().flat_map(|inventory| &inventory.unmanaged);
+        unmanaged
+            .filter(|guest| guest.is_vm && !ours.contains(&identity(guest.guest_id, guest.name.as_ref())))
+            .cloned()
+            .collect()
     }
-    Ok(vms)
+
+    /// Why a VM that seems unmanaged must not be imported. One of our own seems so after it is renamed by hand.
+    pub(super) fn import_obstacle(&self, settings: &Settings) -> Option<String> {
+        let mut records = self.all().into_iter();
+        let own =
+            records.find(|(_, record)| record.holds_its_vm() && settings.description.contains(&record.vm.instance));
+        let own = own.map(|(id, _)| format!("fleetd already manages it as {id}"));
+        own.or_else(|| self.sites.fleet_id.is_rival_of(&settings.description).then(|| RIVAL.into()))
+    }
+
+    pub async fn unmanaged(&self, query: SiteQuery, caller: &Caller) -> Result<Vec<Unmanaged>> {
+        let Some(revision) = self.sites.revision_for(&query, caller).await? else { return Ok(Vec::new()) };
+        let listing = async |site: &String| {
+            let (vms, error) = match self.unmanaged_on(&revision, site, &query).await {
+                Ok(vms) => (vms, None),
+                Err(error) => (Vec::new(), Some(error)),
+            };
+            Unmanaged { site: site.clone(), vms, error }
+        };
+        Ok(join_all(revision.fleet.sites.keys().filter(|site| query.covers(site)).map(listing)).await)
+    }
+
+    async fn unmanaged_on(
+        &self,
+        revision: &Revision,
+        site: &str,
+        query: &SiteQuery,
+    ) -> Result<Vec<UnmanagedVm>, String> {
+        let provider = self.sites.provider(revision, site).map_err(|mistake| mistake.one_line())?;
+        let survey = tokio::time::timeout(LISTING_TIME, provider.survey(&[], &BTreeSet::new())).await;
+        let survey =
+            survey.map_err(|_| "it did not answer in time; run `fleetd doctor`")?.map_err(|error| error.to_string())?;
+        let mut vms = Vec::new();
+        for guest in self.unmanaged_in(site, &survey) {
+            let inspected = if query.inspect.iter().any(|word| word == "*" || guest.is_called(word)) {
+                Some(provider.inspect(&guest).await)
+            } else {
+                None
+            };
+            let (settings, obstacle) = match inspected {
+                Some(Ok(settings)) => {
+                    self.import_obstacle(&settings).map_or((Some(settings), None), |why| (None, Some(why)))
+                }
+                Some(Err(error)) => (None, Some(error.to_string())),
+                None => (None, None),
+            };
+            vms.push(UnmanagedVm { guest, settings, obstacle });
+        }
+        Ok(vms)
+    }
 }

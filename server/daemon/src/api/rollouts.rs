@@ -1,0 +1,205 @@
+//! What the API says about rollouts: changes that the server takes through the fleet, a batch at a time.
+
+use std::fmt;
+use std::str::FromStr;
+
+use fleetd_shared::job::{Batch, JobId};
+use fleetd_shared::names::NodeId;
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{RunSummary, Time};
+
+/// A later rollout has a greater number.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct RolloutId(pub u64);
+
+impl fmt::Display for RolloutId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl FromStr for RolloutId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().map(Self).map_err(|_| "this is not a rollout's number; see `fleetd rollout list`")
+    }
+}
+
+/// What a request sets for all of its machines. It wins over the `rollout:` that they declare.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct RolloutOptions {
+    /// How many machines are changed at once.
+    pub batch: Option<Batch>,
+    /// How long a machine's checks must stay out of critical.
+    pub settle_ms: Option<u64>,
+    /// How long a machine has to be done, from the start of its turn.
+    pub deadline_ms: Option<u64>,
+}
+
+/// The order in which a rollout takes its machines.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Sequence {
+    /// New machines, and those with nothing to change. No batch waits for them.
+    pub at_once: Vec<NodeId>,
+    /// Each starts when the one before is done.
+    pub batches: Vec<Vec<NodeId>>,
+    /// Machines that are off or offline. They get the change after the last batch, since nobody would see them fail.
+    pub last: Vec<NodeId>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RolloutKind {
+    Apply,
+    Rollback,
+    Reboot,
+    Upgrade,
+    /// A `call`, a `run` or a schedule, in batches.
+    Call,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RolloutState {
+    Running,
+    /// The machines that have started go on, and no others start.
+    Paused,
+    Succeeded,
+    /// A machine failed, and no further batch was started.
+    Failed,
+    Aborted,
+    /// A later change took over some of its machines.
+    Overtaken,
+}
+
+/// How far one machine of a rollout is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum MemberState {
+    /// Its batch has not started.
+    Waiting,
+    /// Its turn has come, and it is being given its goal.
+    Starting,
+    /// Its VM steps, its run or its command are under way.
+    Running,
+    /// Its work has succeeded, and its checks are being watched.
+    Settling,
+    Done,
+    Failed,
+    /// It could not be reached. It gets a new revision when it links, and a command never.
+    Offline,
+    /// The rollout ended before this machine was done, or went on without it.
+    Skipped,
+}
+
+impl MemberState {
+    pub fn is_in_progress(self) -> bool {
+        matches!(self, Self::Starting | Self::Running | Self::Settling)
+    }
+}
+
+/// A rollout's machines, by how far they are.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RolloutTally {
+    pub waiting: usize,
+    pub in_progress: usize,
+    pub done: usize,
+    pub failed: usize,
+    pub offline: usize,
+    pub skipped: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RolloutInfo {
+    pub id: RolloutId,
+    pub kind: RolloutKind,
+    pub state: RolloutState,
+    pub author: String,
+    /// Why the change was made, or the command that is run.
+    pub message: Option<String>,
+    pub target: String,
+    /// The revision that it moves machines to.
+    pub revision: Option<u64>,
+    /// The fleet's revision before it.
+    pub parent: Option<u64>,
+    /// The job that has each machine's output, if it runs a command.
+    pub job: Option<JobId>,
+    #[schemars(with = "Time")]
+    pub started: Timestamp,
+    /// Set once nothing more happens by itself. Machines that had started may go on for a while after it has stopped.
+    #[schemars(with = "Option<Time>")]
+    pub ended: Option<Timestamp>,
+    /// Why it stopped or was paused.
+    pub reason: Option<String>,
+    /// What the operator can do about that.
+    pub next_step: Option<String>,
+    /// The VMs whose destructive changes were not confirmed, and are left undone.
+    pub spared: Vec<NodeId>,
+    pub batches: usize,
+    #[serde(flatten)]
+    pub tally: RolloutTally,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RolloutMember {
+    pub id: NodeId,
+    /// From 1. `None` for a machine that goes at once, or last.
+    pub batch: Option<usize>,
+    pub state: MemberState,
+    /// What it waits for, or why it failed.
+    pub detail: Option<String>,
+    /// Its state run in this rollout.
+    pub run: Option<RunSummary>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RolloutDetails {
+    #[serde(flatten)]
+    pub rollout: RolloutInfo,
+    /// In the order of their turns.
+    pub machines: Vec<RolloutMember>,
+    /// Pass this as `after` to wait for the next change.
+    pub version: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RolloutQuery {
+    /// An earlier answer's `version`, to wait a moment for a change.
+    pub after: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RolloutAction {
+    Pause,
+    /// Goes on after a pause. After a failure, it judges the failed machines again, and goes on if they are well.
+    Resume,
+    /// Goes on after a failure, and leaves the failed machines as they are.
+    Skip,
+    Abort,
+}
+
+/// Without `machines`, this only says what would restart, and in which order.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RebootRequest {
+    pub target: String,
+    #[serde(flatten)]
+    pub options: RolloutOptions,
+    /// What the earlier answer listed.
+    pub machines: Option<Vec<NodeId>>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Reboot {
+    pub machines: Vec<NodeId>,
+    pub batches: Vec<Vec<NodeId>>,
+    /// Machines that match, and are left alone because they are off or offline.
+    pub offline: Vec<NodeId>,
+    pub rollout: Option<RolloutId>,
+}

@@ -1,0 +1,197 @@
+//! `publish` and `apply`. An apply stores a revision and a rollout, and returns.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fleetd_provision::plan::{Impact, VmPlan};
+use fleetd_provision::vm::Operation;
+use fleetd_shared::digest::Digest;
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::{abridge, counted};
+use futures_util::future::try_join_all;
+use jiff::Timestamp;
+
+use super::plan::digest_of;
+use super::{Deployer, Scope, subject_of};
+use crate::api::{
+    Action, ApplyRequest, Caller, Change, Published, RevisionInfo, RolloutKind, RolloutOptions, Sequence,
+};
+use crate::error::{Error, Result};
+use crate::revisions::Slot;
+use crate::rollouts::Rollout;
+use crate::vms::{self, Planned, VmChange};
+
+pub(super) const MESSAGE_LENGTH: usize = 500;
+
+impl Deployer {
+    pub async fn publish(&self, change: Change, caller: &Caller) -> Result<Published> {
+        let revisions = &self.registry.revisions;
+        let _held = revisions.lock(limits::PREVIEW_TIME).await?;
+        let (scope, warnings) = self.verify(&change, caller).await?;
+        let revision = self.add_revision(&change, &scope, caller).await?;
+        self.take_over(&scope, Some(change.snapshot), &format!("{} published revision {revision}", caller.name))
+            .await?;
+
+        let moving: Vec<NodeId> = scope.moving().cloned().collect();
+        let known = scope.machines.iter().cloned().collect();
+        let assign = |placement: &mut crate::revisions::Placement| {
+            placement.assign(revision, &moving);
+            if scope.is_whole_fleet {
+                let rollout = placement.default.map(|slot| slot.rollout).unwrap_or_default();
+                placement.set_default(Slot { revision, rollout }, &scope.stay, &known);
+            }
+        };
+        revisions.place(assign).await?;
+        let detail = format!("revision {revision}, to {}", counted(moving.len(), "machine"));
+        self.audit.record(caller, Action::Publish, subject_of(&change), detail).await;
+        self.trim_revisions().await?;
+        Ok(Published {
+            revision,
+            rollout: None,
+            machines: moving,
+            warnings,
+            spared: Vec::new(),
+            blocked: BTreeMap::new(),
+        })
+    }
+
+    pub async fn apply(&self, request: ApplyRequest, caller: &Caller) -> Result<Published> {
+        let ApplyRequest { change, plan: digest, parent, sequence, destroy } = request;
+        let vms = &self.registry.vms;
+        let parent = parent.unwrap_or_else(|| self.parent_of(Some(change.snapshot)));
+        self.refuse_if_stale(Some(change.snapshot), parent)?;
+        let (scope, warnings) = self.verify(&change, caller).await?;
+
+        let sites = scope.machines.iter().filter_map(|id| self.registry.site_of(id, Some(&scope.revision))).collect();
+        let _sites = vms.lock_sites(sites, &caller.name).await?;
+        let busy = vms.busy();
+        let Planned { vms: plans, networks, .. } = vms.plan(&scope.revision, &scope.machines, &change).await?;
+        if digest_of(parent, Some(change.snapshot), &plans) != digest {
+            return Err(Error::conflict(
+                "the VMs have changed since this plan was made, or the fleet has",
+                "make a new plan",
+            ));
+        }
+        let sequence = match sequence {
+            Some(sequence) => sequence,
+            None => self.preview(&scope, plans.clone(), change.options, parent).await?.sequence,
+        };
+        let is_spared = |plan: &&VmPlan| plan.is_destructive() && !destroy.contains(&plan.id);
+        let spared: Vec<NodeId> = plans.iter().filter(is_spared).map(|plan| plan.id.clone()).collect();
+        let confirmed =
+            plans.into_iter().map(|plan| if spared.contains(&plan.id) { without_destruction(plan) } else { plan });
+        let plans = vms::without_busy(confirmed.collect(), &busy)?;
+        let blocked = vms.create_networks(&scope.revision, &networks).await;
+
+        let _held = self.registry.revisions.lock(limits::PREVIEW_TIME).await?;
+        self.refuse_if_stale(Some(change.snapshot), parent)?;
+        let revision = self.add_revision(&change, &scope, caller).await?;
+        let mut rollout = self.rollouts.draft(RolloutKind::Apply, &subject_of(&change), caller).await?;
+        rollout.info.message = message_of(&change);
+        rollout.info.spared = spared.clone();
+        let id = rollout.info.id;
+        self.take_over(&scope, Some(change.snapshot), &format!("{} applied revision {revision}", caller.name)).await?;
+        let operations = self.record_what_needs_no_operation(plans, &blocked).await?;
+        self.start(rollout, revision, &scope, &sequence, change.options, operations).await?;
+
+        let mut detail =
+            format!("revision {revision}, to {}, in rollout {id}", counted(scope.moving().count(), "machine"));
+        if !spared.is_empty() {
+            let names: Vec<&str> = spared.iter().map(NodeId::as_str).collect();
+            detail
+                .push_str(&format!("; left undone, as it was not confirmed: the loss of data on {}", names.join(", ")));
+        }
+        self.audit.record(caller, Action::Apply, subject_of(&change), detail).await;
+        Ok(Published { revision, rollout: Some(id), machines: scope.machines, warnings, spared, blocked })
+    }
+
+    async fn add_revision(&self, change: &Change, scope: &Scope, caller: &Caller) -> Result<u64> {
+        let info = RevisionInfo {
+            number: 0,
+            snapshot: change.snapshot,
+            fleet: scope.revision.fleet.settings.name.clone(),
+            author: caller.name.clone(),
+            message: message_of(change),
+            commit: change.commit.clone(),
+            modified: change.modified,
+            rollback_of: None,
+            time: Timestamp::now(),
+        };
+        self.registry.revisions.add(info).await
+    }
+
+    /// Makes earlier plans stale, and stops earlier rollouts on the same machines. The caller holds the lock.
+    pub(super) async fn take_over(&self, scope: &Scope, snapshot: Option<Digest>, description: &str) -> Result<()> {
+        self.registry.revisions.place(|placement| placement.latest.replace(snapshot, description)).await?;
+        self.rollouts.overtake(scope.selection(), description).await
+    }
+
+    /// Gives the rest, by machine. `None` is an operation that cannot be done, since its site lacks a network.
+    async fn record_what_needs_no_operation(
+        &self,
+        plans: Vec<VmPlan>,
+        blocked: &BTreeMap<String, String>,
+    ) -> Result<BTreeMap<NodeId, Option<VmChange>>> {
+        let mut operations = BTreeMap::new();
+        let mut updates = Vec::new();
+        for plan in plans {
+            let (id, is_blocked) = (plan.id.clone(), blocked.contains_key(&plan.site));
+            let change = VmChange::of(plan, self.registry.vms.get(&id).as_deref());
+            match change.operation {
+                Some(_) => drop(operations.insert(id, Some(change).filter(|_| !is_blocked))),
+                None => updates.push((id, change)),
+            }
+        }
+        try_join_all(updates.iter().map(|(id, change)| self.machines.update_record(id, change))).await?;
+        Ok(operations)
+    }
+
+    /// Only what the plan showed is done, so a machine that `sequence` lacks is left out.
+    pub(super) async fn start(
+        &self,
+        mut rollout: Rollout,
+        revision: u64,
+        scope: &Scope,
+        sequence: &Sequence,
+        options: RolloutOptions,
+        mut operations: BTreeMap<NodeId, Option<VmChange>>,
+    ) -> Result<()> {
+        let placement = self.registry.revisions.loaded().placement.clone();
+        let first_changed = sequence.batches.iter().flatten().next().and_then(|id| placement.of(id));
+        rollout.info.parent = first_changed.or(placement.default).map(|slot| slot.revision);
+        rollout.info.revision = Some(revision);
+        let blocked = operations.iter().filter(|(_, change)| change.is_none()).map(|(id, _)| id);
+        rollout.fleet_except = scope.is_whole_fleet.then(|| scope.stay.iter().chain(blocked).cloned().collect());
+        rollout.arrange(sequence, |id| {
+            let change = match operations.remove(id) {
+                Some(change) => Some(change?),
+                None if scope.stays(id) || scope.machines.binary_search(id).is_err() => return None,
+                None => None,
+            };
+            Some(self.rollouts.member(id, &scope.revision, options, change))
+        });
+        self.rollouts.add(rollout).await?;
+        self.trim_revisions().await
+    }
+
+    async fn trim_revisions(&self) -> Result<()> {
+        let being_rolled_out: BTreeSet<u64> =
+            self.rollouts.open().iter().filter_map(|rollout| rollout.info.revision).collect();
+        self.registry.revisions.trim(&being_rolled_out).await
+    }
+}
+
+fn message_of(change: &Change) -> Option<String> {
+    let message = change.message.as_deref().map(str::trim).filter(|message| !message.is_empty())?;
+    Some(abridge(message, MESSAGE_LENGTH).into())
+}
+
+/// What is left of a plan whose destructive part is not confirmed.
+fn without_destruction(plan: VmPlan) -> VmPlan {
+    let mut plan = plan.spared();
+    plan.changes.retain(|change| change.impact != Impact::Destructive);
+    let has_nothing_left =
+        plan.changes.iter().all(|change| change.impact == Impact::NeedsRebuild) && plan.note.is_none();
+    plan.operation.take_if(|operation| *operation == Operation::Update && has_nothing_left);
+    plan
+}

@@ -1,0 +1,82 @@
+//! `plan`, `publish`, `apply` and `rollback`. Each checks the whole request before it changes anything, and what was
+//! planned against another state of the fleet is refused.
+
+mod apply;
+mod overrides;
+mod plan;
+mod rollback;
+mod verify;
+
+use std::sync::Arc;
+
+use fleetd_shared::digest::Digest;
+use fleetd_shared::names::NodeId;
+
+use crate::api::Change;
+use crate::audit::Audit;
+use crate::error::{Error, Result};
+use crate::jobs::Jobs;
+use crate::links::Links;
+use crate::machines::Machines;
+use crate::playbooks::Playbooks;
+use crate::registry::Registry;
+use crate::revisions::Revision;
+use crate::rollouts::Rollouts;
+
+/// Turns a fleet directory into a revision, a plan and a rollout.
+pub(crate) struct Deployer {
+    pub registry: Arc<Registry>,
+    pub links: Arc<Links>,
+    pub jobs: Arc<Jobs>,
+    pub machines: Arc<Machines>,
+    pub rollouts: Arc<Rollouts>,
+    pub playbooks: Arc<Playbooks>,
+    pub audit: Arc<Audit>,
+}
+
+/// A revision, and the machines that are to get it.
+struct Scope {
+    revision: Arc<Revision>,
+    /// Sorted, and with those that `stay`.
+    machines: Vec<NodeId>,
+    /// Those that keep the revision that they have, because this one does not declare them. Sorted.
+    stay: Vec<NodeId>,
+    is_whole_fleet: bool,
+}
+
+impl Scope {
+    fn stays(&self, id: &NodeId) -> bool {
+        self.stay.binary_search(id).is_ok()
+    }
+
+    fn moving(&self) -> impl Iterator<Item = &NodeId> {
+        self.machines.iter().filter(|id| !self.stays(id))
+    }
+
+    /// `None` for the whole fleet.
+    fn selection(&self) -> Option<&[NodeId]> {
+        (!self.is_whole_fleet).then_some(&self.machines)
+    }
+}
+
+impl Deployer {
+    /// What a plan of this snapshot rests on. A rollback has no snapshot.
+    fn parent_of(&self, snapshot: Option<Digest>) -> u64 {
+        self.registry.revisions.loaded().placement.latest.parent_of(snapshot)
+    }
+
+    fn refuse_if_stale(&self, snapshot: Option<Digest>, parent: u64) -> Result<()> {
+        if self.parent_of(snapshot) == parent {
+            return Ok(());
+        }
+        let placement = self.registry.revisions.loaded().placement.clone();
+        let cause = format!("this plan is stale: since it was made, {}", placement.latest.description);
+        Err(Error::conflict(cause, "nothing was changed; get that change into your files, and make a new plan"))
+    }
+}
+
+/// The machines that a request is about, for people to read.
+fn subject_of(Change { target, site, .. }: &Change) -> String {
+    let site = site.as_ref().map(|site| format!(" on {site}")).unwrap_or_default();
+    format!("{}{site}", target.as_deref().unwrap_or("every machine"))
+}

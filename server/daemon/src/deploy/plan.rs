@@ -1,0 +1,174 @@
+//! What a change would do to each VM and on each machine, and in which order.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fleetd_provision::plan::{Impact, VmPlan};
+use fleetd_provision::vm::Operation;
+use fleetd_shared::digest::Digest;
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use futures_util::StreamExt;
+
+use super::{Deployer, Scope, subject_of};
+use crate::api::{Action, Caller, Change, MemberState, Outcome, Plan, RolloutOptions, RolloutState, Sequence};
+use crate::error::Result;
+use crate::jobs::{JobSpec, Run, Work};
+use crate::rollouts::{Candidate, Effect, Item, Order, sequence};
+use crate::vms::Planned;
+
+impl Deployer {
+    pub async fn plan(&self, change: Change, caller: &Caller) -> Result<Plan> {
+        let parent = self.parent_of(Some(change.snapshot));
+        let (scope, mut warnings) = self.verify(&change, caller).await?;
+        let Planned { vms, networks, mistakes } =
+            self.registry.vms.plan(&scope.revision, &scope.machines, &change).await?;
+        let left_out = !mistakes.is_empty();
+        warnings.retain(|warning| mistakes.iter().all(|mistake| mistake.message != warning.message));
+        warnings.extend(mistakes);
+        // A dry run executes `unless` and `onlyif`, so it belongs in the log.
+        self.audit.record(caller, Action::Plan, subject_of(&change), "").await;
+        let playbooks = self.playbooks.due(&scope.revision, &scope.machines, &vms);
+        let plan = self.preview(&scope, vms, change.options, parent).await?;
+        Ok(Plan { networks, playbooks, left_out, warnings, ..plan })
+    }
+
+    /// Makes the dry runs, and puts the machines in order by what those and `vms` change.
+    pub(super) async fn preview(
+        &self,
+        scope: &Scope,
+        mut vms: Vec<VmPlan>,
+        options: RolloutOptions,
+        parent: u64,
+    ) -> Result<Plan> {
+        let overtaken = self.rollouts.overtaken_by(scope.selection());
+        let running = overtaken.iter().filter(|rollout| rollout.info.state == RolloutState::Running);
+        let waiting =
+            running.flat_map(|rollout| &rollout.members).filter(|(_, member)| member.state == MemberState::Waiting);
+        let may_change_meanwhile: BTreeSet<&NodeId> = waiting.map(|(id, _)| id).collect();
+
+        let states = self.dry_runs(scope, &vms).await?;
+        let sequence = self.sequence_of(scope, &vms, &states, &may_change_meanwhile, options);
+        for vm in vms.iter_mut().filter(|vm| scope.stays(&vm.id)) {
+            let kept = self.registry.revisions.of(&vm.id).map(|assigned| assigned.number);
+            if let Some((note, kept)) = vm.note.as_mut().zip(kept) {
+                note.push_str(&format!("\nit keeps revision {kept} until it is destroyed or declared again"));
+            }
+        }
+        Ok(Plan {
+            machines: scope.machines.clone(),
+            digest: digest_of(parent, scope.revision.snapshot, &vms),
+            vms,
+            networks: Vec::new(),
+            playbooks: Vec::new(),
+            left_out: false,
+            states,
+            sequence,
+            overtakes: overtaken.iter().map(|rollout| rollout.info.id).collect(),
+            warnings: Vec::new(),
+            parent,
+        })
+    }
+
+    async fn dry_runs(&self, scope: &Scope, vms: &[VmPlan]) -> Result<BTreeMap<NodeId, Outcome>> {
+        let is_new = |id: &NodeId| plan_of(vms, id).is_some_and(|vm| vm.operation.is_some() && vm.observed.is_none());
+        let enrolled = scope.moving().filter(|id| self.registry.keys.is_accepted(id) && !is_new(id)).cloned().collect();
+        let spec = JobSpec::new(Work::Run(Run::highstate(true)), scope.revision.snapshot, Some(limits::PREVIEW_TIME))?;
+        let job = self.jobs.prepare(spec).await?;
+        let mut states: BTreeMap<NodeId, Outcome> = self.jobs.clone().dispatch(job, enrolled).collect().await;
+        for vm in vms.iter().filter(|vm| is_stopped(vm)) {
+            if let Some(outcome) = states.get_mut(&vm.id) {
+                *outcome = Outcome::Skipped("it is stopped, so its states are not previewed".into());
+            }
+        }
+        Ok(states)
+    }
+
+    fn sequence_of(
+        &self,
+        scope: &Scope,
+        vms: &[VmPlan],
+        states: &BTreeMap<NodeId, Outcome>,
+        may_change_meanwhile: &BTreeSet<&NodeId>,
+        options: RolloutOptions,
+    ) -> Sequence {
+        // A mistake in `after` has been reported, and only `--force` gets past that.
+        let order = Order::of(&scope.revision, || self.registry.known_ids(None)).unwrap_or_default();
+        let candidate = |id: &NodeId| {
+            let vm = plan_of(vms, id);
+            let effect = match effect_on(id, vm, states.get(id), self.is_in_use(id), self.is_coming_up(id)) {
+                Effect::Destroyed => Effect::Destroyed,
+                _ if scope.stays(id) => return None,
+                // What the dry run saw is no guide: an earlier rollout may get to the machine before this one starts.
+                Effect::Unchanged if may_change_meanwhile.contains(id) => Effect::Changes([unknown_item()].into()),
+                effect => effect,
+            };
+            Some(self.rollouts.candidate(id, effect, &scope.revision, &order))
+        };
+        let candidates: Vec<Candidate> = scope.machines.iter().filter_map(candidate).collect();
+        sequence(&candidates, options.batch)
+    }
+
+    fn is_in_use(&self, id: &NodeId) -> bool {
+        self.links.reach(id).is_some()
+    }
+
+    fn is_coming_up(&self, id: &NodeId) -> bool {
+        let record = self.registry.vms.get(id);
+        record.is_some_and(|record| record.awaited_since.is_some() || record.is_busy() || record.vm.spec.agentless)
+    }
+}
+
+/// Covers what is to be changed, and not how far an unfinished operation has come.
+pub(super) fn digest_of(parent: u64, snapshot: Option<Digest>, vms: &[VmPlan]) -> Digest {
+    let intents = snapshot.into_iter().chain(vms.iter().filter_map(|vm| vm.intent));
+    Digest::of(format!("{parent} {}", intents.map(|digest| digest.to_string()).collect::<String>()))
+}
+
+/// `vms` are sorted by name.
+fn plan_of<'a>(vms: &'a [VmPlan], id: &NodeId) -> Option<&'a VmPlan> {
+    vms.binary_search_by_key(&id, |vm| &vm.id).ok().map(|index| &vms[index])
+}
+
+fn is_stopped(vm: &VmPlan) -> bool {
+    vm.observed.as_ref().is_some_and(|settings| !settings.running)
+}
+
+fn unknown_item() -> Item {
+    Item { part: "(not previewed)".into(), name: String::new() }
+}
+
+fn effect_on(
+    id: &NodeId,
+    vm: Option<&VmPlan>,
+    dry_run: Option<&Outcome>,
+    is_linked: bool,
+    is_coming_up: bool,
+) -> Effect {
+    let mut items = BTreeSet::new();
+    if let Some((vm, operation)) = vm.and_then(|vm| Some((vm, vm.operation?))) {
+        match operation {
+            Operation::Destroy => return Effect::Destroyed,
+            Operation::Rebuild if vm.is_destructive() => return Effect::Restarts,
+            Operation::Create | Operation::Rebuild | Operation::Import => return Effect::New,
+            _ if is_stopped(vm) => return Effect::New,
+            Operation::Reboot => return Effect::Restarts,
+            _ => items.insert(Item { part: "(vm)".into(), name: String::new() }),
+        };
+        let changes = vm.changes.iter().filter(|change| change.impact != Impact::NeedsRebuild);
+        items.extend(changes.map(|change| Item { part: "(vm)".into(), name: change.field.clone() }));
+    }
+    match dry_run {
+        Some(Outcome::States(results)) => {
+            for result in results.iter().filter(|result| result.changed() || result.failed()) {
+                // A state that has the machine's own name in it is still the same state.
+                let name = format!("{} {}", result.function, result.id.replace(id.as_str(), "").replace(id.host(), ""));
+                items.insert(Item { part: result.sls.clone(), name });
+            }
+        }
+        _ if is_linked && !vm.is_some_and(is_stopped) => _ = items.insert(unknown_item()),
+        _ if !items.is_empty() => {}
+        _ if is_coming_up => return Effect::New,
+        _ => return Effect::Offline,
+    }
+    if items.is_empty() { Effect::Unchanged } else { Effect::Changes(items) }
+}

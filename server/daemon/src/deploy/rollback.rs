@@ -1,0 +1,126 @@
+//! `rollback`. It changes only which revision machines have, so no VM is touched.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::{abridge, counted};
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::apply::MESSAGE_LENGTH;
+use super::{Deployer, Scope};
+use crate::api::{Action, Caller, RevisionInfo, Rollback, RollbackRequest, RolloutKind};
+use crate::error::{Error, Result};
+use crate::revisions::Revision;
+use crate::secrets::SECRETS_FILE;
+
+impl Deployer {
+    pub async fn roll_back(&self, request: RollbackRequest, caller: &Caller) -> Result<Rollback> {
+        request.options.check()?;
+        let revisions = &self.registry.revisions;
+        let parent = request.parent.unwrap_or_else(|| self.parent_of(None));
+        self.refuse_if_stale(None, parent)?;
+        let info = revisions.find(request.revision)?;
+        let mut revision = revisions.open(info.snapshot).await?;
+        let mut newer_secrets = Vec::new();
+        if !request.old_secrets {
+            (revision, newer_secrets) = self.with_newest_secrets(&info, revision).await?;
+        }
+        let scope = self.rollback_scope(&request, revision)?;
+        let subject = request.target.as_deref().unwrap_or("every machine");
+        let machines: Vec<NodeId> = scope.moving().cloned().collect();
+        let answer =
+            Rollback { revision: info, machines, left: scope.stay.clone(), newer_secrets, plan: None, rollout: None };
+
+        let Some(confirmed) = &request.machines else {
+            self.audit
+                .record(caller, Action::Plan, subject, format!("a rollback to revision {}", request.revision))
+                .await;
+            return Ok(Rollback {
+                plan: Some(self.preview(&scope, Vec::new(), request.options, parent).await?),
+                ..answer
+            });
+        };
+        if *confirmed != answer.machines {
+            return Err(Error::conflict("the machines have changed meanwhile", "run `fleetd rollback` again"));
+        }
+        let sequence = match request.sequence {
+            Some(sequence) => sequence,
+            None => self.preview(&scope, Vec::new(), request.options, parent).await?.sequence,
+        };
+
+        let _held = revisions.lock(limits::PREVIEW_TIME).await?;
+        self.refuse_if_stale(None, parent)?;
+        let number = self.number_for(&answer.revision, &scope.revision, caller).await?;
+        let mut rollout = self.rollouts.draft(RolloutKind::Rollback, subject, caller).await?;
+        rollout.info.message = request.message.map(|message| abridge(&message, MESSAGE_LENGTH).into());
+        let id = rollout.info.id;
+        self.take_over(&scope, None, &format!("{} rolled back to revision {}", caller.name, request.revision)).await?;
+        self.start(rollout, number, &scope, &sequence, request.options, BTreeMap::new()).await?;
+        let detail = format!("{}, to revision {number}, in rollout {id}", counted(answer.machines.len(), "machine"));
+        self.audit.record(caller, Action::Rollback, subject, detail).await;
+        Ok(Rollback { rollout: Some(id), ..answer })
+    }
+
+    /// A secret is usually replaced because the old value has leaked or stopped working. Gives the names of those that
+    /// were replaced since this revision.
+    async fn with_newest_secrets(
+        &self,
+        info: &RevisionInfo,
+        old: Arc<Revision>,
+    ) -> Result<(Arc<Revision>, Vec<String>)> {
+        let revisions = &self.registry.revisions;
+        let newest = revisions.open_newest().await?;
+        let mut sealed = old.secrets.sealed.clone();
+        let mut replaced = Vec::new();
+        for (name, value) in &mut sealed {
+            if let Some(newer) = newest.secrets.sealed.get(name).filter(|_| newest.vault.replaces(name, &old.vault)) {
+                value.clone_from(newer);
+                replaced.push(name.clone());
+            }
+        }
+        if replaced.is_empty() {
+            return Ok((old, replaced));
+        }
+        let file = format!("{:#}\n", json!({"recipients": newest.secrets.recipients, "secrets": sealed}));
+        let snapshot = revisions.snapshots.with_file(info.snapshot, SECRETS_FILE, file).await?;
+        Ok((revisions.open(snapshot).await?, replaced))
+    }
+
+    fn rollback_scope(&self, request: &RollbackRequest, revision: Arc<Revision>) -> Result<Scope> {
+        let registry = &self.registry;
+        let mut machines: Vec<NodeId> = registry.fleet_ids().into_iter().collect();
+        if let Some(text) = &request.target {
+            machines = registry.select_some(machines, text, &registry.parse_target(text, None)?, None)?;
+        }
+        // Such a machine would lose its own states, pillar and tags, and run the top file without them.
+        let is_declared_later = |id: &&NodeId| {
+            !revision.fleet.machines.contains_key(*id)
+                && registry.revisions.of_or_empty(id).fleet.machines.contains_key(*id)
+        };
+        let stay: Vec<NodeId> = machines.iter().filter(is_declared_later).cloned().collect();
+        if let Some(first) = stay.first().filter(|_| stay.len() == machines.len()) {
+            let cause = format!("revision {} does not declare {first}, so nothing would move", request.revision);
+            return Err(Error::invalid(cause, "choose a later one from `fleetd history`"));
+        }
+        Ok(Scope { revision, machines, stay, is_whole_fleet: request.target.is_none() })
+    }
+
+    /// Files with newer secrets are a revision of their own.
+    async fn number_for(&self, original: &RevisionInfo, used: &Revision, caller: &Caller) -> Result<u64> {
+        let Some(snapshot) = used.snapshot.filter(|snapshot| *snapshot != original.snapshot) else {
+            return Ok(original.number);
+        };
+        let info = RevisionInfo {
+            snapshot,
+            author: caller.name.clone(),
+            message: Some(format!("Revision {}, with the newest secrets", original.number)),
+            rollback_of: Some(original.number),
+            time: Timestamp::now(),
+            ..original.clone()
+        };
+        self.registry.revisions.add(info).await
+    }
+}

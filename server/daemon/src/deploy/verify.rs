@@ -1,0 +1,88 @@
+//! What a working copy must pass before it is planned or published.
+
+use std::sync::Arc;
+
+use fleetd_provision::vm::Family;
+use fleetd_shared::diagnostic::Diagnostic;
+use fleetd_shared::names::NodeId;
+
+use super::{Deployer, Scope, overrides};
+use crate::api::{Caller, Change};
+use crate::check::{Findings, sample_grains};
+use crate::error::{Error, Result};
+use crate::registry::Registry;
+use crate::revisions::Revision;
+use crate::vms::Sites;
+
+impl Deployer {
+    /// Gives the warnings too.
+    pub(super) async fn verify(&self, change: &Change, caller: &Caller) -> Result<(Scope, Vec<Diagnostic>)> {
+        let revisions = &self.registry.revisions;
+        change.options.check()?;
+        self.registry.vms.sites.guard_credentials(caller, Some(change.snapshot)).await?;
+        let revision = revisions.open(change.snapshot).await?;
+        if !change.force {
+            revisions.refuse_other_fleet(&revision)?;
+        }
+        let scope = self.scope_of(revision, change)?;
+        let moving: Vec<NodeId> = scope.moving().cloned().collect();
+        let replaced = revisions.loaded().replaced_by_change(&moving, scope.is_whole_fleet);
+        overrides::refuse_forgotten(&replaced, &scope.revision, &change.drop_vars)?;
+
+        let _slot = self.jobs.compiling.acquire().await;
+        let (registry, revision) = (self.registry.clone(), scope.revision.clone());
+        let mut diagnostics = tokio::task::spawn_blocking(move || find_mistakes(&registry, &revision, &moving)).await?;
+        if diagnostics.iter().any(Diagnostic::is_error) && !change.force {
+            return Err(diagnostics.into());
+        }
+        // A site's mistake stops only that site, when it is planned.
+        let mut of_sites = Findings::default();
+        of_sites.sites(&scope.revision);
+        diagnostics.extend(of_sites.into_diagnostics(&scope.revision));
+        Ok((scope, diagnostics.into_iter().map(Diagnostic::into_warning).collect()))
+    }
+
+    fn scope_of(&self, revision: Arc<Revision>, change: &Change) -> Result<Scope> {
+        let registry = &self.registry;
+        if change.vm_options.rebuild && change.target.as_ref().is_none_or(|target| !target.starts_with("L@")) {
+            return Err(Error::invalid("a rebuild takes a list of names", "write it like L@a,b"));
+        }
+        let mut machines: Vec<NodeId> = registry.known_ids(Some(&revision)).into_iter().collect();
+        if let Some(site) = &change.site {
+            Sites::require(&revision, site)?;
+            machines.retain(|id| registry.site_of(id, Some(&revision)).as_ref() == Some(site));
+        }
+        if let Some(text) = &change.target {
+            let target = registry.parse_target(text, Some(&revision))?;
+            machines = registry.select_some(machines, text, &target, Some(&revision))?;
+        }
+        // A VM that has left the files would run the top file without its own states, pillar and tags.
+        let is_leaving = |id: &&NodeId| registry.vms.get(id).is_some() && !revision.fleet.machines.contains_key(*id);
+        let stay = machines.iter().filter(is_leaving).cloned().collect();
+        Ok(Scope { revision, machines, stay, is_whole_fleet: change.target.is_none() && change.site.is_none() })
+    }
+}
+
+/// Compiles each machine with its own grains, or with made-up ones if it has not reported any.
+fn find_mistakes(registry: &Registry, revision: &Revision, machines: &[NodeId]) -> Vec<Diagnostic> {
+    let mut findings = Findings::default();
+    findings.passwords(revision);
+    findings.schedules(revision);
+    findings.order(revision, || registry.known_ids(None));
+    for id in machines {
+        let claimed = registry.facts.get(id).map(|facts| facts.grains());
+        let family = match (revision.fleet.machines.get(id), &claimed) {
+            (Some(machine), _) if machine.agentless => continue,
+            (_, Some(grains)) if grains.get("os_family").is_some_and(|family| family == "RedHat") => Family::Redhat,
+            (_, Some(_)) => Family::Debian,
+            (Some(machine), None) => machine.family,
+            (None, None) => continue,
+        };
+        let sample = || registry.subject(id, revision, sample_grains(revision, id, family));
+        match claimed {
+            Some(grains) => findings.compile_claimed(revision, &registry.subject(id, revision, grains), sample),
+            None => findings.compile(revision, &sample()),
+        }
+    }
+    findings.into_diagnostics(revision)
+}

@@ -1,0 +1,145 @@
+//! What is around every page.
+
+use std::sync::{Arc, LazyLock};
+
+use axum::extract::FromRequestParts;
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::response::{Html, IntoResponse, Response};
+use fleetd_shared::digest::Digest;
+use maud::{DOCTYPE, Markup, html};
+
+use super::ASSETS;
+use super::parts::failure;
+use crate::api::words::word;
+use crate::api::{Caller, Failure, KeyState, Role};
+use crate::http::Visitor;
+use crate::http::server::Server;
+
+/// Changes with the assets, so that browsers may keep them.
+static EDITION: LazyLock<String> =
+    LazyLock::new(|| format!("{:.12}", Digest::of(ASSETS.map(|(.., text)| text).concat()).to_string()));
+
+/// A place in the navigation: its name, its path, the key that leads there after `g`, and its icon's outline.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Section(&'static str, &'static str, char, &'static str);
+
+impl Section {
+    pub const FLEET: Self = Self("Fleet", "/", 'f', "M3 3h6v6H3zM11 3h6v6h-6zM3 11h6v6H3zM11 11h6v6h-6z");
+    pub const KEYS: Self =
+        Self("Keys", "/keys", 'k', "M10 13.5a3.5 3.5 0 1 1-7 0a3.5 3.5 0 0 1 7 0M9 11l8-8M14 6l2.5 2.5");
+    pub const PLAN: Self = Self("Plan", "/plan", 'p', "M10 3v8M6 7h8M6 16h8");
+    pub const JOBS: Self = Self("Jobs", "/jobs", 'j', "M4 5l5 5l-5 5M11 15h6");
+    pub const SCHEDULES: Self = Self("Schedules", "/schedules", 's', "M17 10a7 7 0 1 1-14 0a7 7 0 0 1 14 0M10 6v4l3 2");
+    pub const HISTORY: Self = Self("History", "/history", 'h', "M13 10a3 3 0 1 1-6 0a3 3 0 0 1 6 0M10 2v5M10 13v5");
+    pub const AUDIT: Self = Self("Audit", "/audit", 'a', "M4 5h12M4 10h12M4 15h7");
+    pub const SERVER: Self = Self("Server", "/server", 'v', "M3 4h14v5H3zM3 11h14v5H3zM6 6.5h1M6 13.5h1");
+    const ALL: [Self; 8] =
+        [Self::FLEET, Self::KEYS, Self::PLAN, Self::JOBS, Self::SCHEDULES, Self::HISTORY, Self::AUDIT, Self::SERVER];
+}
+
+/// A request of someone who has signed in.
+pub(super) struct Visit {
+    pub server: Arc<Server>,
+    pub visitor: Visitor,
+}
+
+impl FromRequestParts<Arc<Server>> for Visit {
+    type Rejection = StatusCode;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, StatusCode> {
+        Ok(Self { server: server.clone(), visitor: parts.extensions.remove().ok_or(StatusCode::FORBIDDEN)? })
+    }
+}
+
+impl Visit {
+    pub fn caller(&self) -> Caller {
+        self.visitor.caller.clone()
+    }
+
+    pub fn may_operate(&self) -> bool {
+        self.visitor.caller.role >= Role::Operator
+    }
+
+    /// Every form that posts must have this.
+    pub fn csrf(&self) -> Markup {
+        csrf(&self.visitor)
+    }
+
+    pub fn page(&self, section: Section, title: &str, body: Markup) -> Response {
+        framed(&self.server, &self.visitor, Some(section), title, body)
+    }
+}
+
+fn csrf(visitor: &Visitor) -> Markup {
+    html! { input type="hidden" name="csrf" value=(visitor.csrf.expose()); }
+}
+
+pub(super) fn document(title: &str, body: Markup) -> Response {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (title) " · fleetd" }
+                link rel="icon" href={ "/assets/icon.svg?" (*EDITION) };
+                link rel="stylesheet" href={ "/assets/console.css?" (*EDITION) };
+                script src={ "/assets/console.js?" (*EDITION) } {}
+            }
+            body { (body) }
+        }
+    };
+    Html(page.into_string()).into_response()
+}
+
+pub(super) fn brand() -> Markup {
+    html! { img src={ "/assets/icon.svg?" (*EDITION) } alt="" width="26" height="26"; strong { "fleetd" } }
+}
+
+fn framed(server: &Server, visitor: &Visitor, here: Option<Section>, title: &str, body: Markup) -> Response {
+    let pending = server
+        .registry
+        .keys
+        .all()
+        .iter()
+        .flat_map(|(_, it)| &it.keys)
+        .filter(|key| key.state == KeyState::Pending)
+        .count();
+    let is_offered = |section: &Section| *section != Section::PLAN || visitor.caller.role >= Role::Operator;
+    let page = html! {
+        a.skip href="#main" { "Skip to the content" }
+        aside.sidebar {
+            a.brand href="/" { (brand()) span { (server.registry.revisions.newest().and_then(|it| it.fleet).unwrap_or_default()) } }
+            nav #navigation aria-label="Sections" {
+                @for section @ Section(name, path, key, outline) in Section::ALL.into_iter().filter(is_offered) {
+                    a href=(path) data-key=(key) title={ "g, then " (key) } aria-current=[(here == Some(section)).then_some("page")] {
+                        svg viewBox="0 0 20 20" aria-hidden="true" { path d=(outline) {} }
+                        (name)
+                        @if section == Section::KEYS && pending > 0 { span.count { (pending) span.unseen { " waiting" } } }
+                    }
+                }
+            }
+            footer {
+                p { strong { (visitor.caller.name) } span { (word(&visitor.caller.role)) } }
+                button #theme type="button" { "Theme" }
+                form method="post" action="/sign-out" { (csrf(visitor)) button { "Sign out" } }
+            }
+        }
+        main #main tabindex="-1" {
+            p #stale .notice.warning role="status" hidden { "The server does not answer, so this page may be out of date." }
+            (body)
+        }
+    };
+    document(title, page)
+}
+
+pub(crate) fn failure_page(server: &Server, visitor: Option<&Visitor>, status: StatusCode, what: &Failure) -> Response {
+    let title = if status == StatusCode::NOT_FOUND { "Not found" } else { "That was not done" };
+    let body = html! { header { h1 { (title) } } (failure(what)) p { a href="/" { "Back to the fleet" } } };
+    let page = match visitor {
+        Some(visitor) => framed(server, visitor, None, title, body),
+        None => document(title, html! { main.alone { (body) } }),
+    };
+    (status, page).into_response()
+}

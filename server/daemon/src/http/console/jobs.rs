@@ -1,0 +1,232 @@
+//! Starting jobs, and watching them.
+
+use std::collections::BTreeMap;
+
+use axum::Form;
+use axum::extract::{Path, Query};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Redirect, Response};
+use fleetd_shared::diagnostic::Problem;
+use fleetd_shared::job::JobId;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::state::Call;
+use fleetd_shared::text::{abridge, counted};
+use fleetd_shared::units::parse_duration;
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::frame::{Section, Visit};
+use super::parts::{Search, Tone, empty, foreign, prose, refusal, table, time};
+use super::{feed, outcome};
+use crate::api::{CallEvent, CallRequest, Cause, JobDetails, JobInfo, Outcome, RolloutOptions, Tally};
+use crate::error::{Error, Result};
+use crate::http::server::to_the_end;
+use crate::jobs;
+
+/// Of a question that leaves no job to page through.
+const ANSWERS_SHOWN: usize = 200;
+
+pub(super) fn standing(job: &JobInfo) -> Markup {
+    let tone = match job.tally {
+        Tally { awaited: 1.., .. } => Tone::Busy,
+        Tally { failed: 0, .. } => Tone::Good,
+        _ if job.cancelled => Tone::Quiet,
+        _ => Tone::Bad,
+    };
+    tone.badge(job.standing())
+}
+
+fn progress(Tally { awaited, succeeded, failed }: Tally) -> Markup {
+    html! {
+        svg.progress viewBox={ "0 0 " (awaited + succeeded + failed) " 1" } preserveAspectRatio="none" aria-hidden="true" {
+            rect.good width=(succeeded) height="1" {}
+            rect.bad x=(succeeded) width=(failed) height="1" {}
+        }
+        small { (succeeded) " succeeded" @if failed > 0 { ", " (failed) " failed" } @if awaited > 0 { ", " (awaited) " to go" } }
+    }
+}
+
+pub(super) async fn list(visit: Visit, Query(search): Query<Search>) -> Response {
+    let (mut jobs, matches) = (visit.server.jobs.recent(None), search.matcher());
+    jobs.retain(|it| {
+        matches(&|| format!("{} {} {} {} {} {}", it.id, it.function, it.arguments, it.target, it.author, it.standing()))
+    });
+    jobs.reverse();
+    let (shown, pager) = search.page("/jobs", &jobs);
+    let rows = html! {
+        @for job in shown {
+            tr id={ "job-" (job.id) } {
+                th scope="row" { a.name href={ "/jobs/" (job.id) } { (job.function) } small.mono { (foreign(&abridge(&job.arguments, 70))) } }
+                td { (standing(job)) }
+                td.mono { (foreign(&abridge(&job.target, 40))) }
+                td { (progress(job.tally)) }
+                td { (job.author) }
+                td { (time(job.started)) }
+            }
+        }
+    };
+    let body = html! {
+        header {
+            div { h1 { "Jobs" } p { "What people and schedules have run on machines" } }
+            (search.field("Function, target or author"))
+            @if visit.may_operate() { a.button.primary href="/run" { "Run a job" } }
+        }
+        div #jobs data-live {
+            @if shown.is_empty() { (empty("There are no such jobs", prose("They are started here, or with `fleetd call` and `fleetd run`."))) }
+            @else { (table(&["Job", "Status", "Target", "Machines", "By", "Started"], rows)) (pager) }
+        }
+    };
+    visit.page(Section::JOBS, "Jobs", body)
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    #[default]
+    Command,
+    Function,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Wanted {
+    target: String,
+    kind: Kind,
+    text: String,
+    batch: String,
+    timeout: String,
+}
+
+impl Wanted {
+    fn request(&self) -> Result<CallRequest, Problem> {
+        let text = self.text.replace("\r\n", "\n");
+        let call = match (self.kind, shlex::split(&text).as_deref()) {
+            _ if text.trim().is_empty() => return Err("there is nothing to run; type a command or a function".into()),
+            (Kind::Command, _) => Call { args: vec![text.into()], ..Call::new("cmd.run_all") },
+            (Kind::Function, Some([function, arguments @ ..])) => jobs::parse_call(function, arguments)?,
+            (Kind::Function, _) => return Err("a quote is not closed; write the arguments as in a shell".into()),
+        };
+        let [batch, timeout] =
+            [&self.batch, &self.timeout].map(|text| Some(text.trim()).filter(|text| !text.is_empty()));
+        let timeout_ms =
+            timeout.map(parse_duration).transpose()?.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX));
+        Ok(CallRequest {
+            options: RolloutOptions { batch: batch.map(str::parse).transpose()?, ..RolloutOptions::default() },
+            timeout_ms,
+            live: true,
+            ..CallRequest::new(self.target.trim(), call)
+        })
+    }
+
+    fn page(&self, visit: &Visit, refused: Option<Error>, beneath: Markup) -> Response {
+        let body = html! {
+            header { div { h1 { "Run a job" } p { "It runs as root, and at most once on each machine" } } }
+            form.card.stack method="post" action="/run" {
+                @if let Some(error) = refused { (refusal(error)) }
+                (visit.csrf())
+                label {
+                    "Target"
+                    input.mono name="target" value=(self.target) required autofocus[self.target.is_empty()] spellcheck="false";
+                    small { (prose("A name, a glob like `web-*`, or a compound target like `T@web and not db-*`")) }
+                }
+                fieldset {
+                    legend { "What to run" }
+                    label.choice { input type="radio" name="kind" value="command" checked[self.kind == Kind::Command]; "A shell command" }
+                    label.choice { input type="radio" name="kind" value="function" checked[self.kind == Kind::Function]; span { (prose("A function, like `state.highstate test=True`")) } }
+                    textarea.mono name="text" rows="3" aria-label="The command or function" required autofocus[!self.target.is_empty()] spellcheck="false" { "\n" (self.text) }
+                }
+                div.row {
+                    label { "Batch" input name="batch" value=(self.batch) placeholder="all at once"; small { "Like 5 or 10%. It stops after a failure" } }
+                    label { "Time-out" input name="timeout" value=(self.timeout) placeholder="the usual"; small { "For each machine, like 10m" } }
+                }
+                div { button.primary { "Run" } }
+            }
+            (beneath)
+        };
+        visit.page(Section::JOBS, "Run a job", body)
+    }
+}
+
+pub(super) async fn form(visit: Visit, Query(wanted): Query<Wanted>) -> Response {
+    // A link must not be able to put a command in front of someone, ready to run.
+    Wanted { target: wanted.target, ..Wanted::default() }.page(&visit, None, html! {})
+}
+
+pub(super) async fn start(visit: Visit, Form(wanted): Form<Wanted>) -> Response {
+    let (server, caller, request) = (visit.server.clone(), visit.caller(), wanted.request().map_err(Error::Invalid));
+    let mut events =
+        match to_the_end(async move { server.calls.clone().call(request?, Cause::Call, &caller).await }).await {
+            Ok(events) => events,
+            Err(error) => return (StatusCode::BAD_REQUEST, wanted.page(&visit, Some(error), html! {})).into_response(),
+        };
+    let (mut answers, mut count) = (BTreeMap::new(), 0);
+    while let Some(event) = events.recv().await {
+        match event {
+            CallEvent::Started { job: Some(job), .. } => {
+                tokio::spawn(feed::follow(visit.server.clone(), job.clone(), events));
+                return Redirect::to(&format!("/jobs/{job}")).into_response();
+            }
+            CallEvent::Returned { id, outcome } => {
+                answers.insert((outcome.succeeded(), id), outcome);
+                count += 1;
+                (answers.len() > ANSWERS_SHOWN).then(|| answers.pop_last());
+            }
+            _ => {}
+        }
+    }
+    let answers = html! {
+        h2 { (counted(count, "answer")) @if count > answers.len() { ", of which these are the first " (answers.len()) } }
+        @for ((_, id), answer) in &answers { (outcome::outcome(id, answer)) }
+    };
+    wanted.page(&visit, None, answers)
+}
+
+pub(super) async fn show(visit: Visit, Path(id): Path<JobId>, Query(search): Query<Search>) -> Result<Response> {
+    let JobDetails { job, results, .. } = visit.server.jobs.details(&id, None).await?;
+    let (matches, is_running) = (search.matcher(), job.tally.awaited > 0);
+    let mut results: Vec<(NodeId, Option<Outcome>)> =
+        results.into_iter().filter(|(id, _)| matches(&|| id.to_string())).collect();
+    results.sort_by_key(|(_, result)| result.as_ref().is_none_or(Outcome::succeeded));
+    let (shown, pager) = search.page(&format!("/jobs/{id}"), &results);
+    let body = html! {
+        header {
+            div #job data-live[is_running] {
+                h1 { (job.function) " " (standing(&job)) }
+                p { "Job " (id) ", started by " (job.author) " " (time(job.started)) }
+            }
+            (search.field("Machine"))
+            div #cancel data-live[is_running] {
+                @if is_running && !job.cancelled && visit.may_operate() {
+                    form method="post" action={ "/jobs/" (id) "/cancel" } { (visit.csrf()) button.danger { "Cancel" } }
+                }
+            }
+        }
+        div #results data-live[is_running] data-searched {
+            dl.card {
+                dt { "Target" } dd.mono { (foreign(&job.target)) }
+                @if !job.arguments.is_empty() { dt { "Arguments" } dd.mono { (foreign(&job.arguments)) } }
+                dt { "Machines" } dd { (progress(job.tally)) }
+            }
+            @for (machine, result) in shown {
+                @match result { Some(result) => (outcome::outcome(machine, result)), None => (awaited(&visit, &id, machine)) }
+            }
+            (pager)
+        }
+    };
+    Ok(visit.page(Section::JOBS, &job.function, body))
+}
+
+fn awaited(visit: &Visit, job: &JobId, id: &NodeId) -> Markup {
+    let Some(feed) = visit.server.console.feeds.of(job, id) else {
+        return outcome::panel(id, Tone::Quiet.badge("awaited"), "", html! {});
+    };
+    let summary =
+        if feed.states_done > 0 { format!("{} so far", counted(feed.states_done, "state")) } else { String::new() };
+    let content = html! { (outcome::states(&feed.notable)) @if !feed.output.is_empty() { pre.stdout { (foreign(&feed.output)) } } };
+    outcome::panel(id, Tone::Busy.badge("running"), &summary, content)
+}
+
+pub(super) async fn cancel(visit: Visit, Path(id): Path<JobId>) -> Result<Redirect> {
+    let job = to_the_end(async move { visit.server.calls.cancel(&id, &visit.caller()).await }).await?;
+    Ok(Redirect::to(&format!("/jobs/{}", job.id)))
+}

@@ -1,0 +1,116 @@
+//! The pages that only list: schedules, revisions and the audit log.
+
+use axum::extract::Query;
+use axum::response::Response;
+use fleetd_shared::text::{abridge, counted};
+use maud::html;
+use serde::Deserialize;
+
+use super::frame::{Section, Visit};
+use super::parts::{Search, Tone, address, empty, foreign, or_dash, prose, table, time};
+use crate::api::words::word;
+use crate::api::{Action, AuditQuery, HistoryEntry, ScheduleRun};
+use crate::error::Result;
+
+pub(super) async fn schedules(visit: Visit) -> Response {
+    let (schedules, jobs) = (visit.server.schedules.list(), visit.server.jobs.recent(None));
+    let last = |run: &ScheduleRun| {
+        html! {
+            @match jobs.iter().find(|job| Some(&job.id) == run.job.as_ref()) {
+                Some(job) => a href={ "/jobs/" (job.id) } { (super::jobs::standing(job)) },
+                None if run.job.is_none() => (Tone::Bad.badge("not started")),
+                None => (Tone::Quiet.badge("no longer kept")),
+            }
+            small { (time(run.time)) @if let Some(error) = &run.error { ": " (prose(error)) } }
+        }
+    };
+    let rows = html! {
+        @for schedule in &schedules {
+            tr {
+                th scope="row" { (schedule.name) small.mono { (schedule.function) " " (foreign(&abridge(&schedule.arguments, 70))) } }
+                td.mono { (schedule.when) }
+                td.mono { (foreign(&schedule.target)) }
+                td { (or_dash(schedule.next.map(time))) }
+                td.wraps { (or_dash(schedule.last.as_ref().map(last))) }
+            }
+        }
+    };
+    let body = html! {
+        header { div { h1 { "Schedules" } p { (prose("The jobs under `schedules:` in fleet.yaml")) } } }
+        div #schedules data-live {
+            @if schedules.is_empty() {
+                (empty("There are no schedules", prose("Add one like `nightly: {cron: '30 3 * * *', target: '*', call: state.highstate}`, and publish.")))
+            } @else { (table(&["Schedule", "When", "Target", "Next", "Last"], rows)) }
+        }
+    };
+    visit.page(Section::SCHEDULES, "Schedules", body)
+}
+
+pub(super) async fn history(visit: Visit, Query(search): Query<Search>) -> Response {
+    let history = visit.server.overview.history();
+    let (shown, pager) = search.page("/history", &history);
+    let rows = html! {
+        @for HistoryEntry { revision, machines, .. } in shown {
+            tr {
+                th scope="row" { (revision.number) }
+                td { (or_dash((*machines > 0).then(|| Tone::Good.badge(counted(*machines, "machine"))))) }
+                td { (revision.author) }
+                td { (time(revision.time)) }
+                td.mono { (or_dash(revision.commit.as_ref().map(|commit| foreign(&format!("{commit:.12}"))))) }
+                td.mono.dim { (format!("{:.12}", revision.snapshot.to_string())) }
+            }
+        }
+    };
+    let body = html! {
+        header { div { h1 { "History" } p { (prose("The fleet's revisions. `fleetd rollback N` returns to one")) } } }
+        div #history data-live {
+            @if shown.is_empty() { (empty("Nothing has been published yet", prose("Run `fleetd apply` or `fleetd publish` in the fleet directory."))) }
+            @else { (table(&["Revision", "In use on", "By", "Published", "Commit", "Snapshot"], rows)) (pager) }
+        }
+    };
+    visit.page(Section::HISTORY, "History", body)
+}
+
+#[derive(Deserialize)]
+pub(super) struct AuditSearch {
+    #[serde(default)]
+    q: String,
+    before: Option<String>,
+}
+
+pub(super) async fn audit(visit: Visit, Query(AuditSearch { q, before }): Query<AuditSearch>) -> Result<Response> {
+    let page =
+        visit.server.audit.page(AuditQuery { search: q.clone(), before: before.clone(), limit: Some(50) }).await?;
+    let tone = |action| match action {
+        Action::Destroy | Action::Revoke | Action::Reject | Action::Delete => Tone::Bad,
+        Action::Token | Action::OpenSecret | Action::Backup | Action::Rotate => Tone::Warning,
+        Action::Accept | Action::Publish | Action::Apply | Action::Rollback => Tone::Busy,
+        _ => Tone::Quiet,
+    };
+    let rows = html! {
+        @for entry in &page.entries {
+            tr {
+                td { (time(entry.time)) small { (entry.time.strftime("%Y-%m-%d %H:%M:%S UTC")) } }
+                td { (foreign(&entry.author)) small { (entry.via) } }
+                td { (tone(entry.action).badge(word(&entry.action))) }
+                td.wide { (foreign(&entry.subject)) small { (foreign(&entry.detail)) } }
+            }
+        }
+    };
+    let body = html! {
+        header {
+            div { h1 { "Audit" } p { "Who did what, the newest first" } }
+            (Search { q: q.clone(), ..Search::default() }.field("Who, action or machine"))
+        }
+        // A search reads far back, so it is not repeated by the clock.
+        div #audit data-live[q.is_empty()] data-searched {
+            @if page.entries.is_empty() { (empty("There are no such entries", html! { a href="/audit" { "Show them all" } })) }
+            @else { (table(&["When", "Who", "Action", "What"], rows)) }
+            nav.pager aria-label="Pages" {
+                @if before.is_some() { a.button href=(address("/audit", &[("q", &q)])) { "Newest" } }
+                @if let Some(next) = &page.next { a.button rel="next" href=(address("/audit", &[("q", &q), ("before", next)])) { "Older" } }
+            }
+        }
+    };
+    Ok(visit.page(Section::AUDIT, "Audit", body))
+}

@@ -1,0 +1,158 @@
+//! What operators ask of VMs directly, and not through the files. Each is recorded, and the driver carries it out.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fleetd_provision::vm::{Operation, Power, Vm};
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::json_name;
+
+use super::Machines;
+use crate::api::{Action, Caller, DestroyRequest, VmInfo, VmOrder};
+use crate::error::{Error, Result};
+use crate::names;
+use crate::vms::{OwnMachine, Progress, VmRecord};
+
+impl Machines {
+    /// Lists the VMs that a target means. With the instances from such a list, starts destroying those.
+    pub async fn destroy(&self, request: DestroyRequest, caller: &Caller) -> Result<Vec<VmInfo>> {
+        let records = self.vms_to_destroy(&request)?;
+        let sites = records.iter().map(|record| record.vm.spec.site.clone()).collect();
+        let _sites = self.registry.vms.lock_sites(sites, &caller.name).await?;
+        for record in records.iter().filter(|_| request.instances.is_some()) {
+            self.start_operation(&record.vm.id, Progress::new(Operation::Destroy, &caller.name)).await?;
+            self.audit.record(caller, Action::Destroy, &record.vm.id, format!("on {}", record.vm.spec.site)).await;
+        }
+        Ok(records.iter().map(|record| record.info()).collect())
+    }
+
+    fn vms_to_destroy(&self, request: &DestroyRequest) -> Result<Vec<Arc<VmRecord>>> {
+        let target = self.registry.parse_target(&request.target, None)?;
+        if !target.grains().is_empty() {
+            let cause = "`destroy` does not select by grain or pillar, which a machine can lie about";
+            return Err(Error::invalid(cause, "use a name, a glob or T@tag"));
+        }
+        let vms = &self.registry.vms;
+        let matched = self.registry.select(vms.all().into_iter().map(|(id, _)| id), &target, None);
+        let mut records: Vec<Arc<VmRecord>> = matched.iter().filter_map(|id| vms.get(id)).collect();
+        records.retain(|record| request.site.as_ref().is_none_or(|site| *site == record.vm.spec.site));
+        records.retain(|record| {
+            request.instances.as_ref().is_none_or(|confirmed| confirmed.contains(&record.vm.instance))
+        });
+        if records.is_empty() {
+            let cause = format!("no VM that this server created matches `{}`", request.target);
+            return Err(Error::invalid(cause, "see `fleetd status`"));
+        }
+        let own = OwnMachine::read();
+        for record in &records {
+            if let Some(objection) =
+                own.objection(&record.vm, Some(&self.registry.revisions.of_or_empty(&record.vm.id)))
+            {
+                return Err(Error::Invalid(objection));
+            }
+        }
+        Ok(records)
+    }
+
+    async fn start_operation(&self, id: &NodeId, progress: Progress) -> Result<()> {
+        let start = |record: &mut VmRecord| {
+            record.progress = Some(progress.clone());
+            record.retrying = None;
+        };
+        self.registry.vms.edit(id, start).await?;
+        self.interrupt_if_forced(id).await
+    }
+
+    pub async fn order(&self, id: &NodeId, order: VmOrder, caller: &Caller) -> Result<VmInfo> {
+        let vms = &self.registry.vms;
+        let _site = vms.lock_sites([vms.find(id)?.vm.spec.site.clone()].into(), &caller.name).await?;
+        let record = vms.find(id)?;
+        refuse_if_occupied(&record, &order)?;
+        let force = matches!(order, VmOrder::ForceStop | VmOrder::ForceReboot);
+        let switch = |power| Progress { power: Some(power), force, ..Progress::new(Operation::Switch, &caller.name) };
+        let mut detail = json_name(&order).replace('_', " ");
+        match &order {
+            VmOrder::Start => self.start_operation(id, switch(Power::Running)).await?,
+            VmOrder::Stop | VmOrder::ForceStop => self.start_operation(id, switch(Power::Stopped)).await?,
+            VmOrder::Reboot | VmOrder::ForceReboot => {
+                self.start_operation(id, Progress { force, ..Progress::restart(&caller.name) }).await?
+            }
+            VmOrder::Forget => vms.remove(id).await?,
+            VmOrder::Rename(name) => detail = format!("rename to {}", self.rename(&record, name).await?),
+        }
+        self.audit.record(caller, Action::Vm, id, detail).await;
+        Ok(record.info())
+    }
+
+    /// Gives the new id.
+    async fn rename(&self, record: &VmRecord, name: &NodeId) -> Result<NodeId> {
+        let from = &record.vm.id;
+        let revision = self.registry.revisions.of_or_empty(from);
+        let to = names::id_of_vm(name, &revision.fleet.settings).map_err(Error::Invalid)?;
+        let _naming = self.registry.revisions.lock(limits::PREVIEW_TIME).await?;
+        if self.registry.vms.get(&to).is_some() || self.registry.keys.get(&to).is_some() {
+            return Err(Error::conflict(
+                format!("the name {to} is taken"),
+                "choose another, or remove that machine first",
+            ));
+        }
+        let vm = Vm { id: to.clone(), ..record.vm.clone() };
+        let renamed = VmRecord { vm, formerly: Some(from.clone()), ..record.clone() };
+        self.registry.vms.update(&to, |slot| *slot = Some(renamed.clone())).await?;
+        self.finish_rename(from, &to).await?;
+        Ok(to)
+    }
+
+    /// For a rename that a crash cut short. One that is still going on holds the lock.
+    pub(super) async fn resume_rename(&self, id: &NodeId) -> Result<()> {
+        let _naming = self.registry.revisions.lock(Duration::from_secs(10)).await?;
+        match self.registry.vms.get(id).and_then(|record| record.formerly.clone()) {
+            Some(from) => self.finish_rename(&from, id).await,
+            None => Ok(()),
+        }
+    }
+
+    /// It is safe to repeat.
+    async fn finish_rename(&self, from: &NodeId, to: &NodeId) -> Result<()> {
+        self.registry.vms.remove(from).await?;
+        self.registry.revisions.place(|placement| placement.rename(from, to)).await?;
+        self.enrolments.rename(from, to).await?;
+        self.registry.vms.edit(to, |record| record.formerly = None).await
+    }
+
+    /// What the hypervisor says now, or else what is declared or the agent last said.
+    pub async fn addresses(&self, id: &NodeId) -> Result<Vec<IpAddr>> {
+        let record = self.registry.vms.find(id)?;
+        let site = self.registry.vms.sites.current(&record.vm.spec.site);
+        let (_, provider) = site.map_err(|cause| Error::Conflict(cause.into()))?;
+        match (provider.addresses(&record.vm).await, self.registry.address_of(id, None)) {
+            (Ok(addresses), _) if !addresses.is_empty() => Ok(addresses),
+            (_, Some(known)) => Ok(vec![known]),
+            (answer, None) => {
+                let reason = answer.err().map(|error| format!(" ({error})")).unwrap_or_default();
+                let cause = format!("{id} has no address yet{reason}");
+                Err(Error::conflict(cause, "check that it runs, and has qemu-guest-agent"))
+            }
+        }
+    }
+}
+
+/// An order that only switches the power may take the place of another such, if it is forced or the other has failed.
+fn refuse_if_occupied(record: &VmRecord, order: &VmOrder) -> Result<()> {
+    let id = &record.vm.id;
+    let is_forced = matches!(order, VmOrder::ForceStop | VmOrder::ForceReboot);
+    let only_switches = record.progress.as_ref().is_some_and(Progress::has_only_power_left);
+    if record.is_busy() && !(is_forced && only_switches) {
+        let cause = format!("fleetd is still working on {id}");
+        return Err(Error::conflict(cause, "try again once `fleetd status` shows it done"));
+    }
+    if record.unfinished().is_some() && *order != VmOrder::Forget && !(only_switches && record.prepared) {
+        return Err(Error::conflict(
+            format!("an earlier change to {id} is not finished"),
+            format!("run `fleetd apply {id}` first"),
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,270 @@
+//! Takes the steps of a VM's recorded operation, one at a time. Each is safe to repeat.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use fleetd_provision::first_boot::{self, Invitation};
+use fleetd_provision::providers::{ProviderError, StepInput};
+use fleetd_provision::vm::{Operation, Power, Step, Vm};
+use fleetd_shared::digest::random_fraction;
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::sync::lock;
+use fleetd_sls::Secrets;
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+
+use super::Machines;
+use super::next::{Next, next};
+use crate::error::Result;
+use crate::revisions::Revision;
+use crate::vms::{Progress, VmRecord};
+
+/// Failures in a row that may pass. With the pauses doubling, they span about a minute.
+const RETRIES: u32 = 8;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+
+/// What the leader keeps in memory about VM operations.
+#[derive(Default)]
+pub(crate) struct StepState {
+    sites: Mutex<HashMap<String, Arc<SiteLimits>>>,
+    /// VMs that have fetched the agent, for the diagnosis of one that then stays silent.
+    downloaded: Mutex<HashSet<NodeId>>,
+    /// How many of each operation have ended, well or not.
+    ended: Mutex<BTreeMap<(Operation, bool), u64>>,
+}
+
+struct SiteLimits {
+    operations: Semaphore,
+    /// Held while a template is built, and from choosing a guest's id until it is recorded.
+    choosing: tokio::sync::Mutex<()>,
+}
+
+impl StepState {
+    fn limits_of(&self, site: &str) -> Arc<SiteLimits> {
+        let new = || SiteLimits {
+            operations: Semaphore::new(limits::OPERATIONS_PER_SITE),
+            choosing: tokio::sync::Mutex::default(),
+        };
+        lock(&self.sites).entry(site.into()).or_insert_with(|| Arc::new(new())).clone()
+    }
+
+    pub fn ended(&self) -> BTreeMap<(Operation, bool), u64> {
+        lock(&self.ended).clone()
+    }
+
+    pub(super) fn has_downloaded(&self, id: &NodeId) -> bool {
+        lock(&self.downloaded).contains(id)
+    }
+}
+
+impl Machines {
+    pub fn note_download(&self, from: IpAddr) {
+        let vms = self.registry.vms.all().into_iter().filter(|(_, record)| record.vm.spec.address() == Some(from));
+        lock(&self.steps.downloaded).extend(vms.map(|(id, _)| id));
+    }
+
+    /// The step that `next` asks for, by what all servers have stored.
+    async fn due_step(&self, id: &NodeId) -> Result<Option<(Vm, Progress)>> {
+        self.registry.revisions.catch_up().await?;
+        let now = Timestamp::now();
+        let view = self.own_view(id, now);
+        let Some(record) = view.vm.as_ref().filter(|_| next(&view, now) == Next::VmStep) else { return Ok(None) };
+        Ok(record.under_way().map(|progress| (record.vm.clone(), progress.clone())))
+    }
+
+    /// Goes on for as long as a step is next. It fails only if the store does.
+    pub(super) async fn take_steps(&self, id: &NodeId) -> Result<()> {
+        let Some(record) = self.registry.vms.get(id) else { return Ok(()) };
+        let site = self.steps.limits_of(&record.vm.spec.site);
+        let _slot = site.operations.acquire().await;
+        let mut failures = 0;
+        let mut ids_lost = 0;
+        while let Some((mut vm, progress)) = self.due_step(id).await? {
+            let chooses = matches!(progress.step, Step::Image | Step::Reserve);
+            let choosing = if chooses { Some(site.choosing.lock().await) } else { None };
+            let taken = tokio::select! {
+                taken = self.take_step(&mut vm, &progress) => taken?,
+                () = self.until_forced(id), if !progress.is_forced() => continue,
+            };
+            let following = match taken {
+                Ok(()) => {
+                    failures = 0;
+                    progress.next(&vm.spec)
+                }
+                Err(ProviderError::Transient(reason)) if failures < RETRIES => {
+                    drop(choosing);
+                    log::info!("{id}: trying again after: {reason}");
+                    self.registry.vms.edit(id, |record| record.retrying = Some(reason.to_string())).await?;
+                    tokio::time::sleep((FIRST_PAUSE * 2u32.pow(failures)).mul_f64(0.5 + random_fraction())).await;
+                    failures += 1;
+                    continue;
+                }
+                Err(ProviderError::IdTaken(_)) if vm.spec.guest_id.is_none() && ids_lost < RETRIES => {
+                    ids_lost += 1;
+                    vm.guest_id = None;
+                    vm.uuid = None;
+                    Some(Progress { step: Step::Reserve, ..progress.clone() })
+                }
+                Err(error) => {
+                    log::warn!("{id}: {error}");
+                    Some(Progress { error: Some(failure_text(id, progress.step, &error)), ..progress.clone() })
+                }
+            };
+            if following.as_ref().is_none_or(|following| following.error.is_some()) {
+                *lock(&self.steps.ended).entry((progress.operation, following.is_none())).or_default() += 1;
+            }
+            self.record_step(vm, &progress, following).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends when `--force` has replaced the operation, as it may while a guest is slow to shut down.
+    async fn until_forced(&self, id: &NodeId) {
+        let changed = self.registry.vms.watch();
+        while !self.registry.vms.get(id).is_some_and(|record| record.under_way().is_some_and(|progress| progress.force))
+        {
+            changed.take().await;
+        }
+    }
+
+    async fn record_step(&self, vm: Vm, taken: &Progress, following: Option<Progress>) -> Result<()> {
+        let id = &vm.id;
+        let step = TakenStep::new(&vm, taken, following);
+        if step.has_switched_off() {
+            self.jobs.disconnect(id).await?;
+        }
+        if step.following.is_none() && taken.step == Step::Unseed {
+            lock(&self.steps.downloaded).remove(id);
+            if taken.successor.is_none() {
+                self.enrolments.forget(id).await?;
+                return self.registry.vms.remove(id).await;
+            }
+        }
+        self.registry
+            .vms
+            .edit(id, |record| step.record_in(record, self.links.reach(id).is_some(), Timestamp::now()))
+            .await
+    }
+
+    /// The outer error is the store's.
+    async fn take_step(&self, vm: &mut Vm, progress: &Progress) -> Result<Result<(), ProviderError>> {
+        let (revision, provider) = match self.registry.vms.sites.current(&vm.spec.site) {
+            Ok(found) => found,
+            Err(message) => return Ok(Err(ProviderError::Failed(message))),
+        };
+        let mut input = StepInput {
+            wanted: progress.wanted(&vm.spec),
+            dropped: progress.dropped.clone(),
+            force: progress.is_forced(),
+            ..StepInput::default()
+        };
+        match progress.step {
+            Step::Image | Step::Reserve => {
+                let records = self.registry.vms.all();
+                let others = records.iter().filter(|(id, record)| *id != vm.id && record.vm.spec.site == vm.spec.site);
+                let declared =
+                    revision.fleet.machines.values().filter_map(|machine| machine.vm.as_ref()?.spec.guest_id);
+                input.reserved = others.filter_map(|(_, record)| record.vm.guest_id).chain(declared).collect();
+                let local = vm.spec.image.iter().chain(&vm.spec.installer).find(|image| image.url.is_none());
+                let digest = local.and_then(|image| image.checksum.parse().ok());
+                input.image_file = digest.map(|digest| self.files.local.path(digest));
+            }
+            Step::Seed => {
+                input.invitation = self.invite(&revision, vm).await?;
+                let uses_iso = revision.fleet.sites[&vm.spec.site].capabilities().uses_iso;
+                let reveal = |name: &str| revision.vault.reveal(name).map_err(String::from);
+                match first_boot::user_data(&vm.spec.cloud_config, input.invitation.as_ref(), uses_iso, reveal) {
+                    Ok(user_data) => input.user_data = user_data,
+                    Err(message) => return Ok(Err(ProviderError::Failed(message))),
+                }
+            }
+            Step::InstallAgent if !self.registry.keys.is_accepted(&vm.id) => {
+                input.invitation = self.invite(&revision, vm).await?;
+                self.enrolments.start_token(&vm.id, limits::TOKEN_LIFE).await?;
+            }
+            Step::Power if input.wanted.power == Some(Power::Running) => {
+                let life = if vm.spec.installer.is_some() { limits::INSTALL_TIME } else { limits::TOKEN_LIFE };
+                self.enrolments.start_token(&vm.id, life).await?;
+            }
+            // Not before it has stopped: a VM that turns out to be protected must keep its key.
+            Step::Remove => self.enrolments.retire(&vm.id).await?,
+            _ => {}
+        }
+        Ok(provider.take(progress.step, vm, &input).await)
+    }
+
+    async fn invite(&self, revision: &Revision, vm: &Vm) -> Result<Option<Invitation>> {
+        if vm.spec.agentless {
+            return Ok(None);
+        }
+        // An operator who has rebuilt a machine that they had accepted has vouched for its successor.
+        let replaces_a_key = self.registry.keys.get(&vm.id).is_some_and(|enrolment| enrolment.awaits_replacement);
+        let auto_accept = vm.spec.auto_accept || vm.spec.imported || replaces_a_key;
+        self.enrolments.invite_vm(&vm.id, &revision.fleet.settings.servers, auto_accept).await.map(Some)
+    }
+}
+
+fn failure_text(id: &NodeId, step: Step, error: &ProviderError) -> String {
+    match step {
+        Step::Unseed => {
+            format!("{error}; the VM is gone, and `fleetd vm forget {id}` leaves its first-boot data where it is")
+        }
+        _ => error.to_string(),
+    }
+}
+
+/// A step that a provider has taken, with success or not. There is no I/O in what it does to the record.
+pub(crate) struct TakenStep<'a> {
+    /// With what the step learned.
+    vm: &'a Vm,
+    taken: &'a Progress,
+    /// `None` once the operation has ended.
+    following: Option<Progress>,
+    has_succeeded: bool,
+}
+
+impl<'a> TakenStep<'a> {
+    pub fn new(vm: &'a Vm, taken: &'a Progress, following: Option<Progress>) -> Self {
+        let starts_over = |following: &Progress| following.step == Step::Reserve && taken.step != Step::Image;
+        let has_succeeded =
+            following.as_ref().is_none_or(|following| following.error.is_none() && !starts_over(following));
+        Self { vm, taken, following, has_succeeded }
+    }
+
+    fn new_power(&self) -> Option<Power> {
+        self.taken.wanted(&self.vm.spec).power.filter(|_| self.has_succeeded && self.taken.step == Step::Power)
+    }
+
+    pub fn has_switched_off(&self) -> bool {
+        (self.has_succeeded && self.taken.step == Step::Stop) || self.new_power() == Some(Power::Stopped)
+    }
+
+    /// What the step learned is always kept. The progress is not, if another operation has replaced it meanwhile.
+    pub fn record_in(&self, record: &mut VmRecord, is_linked: bool, now: Timestamp) {
+        let taken = self.taken;
+        // An apply may have recorded a new spec while it was being tidied.
+        record.vm = Vm { spec: record.vm.spec.clone(), ..self.vm.clone() };
+        record.retrying = None;
+        record.prepared |= self.has_succeeded && matches!(taken.step, Step::Prepare | Step::Mark);
+        record.stopped = self.new_power().map_or(record.stopped, |power| power == Power::Stopped);
+        if self.has_switched_off() {
+            record.pending_reboot.clear();
+        }
+        match (&taken.successor, self.following.clone()) {
+            _ if record.progress.as_ref() != Some(taken) => {}
+            (Some(spec), None) => *record = record.succeeded_by((**spec).clone(), &taken.author),
+            (None, None) if taken.operation != Operation::Tidy => {
+                record.progress = None;
+                record.awaited_since = (!record.vm.spec.agentless && !record.stopped && !is_linked).then_some(now);
+                if is_linked {
+                    record.tidy();
+                }
+            }
+            (_, following) => record.progress = following,
+        }
+        record.keep_unerased_disks();
+    }
+}

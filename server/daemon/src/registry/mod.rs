@@ -1,0 +1,83 @@
+//! What is known about each machine, from its key, its agent, its VM and its revision. It only reads.
+
+mod address;
+mod targets;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use fleetd_provision::fleet::Discovery;
+use fleetd_shared::JsonMap;
+use fleetd_shared::address::HostPort;
+use fleetd_shared::names::NodeId;
+use fleetd_sls::Subject;
+use fleetd_store::Table;
+
+use crate::facts::Facts;
+use crate::keys::AgentKeys;
+use crate::revisions::{Revision, Revisions};
+use crate::vms::Vms;
+
+pub(crate) struct Registry {
+    pub keys: Arc<AgentKeys>,
+    /// `links` writes these.
+    pub facts: Table<Facts>,
+    pub vms: Arc<Vms>,
+    pub revisions: Arc<Revisions>,
+    /// The one that agents dial.
+    pub port: u16,
+}
+
+impl Registry {
+    /// Every machine that has an accepted key or a VM, or that `revision` declares.
+    pub fn known_ids(&self, revision: Option<&Revision>) -> BTreeSet<NodeId> {
+        let mut ids: BTreeSet<NodeId> = self.keys.accepted_ids().collect();
+        ids.extend(self.vms.all().into_iter().map(|(id, _)| id));
+        ids.extend(revision.into_iter().flat_map(|revision| revision.fleet.machines.keys().cloned()));
+        ids
+    }
+
+    /// The same, for the revision whose settings hold.
+    pub fn fleet_ids(&self) -> BTreeSet<NodeId> {
+        self.known_ids(self.revisions.for_fleet().as_deref())
+    }
+
+    pub fn claimed_grains(&self, id: &NodeId) -> JsonMap {
+        self.facts.get(id).map(|facts| facts.grains()).unwrap_or_default()
+    }
+
+    pub fn declared_address(&self, id: &NodeId, revision: Option<&Revision>) -> Option<IpAddr> {
+        let of_host = || revision?.fleet.machines.get(id).filter(|machine| machine.vm.is_none())?.address;
+        self.vms.get(id).and_then(|record| record.vm.spec.address()).or_else(of_host)
+    }
+
+    /// The declared address, or else the best of those that the agent reports.
+    pub fn address_of(&self, id: &NodeId, revision: Option<&Revision>) -> Option<IpAddr> {
+        let rules = revision.map_or(&[][..], |revision| &revision.fleet.settings.discovery.address);
+        let reported =
+            || self.facts.get(id).map(|facts| address::choose(rules, &facts.report.addresses, facts.address));
+        self.declared_address(id, revision).or_else(reported)
+    }
+
+    pub fn discovery(&self) -> Discovery {
+        self.revisions.for_fleet().map(|revision| revision.fleet.settings.discovery.clone()).unwrap_or_default()
+    }
+
+    /// `fleet.server`, with ports.
+    pub fn declared_servers(&self) -> Vec<HostPort> {
+        let Some(revision) = self.revisions.for_fleet() else { return Vec::new() };
+        revision.fleet.settings.servers.iter().map(|address| address.or_port(self.port)).collect()
+    }
+
+    pub fn site_of(&self, id: &NodeId, revision: Option<&Revision>) -> Option<String> {
+        let declared = || Some(revision?.fleet.machines.get(id)?.vm.as_ref()?.spec.site.clone());
+        self.vms.get(id).map(|record| record.vm.spec.site.clone()).or_else(declared)
+    }
+
+    /// The machine as the compiler sees it.
+    pub fn subject(&self, id: &NodeId, revision: &Revision, claimed: JsonMap) -> Subject {
+        let record = self.vms.get(id);
+        revision.subject_on(self.port, id, claimed, record.as_ref().map(|record| &record.vm))
+    }
+}

@@ -1,0 +1,48 @@
+//! A fleet directory as the server stores it: a list of paths, whose contents are blobs.
+
+use std::collections::BTreeSet;
+use std::io::{self, Read};
+
+use fleetd_shared::digest::{Content, Digest};
+use fleetd_shared::tree::{Tree, keys_under};
+use fleetd_store::Blobs;
+
+use crate::api::Manifest;
+
+impl Manifest {
+    pub(super) fn digests(&self) -> BTreeSet<Digest> {
+        self.files.values().map(|entry| entry.content.digest).collect()
+    }
+}
+
+pub(super) fn read_manifest(blobs: &Blobs, snapshot: Digest) -> io::Result<Manifest> {
+    Ok(serde_json::from_slice(&std::fs::read(blobs.path(snapshot))?)?)
+}
+
+/// Paths are only ever keys. What is opened is named by a digest.
+pub(super) struct StoredTree {
+    pub manifest: Manifest,
+    pub blobs: Blobs,
+}
+
+impl Tree for StoredTree {
+    fn paths(&self, prefix: &str) -> Vec<&str> {
+        keys_under(&self.manifest.files, prefix)
+    }
+
+    fn contains(&self, path: &str) -> bool {
+        self.manifest.files.contains_key(path)
+    }
+
+    fn open(&self, path: &str) -> io::Result<Box<dyn Read + Send>> {
+        Ok(Box::new(std::fs::File::open(self.blobs.path(self.content(path)?.digest))?))
+    }
+
+    fn content(&self, path: &str) -> io::Result<Content> {
+        Ok(self.manifest.files.get(path).ok_or(io::ErrorKind::NotFound)?.content)
+    }
+
+    fn shown(&self, path: &str) -> String {
+        self.manifest.files.get(path).and_then(|entry| entry.origin.clone()).unwrap_or_else(|| path.into())
+    }
+}

@@ -1,0 +1,261 @@
+//! Whether one machine of a rollout is done, has failed, or is still on its way. It reads no clock and does no I/O.
+
+use std::time::Duration;
+
+use fleetd_shared::check::{CheckResult, Health};
+use fleetd_shared::limits;
+use fleetd_shared::service::ServiceReport;
+use fleetd_shared::text::abridge;
+use fleetd_shared::units::show_duration;
+use tokio::time::Instant;
+
+use super::record::{Lane, Member, Rollout};
+use crate::api::{MemberState, Outcome, RunSummary, Stage};
+use crate::jobs::failures;
+use crate::machines::Situation;
+
+/// For an agent that does not say how long its checks need. It covers a check's usual interval and time-out.
+const SETTLE_WITHOUT_ADVICE: Duration = Duration::from_secs(30);
+
+/// How far a machine's own work in a rollout is.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum Work {
+    /// A step, a run or a command is under way, which has a time limit of its own.
+    Busy(Option<String>),
+    /// It has been told to restart, and has not come back yet.
+    Restarting,
+    /// It is not linked, and is expected back.
+    Away,
+    /// It is not linked, and nobody waits for it.
+    Offline,
+    Failed(String),
+    /// `is_watched` is false if there can be nothing to see, as when nothing has changed.
+    Succeeded {
+        is_watched: bool,
+    },
+}
+
+/// All that the gate needs to know about a machine.
+#[derive(Debug, Clone)]
+pub(super) struct Observation {
+    pub work: Work,
+    pub run: Option<RunSummary>,
+    pub checks: Vec<CheckResult>,
+    /// How long its agent says that they need to give a verdict.
+    pub verdict_time: Option<Duration>,
+}
+
+/// What the leader remembers of a machine's turn. A new leader starts afresh, so a server's absence counts against no
+/// deadline, and no time that nobody watched counts as settled.
+#[derive(Debug, Clone)]
+pub(super) struct Turn {
+    began: Instant,
+    last_busy: Instant,
+    pub recheck: Recheck,
+    well_since: Option<Instant>,
+    /// Whether this leader began it, so that no other can have sent its command.
+    pub is_fresh: bool,
+    /// Whether this leader has sent its command, and what that came to.
+    pub is_sent: bool,
+    pub result: Option<Work>,
+}
+
+/// Whether the machine has been asked to run its checks afresh, since its work ended.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Recheck {
+    Due,
+    Asked,
+    Begun,
+}
+
+impl Turn {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            began: now,
+            last_busy: now,
+            recheck: Recheck::Due,
+            well_since: None,
+            is_fresh: false,
+            is_sent: false,
+            result: None,
+        }
+    }
+
+    pub fn fresh(now: Instant) -> Self {
+        Self { is_fresh: true, ..Self::new(now) }
+    }
+
+    /// After a time in which the machine could not be watched.
+    pub fn restart(&mut self, now: Instant) {
+        self.began = now;
+        self.last_busy = now;
+        self.stop_watching();
+    }
+
+    fn stop_watching(&mut self) {
+        self.recheck = Recheck::Due;
+        self.well_since = None;
+    }
+}
+
+/// The member's new state, with what it waits for or why it failed. Once a rollout is `abandoned`, only work that is
+/// under way on a machine in use is waited for.
+pub(super) fn judge(
+    member: &Member,
+    seen: &Observation,
+    turn: &mut Turn,
+    is_abandoned: bool,
+    now: Instant,
+) -> (MemberState, Option<String>) {
+    let is_disturbed = matches!(seen.work, Work::Busy(_) | Work::Restarting) && matches!(member.lane, Lane::Batch(_));
+    if !matches!(seen.work, Work::Succeeded { .. }) {
+        turn.stop_watching();
+    }
+    let (state, detail) = match &seen.work {
+        Work::Failed(reason) => return (MemberState::Failed, Some(reason.clone())),
+        Work::Offline => return (MemberState::Offline, None),
+        Work::Succeeded { is_watched: false } => return (MemberState::Done, None),
+        Work::Succeeded { .. } => match watch_checks(member, seen, turn, now) {
+            None => return (MemberState::Done, None),
+            waiting => (MemberState::Settling, waiting),
+        },
+        Work::Busy(detail) => {
+            turn.last_busy = now;
+            (MemberState::Running, detail.clone())
+        }
+        Work::Restarting => (MemberState::Running, Some("it has not come back from its restart".into())),
+        Work::Away => (MemberState::Running, Some("its agent is not linked".into())),
+    };
+    if is_abandoned && !is_disturbed {
+        return (MemberState::Skipped, Some("it has got the change, but was not watched to the end".into()));
+    }
+    match missed_deadline(member, seen, turn, now) {
+        None => (state, detail),
+        Some(deadline) => {
+            let cause = detail.unwrap_or_else(|| "its work is still going on".into());
+            (MemberState::Failed, Some(format!("it was not done within {}: {cause}", show_duration(deadline))))
+        }
+    }
+}
+
+/// What is waited for, or `None` once the checks have been out of critical for long enough.
+fn watch_checks(member: &Member, seen: &Observation, turn: &mut Turn, now: Instant) -> Option<String> {
+    let checks: Vec<&CheckResult> =
+        seen.checks.iter().filter(|check| !member.critical_before.contains(&check.id)).collect();
+    if checks.is_empty() {
+        return None;
+    }
+    let critical = checks.iter().find(|check| check.status == Health::Critical && !check.stale);
+    let obstacle = match (critical, checks.iter().find(|check| check.stale)) {
+        _ if turn.recheck != Recheck::Begun => Some("its checks have not run since the change".into()),
+        (Some(check), _) => Some(format!("the check {} is critical: {}", check.id, abridge(check.output.trim(), 500))),
+        (None, Some(check)) => Some(format!("the check {} has given no verdict since the change", check.id)),
+        (None, None) => None,
+    };
+    if obstacle.is_some() {
+        turn.well_since = None;
+        return obstacle;
+    }
+    let settle = settle_time(member, seen);
+    let well_for = now - *turn.well_since.get_or_insert(now);
+    (well_for < settle).then(|| format!("its checks must stay out of critical for {}", show_duration(settle)))
+}
+
+fn settle_time(member: &Member, seen: &Observation) -> Duration {
+    let usual = seen.verdict_time.unwrap_or(SETTLE_WITHOUT_ADVICE).min(limits::SETTLE_TIME);
+    // A short deadline alone must not fail a machine that is well.
+    member.settle.unwrap_or_else(|| member.deadline.map_or(usual, |deadline| usual.min(deadline / 2)))
+}
+
+/// A deadline that is declared covers the whole turn. The usual one starts when the work ends, which may take hours.
+fn missed_deadline(member: &Member, seen: &Observation, turn: &Turn, now: Instant) -> Option<Duration> {
+    let (deadline, since) = match (member.deadline, &seen.work) {
+        (Some(declared), _) => (declared, turn.began),
+        (None, Work::Busy(_)) => (limits::TURN_TIME, turn.began),
+        _ if now - turn.began > limits::TURN_TIME + settle_time(member, seen) => (limits::TURN_TIME, turn.began),
+        (None, Work::Restarting) => (limits::CALL_HOME_TIME, turn.last_busy),
+        (None, _) => (limits::DEADLINE + settle_time(member, seen), turn.last_busy),
+    };
+    (now - since > deadline).then_some(deadline)
+}
+
+impl Member {
+    /// For how long its checks should run often.
+    pub(super) fn watch_time(&self) -> Duration {
+        self.deadline.unwrap_or(limits::DEADLINE + self.settle.unwrap_or(limits::SETTLE_TIME))
+    }
+}
+
+impl Work {
+    /// Of a machine that the rollout has given a revision or a VM operation.
+    fn of_goal(member: &Member, situation: &Situation, run: Option<&RunSummary>) -> Self {
+        let (stage, detail) = situation.progress_to_goal();
+        let has_vm = situation.view.vm.is_some();
+        let has_changed =
+            member.lane != Lane::AtOnce || member.has_vm_operation || run.is_some_and(|run| run.changed > 0);
+        match stage {
+            _ if member.is_destroyed && !has_vm => Self::Succeeded { is_watched: false },
+            Stage::WaitingForKey if has_vm => {
+                Self::Busy(Some(format!("waiting for `fleetd-key accept {}`", situation.id)))
+            }
+            Stage::Cloning | Stage::Configuring | Stage::Destroying => Self::Busy(detail),
+            Stage::Booting | Stage::Applying => Self::Busy(None),
+            Stage::Ready => Self::Succeeded { is_watched: has_changed && situation.view.boot.is_some() },
+            Stage::Failed => Self::Failed(detail.unwrap_or_default()),
+            Stage::Offline if member.awaits_agent => Self::Away,
+            Stage::Stopped if member.awaits_agent => Self::Failed("it was switched off during its turn".into()),
+            Stage::Stopped => match run.filter(|run| !run.errors.is_empty()) {
+                Some(run) => Self::Failed(run.errors.join("\n")),
+                None => Self::Succeeded { is_watched: false },
+            },
+            Stage::Refused | Stage::WaitingForKey | Stage::Declared if member.awaits_agent => {
+                Self::Failed(detail.unwrap_or_else(|| "its key is no longer accepted".into()))
+            }
+            Stage::Offline | Stage::Refused | Stage::WaitingForKey | Stage::Declared => Self::Offline,
+        }
+    }
+
+    /// Of a machine that has been sent a command. `result` is what that came to.
+    fn of_command(member: &Member, situation: &Situation, result: Option<&Self>, restarts: bool) -> Self {
+        let boot = situation.view.boot.as_ref().map(|boot| &boot.id);
+        match result {
+            None => Self::Busy(None),
+            Some(Self::Succeeded { .. }) if restarts && (boot.is_none() || boot == member.boot_before.as_ref()) => {
+                Self::Restarting
+            }
+            Some(Self::Succeeded { .. }) if restarts => Self::of_goal(member, situation, None),
+            Some(Self::Succeeded { is_watched: true }) if boot.is_none() => Self::Away,
+            Some(other) => other.clone(),
+        }
+    }
+
+    pub fn of_outcome(outcome: &Outcome, is_upgrade: bool) -> Self {
+        let is_watched = match outcome {
+            _ if !outcome.succeeded() => return Self::Failed(abridge(&failures(outcome).join("\n"), 2000).into()),
+            Outcome::Value { value, .. } if is_upgrade => value["changed"] != false,
+            Outcome::States(results) => results.iter().any(|result| result.changed() && result.result.is_some()),
+            _ => true,
+        };
+        Self::Succeeded { is_watched }
+    }
+}
+
+pub(super) fn observation(
+    rollout: &Rollout,
+    member: &Member,
+    turn: &Turn,
+    situation: &Situation,
+    report: Option<&ServiceReport>,
+) -> Observation {
+    let own_run = situation.view.runs.last.as_ref().filter(|last| last.rollout == rollout.info.id);
+    let run = own_run.map(|last| last.summary.clone());
+    let work = match rollout.info.job {
+        Some(_) if !member.has_vm_operation => {
+            Work::of_command(member, situation, turn.result.as_ref(), rollout.job_restarts)
+        }
+        _ => Work::of_goal(member, situation, run.as_ref()),
+    };
+    let checks = report.map(|report| report.checks.clone()).unwrap_or_default();
+    let verdict_time = report.and_then(|report| report.verdict_ms).map(Duration::from_millis);
+    Observation { work, run, checks, verdict_time }
+}

@@ -1,0 +1,293 @@
+//! Rollouts: which machines get which change, and when. They are stored, and the leader drives them, so they outlive
+//! the command that began them, and a restart.
+
+mod after;
+mod driver;
+mod gate;
+mod record;
+mod sequence;
+#[cfg(test)]
+mod simulation;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fleetd_provision::vm::Operation;
+use fleetd_shared::check::Health;
+use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::{abridge, json_name};
+use fleetd_shared::units::show_duration;
+use fleetd_store::{Record, Shelf, Store, Table};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+pub(crate) use self::after::Order;
+use self::record::Lane;
+pub(crate) use self::record::{Member, Rollout};
+pub(crate) use self::sequence::{Candidate, Effect, Item, sequence};
+use crate::api::{
+    Action, Caller, MemberState, RolloutAction, RolloutDetails, RolloutId, RolloutInfo, RolloutKind, RolloutMember,
+    RolloutOptions, RolloutState, Sequence,
+};
+use crate::audit::Audit;
+use crate::error::{Error, Result};
+use crate::jobs::Jobs;
+use crate::links::Links;
+use crate::machines::Machines;
+use crate::registry::Registry;
+use crate::revisions::Revision;
+use crate::vms::VmChange;
+
+const ARCHIVE: &str = "ended";
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+
+/// The machines of a rollout that has ended.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct ArchivedMembers(Vec<RolloutMember>);
+
+impl Record for ArchivedMembers {
+    type Key = RolloutId;
+    const TABLE: &'static str = "rollout_members";
+}
+
+pub(crate) struct Rollouts {
+    records: Table<Rollout>,
+    archive: Shelf<ArchivedMembers>,
+    /// Counts every change that could move a rollout on.
+    changes: watch::Sender<u64>,
+    store: Store,
+    registry: Arc<Registry>,
+    links: Arc<Links>,
+    jobs: Arc<Jobs>,
+    machines: Arc<Machines>,
+    audit: Arc<Audit>,
+}
+
+impl Rollouts {
+    pub async fn load(
+        store: &Store,
+        registry: Arc<Registry>,
+        links: Arc<Links>,
+        jobs: Arc<Jobs>,
+        machines: Arc<Machines>,
+        audit: Arc<Audit>,
+    ) -> Result<Self> {
+        let records = Table::load(store).await?;
+        Ok(Self {
+            records,
+            archive: Shelf::new(store),
+            changes: store.changes.clone(),
+            store: store.clone(),
+            registry,
+            links,
+            jobs,
+            machines,
+            audit,
+        })
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<u64> {
+        self.changes.subscribe()
+    }
+
+    /// The oldest first.
+    pub fn open(&self) -> Vec<Arc<Rollout>> {
+        self.records.all().into_iter().map(|(_, rollout)| rollout).filter(|rollout| !rollout.is_archived).collect()
+    }
+
+    pub fn is_open(&self, id: RolloutId) -> bool {
+        self.records.get(&id).is_some_and(|rollout| !rollout.is_archived)
+    }
+
+    /// The oldest first.
+    pub fn list(&self) -> Vec<RolloutInfo> {
+        self.records.all().iter().map(|(_, rollout)| rollout.info.clone()).collect()
+    }
+
+    fn find(&self, id: RolloutId) -> Result<Arc<Rollout>> {
+        self.records
+            .get(&id)
+            .ok_or_else(|| Error::not_found(format!("there is no rollout {id}"), "see `fleetd rollout list`"))
+    }
+
+    pub async fn details(&self, id: RolloutId) -> Result<RolloutDetails> {
+        let version = *self.changes.borrow();
+        let rollout = self.find(id)?;
+        let machines = match rollout.is_archived {
+            true => self.archive.get(&ARCHIVE, &id).await?.map(|archived| archived.0).unwrap_or_default(),
+            false => in_order(&rollout),
+        };
+        Ok(RolloutDetails { rollout: rollout.info.clone(), machines, version })
+    }
+
+    pub async fn steer(&self, id: RolloutId, action: RolloutAction, caller: &Caller) -> Result<RolloutInfo> {
+        self.find(id)?;
+        self.edit(id, |rollout| rollout.steer(action, &caller.name)).await?.transpose()?;
+        let info = self.find(id)?.info.clone();
+        self.audit.record(caller, Action::Rollout, &info.target, format!("{} rollout {id}", json_name(action))).await;
+        Ok(info)
+    }
+
+    async fn edit<T>(&self, id: RolloutId, mut change: impl FnMut(&mut Rollout) -> T) -> Result<Option<T>> {
+        Ok(self.records.update(&id, |slot| slot.as_mut().map(&mut change)).await?)
+    }
+
+    /// A rollout that has its number, and no machines yet. It does nothing until it is added.
+    pub async fn draft(&self, kind: RolloutKind, target: &str, caller: &Caller) -> Result<Rollout> {
+        let unfinished =
+            self.open().iter().filter(|rollout| rollout.info.kind == kind && rollout.info.ended.is_none()).count();
+        if unfinished >= limits::ROLLOUTS {
+            let cause = format!("{unfinished} such rollouts are unfinished");
+            return Err(Error::conflict(cause, "see `fleetd rollout list`, and abort some"));
+        }
+        let id = self.registry.revisions.place(|placement| placement.next_rollout_id()).await?;
+        Ok(Rollout::new(id, kind, target, caller, Timestamp::now()))
+    }
+
+    pub async fn add(&self, mut rollout: Rollout) -> Result<()> {
+        rollout.count_members();
+        Ok(self.records.set(&rollout.info.id.clone(), rollout).await?)
+    }
+
+    /// The unfinished changes of revision that one of these machines would stop. `None` is the whole fleet.
+    pub fn overtaken_by(&self, machines: Option<&[NodeId]>) -> Vec<Arc<Rollout>> {
+        let machines: Option<BTreeSet<&NodeId>> = machines.map(|machines| machines.iter().collect());
+        self.open().into_iter().filter(|rollout| rollout.is_overtaken_by(machines.as_ref())).collect()
+    }
+
+    /// Stops them. The caller holds the revisions' lock.
+    pub async fn overtake(&self, machines: Option<&[NodeId]>, by: &str) -> Result<()> {
+        for earlier in self.overtaken_by(machines) {
+            let overtake = |rollout: &mut Rollout| {
+                if !rollout.is_over_for_good() {
+                    rollout.abandon(RolloutState::Overtaken, &format!("it was overtaken when {by}"));
+                }
+            };
+            self.edit(earlier.info.id, overtake).await?;
+        }
+        Ok(())
+    }
+
+    /// The machine as `sequence` needs it. Its policy is that of `revision`.
+    pub fn candidate(&self, id: &NodeId, effect: Effect, revision: &Revision, order: &Order) -> Candidate {
+        let batch = revision.fleet.machines.get(id).and_then(|machine| machine.rollout.batch);
+        Candidate {
+            id: id.clone(),
+            effect,
+            batch,
+            rank: order.rank(id),
+            is_unwell: !self.critical_checks(id).is_empty(),
+        }
+    }
+
+    fn critical_checks(&self, id: &NodeId) -> Vec<String> {
+        let Some(facts) = self.registry.facts.get(id) else { return Vec::new() };
+        let critical = facts.report.checks.iter().filter(|check| check.status == Health::Critical && !check.stale);
+        critical.map(|check| check.id.clone()).collect()
+    }
+
+    /// A flag wins over what `revision` declares.
+    pub fn member(&self, id: &NodeId, revision: &Revision, options: RolloutOptions, vm: Option<VmChange>) -> Member {
+        let declared = revision.fleet.machines.get(id).map(|machine| machine.rollout).unwrap_or_default();
+        let is_coming = self.registry.vms.get(id).is_some_and(|record| {
+            !record.vm.spec.agentless && (record.awaited_since.is_some() || (record.is_busy() && !record.prepared))
+        });
+        let is_there = self.links.reach(id).is_some() || is_coming;
+        let has_agent = self.registry.vms.get(id).is_none_or(|record| !record.vm.spec.agentless);
+        Member {
+            settle: options.settle_ms.map(Duration::from_millis).or(declared.settle),
+            deadline: options.deadline_ms.map(Duration::from_millis).or(declared.deadline),
+            awaits_agent: match &vm {
+                Some(change) => !change.leaves_no_agent() && (is_there || (change.boots() && has_agent)),
+                None => is_there,
+            },
+            ..Member::with(vm)
+        }
+    }
+}
+
+impl RolloutOptions {
+    pub(crate) fn check(self) -> Result<()> {
+        let [settle, deadline] = [self.settle_ms, self.deadline_ms].map(|ms| ms.map(Duration::from_millis));
+        if settle.max(deadline).is_some_and(|time| time > LONGEST_WAIT) {
+            let cause = format!("--settle and --deadline are at most {}", show_duration(LONGEST_WAIT));
+            return Err(Error::invalid(cause, "choose a shorter time"));
+        }
+        if deadline.is_some_and(|deadline| deadline <= settle.unwrap_or_default()) {
+            return Err(Error::invalid(
+                "no machine could be done by that deadline",
+                "make it longer than --settle, and than zero",
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Member {
+    fn with(vm: Option<VmChange>) -> Self {
+        let is_destroyed = vm.as_ref().is_some_and(|change| change.operation == Some(Operation::Destroy));
+        Self { has_vm_operation: vm.is_some(), is_destroyed, vm: vm.map(Box::new), ..Self::default() }
+    }
+
+    pub fn offline() -> Self {
+        Self { lane: Lane::Last, state: MemberState::Offline, ..Self::default() }
+    }
+}
+
+impl Rollout {
+    fn new(id: RolloutId, kind: RolloutKind, target: &str, caller: &Caller, started: Timestamp) -> Self {
+        let info = RolloutInfo {
+            id,
+            kind,
+            state: RolloutState::Running,
+            author: caller.name.clone(),
+            message: None,
+            target: abridge(target, 500).into(),
+            revision: None,
+            parent: None,
+            job: None,
+            started,
+            ended: None,
+            reason: None,
+            next_step: None,
+            spared: Vec::new(),
+            batches: 0,
+            tally: Default::default(),
+        };
+        Self {
+            info,
+            via: caller.via.clone(),
+            job_restarts: false,
+            fleet_except: None,
+            members: BTreeMap::new(),
+            is_archived: false,
+        }
+    }
+
+    /// Adds the machines of `sequence` in that order. Those for which `member` gives nothing are left out.
+    pub fn arrange(&mut self, sequence: &Sequence, mut member: impl FnMut(&NodeId) -> Option<Member>) {
+        let mut add = |members: &mut BTreeMap<NodeId, Member>, ids: &[NodeId], lane| {
+            let before = members.len();
+            for id in ids {
+                if !members.contains_key(id) {
+                    members.extend(member(id).map(|member| (id.clone(), Member { lane, ..member })));
+                }
+            }
+            members.len() > before
+        };
+        add(&mut self.members, &sequence.at_once, Lane::AtOnce);
+        for batch in &sequence.batches {
+            self.info.batches += usize::from(add(&mut self.members, batch, Lane::Batch(self.info.batches + 1)));
+        }
+        add(&mut self.members, &sequence.last, Lane::Last);
+    }
+}
+
+fn in_order(rollout: &Rollout) -> Vec<RolloutMember> {
+    let mut members: Vec<(&NodeId, &Member)> = rollout.members.iter().collect();
+    members.sort_by_key(|(_, member)| member.lane);
+    members.into_iter().map(|(id, member)| member.info(id)).collect()
+}
