@@ -6,7 +6,7 @@ use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fleetd_daemon::revision::{Entry, Manifest};
+use fleetd_daemon::api::{Entry, Manifest};
 use fleetd_daemon::secrets::SECRETS_FILE;
 use fleetd_provision::fleet::{
     Document, FLEET_FILE, Outside, Roots, image_files, image_path, include_path, is_vms_file, playbook_path,

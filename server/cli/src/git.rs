@@ -16,3 +16,15 @@ pub fn head(directory: &Path) -> Option<String> {
 pub fn contains(directory: &Path, commit: &str) -> bool {
     git(directory, &["merge-base", "--is-ancestor", "--end-of-options", commit, "HEAD"]).is_some()
 }
+
+/// The first line of the last commit's message.
+pub fn subject(directory: &Path) -> Option<String> {
+    git(directory, &["log", "-1", "--no-show-signature", "--format=%s"]).filter(|subject| !subject.is_empty())
+}
+
+/// Whether this directory has changes that are not committed, or files that git does not track. The rest of the
+/// repository does not count.
+pub fn is_modified(directory: &Path) -> bool {
+    let arguments = ["--no-optional-locks", "status", "--porcelain", "--untracked-files=normal", "--", "."];
+    git(directory, &arguments).is_some_and(|changes| !changes.is_empty())
+}

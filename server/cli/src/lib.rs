@@ -16,6 +16,7 @@ mod saved_text;
 mod terminal;
 mod usage;
 mod variables;
+mod watch;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -101,14 +102,21 @@ enum Command {
     Doctor(commands::doctor::Args),
     /// List the fleet's revisions
     History,
+    /// Show how the files of two revisions differ
+    Diff(commands::history::DiffArgs),
     /// Move machines to an earlier revision's states and pillar, and run them; no VM changes
-    Rollback(commands::history::RollbackArgs),
+    Rollback(commands::rollback::Args),
     /// Show what `apply` would change, in VMs and on them
     Plan(commands::plan::Args),
     /// Create and change VMs, apply their states, and wait until they are ready
     Apply(apply::Args),
     /// Make the directory the fleet's revision, without running anything
-    Publish(apply::Scope),
+    Publish(apply::PublishArgs),
+    /// Follow, pause, resume or abort what the server is rolling out
+    #[command(subcommand)]
+    Rollout(commands::rollout::Command),
+    /// Restart machines in turn, each when the one before is back and well
+    Reboot(commands::reboot::Args),
     /// Destroy VMs, with their snippets, keys and scrape targets
     Destroy(destroy::Args),
     /// Show each machine, from its VM to its scrape targets
@@ -117,9 +125,11 @@ enum Command {
     Call(call::Args),
     /// Run a command on machines, with live output
     Run(run::Args),
-    /// List, show and cancel what `call`, `run` and schedules started
+    /// List, show and cancel state runs, commands and scheduled jobs
     #[command(subcommand)]
     Jobs(jobs::Command),
+    /// Show what changed on machines, when, and by which state, revision and person
+    Changes(commands::changes::Args),
     /// List the enrolled machines
     Members,
     /// List services, the machines that have them, or their health checks
@@ -193,14 +203,18 @@ pub fn main() -> ExitCode {
             Command::Import(args) => block_on(commands::import::run(context, args)),
             Command::Doctor(args) => block_on(commands::doctor::run(context, args)),
             Command::History => block_on(commands::history::list(context)),
-            Command::Rollback(args) => block_on(commands::history::rollback(context, args)),
+            Command::Rollback(args) => block_on(commands::rollback::run(context, args)),
             Command::Call(args) if args.local.enabled => with_compiler_stack(|| local::run(context, args)),
             Command::Call(args) => block_on(call::run(context, args)),
             Command::Run(args) => block_on(run::run(context, args)),
             Command::Jobs(command) => block_on(jobs::run(context, command)),
             Command::Plan(args) => block_on(commands::plan::run(context, args)),
             Command::Apply(args) => block_on(apply::apply(context, args)),
-            Command::Publish(scope) => block_on(apply::publish(context, scope)),
+            Command::Publish(args) => block_on(apply::publish(context, args)),
+            Command::Rollout(command) => block_on(commands::rollout::run(context, command)),
+            Command::Reboot(args) => block_on(commands::reboot::run(context, args)),
+            Command::Changes(args) => block_on(commands::changes::run(context, args)),
+            Command::Diff(args) => block_on(commands::history::diff(context, args)),
             Command::Destroy(args) => block_on(destroy::run(context, args)),
             Command::Status(args) => block_on(status::run(context, args)),
             Command::Members => block_on(catalog::members(context)),

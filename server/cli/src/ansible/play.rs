@@ -34,13 +34,13 @@ pub fn require_ansible() -> Result<()> {
 }
 
 /// Gives the machines whose playbook did not end well. It stays due for them.
-pub async fn run(client: &Client, root: &Path, due: &[&PlaybookPlan], patience: Duration) -> Result<Vec<NodeId>> {
+pub async fn run(client: &Client, root: &Path, due: &[&PlaybookPlan], timeout: Duration) -> Result<Vec<NodeId>> {
     if due.is_empty() {
         return Ok(Vec::new());
     }
-    let hosts = addressed(client, due, patience).await?;
+    let hosts = addressed(client, due, timeout).await?;
     let scratch = tempfile::tempdir()?;
-    for (name, content) in [(HOSTS, inventory::file(&hosts, due).to_string()), (WAIT, waiting_play(patience))] {
+    for (name, content) in [(HOSTS, inventory::file(&hosts, due).to_string()), (WAIT, waiting_play(timeout))] {
         fs::write_atomic(&scratch.path().join(name), content.as_bytes(), 0o600)?;
     }
     let mut by_playbook = BTreeMap::<&str, Vec<&PlaybookPlan>>::new();
@@ -71,11 +71,11 @@ fn has_address(hosts: &[InventoryHost], plan: &PlaybookPlan) -> bool {
 }
 
 /// A VM with no agent and no fixed address tells its own only once it has booted.
-async fn addressed(client: &Client, due: &[&PlaybookPlan], patience: Duration) -> Result<Vec<InventoryHost>> {
+async fn addressed(client: &Client, due: &[&PlaybookPlan], timeout: Duration) -> Result<Vec<InventoryHost>> {
     let started = Instant::now();
     loop {
         let Inventory { hosts, .. } = client.call(routes::INVENTORY, ()).await?;
-        if due.iter().all(|plan| has_address(&hosts, plan)) || started.elapsed() >= patience.min(limits::CALL_HOME_TIME)
+        if due.iter().all(|plan| has_address(&hosts, plan)) || started.elapsed() >= timeout.min(limits::CALL_HOME_TIME)
         {
             return Ok(hosts);
         }
@@ -84,8 +84,8 @@ async fn addressed(client: &Client, due: &[&PlaybookPlan], patience: Duration) -
 }
 
 /// It goes through Ansible, so that it gets there in the same way as the playbook will.
-fn waiting_play(patience: Duration) -> String {
-    let seconds = patience.min(limits::LOCK_TIME).as_secs().max(1);
+fn waiting_play(timeout: Duration) -> String {
+    let seconds = timeout.min(limits::LOCK_TIME).as_secs().max(1);
     let has_ended = format!(
         "timeout {seconds} sh -c 'while [ -e /run/cloud-init/status.json ] && [ ! -e /run/cloud-init/result.json ]; do sleep 1; done'"
     );

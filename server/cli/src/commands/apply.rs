@@ -1,23 +1,28 @@
 //! `fleetd apply` and `publish`.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::Result;
-use fleetd_daemon::api::{ApplyRequest, Plan, Published, RevisionInfo, Rollout, Stage, routes};
-use fleetd_provision::plan::PlanOptions;
+use anyhow::{Context as _, Result, bail};
+use fleetd_daemon::api::words::names;
+use fleetd_daemon::api::{
+    ApplyRequest, Change, KeyState, MachineStatus, MemberState, Plan, Published, RevisionInfo, Stage, routes,
+};
 use fleetd_provision::vm::Operation;
-use fleetd_shared::job::Batch;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::{abridge, counted};
 use serde_json::json;
 
+use super::flags::{ConfirmFlags, RolloutFlags};
 use super::plan;
-use super::rollout::{self, Moved, Patience, is_unready};
 use crate::ansible::play;
 use crate::client::Client;
-use crate::output::{self, Format};
-use crate::{Context, exit, git, terminal};
+use crate::watch::rollout::Progress;
+use crate::watch::summary::Summary;
+use crate::{Context, exit, git, output, terminal, watch};
+
+/// A commit's subject is cut to this many characters, when it serves as the message.
+const SUBJECT_LENGTH: usize = 200;
 
 #[derive(Default, clap::Args)]
 pub struct Scope {
@@ -33,19 +38,31 @@ pub struct Scope {
 
 impl Scope {
     pub(super) fn of(ids: &[NodeId]) -> Self {
-        Self { target: Some(rollout::list(ids)), ..Self::default() }
+        let ids: Vec<&str> = ids.iter().map(NodeId::as_str).collect();
+        Self { target: Some(format!("L@{}", ids.join(","))), ..Self::default() }
     }
+}
+
+#[derive(clap::Args)]
+pub struct PublishArgs {
+    #[command(flatten)]
+    scope: Scope,
+    /// Say why, for `fleetd history` [default: the commit's subject]
+    #[arg(short, long)]
+    message: Option<String>,
 }
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     scope: Scope,
+    /// Say why, for `fleetd history` [default: the commit's subject]
+    #[arg(short, long)]
+    message: Option<String>,
     #[command(flatten)]
-    consent: Consent,
-    /// Move this many machines at a time, like 5 or 10%. After a failure the rest keep their revision
-    #[arg(short, long, value_name = "N|N%")]
-    batch: Option<Batch>,
+    confirm: ConfirmFlags,
+    #[command(flatten)]
+    rollout: RolloutFlags,
     /// Restart the VMs whose changes wait for that, one at a time unless --batch is given
     #[arg(long)]
     reboot: bool,
@@ -57,31 +74,24 @@ pub struct Args {
     plan: Option<PathBuf>,
 }
 
-/// What the operator has agreed to.
-#[derive(clap::Args)]
-pub struct Consent {
-    /// Do not ask before changing things
-    #[arg(short, long)]
-    pub yes: bool,
-    #[command(flatten)]
-    pub patience: Patience,
-    #[arg(skip)]
-    pub batch: Option<Batch>,
-    /// Destruction needs no question of its own.
-    #[arg(skip)]
-    pub destruction_is_asked_for: bool,
+/// Whether changes that lose data need a question of their own.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum DataLoss {
+    Ask,
+    Allowed,
 }
 
-pub(super) async fn send_directory(
-    context: &Context,
-    client: &Client,
-    Scope { target, site, force }: Scope,
-) -> Result<Rollout> {
+/// Uploads the fleet directory, and describes it as a change.
+pub(super) async fn send_directory(context: &Context, client: &Client, scope: Scope) -> Result<Change> {
     let directory = context.fleet_directory()?;
-    let commit = commit_of(client, &directory.root, force).await?;
-    let snapshot = client.upload(&directory).await?;
-    let drop_vars = context.overrides.drop_vars.clone();
-    Ok(Rollout { snapshot, target, site, commit, force, options: PlanOptions::default(), drop_vars })
+    let commit = commit_of(client, &directory.root, scope.force).await?;
+    let mut change = Change::of(client.upload(&directory).await?);
+    change.drop_vars = context.overrides.drop_vars.clone();
+    if commit.is_some() {
+        change.modified = git::is_modified(&directory.root);
+        change.message = git::subject(&directory.root).map(|subject| abridge(&subject, SUBJECT_LENGTH).into());
+    }
+    Ok(Change { target: scope.target, site: scope.site, force: scope.force, commit, ..change })
 }
 
 /// The checkout's commit, if it is one. One that is behind what was published would undo someone's work.
@@ -99,9 +109,11 @@ pub(super) async fn commit_of(client: &Client, root: &Path, force: bool) -> Resu
     Ok(commit)
 }
 
-pub async fn publish(context: &Context, scope: Scope) -> Result<()> {
+pub async fn publish(context: &Context, args: PublishArgs) -> Result<()> {
     let client = context.client()?;
-    let published = client.call(routes::PUBLISH, &send_directory(context, &client, scope).await?).await?;
+    let mut change = send_directory(context, &client, args.scope).await?;
+    change.message = args.message.or(change.message);
+    let published = client.call(routes::PUBLISH, &change).await?;
     output::diagnostics(&published.warnings);
     context.out.print(&published, |Published { revision, machines, .. }| {
         format!(
@@ -114,90 +126,124 @@ pub async fn publish(context: &Context, scope: Scope) -> Result<()> {
 
 pub async fn apply(context: &Context, args: Args) -> Result<()> {
     let client = context.client()?;
-    let (rollout, plan) = match &args.plan {
-        Some(saved) => plan::load(context, &client, saved).await?,
+    let options = args.rollout.options();
+    let (mut change, plan) = match &args.plan {
+        Some(saved) => plan::load(context, &client, saved, options).await?,
         None => {
-            let options = PlanOptions { reboot: args.reboot, ..PlanOptions::default() };
-            let mut rollout = Rollout { options, ..send_directory(context, &client, args.scope).await? };
-            let plan = plan::make(&client, &mut rollout).await?;
-            (rollout, plan)
+            let mut change = send_directory(context, &client, args.scope).await?;
+            change.vm_options.reboot = args.reboot;
+            change.options = options;
+            let plan = plan::make(&client, &change).await?;
+            (change, plan)
         }
     };
-    let yes = args.consent.yes || args.plan.is_some();
-    carry_out(
-        context,
-        &client,
-        rollout,
-        plan,
-        Consent { yes, batch: args.batch, destruction_is_asked_for: args.allow_destroy, ..args.consent },
-    )
-    .await
+    change.message = args.message.or(change.message);
+    let confirm = ConfirmFlags { yes: args.confirm.yes || args.plan.is_some(), ..args.confirm };
+    let data_loss = if args.allow_destroy { DataLoss::Allowed } else { DataLoss::Ask };
+    carry_out(context, &client, change, plan, confirm, data_loss).await
 }
 
-pub(super) async fn these(context: &Context, client: &Client, ids: &[NodeId], consent: Consent) -> Result<()> {
-    let mut rollout = send_directory(context, client, Scope::of(ids)).await?;
-    let plan = plan::make(client, &mut rollout).await?;
-    carry_out(context, client, rollout, plan, consent).await
+/// Applies the fleet directory to these machines, for a command that has already asked.
+pub(super) async fn these(context: &Context, client: &Client, ids: &[NodeId], confirm: ConfirmFlags) -> Result<()> {
+    let change = send_directory(context, client, Scope::of(ids)).await?;
+    let plan = plan::make(client, &change).await?;
+    carry_out(context, client, change, plan, ConfirmFlags { yes: true, ..confirm }, DataLoss::Ask).await
 }
 
+/// Shows the plan, asks, starts its rollout and follows it, and then runs the playbooks.
 pub(super) async fn carry_out(
     context: &Context,
     client: &Client,
-    rollout: Rollout,
+    change: Change,
     plan: Plan,
-    consent: Consent,
+    confirm: ConfirmFlags,
+    data_loss: DataLoss,
 ) -> Result<()> {
-    let show = if context.out == Format::Json { output::progress } else { output::data };
-    show(&output::plan::text(&plan));
+    context.out.preview(&output::plan::text(&plan));
     if !plan.playbooks.is_empty() {
         play::require_ansible()?;
     }
-    terminal::confirm("Apply this?", consent.yes || plan.is_empty())?;
-    let doomed: Vec<NodeId> = plan.vms.iter().filter(|vm| vm.is_destructive()).map(|vm| vm.id.clone()).collect();
-    let names = doomed.iter().map(NodeId::as_str).collect::<Vec<_>>().join(", ");
-    let question = format!("This loses data on {}.", abridge(&names, 400));
-    let destroys = doomed.is_empty()
-        || consent.destruction_is_asked_for
-        || (!consent.yes && terminal::is_confirmed_by("destroy", &question)?);
-    let (destroy, spared) = if destroys { (doomed, Vec::new()) } else { (Vec::new(), doomed) };
+    let changes_nothing = plan.is_empty() && plan.overtakes.is_empty();
+    terminal::confirm("Apply this?", confirm.yes || changes_nothing)?;
+    let mut request = ApplyRequest::of(change, &plan);
+    request.destroy = confirm_data_loss(&plan, confirm.yes, data_loss)?;
 
-    let request = ApplyRequest { rollout, plan: plan.digest, destroy, newest: None };
-    let Moved { revision, machines, blocked } =
-        rollout::run(client, request, &plan, consent.batch, consent.patience.timeout).await?;
-    let mut unready: BTreeSet<&NodeId> =
-        machines.iter().filter(|machine| is_unready(machine)).map(|machine| &machine.id).collect();
-    unready.extend(plan.vms.iter().filter(|vm| vm.unknown || blocked.contains_key(&vm.site)).map(|vm| &vm.id));
-    let is_ready = |id: &NodeId| machines.iter().any(|machine| machine.id == *id && machine.stage == Stage::Ready);
-    let due: Vec<_> = plan.playbooks.iter().filter(|due| is_ready(&due.id) && !unready.contains(&due.id)).collect();
-    let unplayed = play::run(client, &context.fleet_root()?, &due, consent.patience.timeout).await?;
-    unready.extend(&unplayed);
-    let ready = machines.iter().filter(|machine| machine.stage == Stage::Ready && !unready.contains(&machine.id));
-    let (changed, ready) =
-        (ready.clone().filter_map(|machine| machine.last_run.as_ref()).map(|run| run.changed).sum(), ready.count());
-
-    context.out.print(
-        &json!({"revision": revision, "plan": plan, "machines": machines, "spared": spared, "blocked": blocked, "failed_playbooks": unplayed}),
-        |_| {
-            let rest = if unready.is_empty() {
-                String::new()
-            } else {
-                format!("; {} not ready (see `fleetd status`)", unready.len())
-            };
-            let is_gone = |id: &NodeId| !spared.contains(id) && !unready.contains(id);
-            let gone = plan.vms.iter().filter(|vm| vm.operation == Some(Operation::Destroy) && is_gone(&vm.id)).count();
-            let gone = if gone > 0 { format!(", {} destroyed", counted(gone, "VM")) } else { String::new() };
-            format!(
-                "Revision {revision}: {} ready, {} changed{gone}{rest}.",
-                counted(ready, "machine"),
-                counted(changed, "state")
-            )
-        },
-    );
-    if !destroys {
-        output::progress(&format!(
-            "Nothing was destroyed on {}; confirm that at a terminal, or pass --allow-destroy.",
-            abridge(&names, 400)
-        ));
+    let Published { revision, rollout, spared, blocked, .. } = client.call(routes::APPLY, &request).await?;
+    for (site, reason) in &blocked {
+        output::progress(&format!("error: the site {site} is left alone: {reason}"));
     }
-    exit::unless(unready.is_empty() && destroys && blocked.is_empty() && !plan.left_out)
+    let id = rollout.context("the server started no rollout; see `fleetd rollout list`")?;
+    let timeout = confirm.wait.timeout;
+    let progress = watch::rollout::follow(client, id, Some(&plan), timeout).await?;
+
+    let mut summary = Summary::of(&progress, is_missed);
+    for vm in plan.vms.iter().filter(|vm| vm.unknown || blocked.contains_key(&vm.site)) {
+        summary.mark_not_ready(&vm.id);
+    }
+    let mut failed_playbooks = Vec::new();
+    if progress.is_over() {
+        failed_playbooks = run_playbooks(context, client, &plan, &summary, timeout).await?;
+    } else if !plan.playbooks.is_empty() {
+        output::progress("No playbook has run; the next `fleetd apply` runs them.");
+    }
+    for id in &failed_playbooks {
+        summary.mark_not_ready(id);
+    }
+
+    let result = json!({
+        "revision": revision,
+        "plan": plan,
+        "machines": progress.machines(),
+        "spared": spared,
+        "blocked": blocked,
+        "failed_playbooks": failed_playbooks,
+        "rollout": progress.details,
+    });
+    context.out.print(&result, |_| summary.text(revision, count_destroyed(&plan, &progress)));
+    if !spared.is_empty() {
+        output::progress(&output::plan::left_undone(&plan, &spared));
+    }
+    exit::unless(summary.succeeded() && spared.is_empty() && blocked.is_empty() && !plan.left_out)
+}
+
+/// The VMs that may lose data: all of those in the plan, or none. `-y` alone never allows it.
+fn confirm_data_loss(plan: &Plan, assume_yes: bool, data_loss: DataLoss) -> Result<Vec<NodeId>> {
+    let losing: Vec<NodeId> = plan.vms.iter().filter(|vm| vm.is_destructive()).map(|vm| vm.id.clone()).collect();
+    if losing.is_empty() || data_loss == DataLoss::Allowed {
+        return Ok(losing);
+    }
+    let warning = format!("This loses data on {}.", names(&losing));
+    let is_confirmed = !assume_yes && terminal::is_confirmed_by("destroy", &warning)?;
+    Ok(if is_confirmed { losing } else { Vec::new() })
+}
+
+/// A host that has never joined is not this command's to wait for.
+fn is_missed(machine: &MachineStatus) -> bool {
+    let is_expected = machine.vm.is_some() || machine.key == Some(KeyState::Accepted);
+    is_expected && !matches!(machine.stage, Stage::Ready | Stage::Stopped)
+}
+
+/// Runs them on the machines that are ready, and returns those on which they failed.
+async fn run_playbooks(
+    context: &Context,
+    client: &Client,
+    plan: &Plan,
+    summary: &Summary,
+    timeout: Duration,
+) -> Result<Vec<NodeId>> {
+    let due: Vec<_> = plan.playbooks.iter().filter(|due| summary.is_ready(&due.id)).collect();
+    let root = context.fleet_root()?;
+    // Watching the rollout has caught Ctrl-C, which from then on no longer ends the process by itself.
+    tokio::select! {
+        failed = play::run(client, &root, &due, timeout) => failed,
+        Ok(()) = tokio::signal::ctrl_c() => bail!("the playbooks were interrupted; the next `fleetd apply` runs the rest"),
+    }
+}
+
+fn count_destroyed(plan: &Plan, progress: &Progress) -> usize {
+    let is_gone = |id: &NodeId| {
+        let is_done = progress.details.machines.iter().any(|it| it.id == *id && it.state == MemberState::Done);
+        is_done && progress.statuses.get(id).is_none_or(|status| status.vm.is_none())
+    };
+    plan.vms.iter().filter(|vm| vm.operation == Some(Operation::Destroy) && is_gone(&vm.id)).count()
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use fleetd_daemon::check::{self, Report, Scope, sample_grains};
-use fleetd_daemon::revision::Revision;
+use fleetd_daemon::revisions::Revision;
 use fleetd_provision::vm::Family;
 use fleetd_shared::JsonMap;
 use fleetd_shared::diagnostic::{Diagnostic, Topic};

@@ -5,13 +5,14 @@ use fleetd_daemon::api::{DestroyRequest, Stage, routes};
 use fleetd_shared::text::counted;
 use serde_json::json;
 
-use super::rollout;
+use super::flags::WaitFlags;
 use super::status::place;
 use crate::output::progress;
-use crate::output::stages::Follower;
+use crate::watch::machines::Follower;
 use crate::{Context, exit, terminal};
 
 #[derive(clap::Args)]
+#[command(mut_arg("timeout", WaitFlags::without_batches))]
 pub struct Args {
     /// A name, a glob, L@a,b or T@tag
     target: String,
@@ -22,7 +23,7 @@ pub struct Args {
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
-    patience: rollout::Patience,
+    wait: WaitFlags,
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
@@ -38,7 +39,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let remaining = loop {
         let mut machines = follower.next(|machine| machine.vm.is_some()).await?;
         machines.retain(|machine| machine.vm.is_some());
-        if follower.elapsed() >= args.patience.timeout
+        if follower.lines.elapsed() >= args.wait.timeout
             || machines.iter().all(|machine| machine.stage != Stage::Destroying)
         {
             break machines;

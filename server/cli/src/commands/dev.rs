@@ -5,11 +5,11 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use clap::Parser;
 use fleetd_daemon::Running;
 use fleetd_daemon::api::{
-    ApplyRequest, KeyAction, KeyState, MachineStatus, Role, ServiceFilter, Stage, TargetGroup, TokenRequest, routes,
+    ApplyRequest, KeyAction, KeyState, MemberState, Role, ServiceFilter, Stage, TargetGroup, TokenRequest, routes,
 };
 use fleetd_daemon::config::{Config, HTTPS_PORT, user_socket};
 use fleetd_shared::address::DEFAULT_PORT;
@@ -25,13 +25,13 @@ use crate::client::Client;
 use crate::client::choice::Address;
 use crate::dev_fleet::DevFleet;
 use crate::exit::bad_input;
-use crate::output::stages::Follower;
 use crate::output::{self, progress, table};
+use crate::watch::rollout::Watcher;
 
 const EXAMPLE: &[(&str, &str)] = example!("dev":
     "fleet.yaml", "states/top.sls", "states/metrics.sls", "states/motd/init.sls", "states/motd/motd.jinja", "pillar/top.sls", "pillar/common.sls"
 );
-const PATIENCE: Duration = Duration::from_secs(120);
+const START_TIME: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -126,27 +126,31 @@ fn forget() -> Result<()> {
 
 /// Applies the example, and waits until only a person could take it further.
 async fn bring_up(context: &Context, client: &Client, accept: bool) -> Result<()> {
-    let rollout = apply::send_directory(context, client, apply::Scope::default()).await?;
-    let plan = client.call(routes::PLAN, &rollout).await?;
+    let change = apply::send_directory(context, client, apply::Scope::default()).await?;
+    let plan = client.call(routes::PLAN, &change).await?;
     progress(&output::plan::text(&plan));
-    let published = client
-        .call(routes::APPLY, &ApplyRequest { rollout, plan: plan.digest, destroy: Vec::new(), newest: None })
-        .await?;
-    let mut follower = Follower::new(client, published.machines);
-    loop {
-        let machines = follower.next(|_| true).await?;
-        let any = |stage| machines.iter().any(|machine: &MachineStatus| machine.stage == stage);
-        if any(Stage::Failed) {
-            bail!("the example did not converge");
-        } else if any(Stage::WaitingForKey) && accept {
+    let published = client.call(routes::APPLY, &ApplyRequest::of(change, &plan)).await?;
+    let rollout = published.rollout.context("the server started no rollout")?;
+
+    let mut watcher = Watcher::new(client, rollout, None);
+    let mut seen = watcher.next(None).await?;
+    while !seen.succeeded() {
+        if let Some(why) = output::rollout::why_stopped(seen.rollout()) {
+            bail!("the example did not converge. {why}");
+        }
+        let waiting_for_key = seen.statuses.values().filter(|machine| machine.stage == Stage::WaitingForKey).count();
+        let unfinished = seen.details.machines.iter().filter(|member| member.state != MemberState::Done).count();
+        if waiting_for_key > 0 && accept {
             let mut pending = client.call(routes::KEYS, ()).await?;
             pending.retain(|key| key.state == KeyState::Pending);
             keys::change(client, KeyAction::Accept, &pending, false).await?;
-        } else if machines.iter().all(|machine| matches!(machine.stage, Stage::Ready | Stage::WaitingForKey)) {
+        } else if waiting_for_key > 0 && waiting_for_key == unfinished {
             return Ok(());
         }
-        ensure!(follower.elapsed() < PATIENCE, "the local machines did not come up in time");
+        ensure!(watcher.lines.elapsed() < START_TIME, "the local machines did not come up in time");
+        seen = watcher.next(Some(&seen)).await?;
     }
+    Ok(())
 }
 
 /// `cargo run` builds only this program, so it is linked under both of its names.

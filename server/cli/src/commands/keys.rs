@@ -198,7 +198,7 @@ async fn full_name(client: &Client, name: &str, keys: &[KeyInfo], fingerprint: O
     Ok(id)
 }
 
-pub(super) async fn change(
+pub(crate) async fn change(
     client: &Client,
     action: KeyAction,
     keys: &[KeyInfo],

@@ -10,8 +10,8 @@ use fleetd_agent::host::Host;
 use fleetd_agent::{DEFAULT_CONFIG_DIR, DEFAULT_DATA_DIR, LocalMachine, Machine};
 use fleetd_daemon::api::Outcome;
 use fleetd_daemon::config::user_state_dir;
-use fleetd_daemon::jobs::{Query, Store, Work};
-use fleetd_daemon::revision::Revision;
+use fleetd_daemon::jobs::{DataSource, Query, Work};
+use fleetd_daemon::revisions::Revision;
 use fleetd_daemon::secrets::SecretsKey;
 use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::digest::{Content, Digest};
@@ -69,7 +69,8 @@ pub fn run(context: &Context, Args { words, local: flags, .. }: Args) -> Result<
     );
 
     let outcome = match work {
-        Work::Host(call) => machine.call(&call).into(),
+        Work::Host(call) | Work::Reboot(call) => machine.call(&call).into(),
+        Work::Ping => machine.call(&Call::new("test.ping")).into(),
         work => {
             let revision = load(context, &flags, &work)?;
             let id = if flags.id.is_some() { names::in_files(&revision.fleet, &id)? } else { id };
@@ -94,7 +95,10 @@ fn load(context: &Context, flags: &Flags, work: &Work) -> Result<Revision> {
     } else {
         None
     };
-    if root.is_none() && flags.file_root.is_empty() && !matches!(work, Work::Show(Query::Data(Store::Grains, _), _)) {
+    if root.is_none()
+        && flags.file_root.is_empty()
+        && !matches!(work, Work::Show(Query::Data(DataSource::Grains, _), _))
+    {
         return Err(bad_input("there are no states here; change to the fleet directory, or pass -C or --file-root"));
     }
     let mut directory =
@@ -124,6 +128,10 @@ pub(super) fn read_grains(path: &Path) -> Result<Vec<JsonMap>> {
     Ok(if is_one { vec![&document] } else { machines }.into_iter().map(grains).collect::<Result<_, _>>()?)
 }
 
+fn pillar_layer(pillar: JsonMap) -> Node {
+    Node::from_json(&pillar.into())
+}
+
 /// A tree that is not the fleet's own says nothing about which of the machine's services should go.
 fn perform(
     machine: &LocalMachine,
@@ -137,16 +145,17 @@ fn perform(
         subject.occasion.user = user.name;
     }
     Ok(match work {
-        Work::Host(call) | Work::ReadMine(call) => ask(machine, &call).into(),
+        Work::Host(call) | Work::Reboot(call) | Work::ReadMine(call) => ask(machine, &call).into(),
+        Work::Ping => ask(machine, &Call::new("test.ping")).into(),
         Work::RotateKey | Work::UpgradeAgent { .. } => Outcome::Error("that needs a server; leave out --local".into()),
         Work::UpdateMine => Outcome::Error("the mine needs a server".into()),
         Work::Show(query, pillar) => {
-            subject.pillar.extend(pillar);
+            subject.pillar.extend(pillar.map(pillar_layer));
             let shown = with_host(machine, |answers| query.answer(compiler, &subject, answers));
             shown.map_or_else(Outcome::Mistakes, |value| Outcome::Value { value, success: true })
         }
         Work::Run(wanted) => {
-            subject.pillar.extend(wanted.pillar.clone());
+            subject.pillar.extend(wanted.pillar.clone().map(pillar_layer));
             subject.occasion.test = wanted.test;
             let turn = machine.wait_for_turn()?;
             let compiled = with_host(machine, |answers| compiler.compile(&subject, &wanted.selection, answers));

@@ -1,206 +1,124 @@
-//! Moving machines to a revision, in batches or all at once, and following them until they are there.
-
-use std::collections::BTreeMap;
-use std::time::Duration;
+//! `fleetd rollout`: following and steering what the server is rolling out.
 
 use anyhow::Result;
-use fleetd_daemon::api::{
-    ApplyRequest, KeyAction, KeyInfo, KeyState, MachineStatus, Outcome, Plan, Published, Rollout, Stage, routes,
-};
-use fleetd_provision::vm::Operation;
-use fleetd_shared::job::Batch;
-use fleetd_shared::names::NodeId;
-use fleetd_shared::text::{abridge, counted};
-use fleetd_shared::units::{parse_duration, show_duration};
+use fleetd_daemon::api::{RolloutAction, RolloutId, RolloutInfo, RolloutQuery, routes};
+use fleetd_shared::text::counted;
 
-use super::keys;
+use super::flags::WaitFlags;
 use crate::client::Client;
-use crate::output::stages::{Follower, describe};
-use crate::{output, terminal};
+use crate::exit::{self, bad_input};
+use crate::output::{self, word};
+use crate::{Context, watch};
 
-/// A machine that was there for the plan may be rebooting, or finding a restarted server.
-const OFFLINE_GRACE: Duration = Duration::from_secs(120);
-
-#[derive(clap::Args)]
-pub struct Patience {
-    /// Stop waiting after this long; the server carries on
-    #[arg(short, long, value_name = "TIME", default_value = "30m", value_parser = parse_duration)]
-    pub timeout: Duration,
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List the recent rollouts, oldest first
+    List,
+    /// Show how far a rollout is on each machine, and why it stopped
+    Show {
+        /// A number from `fleetd rollout list` [default: the latest]
+        id: Option<RolloutId>,
+        /// Watch it until it is over, and exit with 1 unless it has succeeded
+        #[arg(short, long)]
+        follow: bool,
+        #[command(flatten)]
+        wait: WaitFlags,
+    },
+    /// Start no further batch; the machines that have started go on
+    Pause {
+        /// A number from `fleetd rollout list` [default: the only one that has not ended, else the latest]
+        id: Option<RolloutId>,
+    },
+    /// Go on after a pause, or after a failure if the failed machines are now well
+    Resume {
+        /// A number from `fleetd rollout list` [default: the only one that has not ended, else the latest]
+        id: Option<RolloutId>,
+        /// Go on without the machines that failed, and leave them as they are
+        #[arg(long)]
+        skip: bool,
+        /// Do not follow the rollout
+        #[arg(long = "async")]
+        detach: bool,
+        #[command(flatten)]
+        wait: WaitFlags,
+    },
+    /// End a rollout; the machines that it has not reached stay as they are
+    Abort {
+        /// A number from `fleetd rollout list` [default: the only one that has not ended, else the latest]
+        id: Option<RolloutId>,
+    },
 }
 
-#[derive(Default)]
-pub(super) struct Moved {
-    pub revision: u64,
-    pub machines: Vec<MachineStatus>,
-    pub blocked: BTreeMap<String, String>,
-}
-
-pub(super) fn list<'a>(ids: impl IntoIterator<Item = &'a NodeId>) -> String {
-    format!("L@{}", ids.into_iter().map(NodeId::as_str).collect::<Vec<_>>().join(","))
-}
-
-/// A host that has never joined is not this command's to wait for.
-pub(super) fn is_unready(machine: &MachineStatus) -> bool {
-    !matches!(machine.stage, Stage::Ready | Stage::Stopped)
-        && (machine.vm.is_some() || machine.key == Some(KeyState::Accepted))
-}
-
-fn was_offline(plan: &Plan, id: &NodeId) -> bool {
-    matches!(plan.states.get(id), Some(Outcome::NoAnswer(_) | Outcome::Skipped(_)))
-}
-
-/// Machines that are offline go last, because nobody would see them fail. With no size given, only restarts go in turn.
-fn batches(plan: &Plan, size: Option<Batch>) -> Vec<Vec<&NodeId>> {
-    let restarts = |id: &&NodeId| plan.vms.iter().any(|vm| vm.id == **id && vm.operation == Some(Operation::Reboot));
-    let batches: Vec<Vec<&NodeId>> = match size {
-        Some(size) => {
-            let (offline, online): (Vec<&NodeId>, Vec<&NodeId>) =
-                plan.machines.iter().partition(|id| was_offline(plan, id));
-            online.chunks(size.of(plan.machines.len()).max(1)).map(Vec::from).chain([offline]).collect()
+pub async fn run(context: &Context, command: Command) -> Result<()> {
+    let client = context.client()?;
+    match command {
+        Command::List => {
+            let rollouts = client.call(routes::ROLLOUTS, ()).await?;
+            context.out.print(&rollouts, |rollouts| output::rollout::list(rollouts));
         }
-        None => {
-            let (restarted, others): (Vec<&NodeId>, Vec<&NodeId>) = plan.machines.iter().partition(restarts);
-            [others].into_iter().chain(restarted.into_iter().map(|id| vec![id])).collect()
-        }
-    };
-    batches.into_iter().filter(|ids| !ids.is_empty()).collect()
-}
-
-/// Each batch is an apply of its own, so a rollout that is cut short leaves the rest of the fleet as it was.
-pub(super) async fn run(
-    client: &Client,
-    request: ApplyRequest,
-    plan: &Plan,
-    size: Option<Batch>,
-    timeout: Duration,
-) -> Result<Moved> {
-    let (batches, mut moved) = (batches(plan, size), Moved::default());
-    if batches.len() < 2 {
-        moved.add(client, &request, plan, timeout).await?;
-        return Ok(moved);
-    }
-    let ApplyRequest { rollout, destroy, .. } = request;
-    for ids in batches {
-        let target = list(ids.iter().copied());
-        output::progress(&format!("Batch: {}", abridge(target.trim_start_matches("L@"), 100)));
-        let digest = Plan::digest_of(plan.vms.iter().filter(|vm| ids.contains(&&vm.id)));
-        let request = ApplyRequest {
-            rollout: Rollout { target: Some(target), ..rollout.clone() },
-            plan: digest,
-            destroy: destroy.clone(),
-            newest: None,
-        };
-        moved.add(client, &request, plan, timeout).await?;
-        if moved.machines.iter().any(|machine| is_unready(machine) && !was_offline(plan, &machine.id)) {
-            let rest = counted(plan.machines.len() - moved.machines.len(), "machine");
-            output::progress(&format!("Stopped after a failure, with {rest} not moved."));
-            return Ok(moved);
-        }
-    }
-    if rollout.target.is_none() && rollout.site.is_none() {
-        moved.revision = client.call(routes::PUBLISH, &rollout).await?.revision;
-    }
-    Ok(moved)
-}
-
-impl Moved {
-    async fn add(&mut self, client: &Client, request: &ApplyRequest, plan: &Plan, timeout: Duration) -> Result<()> {
-        let Published { revision, machines, blocked, .. } = client.call(routes::APPLY, request).await?;
-        blocked
-            .iter()
-            .for_each(|(site, reason)| output::progress(&format!("error: the site {site} is left alone: {reason}")));
-        self.revision = revision;
-        self.blocked.extend(blocked);
-        self.machines.extend(wait(client, machines, Some(plan), timeout).await?);
-        Ok(())
-    }
-}
-
-/// Follows the machines until none is still on its way.
-pub(super) async fn wait(
-    client: &Client,
-    ids: Vec<NodeId>,
-    plan: Option<&Plan>,
-    timeout: Duration,
-) -> Result<Vec<MachineStatus>> {
-    let mut follower = Follower::new(client, ids);
-    let mut offer = Offer::default();
-    let is_worth_a_line = |machine: &MachineStatus| match machine.stage {
-        Stage::Applying | Stage::Ready if plan.is_some_and(|plan| plan.states.contains_key(&machine.id)) => {
-            machine.stage == Stage::Ready && machine.last_run.as_ref().is_some_and(|run| run.changed > 0)
-        }
-        _ => true,
-    };
-    loop {
-        let machines = follower.next(is_worth_a_line).await?;
-        let is_on_its_way = |machine: &&MachineStatus| match machine.stage {
-            Stage::Cloning | Stage::Configuring | Stage::Booting | Stage::Applying | Stage::Destroying => true,
-            Stage::WaitingForKey => machine.vm.is_some(),
-            Stage::Offline => {
-                plan.is_none_or(|plan| !was_offline(plan, &machine.id))
-                    && follower.time_in_stage(&machine.id) < OFFLINE_GRACE
+        Command::Show { id, follow, wait } => {
+            let id = match id {
+                Some(id) => id,
+                None => latest(&client.call(routes::ROLLOUTS, ()).await?)?,
+            };
+            let details = client.call(routes::ROLLOUT, (&id, &RolloutQuery::default())).await?;
+            if follow {
+                return follow_to_end(context, &client, &details.rollout, wait).await;
             }
-            Stage::Declared | Stage::Ready | Stage::Failed | Stage::Refused | Stage::Stopped => false,
-        };
-        let waiting: Vec<&MachineStatus> = machines.iter().filter(is_on_its_way).collect();
-        if waiting.is_empty() {
-            return Ok(machines);
+            context.out.print(&details, output::rollout::details);
         }
-        if follower.elapsed() >= timeout {
-            follower.say(&format!("Stopped waiting after {}. The server carries on with:", show_duration(timeout)));
-            for machine in waiting {
-                let detail = machine.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
-                follower.say(&format!("  {}  {}{detail}", machine.id, describe(machine)));
+        Command::Pause { id } => {
+            let rollout = steer(&client, id, RolloutAction::Pause).await?;
+            let next_step = format!("`fleetd rollout resume {}` goes on.", rollout.id);
+            context.out.print(&rollout, |rollout| format!("{} {next_step}", standing(rollout)));
+        }
+        Command::Resume { id, skip, detach, wait } => {
+            let action = if skip { RolloutAction::Skip } else { RolloutAction::Resume };
+            let rollout = steer(&client, id, action).await?;
+            if !detach {
+                return follow_to_end(context, &client, &rollout, wait).await;
             }
-            return Ok(machines);
+            context.out.print(&rollout, |rollout| output::rollout::how_to_follow(rollout.id));
         }
-        if terminal::is_interactive() {
-            offer.update(client, &follower, &waiting).await?;
-        }
+        Command::Abort { id } => context.out.print(&steer(&client, id, RolloutAction::Abort).await?, standing),
     }
+    Ok(())
 }
 
-/// Offers to accept waiting keys without blocking, so that `fleetd-key` in another terminal works too.
-#[derive(Default)]
-struct Offer {
-    keys: Vec<KeyInfo>,
-    answers: Option<std::sync::mpsc::Receiver<String>>,
+async fn follow_to_end(context: &Context, client: &Client, rollout: &RolloutInfo, wait: WaitFlags) -> Result<()> {
+    output::progress(&output::rollout::heading(rollout));
+    let progress = watch::rollout::follow(client, rollout.id, None, wait.timeout).await?;
+    context.out.print(&progress.details, |details| standing(&details.rollout));
+    exit::unless(progress.succeeded())
 }
 
-impl Offer {
-    async fn update(&mut self, client: &Client, follower: &Follower<'_>, machines: &[&MachineStatus]) -> Result<()> {
-        // An answer counts only for the keys that had been shown when it was typed.
-        if self.answers.iter().flat_map(|answers| answers.try_iter()).any(|answer| terminal::is_yes(&answer)) {
-            let refused = keys::change(client, KeyAction::Accept, &self.keys, false).await?;
-            refused.iter().filter_map(|changed| changed.error.as_ref()).for_each(|error| follower.say(error));
-        }
-        let is_waiting =
-            |id: &NodeId| machines.iter().any(|machine| machine.id == *id && machine.stage == Stage::WaitingForKey);
-        self.keys.retain(|key| is_waiting(&key.id));
-        if machines
-            .iter()
-            .all(|machine| machine.stage != Stage::WaitingForKey || self.keys.iter().any(|key| key.id == machine.id))
-        {
-            return Ok(());
-        }
-        let mut new = client.call(routes::KEYS, ()).await?;
-        new.retain(|key| {
-            key.state == KeyState::Pending && is_waiting(&key.id) && self.keys.iter().all(|shown| shown.id != key.id)
-        });
-        for (key, proof) in new.into_iter().filter_map(|key| key.proof.clone().map(|proof| (key, proof))) {
-            follower.say(&format!(
-                "       Its token proves that {} is {proof}. Type y and Enter to accept it here.",
-                key.id
-            ));
-            self.keys.push(key);
-            self.answers.get_or_insert_with(|| {
-                let (lines, answers) = std::sync::mpsc::sync_channel(1);
-                std::thread::spawn(move || {
-                    std::io::stdin().lines().map_while(Result::ok).try_for_each(|line| lines.send(line))
-                });
-                answers
-            });
-        }
-        Ok(())
+/// Like `Rollout 4 (paused): 1 done, 2 waiting.`
+pub(super) fn standing(rollout: &RolloutInfo) -> String {
+    format!("Rollout {} ({}): {}.", rollout.id, word(&rollout.state), rollout.tally.text())
+}
+
+async fn steer(client: &Client, id: Option<RolloutId>, action: RolloutAction) -> Result<RolloutInfo> {
+    let id = match id {
+        Some(id) => id,
+        None => the_one_to_steer(&client.call(routes::ROLLOUTS, ()).await?)?,
+    };
+    client.call(routes::STEER_ROLLOUT, (&id, &action)).await
+}
+
+fn latest(rollouts: &[RolloutInfo]) -> Result<RolloutId> {
+    let latest = rollouts.last().ok_or_else(|| bad_input("there are no rollouts yet; `fleetd apply` starts one"))?;
+    Ok(latest.id)
+}
+
+/// With several under way, a guess could steer a colleague's.
+fn the_one_to_steer(rollouts: &[RolloutInfo]) -> Result<RolloutId> {
+    let unfinished: Vec<&RolloutInfo> = rollouts.iter().filter(|rollout| rollout.ended.is_none()).collect();
+    match unfinished[..] {
+        [] => latest(rollouts),
+        [only] => Ok(only.id),
+        _ => Err(bad_input(format!(
+            "{} have not ended; give the number of one from `fleetd rollout list`",
+            counted(unfinished.len(), "rollout")
+        ))),
     }
 }

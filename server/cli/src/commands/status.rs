@@ -1,13 +1,17 @@
 //! `fleetd status`.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
-use fleetd_daemon::api::{MachineStatus, SiteQuery, Stage, StatusQuery, Unmanaged, VmInfo, routes};
+use fleetd_daemon::api::words::run_text;
+use fleetd_daemon::api::{MachineStatus, RolloutId, SiteQuery, Stage, StatusQuery, Unmanaged, VmInfo, routes};
 use fleetd_provision::plan::UnmanagedGuest;
+use fleetd_shared::names::NodeId;
 use fleetd_shared::text::counted;
 
 use crate::Context;
-use crate::output::stages::{describe, run_text};
-use crate::output::{Format, ago, data, indent, table, word};
+use crate::output::stages::describe;
+use crate::output::{Format, ago, counted_names, data, indent, table, word};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -71,7 +75,7 @@ pub(super) fn text(machines: &[MachineStatus]) -> String {
             word(&machine.stage),
             machine.vm.as_ref().map(place).unwrap_or_default(),
             machine.address.map(|address| address.to_string()).unwrap_or_default(),
-            machine.revision.map(|revision| revision.to_string()).unwrap_or_default(),
+            machine.revision_text(),
             machine
                 .last_run
                 .as_ref()
@@ -80,19 +84,46 @@ pub(super) fn text(machines: &[MachineStatus]) -> String {
             machine.targets.join(","),
         ]
     };
-    let notes = |machine: &MachineStatus| {
-        let waiting = (machine.stage == Stage::WaitingForKey).then(|| describe(machine));
-        let drift = machine.drift.as_ref().filter(|drift| drift.states > 0).map(|drift| {
-            let (states, more) =
-                (counted(drift.states, "state"), if drift.states > drift.ids.len() { ", …" } else { "" });
-            let verb = if drift.enforced { "had drifted before the enforcing run" } else { "had drifted" };
-            format!("{}, {states} {verb}: {}{more}", ago(drift.checked), drift.ids.join(", "))
-        });
-        let notes: Vec<String> =
-            waiting.into_iter().chain(drift).chain(machine.detail.clone()).chain(machine.notes.clone()).collect();
-        (!notes.is_empty()).then(|| format!("\n{}:\n{}", machine.id, indent(&notes.join("\n"), 2)))
-    };
-    let table =
+    let mut text =
         table(["MACHINE", "STAGE", "VM", "ADDRESS", "REVISION", "LAST RUN", "TARGETS"], machines.iter().map(row));
-    table + &machines.iter().filter_map(notes).collect::<String>()
+    for machine in machines {
+        let notes = notes(machine);
+        if !notes.is_empty() {
+            text += &format!("\n{}:\n{}", machine.id, indent(&notes.join("\n"), 2));
+        }
+    }
+    text + &unfinished_rollouts(machines)
+}
+
+fn notes(machine: &MachineStatus) -> Vec<String> {
+    let mut notes = Vec::new();
+    if machine.stage == Stage::WaitingForKey {
+        notes.push(describe(machine));
+    }
+    if let Some(drift) = machine.drift.as_ref().filter(|drift| drift.states > 0) {
+        let states = counted(drift.states, "state");
+        let more = if drift.states > drift.ids.len() { ", …" } else { "" };
+        let verb = if drift.enforced { "had drifted before the enforcing run" } else { "had drifted" };
+        notes.push(format!("{}, {states} {verb}: {}{more}", ago(drift.checked), drift.ids.join(", ")));
+    }
+    if !machine.pending_reboot.is_empty() {
+        let fields = machine.pending_reboot.join(", ");
+        notes.push(format!("a reboot is pending for: {fields}; run `fleetd apply --reboot`"));
+    }
+    notes.extend(machine.detail.clone());
+    notes.extend(machine.notes.clone());
+    notes
+}
+
+fn unfinished_rollouts(machines: &[MachineStatus]) -> String {
+    let mut members: BTreeMap<RolloutId, Vec<NodeId>> = BTreeMap::new();
+    for machine in machines {
+        if let Some(rollout) = machine.rollout {
+            members.entry(rollout).or_default().push(machine.id.clone());
+        }
+    }
+    let line = |(id, ids): (&RolloutId, &Vec<NodeId>)| {
+        format!("\nRollout {id} is not finished, and has {}; see `fleetd rollout show {id}`.", counted_names(ids))
+    };
+    members.iter().map(line).collect()
 }

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use fleetd_daemon::api::CallRequest;
-use fleetd_shared::job::Batch;
+use clap::builder::Resettable;
 use fleetd_shared::state::Call;
 use fleetd_shared::units::{parse_duration, show_duration};
 
@@ -12,10 +11,11 @@ use super::jobs;
 use crate::Context;
 use crate::output::results::Layout;
 
-const USUAL_BATCH: Batch = Batch::Percent(10);
-
+// An upgrade always goes in batches, so --settle and --deadline need no --batch here.
 #[derive(clap::Args)]
-#[command(mut_arg("batch", |batch| batch.help("Upgrade this many machines at once, and start no more after a failure [default: 10%]")))]
+#[command(mut_arg("batch", |batch| batch.help("Upgrade this many machines at once, and start no more after a failure [default: one, then twice as many each time]")))]
+#[command(mut_arg("settle", |settle| settle.requires(Resettable::Reset)))]
+#[command(mut_arg("deadline", |deadline| deadline.requires(Resettable::Reset)))]
 pub struct Args {
     /// A glob, or a compound target like 'T@web and not db-*'
     #[arg(default_value = "*")]
@@ -31,6 +31,5 @@ pub async fn run(context: &Context, Args { target, patience, job }: Args) -> Res
     let mut call = Call::new(Layout::UPGRADE_FUNCTION);
     call.kwargs.extend(patience.map(|patience| ("patience".into(), show_duration(patience).into())));
     let request = job.request(&target, call);
-    let request = CallRequest { batch: request.batch.or(Some(USUAL_BATCH)), ..request };
     job.follow(context, &context.client()?, request, Layout::Upgrade).await
 }

@@ -1,18 +1,19 @@
 //! `fleetd vm`: what is done to one VM, besides declaring it.
 
 use anyhow::Result;
-use fleetd_daemon::api::{Rollout, Stage, VmOrder, routes};
+use fleetd_daemon::api::{Stage, VmOrder, routes};
 use fleetd_daemon::names::{declared_name, id_of_vm};
-use fleetd_provision::plan::PlanOptions;
 use fleetd_shared::names::NodeId;
 
-use super::apply::{self, Consent, Scope};
+use super::apply::{self, DataLoss, Scope};
+use super::flags::{ConfirmFlags, WaitFlags};
 use super::status::place;
-use super::{declare, plan, rollout};
+use super::{declare, plan};
 use crate::client::Client;
 use crate::exit::{self, bad_input};
 use crate::output::progress;
 use crate::output::stages::describe;
+use crate::watch::machines::wait_for;
 use crate::{Context, block_on, names, terminal};
 
 #[derive(clap::Subcommand)]
@@ -27,17 +28,17 @@ pub enum Command {
 pub enum Operation {
     /// Start a VM, and wait until it is ready
     Start(Switch),
-    /// Shut a VM down, and switch it off if it does not
-    Stop(Switch),
-    /// Stop a VM and start it again, which also makes its pending changes
-    Reboot(Switch),
+    /// Ask a VM's guest to shut down, and fail if it does not in time
+    Stop(Shutdown),
+    /// Shut a VM down and start it again, which also makes its pending changes
+    Reboot(Shutdown),
     /// Destroy VMs and create them again, each with a new key
     Rebuild {
         /// The VMs' names
         #[arg(required = true)]
         names: Vec<NodeId>,
         #[command(flatten)]
-        consent: Consent,
+        confirm: ConfirmFlags,
     },
     /// Stop managing a VM, and leave it and its key as they are
     Forget {
@@ -54,7 +55,7 @@ pub enum Operation {
         /// The name that it is to have
         new_name: NodeId,
         #[command(flatten)]
-        consent: Consent,
+        confirm: ConfirmFlags,
     },
     /// Print a VM's addresses
     Address {
@@ -64,11 +65,21 @@ pub enum Operation {
 }
 
 #[derive(clap::Args)]
+#[command(mut_arg("timeout", WaitFlags::without_batches))]
 pub struct Switch {
     /// The VM's name
     name: NodeId,
     #[command(flatten)]
-    patience: rollout::Patience,
+    wait: WaitFlags,
+}
+
+#[derive(clap::Args)]
+pub struct Shutdown {
+    #[command(flatten)]
+    switch: Switch,
+    /// Cut the power at once, even during a state run; the guest may lose data
+    #[arg(long)]
+    force: bool,
 }
 
 pub fn run(context: &Context, command: Command) -> Result<()> {
@@ -82,10 +93,16 @@ async fn operate(context: &Context, operation: Operation) -> Result<()> {
     let client = context.client()?;
     match operation {
         Operation::Start(args) => switch(context, &client, args, VmOrder::Start).await,
-        Operation::Stop(args) => switch(context, &client, args, VmOrder::Stop).await,
-        Operation::Reboot(args) => switch(context, &client, args, VmOrder::Reboot).await,
-        Operation::Rebuild { names, consent } => rebuild(context, &client, &names, consent).await,
-        Operation::Rename { name, new_name, consent } => rename(context, &client, &name, &new_name, consent).await,
+        Operation::Stop(args) => {
+            let order = if args.force { VmOrder::ForceStop } else { VmOrder::Stop };
+            switch(context, &client, args.switch, order).await
+        }
+        Operation::Reboot(args) => {
+            let order = if args.force { VmOrder::ForceReboot } else { VmOrder::Reboot };
+            switch(context, &client, args.switch, order).await
+        }
+        Operation::Rebuild { names, confirm } => rebuild(context, &client, &names, confirm).await,
+        Operation::Rename { name, new_name, confirm } => rename(context, &client, &name, &new_name, confirm).await,
         Operation::Forget { name, yes } => {
             let name = client.call(routes::RESOLVE_NAME, &name).await?;
             terminal::confirm(&format!("Stop managing {name}?"), yes)?;
@@ -104,42 +121,44 @@ async fn operate(context: &Context, operation: Operation) -> Result<()> {
     }
 }
 
-async fn switch(context: &Context, client: &Client, Switch { name, patience }: Switch, order: VmOrder) -> Result<()> {
+async fn switch(context: &Context, client: &Client, Switch { name, wait }: Switch, order: VmOrder) -> Result<()> {
     let vm = client.call(routes::ORDER_VM, (&name, &order)).await?;
-    let machines = rollout::wait(client, vec![vm.id], None, patience.timeout).await?;
+    let machines = wait_for(client, vm.id, wait.timeout).await?;
     context.out.print(&machines, |machines| {
         machines.iter().map(|machine| format!("{}: {}\n", machine.id, describe(machine))).collect()
     });
-    if order == VmOrder::Stop {
+    let stops = matches!(order, VmOrder::Stop | VmOrder::ForceStop);
+    let wanted = if stops { Stage::Stopped } else { Stage::Ready };
+    let succeeded = machines.iter().all(|machine| machine.stage == wanted);
+    if stops && succeeded {
         progress("`fleetd apply` starts it again, unless it has `power: stopped` or `ignore: [power]`.");
     }
-    let wanted = if order == VmOrder::Stop { Stage::Stopped } else { Stage::Ready };
-    exit::unless(machines.iter().all(|machine| machine.stage == wanted))
+    exit::unless(succeeded)
 }
 
-async fn rebuild(context: &Context, client: &Client, names: &[NodeId], consent: Consent) -> Result<()> {
+async fn rebuild(context: &Context, client: &Client, names: &[NodeId], confirm: ConfirmFlags) -> Result<()> {
     let fleet = context.fleet()?;
     let names: Vec<NodeId> = names.iter().map(|name| names::in_files(&fleet, name)).collect::<Result<_>>()?;
-    let options = PlanOptions { rebuild: true, ..PlanOptions::default() };
-    let mut rollout = Rollout { options, ..apply::send_directory(context, client, Scope::of(&names)).await? };
-    let plan = plan::make(client, &mut rollout).await?;
+    let mut change = apply::send_directory(context, client, Scope::of(&names)).await?;
+    change.vm_options.rebuild = true;
+    let plan = plan::make(client, &change).await?;
     if let Some(name) = names.iter().find(|name| {
         !plan.vms.iter().any(|vm| vm.id == **name && (vm.unknown || vm.node.is_some() || vm.changes.len() > 1))
     }) {
         return Err(bad_input(format!("the files declare no VM {name}; see `fleetd status`")));
     }
-    apply::carry_out(context, client, rollout, plan, Consent { destruction_is_asked_for: true, ..consent }).await
+    apply::carry_out(context, client, change, plan, confirm, DataLoss::Allowed).await
 }
 
-async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, consent: Consent) -> Result<()> {
+async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, confirm: ConfirmFlags) -> Result<()> {
     let fleet = context.fleet()?;
     let from = &names::in_files(&fleet, from)?;
     let to = &id_of_vm(to, &fleet.settings).map_err(bad_input)?;
     let edit = crate::edit::rename(context, from.as_str(), declared_name(to.as_str(), &fleet.settings))?;
-    terminal::confirm(&format!("Rename {from} to {to}, and apply it? The guest keeps its host name."), consent.yes)?;
+    terminal::confirm(&format!("Rename {from} to {to}, and apply it? The guest keeps its host name."), confirm.yes)?;
     client.call(routes::ORDER_VM, (from, &VmOrder::Rename(to.clone()))).await?;
     edit.write().map_err(|error| {
         error.context(format!("the server now knows {from} as {to}; rename it in the files by hand"))
     })?;
-    apply::these(context, client, std::slice::from_ref(to), Consent { yes: true, ..consent }).await
+    apply::these(context, client, std::slice::from_ref(to), confirm).await
 }

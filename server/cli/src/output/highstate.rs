@@ -9,9 +9,11 @@ use super::indent;
 const RULE: &str = "----------\n";
 const MARGIN: usize = 14;
 
-pub fn text(id: &NodeId, results: &[StateResult]) -> String {
+/// `unlisted` counts the run's states that are not among the results.
+pub fn text(id: &NodeId, results: &[StateResult], unlisted: usize) -> String {
     let count = |test: fn(&StateResult) -> bool| results.iter().filter(|result| test(result)).count();
-    let (failed, total) = (count(StateResult::failed), results.len());
+    let failed = count(StateResult::failed);
+    let total = results.len() + unlisted;
     let notes = [
         ("unchanged", count(|result| result.result.is_none())),
         ("changed", count(|result| !result.changes.is_empty())),

@@ -4,13 +4,16 @@ mod highstate;
 pub mod outcome;
 pub mod plan;
 pub mod results;
+pub mod rollout;
 pub mod stages;
 
 use std::io::{Write, stderr, stdout};
 
+use fleetd_daemon::api::words::names;
 pub use fleetd_daemon::api::words::{ago, word};
 use fleetd_shared::diagnostic::Diagnostic;
-use fleetd_shared::text::printable;
+use fleetd_shared::names::NodeId;
+use fleetd_shared::text::{counted, printable};
 use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -28,6 +31,14 @@ impl Format {
         match self {
             Self::Json => json(value),
             Self::Text | Self::Highstate => data(&text(value)),
+        }
+    }
+
+    /// Prints a plan that is about to be carried out. With JSON, stdout is kept for the result.
+    pub fn preview(self, text: &str) {
+        match self {
+            Self::Json => progress(text),
+            Self::Text | Self::Highstate => data(text),
         }
     }
 }
@@ -49,6 +60,12 @@ pub fn progress(text: &str) {
 
 pub fn diagnostics(diagnostics: &[Diagnostic]) {
     diagnostics.iter().for_each(|diagnostic| progress(&format!("{diagnostic}\n")));
+}
+
+/// Like `2 machines (a, b)`.
+pub fn counted_names(ids: &[NodeId]) -> String {
+    let count = counted(ids.len(), "machine");
+    if ids.is_empty() { count } else { format!("{count} ({})", names(ids)) }
 }
 
 pub fn indent(text: &str, spaces: usize) -> String {

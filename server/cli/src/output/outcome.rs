@@ -1,7 +1,7 @@
 //! What a job came to on one machine.
 
 use fleetd_daemon::api::Outcome;
-use fleetd_daemon::api::words::{Difference, differences, is_notable, states_summary, value_text};
+use fleetd_daemon::api::words::{Difference, differences, history_summary, is_notable, value_text};
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::state::StateResult;
@@ -12,14 +12,7 @@ use super::indent;
 pub fn text(id: &NodeId, outcome: &Outcome) -> String {
     match outcome {
         Outcome::Value { value, .. } => format!("{id}:\n{}", indent(&value_text(value), 4)),
-        Outcome::States(results) => {
-            let notable = results.iter().filter(|result| is_notable(result));
-            format!(
-                "{id}: {}\n{}",
-                states_summary(results),
-                notable.map(|result| indent(&state(result), 2)).collect::<String>()
-            )
-        }
+        Outcome::States(results) => states(id, results, 0),
         Outcome::Mistakes(mistakes) => {
             format!(
                 "{id}: its states do not compile\n{}",
@@ -30,6 +23,13 @@ pub fn text(id: &NodeId, outcome: &Outcome) -> String {
         Outcome::NoAnswer(reason) => format!("{id}: no answer: {reason}\n"),
         Outcome::Skipped(reason) => format!("{id}: skipped: {reason}\n"),
     }
+}
+
+/// `unlisted` counts the run's states that are not among the results.
+pub fn states(id: &NodeId, results: &[StateResult], unlisted: usize) -> String {
+    let notable = results.iter().filter(|result| is_notable(result));
+    let listing: String = notable.map(|result| indent(&state(result), 2)).collect();
+    format!("{id}: {}\n{listing}", history_summary(results, unlisted))
 }
 
 /// The shapes that `salt --out=json` has, so that programs written for it keep working.
@@ -49,7 +49,7 @@ pub fn salt_json(outcome: Outcome) -> Value {
     }
 }
 
-fn state(result: &StateResult) -> String {
+pub fn state(result: &StateResult) -> String {
     let mark = if result.failed() {
         "✗"
     } else if result.changed() {

@@ -46,6 +46,8 @@ pub struct Results {
     lines_shown: HashMap<(NodeId, Stream), usize>,
     by_id: BTreeMap<NodeId, Value>,
     succeeded: bool,
+    /// For a run from a machine's history: the states that it counts, and does not list.
+    pub unlisted_states: usize,
     /// The latest state, on a terminal.
     ticker: ProgressBar,
 }
@@ -61,6 +63,7 @@ impl Results {
             lines_shown: HashMap::new(),
             by_id: BTreeMap::new(),
             succeeded: true,
+            unlisted_states: 0,
             ticker,
         }
     }
@@ -103,7 +106,8 @@ impl Results {
         self.ticker = ProgressBar::new_spinner();
         match (self.format, &outcome) {
             (Format::Json, _) => drop(self.by_id.insert(id, outcome::salt_json(outcome))),
-            (Format::Highstate, Outcome::States(results)) => data(&highstate::text(&id, results)),
+            (Format::Highstate, Outcome::States(results)) => data(&highstate::text(&id, results, self.unlisted_states)),
+            (_, Outcome::States(results)) => data(&outcome::states(&id, results, self.unlisted_states)),
             (_, Outcome::Value { value, .. }) if self.layout == Layout::Command => {
                 for (stream, key) in [(Stream::Stdout, "stdout"), (Stream::Stderr, "stderr")] {
                     let shown = self.lines_shown.get(&(id.clone(), stream)).copied().unwrap_or(0);

@@ -1,19 +1,15 @@
-//! Follows machines through their stages: a line for each change, and on a terminal a live count beneath.
+//! Machines on their way: a line for each change, and on a terminal a live count beneath.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-pub use fleetd_daemon::api::words::run_text;
-use fleetd_daemon::api::{MachineStatus, Stage, Status, StatusQuery, routes};
+use fleetd_daemon::api::words::run_text;
+use fleetd_daemon::api::{MachineStatus, Stage};
 use fleetd_shared::names::NodeId;
 use indicatif::ProgressBar;
+use serde::Serialize;
 
 use super::{indent, progress, word};
-use crate::client::Client;
-
-/// A server that restarts carries on where it stopped, and so do we.
-const SERVER_AWAY_TIME: Duration = Duration::from_secs(60);
 
 pub fn describe(machine: &MachineStatus) -> String {
     match (machine.stage, &machine.last_run) {
@@ -23,92 +19,108 @@ pub fn describe(machine: &MachineStatus) -> String {
     }
 }
 
-pub struct Follower<'a> {
-    client: &'a Client,
-    ids: BTreeSet<NodeId>,
-    /// Each machine's stage, and since when it has been seen in it.
-    stages: BTreeMap<NodeId, (Stage, Instant)>,
-    version: Option<u64>,
+/// Where one machine is.
+#[derive(PartialEq)]
+pub struct StageLine {
+    pub heading: String,
+    /// What it waits for, or why it failed.
+    pub detail: Option<String>,
+}
+
+impl StageLine {
+    pub fn of(machine: &MachineStatus) -> Self {
+        Self { heading: describe(machine), detail: machine.detail.clone() }
+    }
+
+    pub fn in_one_line(&self) -> String {
+        match &self.detail {
+            Some(detail) => format!("{}: {}", self.heading, detail.replace('\n', " ")),
+            None => self.heading.clone(),
+        }
+    }
+}
+
+pub struct StageLines {
+    shown: BTreeMap<NodeId, Shown>,
+    id_width: usize,
     started: Instant,
     spinner: ProgressBar,
 }
 
-impl<'a> Follower<'a> {
-    pub fn new(client: &'a Client, ids: impl IntoIterator<Item = NodeId>) -> Self {
+/// A machine's last line.
+struct Shown {
+    line: StageLine,
+    at: Instant,
+}
+
+impl StageLines {
+    /// A check's output may differ at every run, and must not fill the screen.
+    const TIME_BETWEEN_DETAILS: Duration = Duration::from_secs(10);
+
+    pub fn new() -> Self {
         let spinner = ProgressBar::new_spinner();
         spinner.enable_steady_tick(Duration::from_millis(120));
-        Self {
-            client,
-            ids: ids.into_iter().collect(),
-            stages: BTreeMap::new(),
-            version: None,
-            started: Instant::now(),
-            spinner,
-        }
+        Self { shown: BTreeMap::new(), id_width: 0, started: Instant::now(), spinner }
     }
 
     pub fn elapsed(&self) -> Duration {
         self.started.elapsed()
     }
 
-    pub fn time_in_stage(&self, id: &NodeId) -> Duration {
-        self.stages.get(id).map_or(Duration::ZERO, |(_, since)| since.elapsed())
+    /// Makes room for the longest of these.
+    pub fn align<'a>(&mut self, ids: impl IntoIterator<Item = &'a NodeId>) {
+        self.id_width = ids.into_iter().map(|id| id.as_str().len()).max().unwrap_or(0);
     }
 
     pub fn say(&self, text: &str) {
         self.spinner.suspend(|| progress(text));
     }
 
-    /// Waits a moment for a change. `is_worth_a_line` picks the machines whose new stage is shown.
-    pub async fn next(&mut self, is_worth_a_line: impl Fn(&MachineStatus) -> bool) -> Result<Vec<MachineStatus>> {
-        let Status { version, mut machines } = self.fetch().await?;
-        self.version = Some(version);
-        machines.retain(|machine| self.ids.contains(&machine.id));
-        let width = self.ids.iter().map(|id| id.as_str().len()).max().unwrap_or(0);
-        let mut counts: BTreeMap<String, usize> = BTreeMap::new();
-        for machine in &machines {
-            *counts.entry(word(&machine.stage)).or_default() += 1;
-            if self.stages.get(&machine.id).is_some_and(|(stage, _)| *stage == machine.stage) {
-                continue;
-            }
-            self.stages.insert(machine.id.clone(), (machine.stage, Instant::now()));
-            if is_worth_a_line(machine) {
-                let detail = machine.detail.as_deref().filter(|_| machine.stage != Stage::Booting).unwrap_or_default();
-                let line = format!(
-                    "{:>4}s  {:width$}  {}\n{}",
-                    self.elapsed().as_secs(),
-                    machine.id,
-                    describe(machine),
-                    indent(detail, width + 11)
-                );
-                self.say(line.trim_end());
-            }
-        }
-        self.spinner
-            .set_message(counts.iter().map(|(stage, count)| format!("{count} {stage}")).collect::<Vec<_>>().join(", "));
-        Ok(machines)
+    pub fn has_shown(&self, id: &NodeId) -> bool {
+        self.shown.contains_key(id)
     }
 
-    async fn fetch(&mut self) -> Result<Status> {
-        let asked = Instant::now();
-        if self.version.is_some() {
-            // A large fleet changes all the time, and listing it is not free.
-            tokio::time::sleep(Duration::from_micros(100) * self.ids.len() as u32).await;
+    /// Prints the line if it is news.
+    pub fn show(&mut self, id: &NodeId, mut line: StageLine) {
+        // A guest that boots is only waiting for its agent, which goes without saying.
+        if line.heading == word(&Stage::Booting) {
+            line.detail = None;
         }
-        loop {
-            match self.client.call(routes::STATUS, &StatusQuery { target: None, after: self.version }).await {
-                Err(_) if asked.elapsed() < SERVER_AWAY_TIME => {
-                    self.spinner.set_message("waiting for the server");
-                    self.version = None;
-                    tokio::time::sleep(Duration::from_millis(250)).await;
-                }
-                answer => return answer,
-            }
+        if !self.is_news(id, &line) {
+            return;
         }
+        let seconds = self.elapsed().as_secs();
+        let width = self.id_width;
+        let detail = indent(line.detail.as_deref().unwrap_or_default(), width + 11);
+        self.say(format!("{seconds:>4}s  {:width$}  {}\n{detail}", id.as_str(), line.heading).trim_end());
+        self.shown.insert(id.clone(), Shown { line, at: Instant::now() });
+    }
+
+    fn is_news(&self, id: &NodeId, line: &StageLine) -> bool {
+        let Some(shown) = self.shown.get(id) else { return true };
+        if shown.line.heading != line.heading {
+            return true;
+        }
+        let has_new_detail = line.detail.is_some() && line.detail != shown.line.detail;
+        has_new_detail && (shown.line.detail.is_none() || shown.at.elapsed() >= Self::TIME_BETWEEN_DETAILS)
+    }
+
+    /// Sets the live text to something like `2 booting, 1 ready`.
+    pub fn count(&self, stages: impl Iterator<Item = impl Serialize>) {
+        let mut counts: BTreeMap<String, usize> = BTreeMap::new();
+        for stage in stages {
+            *counts.entry(word(&stage)).or_default() += 1;
+        }
+        let parts: Vec<String> = counts.iter().map(|(stage, count)| format!("{count} {stage}")).collect();
+        self.set_live_text(&parts.join(", "));
+    }
+
+    pub fn set_live_text(&self, text: &str) {
+        self.spinner.set_message(text.to_owned());
     }
 }
 
-impl Drop for Follower<'_> {
+impl Drop for StageLines {
     fn drop(&mut self) {
         self.spinner.finish_and_clear();
     }

@@ -2,6 +2,7 @@
 
 use fleetd_provision::plan::{Impact, VmPlan};
 use fleetd_provision::vm::Operation;
+use fleetd_shared::names::NodeId;
 use fleetd_shared::state::{StateResult, scalar_text};
 use fleetd_shared::text::{counted, json_name};
 use fleetd_shared::yaml::{self, Node};
@@ -9,7 +10,15 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{JobInfo, Outcome, Plan, RunSummary, Tally};
+use super::{
+    HistoryEntry, JobInfo, MachineStatus, Outcome, Plan, RevisionInfo, RolloutInfo, RolloutKind, RolloutTally,
+    RunSummary, Sequence, Tally,
+};
+
+/// A longer list of machines ends in a count.
+const NAMES_LISTED: usize = 10;
+/// Of a longer sequence, the middle batches are summed up.
+const BATCHES_LISTED: usize = 10;
 
 /// A plain enum's name.
 pub fn word(value: &impl Serialize) -> String {
@@ -30,6 +39,65 @@ pub fn ago(time: Timestamp) -> String {
     }
 }
 
+/// Like `80ms`, `2.5s` or `3m20s`.
+pub fn duration_text(milliseconds: u64) -> String {
+    let seconds = milliseconds / 1000;
+    match seconds {
+        0 => format!("{milliseconds}ms"),
+        1..60 => format!("{seconds}.{}s", milliseconds % 1000 / 100),
+        60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        _ => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
+    }
+}
+
+/// Like `a, b`, or for many, `a, b, c and 40 more`.
+pub fn names<'a>(ids: impl IntoIterator<Item = &'a NodeId>) -> String {
+    let mut ids = ids.into_iter();
+    let listed: Vec<&str> = ids.by_ref().take(NAMES_LISTED).map(NodeId::as_str).collect();
+    match ids.count() {
+        0 => listed.join(", "),
+        more => format!("{} and {more} more", listed.join(", ")),
+    }
+}
+
+/// One line of a rollout's order.
+pub struct SequenceStep {
+    /// Like `at once` or `batch 2`.
+    pub label: String,
+    pub machines: String,
+}
+
+/// A few lines, however large the fleet is. There are none if there is no order to speak of.
+pub fn sequence_steps(Sequence { at_once, batches, last }: &Sequence) -> Vec<SequenceStep> {
+    let in_batches: usize = batches.iter().map(Vec::len).sum();
+    let is_one_machine = in_batches == 1 && at_once.is_empty() && last.is_empty();
+    if in_batches == 0 || is_one_machine {
+        return Vec::new();
+    }
+    let batch = |index: usize| SequenceStep { label: format!("batch {}", index + 1), machines: names(&batches[index]) };
+
+    let mut steps = Vec::new();
+    if !at_once.is_empty() {
+        steps.push(SequenceStep { label: "at once".into(), machines: names(at_once) });
+    }
+    if batches.len() <= BATCHES_LISTED {
+        steps.extend((0..batches.len()).map(batch));
+    } else {
+        let middle = BATCHES_LISTED - 2..batches.len() - 1;
+        let machines = batches[middle.clone()].iter().map(Vec::len).sum();
+        steps.extend((0..middle.start).map(batch));
+        steps.push(SequenceStep {
+            label: format!("batches {}-{}", middle.start + 1, middle.end),
+            machines: counted(machines, "machine"),
+        });
+        steps.push(batch(middle.end));
+    }
+    if !last.is_empty() {
+        steps.push(SequenceStep { label: "last".into(), machines: format!("{} (off or offline)", names(last)) });
+    }
+    steps
+}
+
 pub fn value_text(value: &Value) -> String {
     scalar_text(value).unwrap_or_else(|| yaml::emit(&Node::from_json(value)))
 }
@@ -39,6 +107,11 @@ pub fn is_notable(result: &StateResult) -> bool {
 }
 
 pub fn states_summary(results: &[StateResult]) -> String {
+    history_summary(results, 0)
+}
+
+/// For a run from a machine's history, which counts some states that it does not list.
+pub fn history_summary(results: &[StateResult], unlisted: usize) -> String {
     let count = |test: fn(&StateResult) -> bool| results.iter().filter(|result| test(result)).count();
     let counts = [
         (count(|result| result.result == Some(true) && result.changed()), "changed"),
@@ -49,7 +122,7 @@ pub fn states_summary(results: &[StateResult]) -> String {
         counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")).collect();
     format!(
         "{}, {}",
-        counted(results.len(), "state"),
+        counted(results.len() + unlisted, "state"),
         if parts.is_empty() { "no changes".into() } else { parts.join(", ") }
     )
 }
@@ -116,7 +189,93 @@ impl JobInfo {
     }
 }
 
+impl RevisionInfo {
+    /// Like `1a2b3c4d5e6f+modified`. Empty for a revision that did not come from git.
+    pub fn commit_text(&self) -> String {
+        let mark = if self.modified { "+modified" } else { "" };
+        format!("{:.12}{mark}", self.commit.as_deref().unwrap_or_default())
+    }
+}
+
+impl HistoryEntry {
+    /// Like `3`, or `3 (1 applied)` if that is not how many have run it.
+    pub fn machines_text(&self) -> String {
+        if self.applied == self.machines {
+            return self.machines.to_string();
+        }
+        format!("{} ({} applied)", self.machines, self.applied)
+    }
+}
+
+impl MachineStatus {
+    /// Like `3`, or `3 (ran 2)` while its last run was of another revision.
+    pub fn revision_text(&self) -> String {
+        let Some(assigned) = self.revision else { return String::new() };
+        match &self.last_run {
+            Some(run) if run.revision != assigned => format!("{assigned} (ran {})", run.revision),
+            _ => assigned.to_string(),
+        }
+    }
+}
+
+impl RolloutKind {
+    /// The others run a command.
+    pub fn changes_revision(self) -> bool {
+        matches!(self, Self::Apply | Self::Rollback)
+    }
+}
+
+impl RolloutInfo {
+    /// Like `apply of revision 3`, or `reboot`.
+    pub fn subject(&self) -> String {
+        match (self.kind, self.revision) {
+            (RolloutKind::Apply, Some(revision)) => format!("apply of revision {revision}"),
+            (RolloutKind::Rollback, Some(revision)) => format!("rollback to revision {revision}"),
+            (kind, _) => word(&kind),
+        }
+    }
+}
+
+impl RolloutTally {
+    pub fn total(&self) -> usize {
+        self.waiting + self.in_progress + self.done + self.failed + self.offline + self.skipped
+    }
+
+    /// Like `1 done, 1 failed, 2 waiting`.
+    pub fn text(&self) -> String {
+        let others = [
+            (self.failed, "failed"),
+            (self.in_progress, "in progress"),
+            (self.waiting, "waiting"),
+            (self.offline, "offline"),
+            (self.skipped, "skipped"),
+        ];
+        let mut text = format!("{} done", self.done);
+        for (count, what) in others.into_iter().filter(|(count, _)| *count > 0) {
+            text += &format!(", {count} {what}");
+        }
+        text
+    }
+}
+
 impl Plan {
+    /// What applying does that neither the VMs' changes nor the dry runs show, a sentence each.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        let leaving = self.vms.iter().filter(|vm| vm.operation == Some(Operation::Destroy));
+        let leaving: Vec<&NodeId> = leaving.map(|vm| &vm.id).collect();
+        match leaving[..] {
+            [] => {}
+            [id] => notes.push(format!("{id} keeps its revision until it is destroyed or declared again.")),
+            _ => notes
+                .push(format!("{} keep their revision until they are destroyed or declared again.", names(leaving))),
+        }
+        for id in &self.overtakes {
+            notes.push(format!("This overtakes rollout {id}, which is not finished and then stops."));
+        }
+        notes
+    }
+
     /// Whether applying would do nothing, as far as can be seen.
     pub fn is_empty(&self) -> bool {
         self.networks.is_empty()
@@ -165,5 +324,29 @@ impl Plan {
             .map(|(count, noun, what)| format!("{} {what}", counted(*count, noun)))
             .collect();
         if parts.is_empty() { "No changes.".into() } else { format!("Plan: {}.", parts.join(", ")) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn order(machines: usize, batch_size: usize) -> Vec<String> {
+        let ids: Vec<NodeId> = (1..=machines).map(|number| format!("m{number}").parse().unwrap()).collect();
+        let sequence = Sequence { batches: ids.chunks(batch_size).map(Vec::from).collect(), ..Sequence::default() };
+        sequence_steps(&sequence).iter().map(|step| format!("{}: {}", step.label, step.machines)).collect()
+    }
+
+    #[test]
+    fn an_order_is_shown_in_a_few_lines_and_not_at_all_for_one_machine() {
+        assert!(order(0, 1).is_empty() && order(1, 1).is_empty());
+        assert_eq!(order(3, 2), ["batch 1: m1, m2", "batch 2: m3"]);
+        assert_eq!(order(1000, 1)[7..], ["batch 8: m8", "batches 9-999: 991 machines", "batch 1000: m1000"]);
+        assert!(order(1000, 1000)[0].ends_with("m9, m10 and 990 more"));
+    }
+
+    #[test]
+    fn a_duration_has_two_units_at_most() {
+        assert_eq!([80, 2599, 200_000, 3_900_000].map(duration_text), ["80ms", "2.5s", "3m20s", "1h05m"]);
     }
 }

@@ -8,8 +8,8 @@ use fleetd_provision::providers::GuestId;
 use fleetd_shared::text::{counted, did_you_mean};
 
 use self::declarations::Declarations;
-use super::apply::{self, Consent};
-use super::{doctor, status};
+use super::flags::ConfirmFlags;
+use super::{apply, doctor, status};
 use crate::exit::{self, bad_input};
 use crate::output::progress;
 use crate::{Context, terminal};
@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long, default_value = "vms/imported.yaml")]
     file: String,
     #[command(flatten)]
-    consent: Consent,
+    confirm: ConfirmFlags,
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
@@ -95,11 +95,11 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     entries.iter().for_each(|(section, name, fields)| progress(&format!("+ {section}.{name}: {fields}")));
     terminal::confirm(
         &format!("Write this to {}, and manage {}?", args.file, counted(ids.len(), "VM")),
-        args.consent.yes,
+        args.confirm.yes,
     )?;
     edit.write()?;
     if !ids.is_empty() {
-        apply::these(context, &client, &ids, Consent { yes: true, ..args.consent }).await?;
+        apply::these(context, &client, &ids, args.confirm).await?;
     }
     exit::unless(is_whole)
 }

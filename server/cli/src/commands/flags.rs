@@ -1,0 +1,59 @@
+//! The flags that several commands share.
+
+use std::time::Duration;
+
+use fleetd_daemon::api::RolloutOptions;
+use fleetd_shared::job::Batch;
+use fleetd_shared::units::parse_duration;
+
+/// How a rollout goes. Each wins over the `rollout:` that a machine declares.
+#[derive(Default, clap::Args)]
+pub struct RolloutFlags {
+    /// Change this many machines at a time, like 5 or 10%; 100% is all at once [default: one, then twice as many each time]
+    #[arg(short, long, value_name = "N|N%")]
+    pub batch: Option<Batch>,
+    /// How long a machine's checks must stay out of critical before it is done [default: until they have run again]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub settle: Option<Duration>,
+    /// How long a machine has to be done, before the rollout stops
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub deadline: Option<Duration>,
+}
+
+impl RolloutFlags {
+    pub fn options(&self) -> RolloutOptions {
+        RolloutOptions {
+            batch: self.batch,
+            settle_ms: self.settle.map(milliseconds),
+            deadline_ms: self.deadline.map(milliseconds),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct WaitFlags {
+    /// Stop waiting after this long, counted anew for each batch; the server carries on
+    #[arg(short, long, value_name = "TIME", default_value = "30m", value_parser = parse_duration)]
+    pub timeout: Duration,
+}
+
+impl WaitFlags {
+    /// The help of `--timeout`, for a command that starts no rollout.
+    pub fn without_batches(timeout: clap::Arg) -> clap::Arg {
+        timeout.help("Stop waiting after this long; the server carries on")
+    }
+}
+
+/// For a command that asks, starts a rollout, and follows it.
+#[derive(clap::Args)]
+pub struct ConfirmFlags {
+    /// Do not ask before changing things
+    #[arg(short, long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub wait: WaitFlags,
+}
+
+pub fn milliseconds(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
