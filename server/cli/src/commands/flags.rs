@@ -15,7 +15,7 @@ pub struct RolloutFlags {
     /// How long a machine's checks must stay out of critical before it is done [default: until they have run again]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub settle: Option<Duration>,
-    /// How long a machine has to be done, before the rollout stops
+    /// How long a machine has to be done, from the start of its turn [default: its work, then the settle time and 3m]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub deadline: Option<Duration>,
 }

@@ -34,7 +34,7 @@ pub struct Flags {
     /// How long a machine's checks must stay out of critical before the next batch starts [default: until they have run again]
     #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "batch")]
     settle: Option<Duration>,
-    /// How long a machine of a batch has to be done, before the rollout stops
+    /// How long a machine has to be done, from the start of its turn [default: its work, then the settle time and 3m]
     #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "batch")]
     deadline: Option<Duration>,
     /// Print the job's id, and do not wait

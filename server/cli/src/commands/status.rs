@@ -123,7 +123,7 @@ fn unfinished_rollouts(machines: &[MachineStatus]) -> String {
         }
     }
     let line = |(id, ids): (&RolloutId, &Vec<NodeId>)| {
-        format!("\nRollout {id} is not finished, and has {}; see `fleetd rollout show {id}`.", counted_names(ids))
+        format!("\nRollout {id} is not finished on {}; see `fleetd rollout show {id}`.", counted_names(ids))
     };
     members.iter().map(line).collect()
 }

@@ -40,7 +40,7 @@ pub fn details(RolloutDetails { rollout, machines, .. }: &RolloutDetails) -> Str
     if let Some(job) = &rollout.job {
         text += &format!("\n`fleetd jobs show {job}` has each machine's output.\n");
     }
-    if let Some(why) = why_stopped(rollout) {
+    if let Some(why) = why_stopped(rollout).or_else(|| why_waiting(rollout)) {
         text += &format!("\n{why}\n");
     }
     text
@@ -81,6 +81,12 @@ pub fn why_stopped(rollout: &RolloutInfo) -> Option<String> {
         text += &format!("\nNext: {next_step}");
     }
     Some(text)
+}
+
+/// For a rollout that goes on, and cannot start its next batch yet.
+pub fn why_waiting(rollout: &RolloutInfo) -> Option<String> {
+    let reason = rollout.reason.as_ref().filter(|_| rollout.state == RolloutState::Running)?;
+    Some(format!("Rollout {} is held up: {reason}", rollout.id))
 }
 
 pub fn how_to_follow(id: RolloutId) -> String {

@@ -51,10 +51,13 @@ pub struct StageLines {
 struct Shown {
     line: StageLine,
     at: Instant,
+    /// How many lines in a row have had this heading.
+    repeats: u32,
 }
 
 impl StageLines {
-    /// A check's output may differ at every run, and must not fill the screen.
+    /// A check's output may differ at every run, and must not fill the screen. So only a few new details come at once.
+    const PROMPT_DETAILS: u32 = 3;
     const TIME_BETWEEN_DETAILS: Duration = Duration::from_secs(10);
 
     pub fn new() -> Self {
@@ -93,7 +96,9 @@ impl StageLines {
         let width = self.id_width;
         let detail = indent(line.detail.as_deref().unwrap_or_default(), width + 11);
         self.say(format!("{seconds:>4}s  {:width$}  {}\n{detail}", id.as_str(), line.heading).trim_end());
-        self.shown.insert(id.clone(), Shown { line, at: Instant::now() });
+        let same_heading = self.shown.get(id).filter(|shown| shown.line.heading == line.heading);
+        let repeats = same_heading.map_or(1, |shown| shown.repeats + 1);
+        self.shown.insert(id.clone(), Shown { line, at: Instant::now(), repeats });
     }
 
     fn is_news(&self, id: &NodeId, line: &StageLine) -> bool {
@@ -102,7 +107,7 @@ impl StageLines {
             return true;
         }
         let has_new_detail = line.detail.is_some() && line.detail != shown.line.detail;
-        has_new_detail && (shown.line.detail.is_none() || shown.at.elapsed() >= Self::TIME_BETWEEN_DETAILS)
+        has_new_detail && (shown.repeats < Self::PROMPT_DETAILS || shown.at.elapsed() >= Self::TIME_BETWEEN_DETAILS)
     }
 
     /// Sets the live text to something like `2 booting, 1 ready`.

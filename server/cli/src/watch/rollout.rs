@@ -105,13 +105,23 @@ pub struct Watcher<'a> {
     /// The last batch that was seen to start, and when.
     batch: usize,
     batch_started: Instant,
+    /// What the rollout as a whole was last said to wait for.
+    waiting_for: Option<String>,
     pub lines: StageLines,
 }
 
 impl<'a> Watcher<'a> {
     pub fn new(client: &'a Client, id: RolloutId, plan: Option<&Plan>) -> Self {
         let previewed = plan.map(|plan| plan.states.keys().cloned().collect()).unwrap_or_default();
-        Self { client, id, previewed, batch: 0, batch_started: Instant::now(), lines: StageLines::new() }
+        Self {
+            client,
+            id,
+            previewed,
+            batch: 0,
+            batch_started: Instant::now(),
+            waiting_for: None,
+            lines: StageLines::new(),
+        }
     }
 
     /// With what was seen before, this waits a moment for a change.
@@ -163,7 +173,16 @@ impl<'a> Watcher<'a> {
                 self.lines.show(&member.id, line);
             }
         }
+        self.say_what_it_waits_for(progress.rollout());
         self.lines.count(members.iter().map(|member| member.state));
+    }
+
+    fn say_what_it_waits_for(&mut self, rollout: &RolloutInfo) {
+        let waiting_for = output::rollout::why_waiting(rollout);
+        if let Some(text) = waiting_for.as_ref().filter(|_| waiting_for != self.waiting_for) {
+            self.lines.say(text);
+        }
+        self.waiting_for = waiting_for;
     }
 
     fn start_batch(&mut self, batch: usize, progress: &Progress) {
