@@ -258,6 +258,20 @@ fn rollback_reports_a_failure_and_stops_waiting_in_time() {
 }
 
 #[test]
+fn a_rollout_is_watched_through_a_restart_of_the_server() {
+    let mut fleet = TestFleet::start();
+    let _agents = ["a", "b"].map(|id| fleet.join(id));
+    let gate = fleet.path("gate");
+    fleet.write_states(&format!("step:\n  cmd.run:\n    - name: {}\n", until(gate.to_str().unwrap())));
+    let mut apply = fleet.in_background(&["apply", "-y"]);
+    apply.wait_to_say("Batch: a (1 of 2)");
+    fleet.crash_server();
+    write(&gate, "");
+    apply.wait_to_say("2 machines ready");
+    assert_eq!(apply.wait(), Some(0));
+}
+
+#[test]
 fn rollback_touches_no_vm_and_leaves_those_declared_later() {
     let site = Site::start();
     site.declare("old: {profile: auto, cores: 1}");

@@ -50,7 +50,9 @@ fn a_batch_stops_at_a_failure_and_every_target_is_accounted_for() {
     let ran = fleet.run(&["run", "--batch=25%", "*", "--", "touch ran; test ! -e broken"]).exits(1);
     assert_eq!(
         ran.stderr,
-        "a: no answer: it is not connected\nb: exit 0\nc: exit 1\nd: skipped: an earlier machine of the batch failed\n"
+        "a: no answer: it is not connected\nb: exit 0\nc: exit 1\nd: skipped: an earlier machine of the batch failed\n\
+         Rollout 1 stopped: c failed: the command exited with 1\n\
+         Next: see `fleetd status c`, and then run this again for the machines that were skipped\n"
     );
     assert!(!agents[3].path("ran").exists());
     let job = &fleet.json(&["jobs", "list"])[0];

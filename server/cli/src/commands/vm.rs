@@ -13,7 +13,7 @@ use crate::client::Client;
 use crate::exit::{self, bad_input};
 use crate::output::progress;
 use crate::output::stages::describe;
-use crate::watch::machines::wait_for;
+use crate::watch::machines::{is_linked, wait_for, wait_for_link};
 use crate::{Context, block_on, names, terminal};
 
 #[derive(clap::Subcommand)]
@@ -156,9 +156,14 @@ async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, 
     let to = &id_of_vm(to, &fleet.settings).map_err(bad_input)?;
     let edit = crate::edit::rename(context, from.as_str(), declared_name(to.as_str(), &fleet.settings))?;
     terminal::confirm(&format!("Rename {from} to {to}, and apply it? The guest keeps its host name."), confirm.yes)?;
+    let was_linked = is_linked(client, from).await?;
     client.call(routes::ORDER_VM, (from, &VmOrder::Rename(to.clone()))).await?;
     edit.write().map_err(|error| {
         error.context(format!("the server now knows {from} as {to}; rename it in the files by hand"))
     })?;
+    // The agent links again under its new name. Until then, the plan would take it for offline.
+    if was_linked {
+        wait_for_link(client, to).await?;
+    }
     apply::these(context, client, std::slice::from_ref(to), confirm).await
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use fleetd_daemon::api::{MachineStatus, Stage, Status, StatusQuery, routes};
+use fleetd_daemon::api::{Liveness, MachineStatus, Stage, Status, StatusQuery, routes};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::units::show_duration;
 
@@ -15,6 +15,8 @@ use crate::output::stages::{StageLine, StageLines};
 
 /// A machine that is offline may be booting, or finding a restarted server.
 const OFFLINE_GRACE: Duration = Duration::from_secs(120);
+/// For an agent that is up, and only has to dial again.
+const RELINK_TIME: Duration = Duration::from_secs(20);
 
 pub(super) async fn fetch_status(client: &Client, lines: &StageLines, after: Option<u64>) -> Result<Status> {
     let ask = async |after| client.call(routes::STATUS, &StatusQuery { target: None, after }).await;
@@ -79,4 +81,24 @@ pub async fn wait_for(client: &Client, id: NodeId, timeout: Duration) -> Result<
         }
         offer.update(client, &follower.lines, [machine]).await?;
     }
+}
+
+pub async fn is_linked(client: &Client, id: &NodeId) -> Result<bool> {
+    let status = client.call(routes::STATUS, &StatusQuery::default()).await?;
+    Ok(status.machines.iter().any(|machine| machine.id == *id && has_link(machine)))
+}
+
+/// Waits a short while, in silence. It is no error if the machine stays away.
+pub async fn wait_for_link(client: &Client, id: &NodeId) -> Result<()> {
+    let mut follower = Follower::new(client, [id.clone()]);
+    while follower.lines.elapsed() < RELINK_TIME {
+        if follower.next(|_| false).await?.iter().any(has_link) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn has_link(machine: &MachineStatus) -> bool {
+    machine.agent == Some(Liveness::Alive)
 }
