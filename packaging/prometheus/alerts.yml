@@ -44,6 +44,14 @@ groups:
         annotations:
           summary: The last run on {{ $labels.node }} failed; see `fleetd status {{ $labels.node }}`.
 
+      # Only a change of revision stays failed until someone acts. A command that has failed is over.
+      - alert: FleetdRolloutFailed
+        expr: fleetd_rollouts{job="fleetd", kind=~"apply|rollback", state="failed"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A rollout has failed, and waits to be resumed, aborted or replaced; see `fleetd rollout list`.
+
       - alert: FleetdDrift
         expr: fleetd_node_drifted_states{job="fleetd"} > 0 unless on (node) fleetd_node_maintenance{job="fleetd"}
         for: 1h

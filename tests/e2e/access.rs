@@ -121,7 +121,18 @@ const ROUTES: &[(Door, &[&str])] = &[
     ),
     (
         Console(Operator),
-        &["POST /keys", "GET /plan", "POST /plan", "POST /apply", "GET /run", "POST /run", "POST /jobs/{id}/cancel"],
+        &[
+            "POST /keys",
+            "GET /plan",
+            "POST /plan",
+            "POST /apply",
+            "GET /run",
+            "POST /run",
+            "POST /jobs/{id}/cancel",
+            "POST /rollouts/{id}",
+            "GET /rollouts/{id}/abort",
+            "GET /history/diff",
+        ],
     ),
     (
         Console(Viewer),
@@ -129,6 +140,8 @@ const ROUTES: &[(Door, &[&str])] = &[
             "GET /",
             "GET /machines/{id}",
             "GET /keys",
+            "GET /rollouts",
+            "GET /rollouts/{id}",
             "GET /jobs",
             "GET /jobs/{id}",
             "GET /schedules",

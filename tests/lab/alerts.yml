@@ -23,6 +23,10 @@ tests:
       - {series: 'fleetd_node_last_run_success{job="fleetd", node="worked-on"}', values: 0x70}
       - {series: 'fleetd_node_drifted_states{job="fleetd", node="dead"}', values: 3x70}
       - {series: 'fleetd_node_drifted_states{job="fleetd", node="fine"}', values: 0x70}
+      - {series: 'fleetd_rollouts{job="fleetd", kind="apply", state="failed"}', values: 1x70}
+      - {series: 'fleetd_rollouts{job="fleetd", kind="apply", state="aborted"}', values: 1x70}
+      - {series: 'fleetd_rollouts{job="fleetd", kind="rollback", state="failed"}', values: 1x30 0x40}
+      - {series: 'fleetd_rollouts{job="fleetd", kind="call", state="failed"}', values: 1x70}
       - {series: 'fleetd_keys{job="fleetd", state="pending"}', values: 2x70}
       - {series: 'fleetd_keys{job="fleetd", state="accepted"}', values: 9x70}
       - {series: 'fleetd_vms{job="fleetd", site="pve", state="failed"}', values: 2x70}
@@ -61,6 +65,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: fleetd, node: dead}
             exp_annotations: {summary: The last run on dead failed; see `fleetd status dead`.}
+      - {eval_time: 10m, alertname: FleetdRolloutFailed}
+      - eval_time: 65m
+        alertname: FleetdRolloutFailed
+        exp_alerts:
+          - exp_labels: {severity: warning, job: fleetd, kind: apply, state: failed}
+            exp_annotations: {summary: "A rollout has failed, and waits to be resumed, aborted or replaced; see `fleetd rollout list`."}
       - eval_time: 65m
         alertname: FleetdDrift
         exp_alerts:

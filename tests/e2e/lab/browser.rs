@@ -69,6 +69,11 @@ impl Browser {
         );
     }
 
+    /// The page's own scripts. `eval` works either way.
+    pub fn allow_scripts(&self, allowed: bool) {
+        self.devtools("Emulation.setScriptExecutionDisabled", json!({"value": !allowed}));
+    }
+
     pub fn go(&self, url: &str) {
         self.command("/url", json!({"url": url}));
     }

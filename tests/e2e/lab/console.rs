@@ -8,7 +8,7 @@ use serde_json::json;
 use super::browser::{Browser, DOWN, ENTER, TAB};
 use crate::harness::https::Web;
 use crate::harness::site::Site;
-use crate::harness::{TestFleet, until, wait_for, write};
+use crate::harness::{Agent, TestFleet, http, until, wait_for, write};
 
 const VMS: &str = "web-[01:03]: {profile: auto, cores: 2, memory: 2GiB, tags: [web]}
 db-01: {profile: auto, cores: 4, memory: 8GiB, tags: [db]}
@@ -46,12 +46,13 @@ fn an_operator_applies_accepts_a_key_and_watches_a_job_in_chromium() {
     fleet.ok(&["publish"]);
 
     browser.press("gp");
-    browser.click("[action='/plan'] button");
+    browser.click("#plan");
     browser.shows("Plan: 6 VMs to create.");
     browser.screenshot("plan-vms");
     assert!(site.vmids().is_empty());
-    browser.click(".approval button");
-    browser.shows("waiting for key");
+    browser.click("#apply");
+    browser.shows("waiting for `fleetd-key accept db-02`");
+    browser.screenshot("rollout-vms");
 
     browser.press("gk");
     browser.shows("Its token proves that it is VM");
@@ -66,20 +67,21 @@ fn an_operator_applies_accepts_a_key_and_watches_a_job_in_chromium() {
     fleet.edit("states/main.sls", "is managed", "is managed by fleetd");
     fleet.ok(&["publish"]);
     browser.go(&format!("{}/plan?target=web-*", fleet.url()));
-    browser.click("[action='/plan'] button");
+    browser.click("#plan");
     browser.shows("+This machine is managed by fleetd.");
     browser.screenshot("plan-states");
     site.declare(&VMS.replace("cache-01", "# cache-01"));
     fleet.ok(&["publish"]);
-    browser.click(".approval button");
-    browser.shows("has since published revision 3");
+    browser.click("#apply");
+    browser.shows("published revision 3");
     browser.screenshot("failure");
     browser.go(&format!("{}/plan?target=cache-01", fleet.url()));
-    browser.click("[action='/plan'] button");
+    browser.click("#plan");
     browser.shows("This loses data on cache-01");
     browser.screenshot("plan-destroy");
-    browser.click(".approval button");
-    browser.shows("cache-01");
+    browser.click("#apply");
+    browser.shows("Left undone: the changes that lose data on cache-01 were not confirmed");
+    browser.screenshot("rollout-spared");
     assert_eq!(fleet.status("cache-01")["stage"], "ready", "nobody typed the word");
     site.declare(VMS);
     fleet.ok(&["publish"]);
@@ -130,7 +132,7 @@ fn tour(site: &Site, browser: &Browser) {
     let fleet = &site.fleet;
     fleet.apply();
     write(&fleet.path(&format!("guests/{}/etc/motd", fleet.status("web-02")["vm"]["vmid"])), "edited by hand");
-    let _stranger = fleet.agent("edge-01", fleet.agent_settings("edge-01", None));
+    let _newcomer = fleet.agent("edge-01", fleet.agent_settings("edge-01", None));
     browser.press("gf");
     browser.shows("Drifted\n1");
     browser.shows("waiting for key");
@@ -157,7 +159,8 @@ fn tour(site: &Site, browser: &Browser) {
     for (key, name, text) in [
         ('j', "jobs", "state.highstate"),
         ('s', "schedules", "30 3 * * * (UTC)"),
-        ('h', "history", "In use on"),
+        ('r', "rollouts", "part left undone"),
+        ('h', "history", "Assigned to"),
         ('a', "audit", "console 127.0.0.1"),
         ('v', "server", "Agents pin"),
     ] {
@@ -167,6 +170,170 @@ fn tour(site: &Site, browser: &Browser) {
     }
     browser.click("[action='/sign-out'] button");
     browser.shows("fleetd token create");
+}
+
+/// Machines `a`, `b` and `c`, which have `/motd` as revision 1 declares it.
+fn three_machines(fleet: &TestFleet) -> [Agent; 3] {
+    declare_motd(fleet, "one");
+    fleet.ok(&["publish"]);
+    ["a", "b", "c"].map(|id| fleet.join(id))
+}
+
+fn declare_motd(fleet: &TestFleet, text: &str) {
+    fleet.write_states(&format!("/motd: {{file.managed: [contents: '{text}']}}"));
+}
+
+fn motds(agents: &[Agent; 3]) -> [String; 3] {
+    agents.each_ref().map(|agent| agent.read("motd").trim().to_owned())
+}
+
+fn plan(fleet: &TestFleet, browser: &Browser, target: &str) {
+    browser.go(&format!("{}/plan?target={target}", fleet.url()));
+    browser.click("#plan");
+    browser.shows("to change.");
+}
+
+/// Saves the page at both widths, and sees that it does not scroll sideways on a phone.
+fn fits_a_phone(browser: &Browser, name: &str) {
+    browser.screenshot(name);
+    browser.resize(400, 800);
+    browser.screenshot(&format!("{name}-narrow"));
+    assert_eq!(browser.eval("document.documentElement.scrollWidth"), 400, "{name}");
+    browser.resize(1280, 800);
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn only_the_plan_that_the_page_shows_is_applied() {
+    let fleet = TestFleet::start();
+    let agents = three_machines(&fleet);
+    declare_motd(&fleet, "two");
+    fleet.ok(&["publish", "-m", "Count to two"]);
+    let browser = sign_in(&fleet, "/");
+    browser.shows("revision 2 is assigned");
+    browser.go(&format!("{}/machines/a", fleet.url()));
+    browser.shows("2 assigned, not applied");
+    browser.press("gh");
+    browser.shows("Count to two");
+    fits_a_phone(&browser, "history-unapplied");
+    browser.click("#revision-2 a");
+    browser.shows("+/motd: {file.managed: [contents: 'two']}");
+    fits_a_phone(&browser, "diff");
+
+    // With the script, Apply goes away as soon as the target is edited.
+    plan(&fleet, &browser, "a");
+    browser.fill("[name=target]", "b");
+    assert!(!browser.shows("The target has changed").contains("Apply"));
+    browser.fill("[name=target]", "a");
+    browser.shows("For 1 machine: a");
+
+    // Without it, the server answers with the plan for the new target.
+    browser.allow_scripts(false);
+    plan(&fleet, &browser, "a");
+    browser.fill("[name=target]", "b");
+    browser.click("#apply");
+    assert!(browser.shows("Nothing was applied").contains("For 1 machine: b"));
+    assert_eq!(fleet.json(&["rollout", "list"]), json!([]));
+    browser.allow_scripts(true);
+    browser.click("#apply");
+    browser.shows("succeeded");
+    assert_eq!(motds(&agents), ["one", "two", "one"]);
+
+    // A plan from before a rollback would undo it.
+    plan(&fleet, &browser, "");
+    fleet.ok(&["rollback", "-y", "1"]);
+    browser.click("#apply");
+    assert!(browser.shows("this plan is stale").contains("rolled back to revision 1"));
+    fits_a_phone(&browser, "plan-stale");
+    assert_eq!(fleet.json(&["rollout", "list"]).as_array().unwrap().len(), 2);
+    assert_eq!(motds(&agents), ["one", "one", "one"]);
+    assert_eq!(json!(browser.complaints()), json!([]));
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn an_operator_steers_rollouts() {
+    let fleet = TestFleet::start();
+    let agents = three_machines(&fleet);
+    let browser = sign_in(&fleet, "/");
+    pause_and_resume(&fleet, &browser, &agents);
+    read_a_machines_runs(&browser);
+    go_on_after_a_failure_and_abort(&fleet, &browser, &agents);
+    assert_eq!(json!(browser.complaints()), json!([]));
+}
+
+fn pause_and_resume(fleet: &TestFleet, browser: &Browser, agents: &[Agent; 3]) {
+    fleet.write_states(&format!(
+        "/motd: {{file.managed: [contents: two]}}\n/same: {{test.nop: []}}\nhold: {{cmd.run: [name: '{}']}}",
+        until("go")
+    ));
+    fleet.ok(&["publish"]);
+    plan(fleet, browser, "");
+    browser.shows("batch 1\na\nbatch 2\nb, c");
+    browser.fill("[name=message]", "Count to <b>two</b>");
+    fits_a_phone(browser, "plan-order");
+    browser.click("#apply");
+    browser.shows("Count to <b>two</b>");
+    browser.shows("1 in progress");
+    browser.click("#pause");
+    browser.shows("ada paused it");
+    agents.iter().for_each(|agent| write(&agent.path("go"), ""));
+    browser.shows("1 done, 2 waiting");
+    fits_a_phone(browser, "rollout-paused");
+    assert_eq!(motds(agents), ["two", "one", "one"]);
+    browser.click("#resume");
+    browser.shows("succeeded");
+    assert_eq!(motds(agents), ["two", "two", "two"]);
+}
+
+/// Starts on the page of the rollout that has just succeeded.
+fn read_a_machines_runs(browser: &Browser) {
+    browser.click("#member-b td a");
+    let job = browser.shows("+two");
+    assert!(job.contains("3 states, 2 changed") && job.contains("apply, in rollout 1"), "{job}");
+    browser.screenshot("job-of-machine");
+    browser.click("#results a.name");
+    assert!(browser.shows("Runs").contains("rollout 1"));
+    fits_a_phone(browser, "machine-runs");
+    browser.click("#runs tbody tr:last-child a.name");
+    browser.shows("Cause\naccept");
+}
+
+fn go_on_after_a_failure_and_abort(fleet: &TestFleet, browser: &Browser, agents: &[Agent; 3]) {
+    for agent in agents {
+        let args = json!(["sh", "-c", "cat $0; grep -q two $0 || exit 2", agent.path("motd")]);
+        let check = json!({"check": {"name": "motd", "args": args, "interval": "1s"}});
+        write(&agent.path("etc/fleetd/services.d/motd.json"), check.to_string());
+    }
+    let checks = || fleet.ok(&["catalog", "checks", "--out=json"]).stdout;
+    wait_for("the checks pass", checks, |checks| checks.matches("two").count() == 3);
+    declare_motd(fleet, "<b>broken</b>");
+    fleet.run(&["apply", "-y", "--batch=1", "--deadline=4s"]).exits(1);
+    let failed_applies = |count: usize| format!("fleetd_rollouts{{kind=\"apply\",state=\"failed\"}} {count}\n");
+    assert!(http::get(fleet.address, "/metrics", "").body.contains(&failed_applies(1)));
+
+    plan(fleet, browser, "");
+    browser.shows("This overtakes rollout 2");
+    browser.press("gf");
+    browser.shows("Rollout 2 (apply of revision 3) has failed");
+    browser.screenshot("fleet-rollout");
+    browser.click("#rollout-2 a");
+    assert!(browser.shows("the check motd is critical: <b>broken</b>").contains("Next: correct the files"));
+    fits_a_phone(browser, "rollout-failed");
+    browser.click("#skip");
+    browser.shows("b failed");
+
+    browser.click("#abort");
+    browser.shows("Abort rollout 2?");
+    fits_a_phone(browser, "rollout-abort");
+    assert_eq!(fleet.json(&["rollout", "show", "2"])["state"], "failed", "it has only asked");
+    browser.click("[value=abort]");
+    assert!(!browser.shows("ada aborted it").contains("Resume"));
+    assert_eq!(motds(agents), ["<b>broken</b>", "<b>broken</b>", "two"]);
+    assert!(http::get(fleet.address, "/metrics", "").body.contains(&failed_applies(0)));
+    browser.press("gr");
+    browser.shows("2 · apply of revision 3");
+    fits_a_phone(browser, "rollouts-ended");
 }
 
 #[test]
@@ -217,7 +384,7 @@ fn markup_from_a_machine_stays_text_in_the_console_and_in_the_terminal() {
         is_text(times);
     }
     browser.go(&format!("{}/plan", fleet.url()));
-    browser.click("[action='/plan'] button");
+    browser.click("#plan");
     is_text(1);
     assert_eq!(json!(browser.complaints()), json!([]));
 

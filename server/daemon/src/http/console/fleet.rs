@@ -8,8 +8,9 @@ use axum::response::Response;
 use fleetd_shared::text::{abridge, counted, is_glob};
 use maud::{Markup, html};
 
-use super::frame::{Section, Visit};
-use super::parts::{self, Search, Tone, address, empty, foreign, machine_link, or_dash, table, time};
+use super::frame::{PageContext, Section};
+use super::parts::{self, Search, Tone, address, empty, machine_link, or_dash, sanitize, table, time};
+use super::rollouts;
 use crate::api::words::word;
 use crate::api::{Drift, Liveness, MachineStatus, Member, Role, RunSummary, Stage};
 use crate::error::Result;
@@ -36,10 +37,10 @@ const TILES: [(&str, &str, Tone, Test); 6] = [
 
 /// Every machine's status, shared by all who look, so that a search or another page costs only the filtering.
 #[derive(Default)]
-pub(super) struct Glance(tokio::sync::Mutex<Option<Seen>>);
+pub(super) struct StatusCache(tokio::sync::Mutex<Option<FleetStatus>>);
 
 #[derive(Clone)]
-struct Seen {
+struct FleetStatus {
     machines: Arc<Vec<MachineStatus>>,
     members: Arc<Vec<Arc<Member>>>,
     version: u64,
@@ -47,18 +48,25 @@ struct Seen {
     cost: Duration,
 }
 
-impl Seen {
-    async fn now(server: &Server) -> Result<Self> {
-        let mut last = server.console.glance.0.lock().await;
-        let (version, started) = (*server.store.changes.borrow(), Instant::now());
-        // However busy the fleet is, this takes a fifth of a core at most.
-        let is_good = |seen: &&Self| seen.made.elapsed() < if seen.version == version { LIFE } else { seen.cost * 4 };
-        if let Some(seen) = last.as_ref().filter(is_good) {
-            return Ok(seen.clone());
+impl FleetStatus {
+    async fn current(server: &Server) -> Result<Self> {
+        let mut cache = server.console.status.0.lock().await;
+        let version = *server.store.changes.borrow();
+        if let Some(cached) = cache.as_ref().filter(|cached| cached.is_fresh(version)) {
+            return Ok(cached.clone());
         }
+        let started = Instant::now();
         let machines = Arc::new(tokio::task::block_in_place(|| server.overview.status(None, Role::Viewer))?.machines);
         let members = server.catalog.view().await.members;
-        Ok(last.insert(Self { machines, members, version, made: Instant::now(), cost: started.elapsed() }).clone())
+        let status = Self { machines, members, version, made: Instant::now(), cost: started.elapsed() };
+        *cache = Some(status.clone());
+        Ok(status)
+    }
+
+    /// However busy the fleet is, making it again takes a fifth of a core at most.
+    fn is_fresh(&self, version: u64) -> bool {
+        let life = if self.version == version { LIFE } else { self.cost * 4 };
+        self.made.elapsed() < life
     }
 
     fn member(&self, machine: &MachineStatus) -> Option<&Member> {
@@ -66,13 +74,16 @@ impl Seen {
     }
 
     fn words(&self, machine: &MachineStatus) -> String {
-        let (vm, member) = (machine.vm.as_ref(), self.member(machine));
         let mut words = vec![machine.id.to_string(), word(&machine.stage)];
         words.extend(machine.address.map(|address| address.to_string()));
-        words.extend(vm.into_iter().flat_map(|vm| [Some(vm.site.clone()), vm.node.clone()]).flatten());
-        words.extend(
-            member.into_iter().flat_map(|it| it.tags.iter().chain(it.services.iter().map(|its| &its.name))).cloned(),
-        );
+        if let Some(vm) = &machine.vm {
+            words.push(vm.site.clone());
+            words.extend(vm.node.clone());
+        }
+        if let Some(member) = self.member(machine) {
+            words.extend(member.tags.iter().cloned());
+            words.extend(member.services.iter().map(|service| service.name.clone()));
+        }
         words.join(" ")
     }
 
@@ -88,10 +99,13 @@ impl Seen {
     }
 }
 
-pub(super) async fn show(visit: Visit, Query(search): Query<Search>) -> Result<Response> {
-    let (server, seen) = (&visit.server, Seen::now(&visit.server).await?);
-    let found = seen.search(server, &search, visit.visitor.caller.role);
-    let (found, mistake) = found.map_or_else(|error| (Vec::new(), Some(error)), |found| (found, None));
+pub(super) async fn show(context: PageContext, Query(search): Query<Search>) -> Result<Response> {
+    let server = &context.server;
+    let status = FleetStatus::current(server).await?;
+    let (found, mistake) = match status.search(server, &search, context.visitor.caller.role) {
+        Ok(found) => (found, None),
+        Err(error) => (Vec::new(), Some(error)),
+    };
     let test = TILES.iter().find(|(name, ..)| *name == search.show).unwrap_or(&TILES[0]).3;
     let listed: Vec<&MachineStatus> = found.iter().copied().filter(|machine| test(machine)).collect();
     let (rows, pager) = search.page("/", &listed);
@@ -107,10 +121,11 @@ pub(super) async fn show(visit: Visit, Query(search): Query<Search>) -> Result<R
                 }
             }
             (search.field("Name, address, tag, service or target"))
-            @if visit.may_operate() { a.button href="/run" { "Run a job" } a.button.primary href="/plan" { "Plan" } }
+            @if context.may_operate() { a.button href="/run" { "Run a job" } a.button.primary href="/plan" { "Plan" } }
         }
+        div #rollouts data-live { (rollouts::notices(server)) }
         div #machines data-live {
-            nav.tiles aria-label="Machines by standing" {
+            nav.tiles aria-label="Machines by stage" {
                 @for (name, label, tone, test) in TILES {
                     @let count = found.iter().filter(|machine| test(machine)).count();
                     a.tile.(if count > 0 { tone } else { Tone::Quiet }.class()) href=(address("/", &[("q", &search.q), ("show", name)]))
@@ -119,25 +134,23 @@ pub(super) async fn show(visit: Visit, Query(search): Query<Search>) -> Result<R
             }
             @if let Some(mistake) = mistake {
                 (parts::refusal(mistake))
-            } @else if seen.machines.is_empty() {
+            } @else if status.machines.is_empty() {
                 (empty("There are no machines yet", parts::prose("Declare a VM and run `fleetd apply`, or enrol a machine with `fleetd join`.")))
             } @else if rows.is_empty() {
                 (empty("No machine matches", html! { a href="/" { "Show them all" } }))
             } @else {
-                (table(&["Machine", "Stage", "VM", "Agent", "Last run", "Drift", "Services"], html! { @for machine in rows { (row(machine, seen.member(machine))) } }))
+                (table(&["Machine", "Stage", "VM", "Agent", "Last run", "Drift", "Services"], html! { @for machine in rows { (row(machine, status.member(machine))) } }))
                 (pager)
             }
         }
     };
-    Ok(visit.page(Section::FLEET, "Fleet", body))
+    Ok(context.page(Section::FLEET, "Fleet", body))
 }
 
 fn row(machine: &MachineStatus, member: Option<&Member>) -> Markup {
     let vm = machine.vm.as_ref().map(|vm| {
-        let place = [vm.node.clone(), vm.guest_id.map(|guest_id| guest_id.to_string())]
-            .into_iter()
-            .flatten()
-            .collect::<Vec<_>>();
+        let mut place = Vec::from_iter(vm.node.clone());
+        place.extend(vm.guest_id.map(|guest_id| guest_id.to_string()));
         html! { (vm.site) small { (place.join(" · ")) } }
     });
     let services = member.filter(|member| !member.services.is_empty()).map(|member| {
@@ -153,20 +166,30 @@ fn row(machine: &MachineStatus, member: Option<&Member>) -> Markup {
         tr id={ "machine-" (machine.id) } {
             th scope="row" {
                 (machine_link(&machine.id))
-                @for tag in member.iter().flat_map(|member| &member.tags).take(SERVICES_SHOWN) { " " span.chip { (foreign(tag)) } }
+                @for tag in member.iter().flat_map(|member| &member.tags).take(SERVICES_SHOWN) { " " span.chip { (sanitize(tag)) } }
                 small { (or_dash(machine.address.map(|address| address.to_string()))) }
             }
             td {
                 (parts::stage(machine.stage))
-                @if let Some(first) = machine.notes.first() { small title=(foreign(&abridge(first, 300))) { (counted(machine.notes.len(), "note")) } }
+                @if !machine.pending_reboot.is_empty() { small.text.warning title={ "For " (machine.pending_reboot.join(", ")) } { "reboot pending" } }
+                @if let Some(first) = machine.notes.first() { small title=(sanitize(&abridge(first, 300))) { (counted(machine.notes.len(), "note")) } }
             }
             td { (or_dash(vm)) }
-            td { (or_dash(machine.agent.map(agent))) small { (foreign(member.map_or("", |member| &member.version))) } }
-            td { (or_dash(machine.last_run.as_ref().map(last_run))) }
+            td { (or_dash(machine.agent.map(agent))) small { (sanitize(member.map_or("", |member| &member.version))) } }
+            td {
+                (or_dash(machine.last_run.as_ref().map(last_run)))
+                @if let Some(assigned) = unapplied_revision(machine) { small.text.warning { "revision " (assigned) " is assigned" } }
+            }
             td { (or_dash(machine.drift.as_ref().map(drift))) }
             td { (or_dash(services)) }
         }
     }
+}
+
+/// The revision that a machine is to have, if its last run was of another.
+pub(super) fn unapplied_revision(machine: &MachineStatus) -> Option<u64> {
+    let last_run = machine.last_run.as_ref()?;
+    machine.revision.filter(|assigned| *assigned != last_run.revision)
 }
 
 pub(super) fn agent(liveness: Liveness) -> Markup {

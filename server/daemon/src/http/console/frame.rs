@@ -29,22 +29,32 @@ impl Section {
     pub const KEYS: Self =
         Self("Keys", "/keys", 'k', "M10 13.5a3.5 3.5 0 1 1-7 0a3.5 3.5 0 0 1 7 0M9 11l8-8M14 6l2.5 2.5");
     pub const PLAN: Self = Self("Plan", "/plan", 'p', "M10 3v8M6 7h8M6 16h8");
+    pub const ROLLOUTS: Self = Self("Rollouts", "/rollouts", 'r', "M3 5h4M3 10h8M3 15h14");
     pub const JOBS: Self = Self("Jobs", "/jobs", 'j', "M4 5l5 5l-5 5M11 15h6");
     pub const SCHEDULES: Self = Self("Schedules", "/schedules", 's', "M17 10a7 7 0 1 1-14 0a7 7 0 0 1 14 0M10 6v4l3 2");
     pub const HISTORY: Self = Self("History", "/history", 'h', "M13 10a3 3 0 1 1-6 0a3 3 0 0 1 6 0M10 2v5M10 13v5");
     pub const AUDIT: Self = Self("Audit", "/audit", 'a', "M4 5h12M4 10h12M4 15h7");
     pub const SERVER: Self = Self("Server", "/server", 'v', "M3 4h14v5H3zM3 11h14v5H3zM6 6.5h1M6 13.5h1");
-    const ALL: [Self; 8] =
-        [Self::FLEET, Self::KEYS, Self::PLAN, Self::JOBS, Self::SCHEDULES, Self::HISTORY, Self::AUDIT, Self::SERVER];
+    const ALL: [Self; 9] = [
+        Self::FLEET,
+        Self::KEYS,
+        Self::PLAN,
+        Self::ROLLOUTS,
+        Self::JOBS,
+        Self::SCHEDULES,
+        Self::HISTORY,
+        Self::AUDIT,
+        Self::SERVER,
+    ];
 }
 
-/// A request of someone who has signed in.
-pub(super) struct Visit {
+/// What every page is made from: the server, and who has signed in.
+pub(super) struct PageContext {
     pub server: Arc<Server>,
     pub visitor: Visitor,
 }
 
-impl FromRequestParts<Arc<Server>> for Visit {
+impl FromRequestParts<Arc<Server>> for PageContext {
     type Rejection = StatusCode;
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, StatusCode> {
@@ -52,7 +62,7 @@ impl FromRequestParts<Arc<Server>> for Visit {
     }
 }
 
-impl Visit {
+impl PageContext {
     pub fn caller(&self) -> Caller {
         self.visitor.caller.clone()
     }
@@ -98,14 +108,9 @@ pub(super) fn brand() -> Markup {
 }
 
 fn framed(server: &Server, visitor: &Visitor, here: Option<Section>, title: &str, body: Markup) -> Response {
-    let pending = server
-        .registry
-        .keys
-        .all()
-        .iter()
-        .flat_map(|(_, it)| &it.keys)
-        .filter(|key| key.state == KeyState::Pending)
-        .count();
+    let enrolments = server.registry.keys.all();
+    let keys = enrolments.iter().flat_map(|(_, enrolment)| &enrolment.keys);
+    let pending = keys.filter(|key| key.state == KeyState::Pending).count();
     let is_offered = |section: &Section| *section != Section::PLAN || visitor.caller.role >= Role::Operator;
     let page = html! {
         a.skip href="#main" { "Skip to the content" }

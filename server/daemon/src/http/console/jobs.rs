@@ -15,9 +15,10 @@ use fleetd_shared::units::parse_duration;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::frame::{Section, Visit};
-use super::parts::{Search, Tone, empty, foreign, prose, refusal, table, time};
-use super::{feed, outcome};
+use super::frame::{PageContext, Section};
+use super::parts::{Search, Tone, address, empty, machine_link, progress_bar, prose, refusal, sanitize, table, time};
+use super::{feed, outcome, rollouts};
+use crate::api::words::{duration_text, word};
 use crate::api::{CallEvent, CallRequest, Cause, JobDetails, JobInfo, Outcome, RolloutOptions, Tally};
 use crate::error::{Error, Result};
 use crate::http::server::to_the_end;
@@ -26,7 +27,7 @@ use crate::jobs;
 /// Of a question that leaves no job to page through.
 const ANSWERS_SHOWN: usize = 200;
 
-pub(super) fn standing(job: &JobInfo) -> Markup {
+pub(super) fn status_badge(job: &JobInfo) -> Markup {
     let tone = match job.tally {
         Tally { awaited: 1.., .. } => Tone::Busy,
         Tally { failed: 0, .. } => Tone::Good,
@@ -38,27 +39,38 @@ pub(super) fn standing(job: &JobInfo) -> Markup {
 
 fn progress(Tally { awaited, succeeded, failed }: Tally) -> Markup {
     html! {
-        svg.progress viewBox={ "0 0 " (awaited + succeeded + failed) " 1" } preserveAspectRatio="none" aria-hidden="true" {
-            rect.good width=(succeeded) height="1" {}
-            rect.bad x=(succeeded) width=(failed) height="1" {}
-        }
+        (progress_bar(succeeded, failed, awaited + succeeded + failed))
         small { (succeeded) " succeeded" @if failed > 0 { ", " (failed) " failed" } @if awaited > 0 { ", " (awaited) " to go" } }
     }
 }
 
-pub(super) async fn list(visit: Visit, Query(search): Query<Search>) -> Response {
-    let (mut jobs, matches) = (visit.server.jobs.recent(None), search.matcher());
-    jobs.retain(|it| {
-        matches(&|| format!("{} {} {} {} {} {}", it.id, it.function, it.arguments, it.target, it.author, it.standing()))
-    });
+/// With the machine's name, the link still works once only that machine's history has the job.
+pub(super) fn machine_job_path(job: &JobId, machine: &NodeId) -> String {
+    address(&format!("/jobs/{job}"), &[("machine", machine.as_str())])
+}
+
+pub(super) fn cause(job: &JobInfo) -> Markup {
+    html! { (word(&job.cause)) @if let Some(id) = job.rollout { small { (rollouts::link(id)) } } }
+}
+
+fn searchable_text(job: &JobInfo) -> String {
+    let JobInfo { id, function, arguments, target, author, cause, .. } = job;
+    format!("{id} {function} {arguments} {target} {author} {} {}", word(cause), job.standing())
+}
+
+pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> Response {
+    let matches = search.matcher();
+    let mut jobs = context.server.jobs.recent(None);
+    jobs.retain(|job| matches(&|| searchable_text(job)));
     jobs.reverse();
     let (shown, pager) = search.page("/jobs", &jobs);
     let rows = html! {
         @for job in shown {
             tr id={ "job-" (job.id) } {
-                th scope="row" { a.name href={ "/jobs/" (job.id) } { (job.function) } small.mono { (foreign(&abridge(&job.arguments, 70))) } }
-                td { (standing(job)) }
-                td.mono { (foreign(&abridge(&job.target, 40))) }
+                th scope="row" { a.name href={ "/jobs/" (job.id) } { (job.function) } small.mono { (sanitize(&abridge(&job.arguments, 70))) } }
+                td { (status_badge(job)) }
+                td { (cause(job)) }
+                td.mono { (sanitize(&abridge(&job.target, 40))) }
                 td { (progress(job.tally)) }
                 td { (job.author) }
                 td { (time(job.started)) }
@@ -67,16 +79,16 @@ pub(super) async fn list(visit: Visit, Query(search): Query<Search>) -> Response
     };
     let body = html! {
         header {
-            div { h1 { "Jobs" } p { "What people and schedules have run on machines" } }
-            (search.field("Function, target or author"))
-            @if visit.may_operate() { a.button.primary href="/run" { "Run a job" } }
+            div { h1 { "Jobs" } p { "Every command and state run, and what caused it" } }
+            (search.field("Function, cause, target or author"))
+            @if context.may_operate() { a.button.primary href="/run" { "Run a job" } }
         }
         div #jobs data-live {
             @if shown.is_empty() { (empty("There are no such jobs", prose("They are started here, or with `fleetd call` and `fleetd run`."))) }
-            @else { (table(&["Job", "Status", "Target", "Machines", "By", "Started"], rows)) (pager) }
+            @else { (table(&["Job", "Status", "Cause", "Target", "Machines", "By", "Started"], rows)) (pager) }
         }
     };
-    visit.page(Section::JOBS, "Jobs", body)
+    context.page(Section::JOBS, "Jobs", body)
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -89,7 +101,7 @@ enum Kind {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Wanted {
+pub(super) struct JobForm {
     target: String,
     kind: Kind,
     text: String,
@@ -97,7 +109,7 @@ pub(super) struct Wanted {
     timeout: String,
 }
 
-impl Wanted {
+impl JobForm {
     fn request(&self) -> Result<CallRequest, Problem> {
         let text = self.text.replace("\r\n", "\n");
         let call = match (self.kind, shlex::split(&text).as_deref()) {
@@ -118,12 +130,12 @@ impl Wanted {
         })
     }
 
-    fn page(&self, visit: &Visit, refused: Option<Error>, beneath: Markup) -> Response {
+    fn page(&self, context: &PageContext, refused: Option<Error>, beneath: Markup) -> Response {
         let body = html! {
             header { div { h1 { "Run a job" } p { "It runs as root, and at most once on each machine" } } }
             form.card.stack method="post" action="/run" {
                 @if let Some(error) = refused { (refusal(error)) }
-                (visit.csrf())
+                (context.csrf())
                 label {
                     "Target"
                     input.mono name="target" value=(self.target) required autofocus[self.target.is_empty()] spellcheck="false";
@@ -143,33 +155,38 @@ impl Wanted {
             }
             (beneath)
         };
-        visit.page(Section::JOBS, "Run a job", body)
+        context.page(Section::JOBS, "Run a job", body)
     }
 }
 
-pub(super) async fn form(visit: Visit, Query(wanted): Query<Wanted>) -> Response {
+pub(super) async fn form(context: PageContext, Query(form): Query<JobForm>) -> Response {
     // A link must not be able to put a command in front of someone, ready to run.
-    Wanted { target: wanted.target, ..Wanted::default() }.page(&visit, None, html! {})
+    JobForm { target: form.target, ..JobForm::default() }.page(&context, None, html! {})
 }
 
-pub(super) async fn start(visit: Visit, Form(wanted): Form<Wanted>) -> Response {
-    let (server, caller, request) = (visit.server.clone(), visit.caller(), wanted.request().map_err(Error::Invalid));
+pub(super) async fn start(context: PageContext, Form(form): Form<JobForm>) -> Response {
+    let server = context.server.clone();
+    let caller = context.caller();
+    let request = form.request().map_err(Error::Invalid);
     let mut events =
         match to_the_end(async move { server.calls.clone().call(request?, Cause::Call, &caller).await }).await {
             Ok(events) => events,
-            Err(error) => return (StatusCode::BAD_REQUEST, wanted.page(&visit, Some(error), html! {})).into_response(),
+            Err(error) => return (StatusCode::BAD_REQUEST, form.page(&context, Some(error), html! {})).into_response(),
         };
-    let (mut answers, mut count) = (BTreeMap::new(), 0);
+    let mut answers = BTreeMap::new();
+    let mut count = 0;
     while let Some(event) = events.recv().await {
         match event {
             CallEvent::Started { job: Some(job), .. } => {
-                tokio::spawn(feed::follow(visit.server.clone(), job.clone(), events));
+                tokio::spawn(feed::follow(context.server.clone(), job.clone(), events));
                 return Redirect::to(&format!("/jobs/{job}")).into_response();
             }
             CallEvent::Returned { id, outcome } => {
                 answers.insert((outcome.succeeded(), id), outcome);
                 count += 1;
-                (answers.len() > ANSWERS_SHOWN).then(|| answers.pop_last());
+                if answers.len() > ANSWERS_SHOWN {
+                    answers.pop_last();
+                }
             }
             _ => {}
         }
@@ -178,12 +195,24 @@ pub(super) async fn start(visit: Visit, Form(wanted): Form<Wanted>) -> Response 
         h2 { (counted(count, "answer")) @if count > answers.len() { ", of which these are the first " (answers.len()) } }
         @for ((_, id), answer) in &answers { (outcome::outcome(id, answer)) }
     };
-    wanted.page(&visit, None, answers)
+    form.page(&context, None, answers)
 }
 
-pub(super) async fn show(visit: Visit, Path(id): Path<JobId>, Query(search): Query<Search>) -> Result<Response> {
-    let JobDetails { job, results, .. } = visit.server.jobs.details(&id, None).await?;
-    let (matches, is_running) = (search.matcher(), job.tally.awaited > 0);
+#[derive(Deserialize)]
+pub(super) struct MachineFilter {
+    machine: Option<NodeId>,
+}
+
+pub(super) async fn show(
+    context: PageContext,
+    Path(id): Path<JobId>,
+    Query(filter): Query<MachineFilter>,
+    Query(search): Query<Search>,
+) -> Result<Response> {
+    let machine = filter.machine.map(|name| context.server.registry.resolve_name(&name)).transpose()?;
+    let JobDetails { job, results, unlisted_states } = context.server.jobs.details(&id, machine.as_ref()).await?;
+    let is_running = job.tally.awaited > 0;
+    let matches = search.matcher();
     let mut results: Vec<(NodeId, Option<Outcome>)> =
         results.into_iter().filter(|(id, _)| matches(&|| id.to_string())).collect();
     results.sort_by_key(|(_, result)| result.as_ref().is_none_or(Outcome::succeeded));
@@ -191,42 +220,51 @@ pub(super) async fn show(visit: Visit, Path(id): Path<JobId>, Query(search): Que
     let body = html! {
         header {
             div #job data-live[is_running] {
-                h1 { (job.function) " " (standing(&job)) }
+                h1 { (job.function) " " (status_badge(&job)) }
                 p { "Job " (id) ", started by " (job.author) " " (time(job.started)) }
             }
-            (search.field("Machine"))
+            @if machine.is_none() { (search.field("Machine")) }
             div #cancel data-live[is_running] {
-                @if is_running && !job.cancelled && visit.may_operate() {
-                    form method="post" action={ "/jobs/" (id) "/cancel" } { (visit.csrf()) button.danger { "Cancel" } }
+                @if is_running && !job.cancelled && context.may_operate() {
+                    form method="post" action={ "/jobs/" (id) "/cancel" } { (context.csrf()) button.danger { "Cancel" } }
                 }
             }
         }
         div #results data-live[is_running] data-searched {
             dl.card {
-                dt { "Target" } dd.mono { (foreign(&job.target)) }
-                @if !job.arguments.is_empty() { dt { "Arguments" } dd.mono { (foreign(&job.arguments)) } }
-                dt { "Machines" } dd { (progress(job.tally)) }
+                dt { "Target" } dd.mono { (sanitize(&job.target)) }
+                @if !job.arguments.is_empty() { dt { "Arguments" } dd.mono { (sanitize(&job.arguments)) } }
+                dt { "Cause" } dd { (word(&job.cause)) @if let Some(rollout) = job.rollout { ", in " (rollouts::link(rollout)) } }
+                @if let Some(revision) = job.revision { dt { "Revision" } dd { (revision) } }
+                @if let Some(duration) = job.duration_ms { dt { "Duration" } dd { (duration_text(duration)) } }
+                @match &machine {
+                    Some(machine) => { dt { "Machine" } dd { (machine_link(machine)) } }
+                    None => { dt { "Machines" } dd { (progress(job.tally)) } }
+                }
             }
             @for (machine, result) in shown {
-                @match result { Some(result) => (outcome::outcome(machine, result)), None => (awaited(&visit, &id, machine)) }
+                @match result { Some(result) => (outcome::recorded_outcome(machine, result, unlisted_states)), None => (awaited(&context, &id, machine)) }
+            }
+            @if unlisted_states > 0 {
+                p.dim { (counted(unlisted_states, "other state")) " ran too. A machine's history lists only those that changed, failed or warned, up to a limit." }
             }
             (pager)
         }
     };
-    Ok(visit.page(Section::JOBS, &job.function, body))
+    Ok(context.page(Section::JOBS, &job.function, body))
 }
 
-fn awaited(visit: &Visit, job: &JobId, id: &NodeId) -> Markup {
-    let Some(feed) = visit.server.console.feeds.of(job, id) else {
+fn awaited(context: &PageContext, job: &JobId, id: &NodeId) -> Markup {
+    let Some(feed) = context.server.console.feeds.of(job, id) else {
         return outcome::panel(id, Tone::Quiet.badge("awaited"), "", html! {});
     };
     let summary =
         if feed.states_done > 0 { format!("{} so far", counted(feed.states_done, "state")) } else { String::new() };
-    let content = html! { (outcome::states(&feed.notable)) @if !feed.output.is_empty() { pre.stdout { (foreign(&feed.output)) } } };
+    let content = html! { (outcome::states(&feed.notable)) @if !feed.output.is_empty() { pre.stdout { (sanitize(&feed.output)) } } };
     outcome::panel(id, Tone::Busy.badge("running"), &summary, content)
 }
 
-pub(super) async fn cancel(visit: Visit, Path(id): Path<JobId>) -> Result<Redirect> {
-    let job = to_the_end(async move { visit.server.calls.cancel(&id, &visit.caller()).await }).await?;
+pub(super) async fn cancel(context: PageContext, Path(id): Path<JobId>) -> Result<Redirect> {
+    let job = to_the_end(async move { context.server.calls.cancel(&id, &context.caller()).await }).await?;
     Ok(Redirect::to(&format!("/jobs/{}", job.id)))
 }

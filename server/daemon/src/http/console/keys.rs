@@ -8,15 +8,15 @@ use fleetd_shared::names::NodeId;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::frame::{Section, Visit};
+use super::frame::{PageContext, Section};
 use super::parts::{Search, Tone, empty, machine_link, prose, table, time};
 use crate::api::words::word;
 use crate::api::{KeyAction, KeyChange, KeyInfo, KeyState};
 use crate::error::{Error, Result};
 use crate::http::server::to_the_end;
 
-pub(super) async fn list(visit: Visit, Query(search): Query<Search>) -> Response {
-    let (mut keys, matches) = (visit.server.enrolments.list(), search.matcher());
+pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> Response {
+    let (mut keys, matches) = (context.server.enrolments.list(), search.matcher());
     keys.retain(|key| matches(&|| format!("{} {} {} {}", key.id, key.fingerprint, key.from, word(&key.state))));
     // A newcomer goes last, so that it does not take the place of the key that someone is about to accept.
     keys.sort_by_key(|key| {
@@ -41,7 +41,7 @@ pub(super) async fn list(visit: Visit, Query(search): Query<Search>) -> Response
             (search.field("Name, fingerprint or address"))
         }
         div #keys data-live {
-            @for key in waiting { (request(&visit, key)) }
+            @for key in waiting { (request(&context, key)) }
             @if keys.is_empty() && !search.q.is_empty() {
                 (empty("No key matches", html! { a href="/keys" { "Show them all" } }))
             } @else if waiting.is_empty() && search.q.is_empty() && search.page < 2 {
@@ -51,10 +51,10 @@ pub(super) async fn list(visit: Visit, Query(search): Query<Search>) -> Response
             (pager)
         }
     };
-    visit.page(Section::KEYS, "Keys", body)
+    context.page(Section::KEYS, "Keys", body)
 }
 
-fn request(visit: &Visit, key: &KeyInfo) -> Markup {
+fn request(context: &PageContext, key: &KeyInfo) -> Markup {
     html! {
         form.card.request id={ "key-" (key.id) "-" (key.fingerprint) } method="post" action="/keys" aria-label={ "The key of " (key.id) } {
             div {
@@ -68,8 +68,8 @@ fn request(visit: &Visit, key: &KeyInfo) -> Markup {
                 }
                 small { @if !key.needs_fingerprint { span.mono { (key.fingerprint) } " · " } "from " (key.from) " · " (time(key.first_seen)) }
             }
-            @if visit.may_operate() {
-                (visit.csrf())
+            @if context.may_operate() {
+                (context.csrf())
                 input type="hidden" name="id" value=(key.id);
                 input type="hidden" name="fingerprint" value=(key.fingerprint);
                 @if key.needs_fingerprint { input.mono name="typed" placeholder="Its fingerprint" aria-label="Its fingerprint" required autocomplete="off"; }
@@ -90,7 +90,7 @@ pub(super) struct Decision {
 }
 
 pub(super) async fn decide(
-    visit: Visit,
+    context: PageContext,
     Form(Decision { action, id, fingerprint, typed }): Form<Decision>,
 ) -> Result<Response> {
     let vouched = typed.trim().parse().is_ok_and(|typed: Fingerprint| typed == fingerprint);
@@ -101,7 +101,8 @@ pub(super) async fn decide(
         ));
     }
     let change = KeyChange { action, keys: vec![(id, fingerprint)], vouched };
-    let changed = to_the_end(async move { Ok(visit.server.enrolments.change(change, &visit.caller()).await) }).await?;
+    let changed =
+        to_the_end(async move { Ok(context.server.enrolments.change(change, &context.caller()).await) }).await?;
     match changed.into_iter().find_map(|changed| changed.error) {
         Some(refusal) => Err(Error::Conflict(refusal.into())),
         None => Ok(Redirect::to("/keys").into_response()),

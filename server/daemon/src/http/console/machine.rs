@@ -1,6 +1,6 @@
 //! One machine's page.
 
-use axum::extract::Path;
+use axum::extract::{Path, Query};
 use axum::response::Response;
 use fleetd_shared::check::is_reserved;
 use fleetd_shared::names::NodeId;
@@ -8,26 +8,38 @@ use fleetd_shared::state::scalar_text;
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::fleet::{agent, drift};
-use super::frame::{Section, Visit};
-use super::parts::{Tone, address, foreign, or_dash, prose, stage, table, time};
-use crate::api::words::{run_text, value_text, word};
-use crate::api::{KeyState, Member, Stage};
+use super::fleet::{agent, drift, unapplied_revision};
+use super::frame::{PageContext, Section};
+use super::parts::{Search, Tone, address, or_dash, prose, sanitize, stage, table, time};
+use super::{jobs, rollouts};
+use crate::api::words::{duration_text, run_text, value_text, word};
+use crate::api::{JobInfo, JobQuery, KeyState, Member, Stage};
 use crate::catalog;
 use crate::error::{Error, Result};
+use crate::http::server::Server;
 
-pub(super) async fn show(visit: Visit, Path(id): Path<NodeId>) -> Result<Response> {
-    let server = &visit.server;
+/// Until all are asked for.
+const RUNS_SHOWN: usize = 10;
+
+pub(super) async fn show(
+    context: PageContext,
+    Path(id): Path<NodeId>,
+    Query(search): Query<Search>,
+) -> Result<Response> {
+    let server = &context.server;
     let id = server.registry.resolve_name(&id)?;
     if !server.overview.ids().contains(&id) {
         return Err(Error::not_found(format!("there is no machine {id}"), "it may have been renamed or destroyed"));
     }
-    let (machine, member, revision) =
-        (server.overview.machine(&id), server.catalog.member(&id), server.registry.revisions.of_or_empty(&id));
+    let machine = server.overview.machine(&id);
+    let member = server.catalog.member(&id);
+    let revision = server.registry.revisions.of_or_empty(&id);
+    let jobs = jobs_of(server, &id).await?;
     let claimed = server.registry.facts.get(&id).map(|facts| facts.grains()).unwrap_or_default();
     let mut grains = server.registry.subject(&id, &revision, claimed).grains;
     grains.sort_keys();
-    let (declared, record) = (revision.fleet.machines.get(&id), server.registry.vms.get(&id));
+    let declared = revision.fleet.machines.get(&id);
+    let record = server.registry.vms.get(&id);
     let key =
         server.registry.keys.get(&id).and_then(|enrolment| enrolment.keys.iter().min_by_key(|key| key.state).cloned());
     let body = html! {
@@ -37,11 +49,11 @@ pub(super) async fn show(visit: Visit, Path(id): Path<NodeId>) -> Result<Respons
                     h1 { (id) " " (stage(machine.stage)) }
                     p {
                         (or_dash(machine.address.map(|address| address.to_string())))
-                        @for tag in declared.iter().flat_map(|it| &it.tags) { " " span.chip { (foreign(tag)) } }
+                        @for tag in declared.iter().flat_map(|it| &it.tags) { " " span.chip { (sanitize(tag)) } }
                     }
                 }
                 a.button href=(address("/audit", &[("q", id.as_str())])) { "Audit" }
-                @if visit.may_operate() {
+                @if context.may_operate() {
                     @if machine.key == Some(KeyState::Pending) { a.button href=(address("/keys", &[("q", id.as_str())])) { "See its key" } }
                     a.button href=(address("/run", &[("target", id.as_str())])) { "Run a job" }
                     a.button.primary href=(address("/plan", &[("target", id.as_str())])) { "Plan" }
@@ -49,6 +61,9 @@ pub(super) async fn show(visit: Visit, Path(id): Path<NodeId>) -> Result<Respons
             }
             @if let Some(detail) = &machine.detail { p.notice.bad[machine.stage == Stage::Failed] { (prose(detail)) } }
             @for note in &machine.notes { p.notice.warning { (prose(note)) } }
+            @if !machine.pending_reboot.is_empty() {
+                p.notice.warning { (prose(&format!("A reboot is pending, for the change of: {}. `fleetd apply --reboot {id}` does it.", machine.pending_reboot.join(", ")))) }
+            }
             div.cards {
                 section.card {
                     h2 { "VM" }
@@ -68,7 +83,7 @@ pub(super) async fn show(visit: Visit, Path(id): Path<NodeId>) -> Result<Respons
                     h2 { "Agent" }
                     dl {
                         dt { "Link" } dd { (or_dash(machine.agent.map(agent))) }
-                        dt { "Version" } dd { (or_dash(member.as_ref().map(|member| foreign(&member.version)))) }
+                        dt { "Version" } dd { (or_dash(member.as_ref().map(|member| sanitize(&member.version)))) }
                         dt { "Key" } dd { (or_dash(key.as_ref().map(|key| html! { (word(&key.state)) @if key.state == KeyState::Accepted { small.mono { (key.fingerprint) } } }))) }
                         dt { "First seen" } dd { (or_dash(key.as_ref().map(|key| time(key.first_seen)))) }
                     }
@@ -76,22 +91,72 @@ pub(super) async fn show(visit: Visit, Path(id): Path<NodeId>) -> Result<Respons
                 section.card {
                     h2 { "States" }
                     dl {
-                        dt { "Revision" } dd { (or_dash(machine.revision)) }
+                        dt { "Revision" }
+                        dd {
+                            (or_dash(machine.revision))
+                            @if unapplied_revision(&machine).is_some() { " " (Tone::Warning.badge("assigned, not applied")) }
+                            @if let Some(rollout) = machine.rollout { small { "in " (rollouts::link(rollout)) } }
+                        }
                         dt { "Last run" } dd { (or_dash(machine.last_run.as_ref().map(|run| html! { (run_text(run)) small { "revision " (run.revision) " · " (time(run.finished)) } }))) }
                         dt { "Drift" }
                         dd {
                             (or_dash(machine.drift.as_ref().map(drift)))
-                            @for id in machine.drift.iter().flat_map(|drift| &drift.ids) { small.mono { (foreign(id)) } }
+                            @for id in machine.drift.iter().flat_map(|drift| &drift.ids) { small.mono { (sanitize(id)) } }
                         }
                     }
                 }
             }
             @if let Some(member) = &member { (health(member)) }
+            (runs(&id, &jobs, &search))
             h2 { "Grains" }
-            dl.card.grains { @for (name, value) in &grains { dt { (foreign(name)) } dd { (foreign(&grain_text(value))) } } }
+            dl.card.grains { @for (name, value) in &grains { dt { (sanitize(name)) } dd { (sanitize(&grain_text(value))) } } }
         }
     };
-    Ok(visit.page(Section::FLEET, id.as_str(), body))
+    Ok(context.page(Section::FLEET, id.as_str(), body))
+}
+
+/// The newest first.
+async fn jobs_of(server: &Server, id: &NodeId) -> Result<Vec<JobInfo>> {
+    let mut jobs = match server.jobs.list(&JobQuery { machine: Some(id.clone()), cause: None }).await {
+        Ok(jobs) => jobs,
+        // A machine whose key still waits has a page, and no history.
+        Err(Error::NotFound(_)) => Vec::new(),
+        Err(error) => return Err(error),
+    };
+    jobs.reverse();
+    Ok(jobs)
+}
+
+fn runs(id: &NodeId, all: &[JobInfo], search: &Search) -> Markup {
+    let path = format!("/machines/{id}");
+    let (shown, pager) = if search.show == "runs" || all.len() <= RUNS_SHOWN {
+        search.page(&path, all)
+    } else {
+        (
+            &all[..RUNS_SHOWN],
+            html! { nav.pager { a.button href={ (path) "?show=runs#runs" } { "Show all " (all.len()) } } },
+        )
+    };
+    let rows = html! {
+        @for job in shown {
+            tr id={ "job-" (job.id) } {
+                th scope="row" { a.name href=(jobs::machine_job_path(&job.id, id)) { (sanitize(&job.function)) } }
+                td { (jobs::status_badge(job)) }
+                td { (jobs::cause(job)) }
+                td { (or_dash(job.revision)) }
+                td { (sanitize(&job.author)) }
+                td { (or_dash(job.duration_ms.map(duration_text))) }
+                td { (time(job.started)) }
+            }
+        }
+    };
+    html! {
+        section #runs {
+            h2 { "Runs" }
+            @if all.is_empty() { p.dim { "Nothing has run on this machine yet." } }
+            @else { (table(&["Job", "Result", "Cause", "Revision", "By", "Duration", "Started"], rows)) (pager) }
+        }
+    }
 }
 
 /// A long list, like the CPU's flags, would push all else off the screen with a line for each item.
@@ -109,7 +174,7 @@ fn health(member: &Member) -> Markup {
                 td { (Tone::of_health(health).badge(health.name())) }
                 td.mono { (or_dash(catalog::target_of(member, service))) }
                 td { @if service.is_scraped() { "yes" } @else { "no" } }
-                td { @for tag in &service.tags { span.chip { (foreign(tag)) } " " } }
+                td { @for tag in &service.tags { span.chip { (sanitize(tag)) } " " } }
             }
         }
     };
@@ -117,9 +182,9 @@ fn health(member: &Member) -> Markup {
     let rows = html! {
         @for check in &checks {
             tr {
-                th scope="row" { (foreign(&check.name)) small { (check.service.as_deref().unwrap_or("the machine")) } }
+                th scope="row" { (sanitize(&check.name)) small { (check.service.as_deref().unwrap_or("the machine")) } }
                 td { (Tone::of_health(check.status).badge(check.status.name())) }
-                td.mono.wide { (foreign(&check.output)) }
+                td.mono.wide { (sanitize(&check.output)) }
             }
         }
     };

@@ -3,6 +3,7 @@
 mod feed;
 mod fleet;
 mod frame;
+mod history;
 mod jobs;
 mod keys;
 mod machine;
@@ -10,6 +11,8 @@ mod outcome;
 mod parts;
 mod plan;
 mod records;
+mod rollout;
+mod rollouts;
 mod server;
 mod session;
 
@@ -31,7 +34,7 @@ const ASSETS: [(&str, &str, &str); 3] = [
 /// What the console keeps in memory.
 #[derive(Default)]
 pub(crate) struct Console {
-    glance: fleet::Glance,
+    status: fleet::StatusCache,
     feeds: feed::Feeds,
 }
 
@@ -51,13 +54,18 @@ pub(crate) fn routes() -> Vec<Route> {
         page(Method::GET, "/plan", OPERATOR, plan::form),
         page(Method::POST, "/plan", OPERATOR, plan::preview),
         page(Method::POST, "/apply", OPERATOR, plan::apply),
+        page(Method::GET, "/rollouts", VIEWER, rollouts::list),
+        page(Method::GET, "/rollouts/{id}", VIEWER, rollout::show),
+        page(Method::POST, "/rollouts/{id}", OPERATOR, rollout::steer),
+        page(Method::GET, "/rollouts/{id}/abort", OPERATOR, rollout::confirm_abort),
         page(Method::GET, "/jobs", VIEWER, jobs::list),
         page(Method::GET, "/run", OPERATOR, jobs::form),
         page(Method::POST, "/run", OPERATOR, jobs::start),
         page(Method::GET, "/jobs/{id}", VIEWER, jobs::show),
         page(Method::POST, "/jobs/{id}/cancel", OPERATOR, jobs::cancel),
         page(Method::GET, "/schedules", VIEWER, records::schedules),
-        page(Method::GET, "/history", VIEWER, records::history),
+        page(Method::GET, "/history", VIEWER, history::list),
+        page(Method::GET, "/history/diff", OPERATOR, history::diff),
         page(Method::GET, "/audit", VIEWER, records::audit),
         page(Method::GET, "/server", VIEWER, server::show),
     ];

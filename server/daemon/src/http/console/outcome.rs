@@ -5,9 +5,9 @@ use fleetd_shared::state::StateResult;
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::parts::{Tone, diagnostics, foreign, prose};
+use super::parts::{Tone, diagnostics, prose, sanitize};
 use crate::api::Outcome;
-use crate::api::words::{Difference, differences, is_notable, states_summary, value_text};
+use crate::api::words::{Difference, differences, history_summary, is_notable, value_text};
 
 const STATES_SHOWN: usize = 200;
 
@@ -21,6 +21,11 @@ pub(super) fn panel(id: &NodeId, badge: Markup, summary: &str, content: Markup) 
 }
 
 pub(super) fn outcome(id: &NodeId, outcome: &Outcome) -> Markup {
+    recorded_outcome(id, outcome, 0)
+}
+
+/// A machine's history counts some states that it does not list.
+pub(super) fn recorded_outcome(id: &NodeId, outcome: &Outcome, unlisted_states: usize) -> Markup {
     let badge = match outcome {
         Outcome::NoAnswer(_) => Tone::Warning.badge("no answer"),
         Outcome::Skipped(_) => Tone::Quiet.badge("skipped"),
@@ -31,11 +36,11 @@ pub(super) fn outcome(id: &NodeId, outcome: &Outcome) -> Markup {
         _ => Tone::Good.badge("succeeded"),
     };
     let (summary, content) = match outcome {
-        Outcome::States(results) => (states_summary(results), states(results)),
+        Outcome::States(results) => (history_summary(results, unlisted_states), states(results)),
         Outcome::Value { value, .. } if value["retcode"].is_number() => {
             (format!("exit {}", value["retcode"]), command(value))
         }
-        Outcome::Value { value, .. } => (String::new(), html! { pre { (foreign(&value_text(value))) } }),
+        Outcome::Value { value, .. } => (String::new(), html! { pre { (sanitize(&value_text(value))) } }),
         Outcome::Mistakes(mistakes) => ("its states do not compile".into(), diagnostics(mistakes)),
         Outcome::Error(why) | Outcome::NoAnswer(why) | Outcome::Skipped(why) => {
             (String::new(), html! { p { (prose(why)) } })
@@ -47,7 +52,7 @@ pub(super) fn outcome(id: &NodeId, outcome: &Outcome) -> Markup {
 fn command(value: &Value) -> Markup {
     html! {
         @for stream in ["stdout", "stderr"] {
-            @if let Some(text) = value[stream].as_str().filter(|text| !text.is_empty()) { pre.(stream) { (foreign(text)) } }
+            @if let Some(text) = value[stream].as_str().filter(|text| !text.is_empty()) { pre.(stream) { (sanitize(text)) } }
         }
     }
 }
@@ -62,15 +67,15 @@ pub(super) fn states(results: &[StateResult]) -> Markup {
                     @else if result.result.is_none() { span.text.busy { "to change" } }
                     @else if result.changed() { span.text.good { "changed" } }
                     @else { span.text.warning { "warning" } }
-                    code { (foreign(&result.function)) } span { (foreign(&result.id)) }
+                    code { (sanitize(&result.function)) } span { (sanitize(&result.id)) }
                 }
-                @for warning in &result.warnings { p.text.warning { (foreign(warning)) } }
-                p.dim { (foreign(&result.comment)) }
+                @for warning in &result.warnings { p.text.warning { (sanitize(warning)) } }
+                p.dim { (sanitize(&result.comment)) }
                 @for difference in differences(result) {
                     @match difference {
                         Difference::Diff(text) => (diff(&text)),
-                        Difference::Line(text) => p.mono { (foreign(&text)) },
-                        Difference::Block(name, text) => { p.mono { (foreign(name)) ":" } pre { (foreign(&text)) } }
+                        Difference::Line(text) => p.mono { (sanitize(&text)) },
+                        Difference::Block(name, text) => { p.mono { (sanitize(name)) ":" } pre { (sanitize(&text)) } }
                     }
                 }
             }
@@ -79,10 +84,10 @@ pub(super) fn states(results: &[StateResult]) -> Markup {
     }
 }
 
-fn diff(text: &str) -> Markup {
+pub(super) fn diff(text: &str) -> Markup {
     html! {
         pre.diff {
-            @for line in foreign(text).lines() {
+            @for line in sanitize(text).lines() {
                 @match line.as_bytes().first() {
                     Some(b'+') => ins { (line) },
                     Some(b'-') => del { (line) },

@@ -81,8 +81,8 @@ pub(super) fn or_dash(value: Option<impl Render>) -> Markup {
     html! { @match value { Some(value) => (value), None => span.dim { "–" } } }
 }
 
-/// A machine's text, with what would hide or reorder other text made visible.
-pub(super) fn foreign(text: &str) -> String {
+/// A machine's or a user's text, with what would hide or reorder other text made visible.
+pub(super) fn sanitize(text: &str) -> String {
     printable(&abridge(text.trim_end(), SHOWN)).into()
 }
 
@@ -94,9 +94,18 @@ pub(super) fn table(headings: &[&str], rows: Markup) -> Markup {
     html! { div.table { table { thead { tr { @for heading in headings { th scope="col" { (heading) } } } } tbody { (rows) } } } }
 }
 
+pub(super) fn progress_bar(succeeded: usize, failed: usize, total: usize) -> Markup {
+    html! {
+        svg.progress viewBox={ "0 0 " (total) " 1" } preserveAspectRatio="none" aria-hidden="true" {
+            rect.good width=(succeeded) height="1" {}
+            rect.bad x=(succeeded) width=(failed) height="1" {}
+        }
+    }
+}
+
 pub(super) fn diagnostics(found: &[Diagnostic]) -> Markup {
     html! {
-        @for one in found.iter().take(ROWS) { pre.notice.bad[one.is_error()].warning[!one.is_error()] { (foreign(&one.to_string())) } }
+        @for one in found.iter().take(ROWS) { pre.notice.bad[one.is_error()].warning[!one.is_error()] { (sanitize(&one.to_string())) } }
         @if found.len() > ROWS { p.dim { "And " (found.len() - ROWS) " more." } }
     }
 }
@@ -112,7 +121,7 @@ pub(super) fn refusal(error: Error) -> Markup {
 
 /// A message, with its commands set as code.
 pub(super) fn prose(text: &str) -> Markup {
-    html! { @for (index, part) in foreign(text).split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
+    html! { @for (index, part) in sanitize(text).split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
 }
 
 /// What a list is narrowed to.
@@ -129,8 +138,11 @@ impl Search {
     pub fn matcher(&self) -> impl Fn(&dyn Fn() -> String) -> bool + use<> {
         let words: Vec<String> = self.q.split_whitespace().take(20).map(str::to_lowercase).collect();
         move |text| {
-            words.is_empty()
-                || Some(text().to_lowercase()).is_some_and(|text| words.iter().all(|word| text.contains(word)))
+            if words.is_empty() {
+                return true;
+            }
+            let text = text().to_lowercase();
+            words.iter().all(|word| text.contains(word))
         }
     }
 
@@ -148,7 +160,8 @@ impl Search {
     pub fn page<'a, T>(&self, path: &str, all: &'a [T]) -> (&'a [T], Markup) {
         let last = all.len().div_ceil(ROWS).max(1);
         let number = self.page.clamp(1, last);
-        let (start, end) = ((number - 1) * ROWS, all.len().min(number * ROWS));
+        let start = (number - 1) * ROWS;
+        let end = all.len().min(number * ROWS);
         let link =
             |number: usize| address(path, &[("q", &self.q), ("show", &self.show), ("page", &number.to_string())]);
         let pager = html! {

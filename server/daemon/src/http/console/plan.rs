@@ -11,11 +11,12 @@ use fleetd_shared::text::{abridge, counted};
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
 
-use super::frame::{Section, Visit};
+use super::frame::{PageContext, Section};
 use super::outcome::{outcome, panel};
-use super::parts::{Tone, address, diagnostics, empty, foreign, prose, refusal, time};
-use crate::api::words::{vm_change, word};
-use crate::api::{ApplyRequest, Change, Plan, RevisionInfo};
+use super::parts::{Tone, diagnostics, empty, prose, refusal, sanitize, time};
+use super::rollouts;
+use crate::api::words::{sequence_steps, vm_change, word};
+use crate::api::{ApplyRequest, Change, Plan, Published, RevisionInfo};
 use crate::error::{Error, Result};
 use crate::http::server::to_the_end;
 
@@ -23,77 +24,117 @@ use crate::http::server::to_the_end;
 const SHOWN: usize = 100;
 const CONFIRMATION: &str = "destroy";
 
+/// The whole page is one form, so that Apply sends the fields as the operator sees them.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Scope {
+pub(super) struct PlanForm {
     target: String,
+    message: String,
+    /// A `ShownPlan`, as JSON.
+    shown: String,
+    confirmation: String,
 }
 
 /// What the operator was shown. It travels in the form, so any server can take it.
 #[derive(Serialize, Deserialize)]
-struct Shown {
+struct ShownPlan {
     request: ApplyRequest,
-    doomed: Vec<NodeId>,
+    /// The VMs that would lose data.
+    destructive: Vec<NodeId>,
 }
 
-#[derive(Deserialize)]
-pub(super) struct Approval {
-    shown: String,
-    #[serde(default)]
-    confirmation: String,
+fn unless_empty(field: &str) -> Option<String> {
+    Some(field.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
-fn page(visit: &Visit, scope: &Scope, beneath: Markup) -> Response {
+fn page(context: &PageContext, revision: Option<&RevisionInfo>, form: &PlanForm, beneath: Markup) -> Response {
     let body = html! {
-        @match visit.server.registry.revisions.newest() {
+        @match revision {
             None => {
                 header { h1 { "Plan" } }
                 (empty("Nothing has been published yet", prose("Run `fleetd publish` in the fleet directory, and then plan here.")))
             }
             Some(RevisionInfo { number, author, time: published, .. }) => {
-                header { div { h1 { "Plan" } p { "Of revision " (number) ", published by " (author) " " (time(published)) } } }
-                form.card.row method="post" action="/plan" {
-                    (visit.csrf())
-                    label { "Target" input.mono name="target" value=(scope.target) placeholder="every machine" spellcheck="false"; }
-                    button.primary[beneath.0.is_empty()] data-busy="Planning…" { "Plan" }
+                header { div { h1 { "Plan" } p { "Of revision " (number) ", published by " (author) " " (time(*published)) } } }
+                form method="post" action="/plan" {
+                    (context.csrf())
+                    div.card.row {
+                        label { "Target" input #target .mono name="target" value=(form.target) placeholder="every machine" spellcheck="false" autocomplete="off"; }
+                        label { "Message" input name="message" value=(form.message) placeholder="why, for the rollout's record" autocomplete="off"; }
+                        // The first button is the one that Enter presses, so Enter never applies.
+                        button #plan .primary[beneath.0.is_empty()] formnovalidate data-busy="Planning…" { "Plan" }
+                    }
+                    @if beneath.0.is_empty() { p.dim { "A plan looks at the sites, and tries the states on each machine without changing it." } }
+                    (beneath)
                 }
-                @if beneath.0.is_empty() { p.dim { "A plan looks at the sites, and tries the states on each machine without changing it." } }
-                (beneath)
             }
         }
     };
-    visit.page(Section::PLAN, "Plan", body)
+    context.page(Section::PLAN, "Plan", body)
 }
 
-pub(super) async fn form(visit: Visit, Query(scope): Query<Scope>) -> Response {
-    page(&visit, &scope, html! {})
+pub(super) async fn form(context: PageContext, Query(form): Query<PlanForm>) -> Response {
+    page(&context, context.server.registry.revisions.newest().as_ref(), &form, html! {})
 }
 
-pub(super) async fn preview(visit: Visit, Form(scope): Form<Scope>) -> Response {
-    let Some(RevisionInfo { snapshot, commit, modified, .. }) = visit.server.registry.revisions.newest() else {
-        return page(&visit, &scope, html! {});
+pub(super) async fn preview(context: PageContext, Form(form): Form<PlanForm>) -> Response {
+    make_plan(&context, &form, html! {}).await
+}
+
+async fn make_plan(context: &PageContext, form: &PlanForm, notice: Markup) -> Response {
+    let Some(revision) = context.server.registry.revisions.newest() else {
+        return page(context, None, form, html! {});
     };
-    let target = Some(scope.target.trim().to_owned()).filter(|target| !target.is_empty());
-    let change = Change { target, commit, modified, ..Change::of(snapshot) };
-    let plan = match visit.server.deployer.plan(change.clone(), &visit.caller()).await {
+    let change = Change {
+        target: unless_empty(&form.target),
+        commit: revision.commit.clone(),
+        modified: revision.modified,
+        ..Change::of(revision.snapshot)
+    };
+    let plan = match context.server.deployer.plan(change.clone(), &context.caller()).await {
         Ok(plan) => plan,
-        Err(error) => return (StatusCode::BAD_REQUEST, page(&visit, &scope, refusal(error))).into_response(),
+        Err(error) => {
+            let page = page(context, Some(&revision), form, html! { (notice) (refusal(error)) });
+            return (StatusCode::BAD_REQUEST, page).into_response();
+        }
     };
-    let doomed = plan.vms.iter().filter(|vm| vm.is_destructive()).map(|vm| vm.id.clone()).collect();
-    let shown = Shown { request: ApplyRequest::of(change, &plan), doomed };
-    page(&visit, &scope, html! { (changes(&plan)) (approval(&visit, &plan, &shown)) })
+    let destructive = plan.vms.iter().filter(|vm| vm.is_destructive()).map(|vm| vm.id.clone()).collect();
+    let shown = ShownPlan { request: ApplyRequest::of(change, &plan), destructive };
+    let beneath = html! {
+        p #other-target .notice.warning role="status" hidden { "The target has changed. Press Plan to see what would be done to it." }
+        div #shown-plan { (notice) (warnings(&plan)) (order(&plan)) (changes(&plan)) (approval(&plan, &shown)) }
+    };
+    page(context, Some(&revision), form, beneath)
 }
 
-fn changes(plan: &Plan) -> Markup {
-    let (mut vms, mut states): (Vec<_>, Vec<_>) =
-        (plan.notable_vms().collect(), plan.states.iter().filter(|(_, it)| !it.is_quiet()).collect());
-    vms.sort_by_key(|vm| !vm.is_destructive());
-    states.sort_by_key(|(_, outcome)| outcome.succeeded());
-    let rest = |all: usize| html! { @if all > SHOWN { p.notice { "And " (counted(all - SHOWN, "more machine")) ". Narrow the target to see them." } } };
+fn warnings(plan: &Plan) -> Markup {
     html! {
         (diagnostics(&plan.warnings))
+        @for id in &plan.overtakes { p.notice.warning { "This overtakes " (rollouts::link(*id)) ", which is not finished and then stops." } }
         @for network in &plan.networks { p.notice { "The network " (network.name) " is to be created on " (network.site) "." } }
         @if !plan.playbooks.is_empty() { p.notice.warning { (prose("Playbooks are due, and only `fleetd apply` on a workstation runs them.")) } }
+    }
+}
+
+fn order(plan: &Plan) -> Markup {
+    let steps = sequence_steps(&plan.sequence);
+    html! {
+        @if !steps.is_empty() {
+            h2 { "Order" }
+            dl #order .card { @for step in &steps { dt { (step.label) } dd { (step.machines) } } }
+            p.dim { "Each batch starts when the machines of the one before are done and well." }
+        }
+    }
+}
+
+/// What loses data or fails comes first.
+fn changes(plan: &Plan) -> Markup {
+    let mut vms: Vec<_> = plan.notable_vms().collect();
+    vms.sort_by_key(|vm| !vm.is_destructive());
+    let mut states: Vec<_> = plan.states.iter().filter(|(_, dry_run)| !dry_run.is_quiet()).collect();
+    states.sort_by_key(|(_, dry_run)| dry_run.succeeded());
+    let rest = |all: usize| html! { @if all > SHOWN { p.notice { "And " (counted(all - SHOWN, "more machine")) ". Narrow the target to see them." } } };
+    html! {
         @if !vms.is_empty() { h2 { "VMs" } @for plan in vms.iter().take(SHOWN) { (vm(plan)) } (rest(vms.len())) }
         @if !states.is_empty() { h2 { "States" } @for (id, dry_run) in states.iter().take(SHOWN) { (outcome(id, dry_run)) } (rest(states.len())) }
     }
@@ -113,7 +154,7 @@ fn vm(plan: &VmPlan) -> Markup {
                 @for change in &plan.changes {
                     dt { (change.field) }
                     dd {
-                        span.mono { @if let Some(from) = &change.from { (foreign(from)) " → " } (foreign(&change.to)) }
+                        span.mono { @if let Some(from) = &change.from { (sanitize(from)) " → " } (sanitize(&change.to)) }
                         @if change.impact != Impact::Live { " " (Tone::Warning.badge(word(&change.impact))) }
                     }
                 }
@@ -123,43 +164,69 @@ fn vm(plan: &VmPlan) -> Markup {
     panel(&plan.id, tone.badge(vm_change(plan).1), &format!("on {}", plan.site), content)
 }
 
-fn approval(visit: &Visit, plan: &Plan, shown: &Shown) -> Markup {
-    let doomed = shown.doomed.iter().map(NodeId::as_str).collect::<Vec<_>>().join(", ");
+fn approval(plan: &Plan, shown: &ShownPlan) -> Markup {
+    let destructive = shown.destructive.iter().map(NodeId::as_str).collect::<Vec<_>>().join(", ");
     html! {
-        form.card.approval method="post" action="/apply" {
-            (visit.csrf())
+        div.card.approval {
             input type="hidden" name="shown" value=(serde_json::to_string(shown).unwrap_or_default());
             div {
                 strong role="status" { (plan.summary()) }
-                small { "For " (counted(plan.machines.len(), "machine")) }
-                @if !doomed.is_empty() {
+                small {
+                    "For " (counted(plan.machines.len(), "machine"))
+                    @if let Some(target) = &shown.request.change.target { ": " span.mono { (sanitize(&abridge(target, 100))) } }
+                }
+                @if !destructive.is_empty() {
                     label.text.bad {
-                        "This loses data on " (abridge(&doomed, 400)) ". Type " code { (CONFIRMATION) } " to allow that, or leave it empty to do only the rest."
+                        "This loses data on " (abridge(&destructive, 400)) ". Type " code { (CONFIRMATION) } " to allow that, or leave it empty to do only the rest."
                         input name="confirmation" autocomplete="off" pattern=(CONFIRMATION);
                     }
                 }
             }
-            button.primary[!plan.is_empty()] data-busy="Applying…" { "Apply" }
+            button #apply .primary[!plan.is_empty()] formaction="/apply" data-busy="Applying…" { "Apply" }
         }
     }
 }
 
-pub(super) async fn apply(visit: Visit, Form(approval): Form<Approval>) -> Result<Redirect> {
+pub(super) async fn apply(context: PageContext, Form(form): Form<PlanForm>) -> Result<Response> {
     let unreadable = |_| Error::invalid("that is not a plan", "make a new one");
-    let Shown { request, doomed } = serde_json::from_str(&approval.shown).map_err(unreadable)?;
-    let next = address("/", &[("q", &request.change.target.as_deref().map(as_search).unwrap_or_default())]);
-    let destroy = if approval.confirmation.trim() == CONFIRMATION { doomed } else { Vec::new() };
-    let request = ApplyRequest { destroy, ..request };
-    let published = to_the_end(async move { visit.server.deployer.apply(request, &visit.caller()).await }).await?;
-    match published.blocked.first_key_value() {
-        Some((site, why)) => {
-            Err(Error::Conflict(format!("the site {site} is left alone, and the rest is applied: {why}").into()))
-        }
-        None => Ok(Redirect::to(&next)),
+    let ShownPlan { mut request, destructive } = serde_json::from_str(&form.shown).map_err(unreadable)?;
+    if request.change.target != unless_empty(&form.target) {
+        let notice = html! { p.notice.warning role="alert" { "Nothing was applied, because the target was edited after the plan was made. This is the plan for the new target." } };
+        return Ok(make_plan(&context, &form, notice).await);
+    }
+    request.change.message = unless_empty(&form.message);
+    request.destroy = if form.confirmation.trim() == CONFIRMATION { destructive } else { Vec::new() };
+
+    let server = context.server.clone();
+    let caller = context.caller();
+    match to_the_end(async move { server.deployer.apply(request, &caller).await }).await {
+        Ok(published) => Ok(applied(&context, &published)),
+        Err(conflict @ Error::Conflict(_)) => Ok(refused(&context, &form, conflict)),
+        Err(error) => Err(error),
     }
 }
 
-/// The fleet's page would take plain names for words to look for.
-fn as_search(target: &str) -> String {
-    if target.parse::<NodeId>().is_ok() { format!("L@{target}") } else { target.into() }
+/// The fields keep their text, so a new plan is one click away.
+fn refused(context: &PageContext, form: &PlanForm, conflict: Error) -> Response {
+    let beneath = html! {
+        h2 { "The plan was not applied" }
+        (refusal(conflict))
+        p.dim { a href="/rollouts" { "Rollouts" } " and " a href="/history" { "History" } " show what others have done. Press Plan to start from the fleet as it is now." }
+    };
+    let newest = context.server.registry.revisions.newest();
+    (StatusCode::CONFLICT, page(context, newest.as_ref(), form, beneath)).into_response()
+}
+
+/// Leads to the rollout. Its record does not name the sites that were left alone, so those are shown first.
+fn applied(context: &PageContext, published: &Published) -> Response {
+    let next = published.rollout.map_or("/".into(), rollouts::path);
+    if published.blocked.is_empty() {
+        return Redirect::to(&next).into_response();
+    }
+    let body = html! {
+        header { h1 { "Only a part is applied" } }
+        @for (site, why) in &published.blocked { p.notice.bad role="alert" { "The site " (site) " is left alone: " (prose(why)) } }
+        p { a href=(next) { "Follow the rollout of the rest" } }
+    };
+    (StatusCode::CONFLICT, context.page(Section::PLAN, "Only a part is applied", body)).into_response()
 }

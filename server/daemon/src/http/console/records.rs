@@ -1,23 +1,24 @@
-//! The pages that only list: schedules, revisions and the audit log.
+//! The pages that only list: schedules and the audit log.
 
 use axum::extract::Query;
 use axum::response::Response;
-use fleetd_shared::text::{abridge, counted};
+use fleetd_shared::text::abridge;
 use maud::html;
 use serde::Deserialize;
 
-use super::frame::{Section, Visit};
-use super::parts::{Search, Tone, address, empty, foreign, or_dash, prose, table, time};
+use super::frame::{PageContext, Section};
+use super::parts::{Search, Tone, address, empty, or_dash, prose, sanitize, table, time};
 use crate::api::words::word;
-use crate::api::{Action, AuditQuery, HistoryEntry, ScheduleRun};
+use crate::api::{Action, AuditQuery, ScheduleRun};
 use crate::error::Result;
 
-pub(super) async fn schedules(visit: Visit) -> Response {
-    let (schedules, jobs) = (visit.server.schedules.list(), visit.server.jobs.recent(None));
+pub(super) async fn schedules(context: PageContext) -> Response {
+    let schedules = context.server.schedules.list();
+    let jobs = context.server.jobs.recent(None);
     let last = |run: &ScheduleRun| {
         html! {
             @match jobs.iter().find(|job| Some(&job.id) == run.job.as_ref()) {
-                Some(job) => a href={ "/jobs/" (job.id) } { (super::jobs::standing(job)) },
+                Some(job) => a href={ "/jobs/" (job.id) } { (super::jobs::status_badge(job)) },
                 None if run.job.is_none() => (Tone::Bad.badge("not started")),
                 None => (Tone::Quiet.badge("no longer kept")),
             }
@@ -27,9 +28,9 @@ pub(super) async fn schedules(visit: Visit) -> Response {
     let rows = html! {
         @for schedule in &schedules {
             tr {
-                th scope="row" { (schedule.name) small.mono { (schedule.function) " " (foreign(&abridge(&schedule.arguments, 70))) } }
+                th scope="row" { (schedule.name) small.mono { (schedule.function) " " (sanitize(&abridge(&schedule.arguments, 70))) } }
                 td.mono { (schedule.when) }
-                td.mono { (foreign(&schedule.target)) }
+                td.mono { (sanitize(&schedule.target)) }
                 td { (or_dash(schedule.next.map(time))) }
                 td.wraps { (or_dash(schedule.last.as_ref().map(last))) }
             }
@@ -43,32 +44,7 @@ pub(super) async fn schedules(visit: Visit) -> Response {
             } @else { (table(&["Schedule", "When", "Target", "Next", "Last"], rows)) }
         }
     };
-    visit.page(Section::SCHEDULES, "Schedules", body)
-}
-
-pub(super) async fn history(visit: Visit, Query(search): Query<Search>) -> Response {
-    let history = visit.server.overview.history();
-    let (shown, pager) = search.page("/history", &history);
-    let rows = html! {
-        @for HistoryEntry { revision, machines, .. } in shown {
-            tr {
-                th scope="row" { (revision.number) }
-                td { (or_dash((*machines > 0).then(|| Tone::Good.badge(counted(*machines, "machine"))))) }
-                td { (revision.author) }
-                td { (time(revision.time)) }
-                td.mono { (or_dash(revision.commit.as_ref().map(|commit| foreign(&format!("{commit:.12}"))))) }
-                td.mono.dim { (format!("{:.12}", revision.snapshot.to_string())) }
-            }
-        }
-    };
-    let body = html! {
-        header { div { h1 { "History" } p { (prose("The fleet's revisions. `fleetd rollback N` returns to one")) } } }
-        div #history data-live {
-            @if shown.is_empty() { (empty("Nothing has been published yet", prose("Run `fleetd apply` or `fleetd publish` in the fleet directory."))) }
-            @else { (table(&["Revision", "In use on", "By", "Published", "Commit", "Snapshot"], rows)) (pager) }
-        }
-    };
-    visit.page(Section::HISTORY, "History", body)
+    context.page(Section::SCHEDULES, "Schedules", body)
 }
 
 #[derive(Deserialize)]
@@ -78,9 +54,12 @@ pub(super) struct AuditSearch {
     before: Option<String>,
 }
 
-pub(super) async fn audit(visit: Visit, Query(AuditSearch { q, before }): Query<AuditSearch>) -> Result<Response> {
+pub(super) async fn audit(
+    context: PageContext,
+    Query(AuditSearch { q, before }): Query<AuditSearch>,
+) -> Result<Response> {
     let page =
-        visit.server.audit.page(AuditQuery { search: q.clone(), before: before.clone(), limit: Some(50) }).await?;
+        context.server.audit.page(AuditQuery { search: q.clone(), before: before.clone(), limit: Some(50) }).await?;
     let tone = |action| match action {
         Action::Destroy | Action::Revoke | Action::Reject | Action::Delete => Tone::Bad,
         Action::Token | Action::OpenSecret | Action::Backup | Action::Rotate => Tone::Warning,
@@ -91,9 +70,9 @@ pub(super) async fn audit(visit: Visit, Query(AuditSearch { q, before }): Query<
         @for entry in &page.entries {
             tr {
                 td { (time(entry.time)) small { (entry.time.strftime("%Y-%m-%d %H:%M:%S UTC")) } }
-                td { (foreign(&entry.author)) small { (entry.via) } }
+                td { (sanitize(&entry.author)) small { (entry.via) } }
                 td { (tone(entry.action).badge(word(&entry.action))) }
-                td.wide { (foreign(&entry.subject)) small { (foreign(&entry.detail)) } }
+                td.wide { (sanitize(&entry.subject)) small { (sanitize(&entry.detail)) } }
             }
         }
     };
@@ -112,5 +91,5 @@ pub(super) async fn audit(visit: Visit, Query(AuditSearch { q, before }): Query<
             }
         }
     };
-    Ok(visit.page(Section::AUDIT, "Audit", body))
+    Ok(context.page(Section::AUDIT, "Audit", body))
 }

@@ -3,12 +3,12 @@
 use axum::response::Response;
 use maud::html;
 
-use super::frame::{Section, Visit};
+use super::frame::{PageContext, Section};
 use super::parts::{Tone, or_dash, prose, table, time};
 use crate::http::info::info;
 
-pub(super) async fn show(visit: Visit) -> Response {
-    let (info, store) = (info(&visit.server, visit.caller()).await, visit.server.store.check().await);
+pub(super) async fn show(context: PageContext) -> Response {
+    let (info, store) = (info(&context.server, context.caller()).await, context.server.store.check().await);
     let servers = html! {
         @for server in &info.servers {
             tr {
@@ -54,5 +54,5 @@ pub(super) async fn show(visit: Visit) -> Response {
             }
         }
     };
-    visit.page(Section::SERVER, "Server", body)
+    context.page(Section::SERVER, "Server", body)
 }

@@ -8,7 +8,7 @@ use fleetd_shared::secret::Secret;
 use maud::html;
 use serde::Deserialize;
 
-use super::frame::{Visit, brand, document};
+use super::frame::{PageContext, brand, document};
 use super::parts::prose;
 use crate::api::{Action, Role};
 use crate::error::Result;
@@ -62,7 +62,7 @@ pub(super) async fn sign_in(
     Ok((session_cookie(Some(&cookie)), Redirect::to(own_page(&asked.next))).into_response())
 }
 
-pub(super) async fn sign_out(Visit { server, visitor }: Visit) -> Result<Response> {
+pub(super) async fn sign_out(PageContext { server, visitor }: PageContext) -> Result<Response> {
     server.tokens.close_session(&visitor.session).await?;
     Ok((session_cookie(None), Redirect::to("/sign-in")).into_response())
 }

@@ -11,7 +11,7 @@ use fleetd_shared::check::{Health, is_reserved};
 use fleetd_shared::text::json_name;
 
 use self::page::Page;
-use crate::api::{KeyState, Liveness, Member};
+use crate::api::{KeyState, Liveness, Member, RolloutKind, RolloutState};
 use crate::http::server::Server;
 use crate::jobs::LastRun;
 
@@ -37,7 +37,8 @@ const RUN_GAUGES: &[(&str, &str, Reading)] = &[
 ];
 
 pub(crate) async fn text(server: &Server) -> String {
-    let (mut page, members) = (Page::default(), server.catalog.view().await.members);
+    let members = server.catalog.view().await.members;
+    let mut page = Page::default();
     page.family("build_info", "The server's version.").sample(&[("version", fleetd_shared::VERSION)], 1);
     let newest = server.registry.revisions.newest().map_or(0, |newest| newest.number);
     page.family("revision", "The newest revision's number.").sample(&[], newest);
@@ -51,6 +52,7 @@ pub(crate) async fn text(server: &Server) -> String {
         }
     }
     work(&mut page, server);
+    rollouts(&mut page, server);
     upkeep(&mut page, server).await;
     page.text
 }
@@ -138,6 +140,20 @@ fn work(page: &mut Page, server: &Server) {
     page.family("job_results_total", "Results of jobs, one for each machine.");
     page.sample(&[("result", result(true))], jobs.succeeded);
     page.sample(&[("result", result(false))], jobs.failed);
+}
+
+fn rollouts(page: &mut Page, server: &Server) {
+    use RolloutKind::{Apply, Call, Reboot, Rollback, Upgrade};
+    use RolloutState::{Aborted, Failed, Overtaken, Paused, Running, Succeeded};
+
+    let rollouts = server.rollouts.list();
+    page.family("rollouts", "Rollouts that the server keeps. A failed apply or rollback waits for an operator.");
+    for kind in [Apply, Rollback, Reboot, Upgrade, Call] {
+        for state in [Running, Paused, Succeeded, Failed, Aborted, Overtaken] {
+            let count = rollouts.iter().filter(|rollout| rollout.kind == kind && rollout.state == state).count();
+            page.sample(&[("kind", &json_name(kind)), ("state", &json_name(state))], count);
+        }
+    }
 }
 
 async fn upkeep(page: &mut Page, server: &Server) {

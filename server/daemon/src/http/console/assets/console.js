@@ -110,6 +110,14 @@ document.addEventListener("input", ({ target }) => {
   refreshAfter(TYPING_PAUSE_MS);
 });
 
+// A plan is put away while the Target field names other machines. The server would refuse to apply it.
+document.addEventListener("input", ({ target: field }) => {
+  if (!(field instanceof HTMLInputElement) || field.id !== "target") return;
+  const isEdited = field.value.trim() !== field.defaultValue.trim();
+  document.getElementById("shown-plan")?.toggleAttribute("hidden", isEdited);
+  document.getElementById("other-target")?.toggleAttribute("hidden", !isEdited);
+});
+
 // A second click must not start a second job.
 document.addEventListener("submit", (event) => {
   const { target: form, submitter } = event;
