@@ -8,7 +8,7 @@ use serde_json::json;
 use super::browser::{Browser, DOWN, ENTER, TAB};
 use crate::harness::https::Web;
 use crate::harness::site::Site;
-use crate::harness::{Agent, TestFleet, http, until, wait_for, write};
+use crate::harness::{Agent, Ran, TestFleet, http, until, wait_for, write};
 
 const VMS: &str = "web-[01:03]: {profile: auto, cores: 2, memory: 2GiB, tags: [web]}
 db-01: {profile: auto, cores: 4, memory: 8GiB, tags: [db]}
@@ -130,11 +130,15 @@ fn watch_jobs(site: &Site, browser: &Browser) {
 /// Every other page, by keyboard where there is a key for it.
 fn tour(site: &Site, browser: &Browser) {
     let fleet = &site.fleet;
+    site.declare(&VMS.replace("8GiB", "16GiB"));
     fleet.apply();
+    browser.go(&format!("{}/machines/db-01", fleet.url()));
+    browser.shows("A reboot is pending, for the change of: memory");
     write(&fleet.path(&format!("guests/{}/etc/motd", fleet.status("web-02")["vm"]["vmid"])), "edited by hand");
     let _newcomer = fleet.agent("edge-01", fleet.agent_settings("edge-01", None));
     browser.press("gf");
     browser.shows("Drifted\n1");
+    browser.shows("reboot pending");
     browser.shows("waiting for key");
     browser.screenshot("fleet");
     browser.prefer("dark");
@@ -183,6 +187,11 @@ fn declare_motd(fleet: &TestFleet, text: &str) {
     fleet.write_states(&format!("/motd: {{file.managed: [contents: '{text}']}}"));
 }
 
+fn commit_files(fleet: &TestFleet) {
+    let script = "git init && git add . && git -c user.name=a -c user.email=a@example.org commit --no-gpg-sign -m one";
+    Ran::of(fleet.command("sh", &["-c", script]).current_dir(fleet.path("fleet")), "").exits(0);
+}
+
 fn motds(agents: &[Agent; 3]) -> [String; 3] {
     agents.each_ref().map(|agent| agent.read("motd").trim().to_owned())
 }
@@ -207,6 +216,7 @@ fn fits_a_phone(browser: &Browser, name: &str) {
 fn only_the_plan_that_the_page_shows_is_applied() {
     let fleet = TestFleet::start();
     let agents = three_machines(&fleet);
+    commit_files(&fleet);
     declare_motd(&fleet, "two");
     fleet.ok(&["publish", "-m", "Count to two"]);
     let browser = sign_in(&fleet, "/");
@@ -214,7 +224,7 @@ fn only_the_plan_that_the_page_shows_is_applied() {
     browser.go(&format!("{}/machines/a", fleet.url()));
     browser.shows("2 assigned, not applied");
     browser.press("gh");
-    browser.shows("Count to two");
+    assert!(browser.shows("Count to two").contains("modified"), "the change was not committed");
     fits_a_phone(&browser, "history-unapplied");
     browser.click("#revision-2 a");
     browser.shows("+/motd: {file.managed: [contents: 'two']}");

@@ -67,25 +67,24 @@ pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> 
     let rows = html! {
         @for job in shown {
             tr id={ "job-" (job.id) } {
-                th scope="row" { a.name href={ "/jobs/" (job.id) } { (job.function) } small.mono { (sanitize(&abridge(&job.arguments, 70))) } }
+                th scope="row" { a.name href={ "/jobs/" (job.id) } { (job.function) } small.mono { (sanitize(&abridge(&job.arguments, 50))) } }
                 td { (status_badge(job)) }
                 td { (cause(job)) }
                 td.mono { (sanitize(&abridge(&job.target, 40))) }
                 td { (progress(job.tally)) }
-                td { (job.author) }
-                td { (time(job.started)) }
+                td { (time(job.started)) small { "by " (sanitize(&job.author)) } }
             }
         }
     };
     let body = html! {
         header {
-            div { h1 { "Jobs" } p { "Every command and state run, and what caused it" } }
+            div { h1 { "Jobs" } p { "Recent commands, and each machine's latest run" } }
             (search.field("Function, cause, target or author"))
             @if context.may_operate() { a.button.primary href="/run" { "Run a job" } }
         }
         div #jobs data-live {
             @if shown.is_empty() { (empty("There are no such jobs", prose("They are started here, or with `fleetd call` and `fleetd run`."))) }
-            @else { (table(&["Job", "Status", "Cause", "Target", "Machines", "By", "Started"], rows)) (pager) }
+            @else { (table(&["Job", "Status", "Cause", "Target", "Machines", "Started"], rows)) (pager) }
         }
     };
     context.page(Section::JOBS, "Jobs", body)

@@ -211,7 +211,7 @@ fn refused(context: &PageContext, form: &PlanForm, conflict: Error) -> Response 
     let beneath = html! {
         h2 { "The plan was not applied" }
         (refusal(conflict))
-        p.dim { a href="/rollouts" { "Rollouts" } " and " a href="/history" { "History" } " show what others have done. Press Plan to start from the fleet as it is now." }
+        p.dim { a href="/rollouts" { "Rollouts" } " and " a href="/history" { "History" } " show what others have done. A new plan is of the newest revision, so after a rollback it shows that rollback being undone." }
     };
     let newest = context.server.registry.revisions.newest();
     (StatusCode::CONFLICT, page(context, newest.as_ref(), form, beneath)).into_response()

@@ -132,7 +132,7 @@ fn summary(rollout: &RolloutInfo) -> Markup {
                 (progress(rollout))
                 @if rollout.tally.failed > 0 { a href=(address(&path(rollout.id), &[("q", "failed")])) { "Show only the failed" } }
             }
-            @if let Some(ended) = rollout.ended { dt { "Ended" } dd { (time(ended)) } }
+            @if let Some(ended) = rollout.ended { dt { @if can_be_steered(rollout) { "Stopped" } @else { "Ended" } } dd { (time(ended)) } }
         }
     }
 }
