@@ -18,6 +18,7 @@ use crate::api::{Cause, RolloutId};
 use crate::error::{Error, Result};
 use crate::links::Link;
 use crate::revisions::Loaded;
+use crate::vms::VmRecord;
 
 const USUAL_MINE_INTERVAL: Duration = Duration::from_secs(3600);
 const TIMER_RESOLUTION: Duration = Duration::from_millis(250);
@@ -185,12 +186,7 @@ impl Machines {
     async fn carry_out(self: Arc<Self>, id: NodeId, due: Next) -> Result<()> {
         match due {
             Next::FinishRename => Box::pin(self.resume_rename(&id)).await,
-            Next::StopYielding => {
-                let stop_yielding = |record: &mut crate::vms::VmRecord| {
-                    record.progress.iter_mut().for_each(|progress| progress.yields = false);
-                };
-                self.registry.vms.edit(&id, stop_yielding).await
-            }
+            Next::StopYielding => self.registry.vms.edit(&id, VmRecord::stop_yielding).await,
             Next::VmStep => self.cluster.while_leading(Box::pin(self.take_steps(&id))).await.unwrap_or(Ok(())),
             Next::NoteArrival => self.note_arrival(&id).await,
             Next::AwaitRun | Next::RefreshMine | Next::Run(_) => match self.links.ready(&id) {
@@ -202,12 +198,7 @@ impl Machines {
     }
 
     async fn note_arrival(&self, id: &NodeId) -> Result<()> {
-        let arrive = |record: &mut crate::vms::VmRecord| {
-            record.awaited_since = None;
-            record.stopped = false;
-            record.tidy();
-        };
-        self.registry.vms.edit(id, arrive).await?;
+        self.registry.vms.edit(id, VmRecord::note_arrival).await?;
         self.driver.remember(id, |memory| memory.has_just_linked = false);
         Ok(())
     }

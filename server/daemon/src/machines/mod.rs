@@ -19,7 +19,7 @@ use fleetd_store::{Cluster, Files};
 use self::driver::Driver;
 pub(crate) use self::next::View;
 #[cfg(test)]
-pub(crate) use self::next::{Next, next};
+pub(crate) use self::{next::Next, next::next, steps::TakenStep};
 pub(crate) use self::stage::Situation;
 use self::steps::StepState;
 use crate::api::RolloutId;

@@ -171,6 +171,18 @@ impl VmRecord {
             .or((!self.prepared).then_some(Operation::Create))
     }
 
+    pub fn note_arrival(&mut self) {
+        self.awaited_since = None;
+        self.stopped = false;
+        self.tidy();
+    }
+
+    pub fn stop_yielding(&mut self) {
+        if let Some(progress) = &mut self.progress {
+            progress.yields = false;
+        }
+    }
+
     /// For a VM whose agent has called: what only first boot needed can go.
     pub fn tidy(&mut self) {
         if self.vm.has_media && self.progress.as_ref().is_none_or(|progress| progress.operation == Operation::Tidy) {
