@@ -25,7 +25,7 @@ limits! {
     /// Length of a machine's id
     ID_LENGTH: usize = 253 => count;
     /// A message from an agent whose key is not accepted
-    STRANGER_FRAME: usize = 2 * KIB => bytes;
+    UNADMITTED_FRAME: usize = 2 * KIB => bytes;
     /// A message from an accepted agent
     AGENT_FRAME: usize = 8 * MIB => bytes;
     /// A message from the server

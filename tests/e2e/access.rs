@@ -406,7 +406,7 @@ async fn try_servers_messages(fleet: &TestFleet) {
 
     let connection = server.accept().await.unwrap().await.unwrap();
     let (mut control, mut reports) = connection.accept_bi().await.unwrap();
-    wire::receive::<Hello>(&mut reports, limits::STRANGER_FRAME).await.unwrap();
+    wire::receive::<Hello>(&mut reports, limits::UNADMITTED_FRAME).await.unwrap();
     control.write_all(FROM_A_LATER_RELEASE).await.unwrap();
     for notice in notices(&Bearings { key: Identity::generate().fingerprint(), servers: Vec::new() }) {
         wire::send(&mut control, &notice).await.unwrap();

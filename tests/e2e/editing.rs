@@ -174,7 +174,7 @@ fn a_refused_edit_writes_nothing() {
         (&["remove", "db-02"], "fleet.yaml:4"),
         (&["remove", "b"], "no VM `b` is declared"),
         (&["add", "db-03"], "already declared"),
-        (&["add", "b", "vmid=100", "--file", "vms/b.yaml"], "both have the vmid 100"),
+        (&["add", "b", "cores=none", "--file", "vms/b.yaml"], "vms/b.yaml"),
         (&["add", "b: {}"], "not a valid machine name"),
         (&["add", "b", "--file", "vms/../../b.yaml"], "would not read"),
     ] {

@@ -57,7 +57,7 @@ impl Rig {
         self.link = Some(self.wait(async {
             let connection = self.endpoint.accept().await.unwrap().await.unwrap();
             let mut control = connection.accept_bi().await.unwrap();
-            wire::receive::<Hello>(&mut control.1, limits::STRANGER_FRAME).await.unwrap();
+            wire::receive::<Hello>(&mut control.1, limits::UNADMITTED_FRAME).await.unwrap();
             wire::send(&mut control.0, &Notice::Admitted { heartbeat_ms: 2000 }).await.unwrap();
             (connection, control)
         }));

@@ -15,6 +15,11 @@ fn the_agents_modules_form_no_circle() {
     assert_no_circle("agent/src");
 }
 
+#[test]
+fn the_daemons_modules_form_no_circle() {
+    assert_no_circle("server/daemon/src");
+}
+
 #[track_caller]
 fn assert_no_circle(source: &str) {
     let imports = Imports::of_crate(&repository(source));

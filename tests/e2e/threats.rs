@@ -19,7 +19,7 @@ async fn of_keys_that_race_on_one_token_one_wins_and_may_ask_again() {
     let (token, keys) = (fleet.token_for("a"), [(); 8].map(|()| Identity::generate()));
     let is_admitted = async |key| {
         let mut peer = Peer::greet_as(&fleet, key, "a", Some(token.clone())).await;
-        matches!(wire::receive(&mut peer.receive, limits::STRANGER_FRAME).await, Ok(Notice::Admitted { .. }))
+        matches!(wire::receive(&mut peer.receive, limits::UNADMITTED_FRAME).await, Ok(Notice::Admitted { .. }))
     };
     let first = join_all(keys.iter().map(&is_admitted)).await;
     assert_eq!(first.iter().filter(|is_admitted| **is_admitted).count(), 1);

@@ -111,7 +111,7 @@ async fn a_strangers_large_frame_closes_its_link() {
     let fleet = TestFleet::start();
     let mut peer = Peer::greet(&fleet, "a", None).await;
     peer.notice().await;
-    peer.send.write_all(&(limits::STRANGER_FRAME as u32 + 1).to_be_bytes()).await.unwrap();
+    peer.send.write_all(&(limits::UNADMITTED_FRAME as u32 + 1).to_be_bytes()).await.unwrap();
     peer.connection.closed().await;
     assert_eq!(Farewell::of(&peer.connection), Some(Farewell::Broken));
 }

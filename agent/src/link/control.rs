@@ -73,7 +73,7 @@ impl<'a> ControlStream<'a> {
     async fn listen(&self, mut stream: RecvStream, hello: &Hello) -> Result<Infallible> {
         let mut admitted = false;
         loop {
-            let limit = if admitted { limits::SERVER_FRAME } else { limits::STRANGER_FRAME };
+            let limit = if admitted { limits::SERVER_FRAME } else { limits::UNADMITTED_FRAME };
             let notice = match wire::receive(&mut stream, limit).await {
                 // A later server may say more than this agent knows.
                 Err(WireError::Malformed(_)) => continue,

@@ -142,6 +142,7 @@ impl Calls {
         let same_command = Effect::Changes([Item { part: String::new(), name: String::new() }].into());
         let sequence = self.sequence_of(&targets, options, |id| match self.links.reach(id) {
             Some(_) => same_command.clone(),
+            None if self.links.is_expected_back(id) => same_command.clone(),
             None => Effect::Offline,
         });
         join_all(sequence.last.iter().map(|id| self.jobs.pass_over_offline(job, id))).await;

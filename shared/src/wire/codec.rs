@@ -64,9 +64,9 @@ fn encode<T: Serialize>(message: &T) -> Result<Vec<u8>, WireError> {
 
 fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, WireError> {
     // bincode allocates what a length inside the frame claims, up to its limit, so small frames get a small one.
-    const SMALL: usize = 4 * limits::STRANGER_FRAME;
+    const SMALL: usize = 4 * limits::UNADMITTED_FRAME;
     let config = bincode::config::standard();
-    let decoded = if body.len() <= limits::STRANGER_FRAME {
+    let decoded = if body.len() <= limits::UNADMITTED_FRAME {
         bincode::serde::decode_from_slice(body, config.with_limit::<SMALL>())
     } else {
         bincode::serde::decode_from_slice(body, config.with_limit::<{ limits::SERVER_FRAME + SMALL }>())
@@ -89,7 +89,7 @@ mod tests {
 
     #[tokio::test]
     async fn claimed_lengths_are_not_believed() {
-        let outer = receive::<Hello>(&mut &[0xff; 4][..], limits::STRANGER_FRAME).await;
+        let outer = receive::<Hello>(&mut &[0xff; 4][..], limits::UNADMITTED_FRAME).await;
         assert!(matches!(outer, Err(WireError::TooLarge { .. })));
         let inner = decode::<Hello>(&[253, 255, 255, 255, 255, 255, 255, 255, 127]);
         assert!(matches!(inner, Err(WireError::Malformed(_))));

@@ -32,7 +32,7 @@ pub const PROTOCOLS: &[&str] = &["fleetd/1"];
 /// A peer counts as gone after this many heartbeats of silence.
 pub const MISSED_HEARTBEATS: u32 = 4;
 
-/// The first message on the control stream, and all that a stranger can say.
+/// The first message on the control stream, and all that a peer can say before it is admitted.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub id: NodeId,

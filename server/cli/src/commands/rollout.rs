@@ -29,7 +29,7 @@ pub enum Command {
         /// A number from `fleetd rollout list` [default: the only one that has not ended, else the latest]
         id: Option<RolloutId>,
     },
-    /// Go on after a pause, or after a failure if the failed machines are now well
+    /// Go on after a pause, or try the machines that failed again
     Resume {
         /// A number from `fleetd rollout list` [default: the only one that has not ended, else the latest]
         id: Option<RolloutId>,

@@ -18,7 +18,7 @@ use crate::api::{
 };
 use crate::error::{Error, Result};
 use crate::revisions::Slot;
-use crate::rollouts::Rollout;
+use crate::rollouts::{Baseline, Member, Rollout};
 use crate::vms::{self, Planned, VmChange};
 
 pub(super) const MESSAGE_LENGTH: usize = 500;
@@ -90,9 +90,11 @@ impl Deployer {
         rollout.info.message = message_of(&change);
         rollout.info.spared = spared.clone();
         let id = rollout.info.id;
-        self.take_over(&scope, Some(change.snapshot), &format!("{} applied revision {revision}", caller.name)).await?;
+        rollout.info.revision = Some(revision);
+        let description = format!("{} applied revision {revision}", caller.name);
+        let baselines = self.take_over(&scope, Some(change.snapshot), &description).await?;
         let operations = self.record_what_needs_no_operation(plans, &blocked).await?;
-        self.start(rollout, revision, &scope, &sequence, change.options, operations).await?;
+        self.start(rollout, &scope, &sequence, change.options, operations, baselines).await?;
 
         let mut detail =
             format!("revision {revision}, to {}, in rollout {id}", counted(scope.moving().count(), "machine"));
@@ -121,7 +123,12 @@ impl Deployer {
     }
 
     /// Makes earlier plans stale, and stops earlier rollouts on the same machines. The caller holds the lock.
-    pub(super) async fn take_over(&self, scope: &Scope, snapshot: Option<Digest>, description: &str) -> Result<()> {
+    pub(super) async fn take_over(
+        &self,
+        scope: &Scope,
+        snapshot: Option<Digest>,
+        description: &str,
+    ) -> Result<BTreeMap<NodeId, Baseline>> {
         self.registry.revisions.place(|placement| placement.latest.replace(snapshot, description)).await?;
         self.rollouts.overtake(scope.selection(), description).await
     }
@@ -150,16 +157,13 @@ impl Deployer {
     pub(super) async fn start(
         &self,
         mut rollout: Rollout,
-        revision: u64,
         scope: &Scope,
         sequence: &Sequence,
         options: RolloutOptions,
         mut operations: BTreeMap<NodeId, Option<VmChange>>,
+        mut baselines: BTreeMap<NodeId, Baseline>,
     ) -> Result<()> {
-        let placement = self.registry.revisions.loaded().placement.clone();
-        let first_changed = sequence.batches.iter().flatten().next().and_then(|id| placement.of(id));
-        rollout.info.parent = first_changed.or(placement.default).map(|slot| slot.revision);
-        rollout.info.revision = Some(revision);
+        rollout.info.parent = self.registry.revisions.loaded().placement.default.map(|slot| slot.revision);
         let blocked = operations.iter().filter(|(_, change)| change.is_none()).map(|(id, _)| id);
         rollout.fleet_except = scope.is_whole_fleet.then(|| scope.stay.iter().chain(blocked).cloned().collect());
         rollout.arrange(sequence, |id| {
@@ -168,7 +172,10 @@ impl Deployer {
                 None if scope.stays(id) || scope.machines.binary_search(id).is_err() => return None,
                 None => None,
             };
-            Some(self.rollouts.member(id, &scope.revision, options, change))
+            Some(Member {
+                baseline: baselines.remove(id),
+                ..self.rollouts.member(id, &scope.revision, options, change)
+            })
         });
         self.rollouts.add(rollout).await?;
         self.trim_revisions().await

@@ -109,7 +109,7 @@ impl Deployer {
     }
 
     fn is_in_use(&self, id: &NodeId) -> bool {
-        self.links.reach(id).is_some()
+        self.links.reach(id).is_some() || self.links.is_expected_back(id)
     }
 
     fn is_coming_up(&self, id: &NodeId) -> bool {
@@ -141,7 +141,7 @@ fn effect_on(
     id: &NodeId,
     vm: Option<&VmPlan>,
     dry_run: Option<&Outcome>,
-    is_linked: bool,
+    is_in_use: bool,
     is_coming_up: bool,
 ) -> Effect {
     let mut items = BTreeSet::new();
@@ -165,7 +165,7 @@ fn effect_on(
                 items.insert(Item { part: result.sls.clone(), name });
             }
         }
-        _ if is_linked && !vm.is_some_and(is_stopped) => _ = items.insert(unknown_item()),
+        _ if is_in_use && !vm.is_some_and(is_stopped) => _ = items.insert(unknown_item()),
         _ if !items.is_empty() => {}
         _ if is_coming_up => return Effect::New,
         _ => return Effect::Offline,

@@ -57,8 +57,10 @@ impl Deployer {
         let mut rollout = self.rollouts.draft(RolloutKind::Rollback, subject, caller).await?;
         rollout.info.message = request.message.map(|message| abridge(&message, MESSAGE_LENGTH).into());
         let id = rollout.info.id;
-        self.take_over(&scope, None, &format!("{} rolled back to revision {}", caller.name, request.revision)).await?;
-        self.start(rollout, number, &scope, &sequence, request.options, BTreeMap::new()).await?;
+        rollout.info.revision = Some(number);
+        let description = format!("{} rolled back to revision {}", caller.name, request.revision);
+        let baselines = self.take_over(&scope, None, &description).await?;
+        self.start(rollout, &scope, &sequence, request.options, BTreeMap::new(), baselines).await?;
         let detail = format!("{}, to revision {number}, in rollout {id}", counted(answer.machines.len(), "machine"));
         self.audit.record(caller, Action::Rollback, subject, detail).await;
         Ok(Rollback { rollout: Some(id), ..answer })

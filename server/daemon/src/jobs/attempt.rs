@@ -1,7 +1,7 @@
 //! One job on one machine, until its result is stored, however often the link breaks meanwhile.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fleetd_shared::job::{JobId, JobStart, Stream};
@@ -23,6 +23,8 @@ pub(super) struct Attempt {
     pub is_dry_run: bool,
     /// The revisions whose secrets the machine may have.
     pub revisions: Vec<Arc<Revision>>,
+    /// Those that it had before. They are loaded only where they are needed.
+    earlier: OnceLock<Vec<Arc<Revision>>>,
     live: Option<LiveFeed>,
     cancelled: watch::Receiver<HashSet<JobId>>,
 }
@@ -42,6 +44,7 @@ impl Jobs {
             deadline: Instant::now(),
             is_dry_run: false,
             revisions: used.into_iter().chain([self.registry.revisions.of_or_empty(machine)]).collect(),
+            earlier: OnceLock::new(),
             live: None,
             cancelled: self.records.cancelled.subscribe(),
         }
@@ -85,21 +88,33 @@ impl Attempt {
         let _ = self.cancelled.clone().wait_for(|cancelled| cancelled.contains(&self.info.id)).await;
     }
 
+    pub fn is_watched(&self) -> bool {
+        self.live.is_some()
+    }
+
+    pub fn also_mask(&self, earlier: Vec<Arc<Revision>>) {
+        self.earlier.get_or_init(|| earlier);
+    }
+
+    fn all_revisions(&self) -> impl Iterator<Item = &Arc<Revision>> {
+        self.revisions.iter().chain(self.earlier.get().into_iter().flatten())
+    }
+
     pub fn mask(&self, outcome: &mut Outcome) {
-        self.revisions.iter().for_each(|revision| revision.mask(outcome));
+        self.all_revisions().for_each(|revision| revision.mask(outcome));
     }
 
     pub fn pass_output(&self, stream: Stream, text: &str) {
         let Some(live) = &self.live else { return };
         let mut text = text.to_owned();
-        self.revisions.iter().for_each(|revision| revision.vault.mask(&mut text));
+        self.all_revisions().for_each(|revision| revision.vault.mask(&mut text));
         live.pass(text.len(), CallEvent::Output { id: self.machine.clone(), stream, text });
     }
 
     pub fn pass_state(&self, result: &StateResult) {
         let Some(live) = &self.live else { return };
         let mut result = Box::new(result.clone());
-        self.revisions.iter().for_each(|revision| revision.mask_result(&mut result));
+        self.all_revisions().for_each(|revision| revision.mask_result(&mut result));
         live.pass(0, CallEvent::State { id: self.machine.clone(), result });
     }
 }

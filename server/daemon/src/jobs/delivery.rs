@@ -46,6 +46,7 @@ impl Jobs {
 
     /// A job that has not begun by now never will.
     pub(super) async fn collect(&self, reach: &Reach, attempt: &Attempt) -> Outcome {
+        attempt.also_mask(Box::pin(self.earlier_revisions(&attempt.machine)).await);
         let link = match reach {
             Reach::Here(link) => link,
             Reach::Through(other) => {

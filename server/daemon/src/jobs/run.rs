@@ -1,7 +1,9 @@
 //! One state run on one machine, whatever its cause: wait for its turn, put it on record, execute it, record its end.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::state::StateResult;
@@ -117,6 +119,9 @@ impl Jobs {
             return Ok(None);
         }
 
+        if let Some(attempt) = attempt.filter(|attempt| attempt.is_watched()) {
+            attempt.also_mask(self.earlier_revisions(&link.id).await);
+        }
         let mut results = Results::default();
         let executed = self.execute(link, &revision, wanted, answers.is_some(), attempt, &mut results).await;
         let Some((mut outcome, ending)) = results.conclude(executed) else { return Ok(Some(Halt::Lost.into())) };
@@ -163,20 +168,25 @@ impl Jobs {
         self.end_run(link, &open, &outcome, ending).await
     }
 
-    /// The old side of a diff may hold a secret that only the machine's last revision has.
     async fn mask_run(&self, machine: &NodeId, used: &Revision, outcome: &mut Outcome) {
         used.mask(outcome);
-        if outcome.is_quiet() {
-            return;
+        if !outcome.is_quiet() {
+            self.earlier_revisions(machine).await.iter().for_each(|revision| revision.mask(outcome));
         }
+    }
+
+    /// The old side of a diff may hold a secret that only one of these has.
+    pub(super) async fn earlier_revisions(&self, machine: &NodeId) -> Vec<Arc<Revision>> {
         let revisions = &self.registry.revisions;
-        revisions.of_or_empty(machine).mask(outcome);
-        let last = self.runs.get(machine).and_then(|state| revisions.info(state.last.as_ref()?.summary.revision));
-        if let Some(last) = last
-            && let Ok(earlier) = revisions.open(last.snapshot).await
-        {
-            earlier.mask(outcome);
+        let state = self.runs.get(machine).unwrap_or_default();
+        let last = state.last.as_ref().and_then(|last| revisions.info(last.summary.revision));
+        let snapshots: BTreeSet<Digest> =
+            last.map(|last| last.snapshot).into_iter().chain(state.applied.clone()).collect();
+        let mut earlier = vec![revisions.of_or_empty(machine)];
+        for snapshot in snapshots {
+            earlier.extend(revisions.open(snapshot).await.ok());
         }
+        earlier
     }
 
     async fn end_run(&self, link: &Link, open: &OpenRun, outcome: &Outcome, ending: Ending) -> Result<()> {

@@ -18,6 +18,7 @@ use crate::api::{Cause, Drift, JobInfo, Outcome, RolloutId, RunSummary, Tally};
 use crate::error::Result;
 
 const ERRORS_KEPT: usize = 5;
+const SNAPSHOTS_KEPT: usize = 16;
 /// Losing the link is seldom the run's own doing, so it is forgiven more often than stopping the agent.
 const LINK_LOSSES: u32 = 10;
 
@@ -31,6 +32,11 @@ pub(crate) struct RunState {
     /// The latest run that nobody called for, for the fleet's list of jobs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latest: Option<Box<JobInfo>>,
+    /// The snapshots whose secrets its files may hold: that of its last clean, full run, and those that ran since.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) applied: Vec<Digest>,
+    /// Whether its latest real run was a clean, full one.
+    is_clean: bool,
     /// In a row, since a run last reached its end.
     agent_stops: u32,
     link_losses: u32,
@@ -86,6 +92,32 @@ impl RunState {
         self.open.as_ref().map(|open| &open.info.id).or(self.latest.as_ref().map(|latest| &latest.id))
     }
 
+    /// False if another run is open.
+    fn begin(&mut self, run: &OpenRun) -> bool {
+        if let Some(open) = &self.open {
+            return **open == *run;
+        }
+        self.open = Some(Box::new(run.clone()));
+        let Some(snapshot) = run.snapshot.filter(|_| !run.is_dry_run) else { return true };
+        if std::mem::take(&mut self.is_clean) {
+            self.applied = self.applied.pop().into_iter().collect();
+        }
+        self.applied.retain(|earlier| *earlier != snapshot);
+        if self.applied.len() == SNAPSHOTS_KEPT {
+            self.applied.remove(1);
+        }
+        self.applied.push(snapshot);
+        true
+    }
+
+    /// Makes the run that this rollout asked for due again, if it has failed.
+    pub fn retry(&mut self, rollout: RolloutId) {
+        if let Some(last) = self.last.as_mut().filter(|last| last.rollout == rollout && !last.summary.errors.is_empty())
+        {
+            last.rollout = RolloutId::default();
+        }
+    }
+
     /// Ends the open run. One that was cut short leaves the last run as it was, so it is due again, unless a state had
     /// already failed, or that has happened too often. `boot` is the one that the machine is in now.
     pub fn end(&mut self, outcome: &Outcome, ending: Ending, is_cancelled: bool, boot: &str, now: Timestamp) {
@@ -121,6 +153,7 @@ impl RunState {
             return;
         }
         if let Some((rollout, revision)) = answers.zip(info.revision) {
+            self.is_clean = errors.is_empty();
             let summary = summary(outcome, errors, revision, info.id, now);
             self.last = Some(LastRun { boot: boot_served, rollout, summary, drift: None });
         }
@@ -205,10 +238,11 @@ impl Runs {
 
     /// False if another run is open, which another server may have begun just now.
     pub(super) async fn begin(&self, id: &NodeId, run: &OpenRun) -> Result<bool> {
-        let begin = |slot: &mut Option<RunState>| {
-            **slot.get_or_insert_default().open.get_or_insert_with(|| Box::new(run.clone())) == *run
-        };
-        Ok(self.0.update(id, begin).await?)
+        Ok(self.0.update(id, |slot| slot.get_or_insert_default().begin(run)).await?)
+    }
+
+    pub async fn retry(&self, id: &NodeId, rollout: RolloutId) -> Result<()> {
+        Ok(self.0.update(id, |slot| slot.iter_mut().for_each(|state| state.retry(rollout))).await?)
     }
 
     /// Changes the record only while this job's run is the open one.
@@ -247,6 +281,28 @@ mod tests {
             "new",
             Timestamp::now(),
         );
+    }
+
+    #[test]
+    fn a_secret_is_remembered_until_a_clean_run_has_replaced_it() {
+        let mut state = RunState::default();
+        let mut run = |name: &str, outcome: Outcome| {
+            let info = JobInfo { revision: Some(1), ..JobInfo::begin("1".parse().unwrap(), "", "", "") };
+            let snapshot = Some(Digest::of(name));
+            assert!(state.begin(&OpenRun {
+                info,
+                boot: String::new(),
+                snapshot,
+                is_dry_run: false,
+                answers: Some(RolloutId(1))
+            }));
+            state.end(&outcome, Ending::Finished, false, "", Timestamp::now());
+            state.applied.clone()
+        };
+        run("a", Outcome::States(Vec::new()));
+        run("b", Outcome::Error("it failed before the file".into()));
+        assert_eq!(run("c", Outcome::States(Vec::new())), ["a", "b", "c"].map(Digest::of));
+        assert_eq!(run("d", Outcome::States(Vec::new())), ["c", "d"].map(Digest::of));
     }
 
     #[test]

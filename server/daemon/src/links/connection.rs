@@ -66,7 +66,7 @@ async fn greet(links: Arc<Links>, incoming: Incoming) -> Result<Option<(ControlS
     let key = quic::peer_key(&connection).context("it showed no key")?;
     let (send, mut receive) = connection.accept_bi().await?;
     let Hello { id, token, version, boot, address, is_trial } =
-        wire::receive(&mut receive, limits::STRANGER_FRAME).await?;
+        wire::receive(&mut receive, limits::UNADMITTED_FRAME).await?;
 
     // Another server may have just made its token. If the database is down, what is in memory decides.
     let _ = links.store.catch_up().await;
@@ -161,7 +161,7 @@ impl ControlStream {
     }
 
     async fn listen(&self, mut stream: RecvStream) -> Result<Infallible> {
-        let limit = || if self.admitted.load(SeqCst) { limits::AGENT_FRAME } else { limits::STRANGER_FRAME };
+        let limit = || if self.admitted.load(SeqCst) { limits::AGENT_FRAME } else { limits::UNADMITTED_FRAME };
         let mut unsaved: Vec<Report> = Vec::new();
         loop {
             match self.in_time(wire::receive_within(&mut stream, limit)).await?? {

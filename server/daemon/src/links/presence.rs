@@ -80,6 +80,12 @@ impl Links {
         (self.started.elapsed() < RETURN_TIME && !lock(&self.seen).contains(id)) || self.is_between_servers(id)
     }
 
+    /// Whether it is likely to be in use, although it has no link now.
+    pub fn is_expected_back(&self, id: &NodeId) -> bool {
+        let is_up = || self.registry.vms.get(id).is_none_or(|record| !record.stopped);
+        self.reach(id).is_none() && self.is_returning(id) && self.registry.facts.get(id).is_some() && is_up()
+    }
+
     pub fn is_between_servers(&self, id: &NodeId) -> bool {
         self.presence.get(id).is_some_and(|presence| self.has_just_died(presence.server))
     }

@@ -15,13 +15,14 @@ use fleetd_provision::vm::Operation;
 use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::names::NodeId;
 use fleetd_store::{Cluster, Files};
+use jiff::Timestamp;
 
 use self::driver::Driver;
 pub(crate) use self::next::View;
-#[cfg(test)]
-pub(crate) use self::{next::Next, next::next, steps::TakenStep};
 pub(crate) use self::stage::Situation;
 use self::steps::StepState;
+#[cfg(test)]
+pub(crate) use self::{next::Next, next::next, steps::TakenStep};
 use crate::api::RolloutId;
 use crate::audit::Audit;
 use crate::enrolment::Enrolments;
@@ -107,6 +108,14 @@ impl Machines {
         let begun = self.registry.vms.update(id, begin).await?;
         self.interrupt_if_forced(id).await?;
         Ok(begun)
+    }
+
+    /// Makes the step or the run due again that failed in this rollout.
+    pub async fn retry(&self, id: &NodeId, rollout: RolloutId) -> Result<()> {
+        let retry =
+            |slot: &mut Option<VmRecord>| slot.iter_mut().for_each(|record| record.retry(rollout, Timestamp::now()));
+        self.registry.vms.update(id, retry).await?;
+        self.jobs.runs.retry(id, rollout).await
     }
 
     /// For a change that needs no operation, such as `protect: true`.

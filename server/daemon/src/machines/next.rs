@@ -117,6 +117,11 @@ impl View {
         self.goal.is_some_and(|goal| goal > answered)
     }
 
+    /// Whether the rollout has recorded any part of its change for the machine.
+    pub fn is_changed_by(&self, rollout: RolloutId) -> bool {
+        self.goal == Some(rollout) || self.vm.as_ref().is_some_and(|vm| vm.rollout == Some(rollout))
+    }
+
     /// Whether the VM's part of the change has failed. Its states may count on it, as on a disk that they mount.
     fn lacks_vm_change(&self) -> bool {
         let has_failed =

@@ -56,11 +56,18 @@ impl Situation {
 
     /// An earlier problem hides the later ones that follow from it.
     pub fn progress_to_goal(&self) -> (Stage, Option<String>) {
+        match self.view.vm.as_deref().zip(self.operation()) {
+            Some((record, progress)) => {
+                (operation_stage(progress), progress.error.clone().or_else(|| self.hold_up(record, progress)))
+            }
+            None => self.progress_of_agent(),
+        }
+    }
+
+    /// Whatever has become of its VM's operation.
+    pub fn progress_of_agent(&self) -> (Stage, Option<String>) {
         let id = &self.id;
         let record = self.view.vm.as_deref();
-        if let Some((record, progress)) = record.zip(self.operation()) {
-            return (operation_stage(progress), progress.error.clone().or_else(|| self.hold_up(record, progress)));
-        }
         let awaited_since = record.and_then(|record| record.awaited_since);
         let installs = self.key.is_none() && record.is_some_and(|record| record.vm.spec.installer.is_some());
         let patience = if installs { limits::INSTALL_TIME } else { limits::CALL_HOME_TIME };

@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::gate::{self, Observation, Recheck, Turn, Work};
-use super::record::{Fleet, Member, Rollout};
+use super::record::{Baseline, Fleet, Member, Rollout};
 use super::{ARCHIVE, ArchivedMembers, Rollouts, in_order};
 use crate::api::{Action, Caller, MemberState, Outcome, Role, RolloutId, RolloutKind, RolloutState};
 use crate::error::{Error, Result};
@@ -129,8 +129,14 @@ impl Rollouts {
     }
 
     async fn begin_operation(&self, rollout: &Rollout, id: &NodeId, member: &Member) -> Result<Begun> {
-        let Some(change) = &member.vm else { return Ok(Begun::Now) };
         let info = &rollout.info;
+        if rollout.is_abandoned() && !self.machines.view(id).is_changed_by(info.id) {
+            return Ok(Begun::NotYet);
+        }
+        if member.is_retried && !rollout.is_abandoned() {
+            self.machines.retry(id, info.id).await?;
+        }
+        let Some(change) = &member.vm else { return Ok(Begun::Now) };
         let begun = self.machines.begin(id, change, info.id, info.revision.unwrap_or(0), &info.author).await?;
         if begun == Begun::Now {
             let caller = Caller { name: info.author.clone(), role: Role::Operator, via: rollout.via.clone() };
@@ -153,11 +159,21 @@ impl Rollouts {
             let may_have_begun = !turn.is_fresh;
             let stored = if may_have_begun { self.jobs.records.result(job_id, id).await? } else { None };
             let job = if stored.is_none() { self.job_of(rollout, drive).await? } else { None };
+            // Without the id of its boot, nobody could tell when a machine is back from its restart.
+            let is_offline = (!may_have_begun && self.links.reach(id).is_none() && !self.links.is_returning(id))
+                || (rollout.job_restarts && member.boot_before.is_none());
             let (rollouts, machine) = (self.clone(), id.clone());
             drive.tasks.spawn(async move {
+                let jobs = rollouts.jobs.clone();
                 let work = match (stored, job) {
                     (Some(outcome), _) => Work::of_outcome(&outcome, is_upgrade),
-                    (None, Some(job)) => rollouts.run_command(job, &machine, may_have_begun, is_upgrade).await,
+                    (None, Some(job)) if is_offline => {
+                        jobs.pass_over_offline(&job, &machine).await;
+                        Work::Offline
+                    }
+                    (None, Some(job)) => {
+                        Work::of_outcome(&jobs.run_on(job, machine.clone(), may_have_begun).await, is_upgrade)
+                    }
                     (None, None) => Work::Failed("its job can no longer be read; start it again".into()),
                 };
                 rollouts.changes.send_modify(|count| *count += 1);
@@ -166,14 +182,6 @@ impl Rollouts {
             drive.turns.entry(id.clone()).and_modify(|turn| turn.is_sent = true);
         }
         Ok(())
-    }
-
-    async fn run_command(&self, job: Arc<Job>, id: &NodeId, may_have_begun: bool, is_upgrade: bool) -> Work {
-        if !may_have_begun && self.links.reach(id).is_none() && !self.links.is_returning(id) {
-            self.jobs.pass_over_offline(&job, id).await;
-            return Work::Offline;
-        }
-        Work::of_outcome(&self.jobs.clone().run_on(job, id.clone(), may_have_begun).await, is_upgrade)
     }
 
     async fn job_of(&self, rollout: &Rollout, drive: &mut Drive) -> Result<Option<Arc<Job>>> {
@@ -299,8 +307,13 @@ impl Fleet for LiveFleet<'_> {
         self.rollouts.links.boot_of(id).map(|boot| boot.id)
     }
 
-    fn critical_checks(&self, id: &NodeId) -> Vec<String> {
-        self.rollouts.critical_checks(id)
+    fn is_expected_back(&self, id: &NodeId) -> bool {
+        self.rollouts.links.is_expected_back(id)
+    }
+
+    fn baseline(&self, id: &NodeId) -> Baseline {
+        let revision = self.rollouts.registry.revisions.of(id).map(|assigned| assigned.number);
+        Baseline { revision, critical_checks: self.rollouts.critical_checks(id) }
     }
 
     fn holder_of(&self, id: &NodeId, other_than: RolloutId) -> Option<RolloutId> {

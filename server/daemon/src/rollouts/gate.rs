@@ -14,9 +14,6 @@ use crate::api::{MemberState, Outcome, RunSummary, Stage};
 use crate::jobs::failures;
 use crate::machines::Situation;
 
-/// For an agent that does not say how long its checks need. It covers a check's usual interval and time-out.
-const SETTLE_WITHOUT_ADVICE: Duration = Duration::from_secs(30);
-
 /// How far a machine's own work in a rollout is.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Work {
@@ -98,8 +95,8 @@ impl Turn {
     }
 }
 
-/// The member's new state, with what it waits for or why it failed. Once a rollout is `abandoned`, only work that is
-/// under way on a machine in use is waited for.
+/// The member's new state, with what it waits for or why it failed. Once a rollout is `abandoned`, only work that may
+/// be under way on a machine in use is waited for.
 pub(super) fn judge(
     member: &Member,
     seen: &Observation,
@@ -107,7 +104,8 @@ pub(super) fn judge(
     is_abandoned: bool,
     now: Instant,
 ) -> (MemberState, Option<String>) {
-    let is_disturbed = matches!(seen.work, Work::Busy(_) | Work::Restarting) && matches!(member.lane, Lane::Batch(_));
+    let is_disturbed =
+        matches!(seen.work, Work::Busy(_) | Work::Restarting | Work::Away) && matches!(member.lane, Lane::Batch(_));
     if !matches!(seen.work, Work::Succeeded { .. }) {
         turn.stop_watching();
     }
@@ -140,8 +138,7 @@ pub(super) fn judge(
 
 /// What is waited for, or `None` once the checks have been out of critical for long enough.
 fn watch_checks(member: &Member, seen: &Observation, turn: &mut Turn, now: Instant) -> Option<String> {
-    let checks: Vec<&CheckResult> =
-        seen.checks.iter().filter(|check| !member.critical_before.contains(&check.id)).collect();
+    let checks: Vec<&CheckResult> = seen.checks.iter().filter(|check| !member.was_critical(&check.id)).collect();
     if checks.is_empty() {
         return None;
     }
@@ -162,7 +159,7 @@ fn watch_checks(member: &Member, seen: &Observation, turn: &mut Turn, now: Insta
 }
 
 fn settle_time(member: &Member, seen: &Observation) -> Duration {
-    let usual = seen.verdict_time.unwrap_or(SETTLE_WITHOUT_ADVICE).min(limits::SETTLE_TIME);
+    let usual = seen.verdict_time.map_or(limits::SETTLE_TIME, |time| time.min(limits::SETTLE_TIME));
     // A short deadline alone must not fail a machine that is well.
     member.settle.unwrap_or_else(|| member.deadline.map_or(usual, |deadline| usual.min(deadline / 2)))
 }
@@ -189,7 +186,12 @@ impl Member {
 impl Work {
     /// Of a machine that the rollout has given a revision or a VM operation.
     fn of_goal(member: &Member, situation: &Situation, run: Option<&RunSummary>) -> Self {
-        let (stage, detail) = situation.progress_to_goal();
+        let (stage, detail) = match situation.progress_to_goal() {
+            // An operation that failed earlier is not this rollout's failure.
+            (Stage::Failed, _) if !member.has_vm_operation => situation.progress_of_agent(),
+            progress => progress,
+        };
+        let is_awaited = member.awaits_agent || member.has_vm_operation || situation.view.boot.is_some();
         let has_vm = situation.view.vm.is_some();
         let has_changed =
             member.lane != Lane::AtOnce || member.has_vm_operation || run.is_some_and(|run| run.changed > 0);
@@ -201,6 +203,7 @@ impl Work {
             Stage::Cloning | Stage::Configuring | Stage::Destroying => Self::Busy(detail),
             Stage::Booting | Stage::Applying => Self::Busy(None),
             Stage::Ready => Self::Succeeded { is_watched: has_changed && situation.view.boot.is_some() },
+            Stage::Failed if !is_awaited => Self::Offline,
             Stage::Failed => Self::Failed(detail.unwrap_or_default()),
             Stage::Offline if member.awaits_agent => Self::Away,
             Stage::Stopped if member.awaits_agent => Self::Failed("it was switched off during its turn".into()),
@@ -249,10 +252,13 @@ pub(super) fn observation(
 ) -> Observation {
     let own_run = situation.view.runs.last.as_ref().filter(|last| last.rollout == rollout.info.id);
     let run = own_run.map(|last| last.summary.clone());
+    let view = &situation.view;
+    let lacks_revision = rollout.info.revision.is_some() && !member.is_destroyed && view.goal.is_none();
     let work = match rollout.info.job {
         Some(_) if !member.has_vm_operation => {
             Work::of_command(member, situation, turn.result.as_ref(), rollout.job_restarts)
         }
+        _ if lacks_revision => Work::Failed("the server cannot load its revision; see the server's log".into()),
         _ => Work::of_goal(member, situation, run.as_ref()),
     };
     let checks = report.map(|report| report.checks.clone()).unwrap_or_default();

@@ -26,11 +26,11 @@ use tokio::sync::watch;
 
 pub(crate) use self::after::Order;
 use self::record::Lane;
-pub(crate) use self::record::{Member, Rollout};
+pub(crate) use self::record::{Baseline, Member, Rollout};
 pub(crate) use self::sequence::{Candidate, Effect, Item, sequence};
 use crate::api::{
     Action, Caller, MemberState, RolloutAction, RolloutDetails, RolloutId, RolloutInfo, RolloutKind, RolloutMember,
-    RolloutOptions, RolloutState, Sequence,
+    RolloutOptions, RolloutState, Sequence, Stage,
 };
 use crate::audit::Audit;
 use crate::error::{Error, Result};
@@ -42,7 +42,6 @@ use crate::revisions::Revision;
 use crate::vms::VmChange;
 
 const ARCHIVE: &str = "ended";
-const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 /// The machines of a rollout that has ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -124,8 +123,16 @@ impl Rollouts {
     }
 
     pub async fn steer(&self, id: RolloutId, action: RolloutAction, caller: &Caller) -> Result<RolloutInfo> {
-        self.find(id)?;
+        let resumes_change =
+            self.find(id)?.info.revision.is_some() && matches!(action, RolloutAction::Resume | RolloutAction::Skip);
+        let revisions = &self.registry.revisions;
+        let _held = if resumes_change { Some(revisions.lock(limits::PREVIEW_TIME).await?) } else { None };
         self.edit(id, |rollout| rollout.steer(action, &caller.name)).await?.transpose()?;
+        if resumes_change {
+            // A plan that was made meanwhile counts on the machines that were waiting to be as they were.
+            let description = format!("{} resumed rollout {id}", caller.name);
+            revisions.place(|placement| placement.latest.replace(None, &description)).await?;
+        }
         let info = self.find(id)?.info.clone();
         self.audit.record(caller, Action::Rollout, &info.target, format!("{} rollout {id}", json_name(action))).await;
         Ok(info)
@@ -158,9 +165,11 @@ impl Rollouts {
         self.open().into_iter().filter(|rollout| rollout.is_overtaken_by(machines.as_ref())).collect()
     }
 
-    /// Stops them. The caller holds the revisions' lock.
-    pub async fn overtake(&self, machines: Option<&[NodeId]>, by: &str) -> Result<()> {
+    /// Stops them, and gives the baselines of the machines that they leave unproven. The caller holds the revisions' lock.
+    pub async fn overtake(&self, machines: Option<&[NodeId]>, by: &str) -> Result<BTreeMap<NodeId, Baseline>> {
+        let mut baselines = BTreeMap::new();
         for earlier in self.overtaken_by(machines) {
+            baselines.extend(earlier.unproven_baselines());
             let overtake = |rollout: &mut Rollout| {
                 if !rollout.is_over_for_good() {
                     rollout.abandon(RolloutState::Overtaken, &format!("it was overtaken when {by}"));
@@ -168,7 +177,7 @@ impl Rollouts {
             };
             self.edit(earlier.info.id, overtake).await?;
         }
-        Ok(())
+        Ok(baselines)
     }
 
     /// The machine as `sequence` needs it. Its policy is that of `revision`.
@@ -195,7 +204,8 @@ impl Rollouts {
         let is_coming = self.registry.vms.get(id).is_some_and(|record| {
             !record.vm.spec.agentless && (record.awaited_since.is_some() || (record.is_busy() && !record.prepared))
         });
-        let is_there = self.links.reach(id).is_some() || is_coming;
+        let is_overdue = || self.machines.situation(id).progress_to_goal().0 == Stage::Failed;
+        let is_there = self.links.reach(id).is_some() || (is_coming && !is_overdue());
         let has_agent = self.registry.vms.get(id).is_none_or(|record| !record.vm.spec.agentless);
         Member {
             settle: options.settle_ms.map(Duration::from_millis).or(declared.settle),
@@ -212,8 +222,8 @@ impl Rollouts {
 impl RolloutOptions {
     pub(crate) fn check(self) -> Result<()> {
         let [settle, deadline] = [self.settle_ms, self.deadline_ms].map(|ms| ms.map(Duration::from_millis));
-        if settle.max(deadline).is_some_and(|time| time > LONGEST_WAIT) {
-            let cause = format!("--settle and --deadline are at most {}", show_duration(LONGEST_WAIT));
+        if settle.max(deadline).is_some_and(|time| time > limits::ROLLOUT_WAIT) {
+            let cause = format!("--settle and --deadline are at most {}", show_duration(limits::ROLLOUT_WAIT));
             return Err(Error::invalid(cause, "choose a shorter time"));
         }
         if deadline.is_some_and(|deadline| deadline <= settle.unwrap_or_default()) {

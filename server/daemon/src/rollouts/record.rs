@@ -70,9 +70,9 @@ pub(crate) struct Member {
     pub is_destroyed: bool,
     /// Whether it must be linked at the end of its turn.
     pub awaits_agent: bool,
-    /// The checks that were critical before its turn. They must not block the change that may mend them.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub critical_before: Vec<String>,
+    /// Set when its turn starts, unless it has one from a rollout that this one overtook.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Baseline>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boot_before: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -80,6 +80,19 @@ pub(crate) struct Member {
     /// Set if it has failed, and an operator has said to go on without it.
     #[serde(skip_serializing_if = "is_false")]
     pub is_excused: bool,
+    /// Set once it has failed and an operator has resumed the rollout, so that what failed is tried again.
+    #[serde(skip_serializing_if = "is_false")]
+    pub is_retried: bool,
+}
+
+/// How a machine was before the change.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Baseline {
+    pub revision: Option<u64>,
+    /// They must not block the change that may mend them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub critical_checks: Vec<String>,
 }
 
 fn is_false(flag: &bool) -> bool {
@@ -98,10 +111,11 @@ impl Default for Member {
             has_vm_operation: false,
             is_destroyed: false,
             awaits_agent: false,
-            critical_before: Vec::new(),
+            baseline: None,
             boot_before: None,
             run: None,
             is_excused: false,
+            is_retried: false,
         }
     }
 }
@@ -113,6 +127,20 @@ impl Member {
 
     fn is_unfinished(&self) -> bool {
         self.state == MemberState::Waiting || self.state.is_in_progress()
+    }
+
+    /// `boot` is set if it is linked.
+    fn start(&mut self, boot: Option<String>, baseline: Baseline, job_restarts: bool) {
+        self.state = MemberState::Starting;
+        self.baseline.get_or_insert(baseline);
+        if !self.is_retried {
+            self.awaits_agent |= boot.is_some() && self.vm.as_ref().is_none_or(|change| !change.leaves_no_agent());
+            self.boot_before = boot.filter(|_| job_restarts);
+        }
+    }
+
+    pub(super) fn was_critical(&self, check: &String) -> bool {
+        self.baseline.as_ref().is_some_and(|baseline| baseline.critical_checks.contains(check))
     }
 
     fn stops_rollout(&self) -> bool {
@@ -132,7 +160,11 @@ pub(super) trait Fleet {
     /// The id of the boot that the machine is in, if it is linked.
     fn boot_of(&self, id: &NodeId) -> Option<String>;
 
-    fn critical_checks(&self, id: &NodeId) -> Vec<String>;
+    /// Whether it has no link only because a server has just started or stopped.
+    fn is_expected_back(&self, id: &NodeId) -> bool;
+
+    /// How the machine is now.
+    fn baseline(&self, id: &NodeId) -> Baseline;
 
     /// Another rollout that has the machine in progress.
     fn holder_of(&self, id: &NodeId, other_than: RolloutId) -> Option<RolloutId>;
@@ -190,7 +222,7 @@ impl Rollout {
         }
     }
 
-    fn is_abandoned(&self) -> bool {
+    pub(super) fn is_abandoned(&self) -> bool {
         matches!(self.info.state, RolloutState::Aborted | RolloutState::Overtaken)
     }
 
@@ -215,6 +247,9 @@ impl Rollout {
         }
         for (id, (state, detail), run) in verdicts {
             let Some(member) = self.members.get_mut(&id) else { continue };
+            if !state.is_in_progress() {
+                turns.remove(&id);
+            }
             member.state = state;
             member.detail = detail;
             // A run at boot may follow, and would hide what this one changed.
@@ -234,14 +269,15 @@ impl Rollout {
         let rollout = self.info.id;
         self.info.state = RolloutState::Failed;
         self.info.reason = Some(format!("{id} failed{others}: {}", member.detail.as_deref().unwrap_or_default()));
-        self.info.next_step = Some(match (self.info.revision, self.info.parent) {
-            (None, _) => {
+        self.info.next_step = Some(match self.info.revision {
+            None => {
                 format!("see `fleetd status {id}`, and then run this again for the machines that were skipped")
             }
-            (Some(revision), parent) => {
-                let undo = parent
-                    .filter(|parent| *parent != revision)
-                    .map(|parent| format!(", undo it with `fleetd rollback {parent} {id}`"));
+            Some(revision) => {
+                let before = member.baseline.as_ref().and_then(|baseline| baseline.revision);
+                let undo = before
+                    .filter(|before| *before != revision)
+                    .map(|before| format!(", undo it with `fleetd rollback {before} {id}`"));
                 format!(
                     "correct the files and apply again{}, or mend {id} and run `fleetd rollout resume {rollout}`",
                     undo.unwrap_or_default()
@@ -270,10 +306,8 @@ impl Rollout {
         for (id, member) in &mut self.members {
             let has_its_turn =
                 member.state == MemberState::Waiting && (member.lane == Lane::AtOnce || Some(member.lane) == due);
-            if has_its_turn && fleet.holder_of(id, self.info.id).is_none() {
-                member.state = MemberState::Starting;
-                member.critical_before = fleet.critical_checks(id);
-                member.boot_before = fleet.boot_of(id).filter(|_| self.job_restarts);
+            if has_its_turn && fleet.holder_of(id, self.info.id).is_none() && !fleet.is_expected_back(id) {
+                member.start(fleet.boot_of(id), fleet.baseline(id), self.job_restarts);
             }
         }
     }
@@ -288,7 +322,6 @@ impl Rollout {
             for id in batch {
                 self.members.entry(id.clone()).and_modify(|member| {
                     member.lane = Lane::Batch(self.info.batches);
-                    member.awaits_agent = true;
                 });
             }
         }
@@ -305,7 +338,7 @@ impl Rollout {
 
     fn skip_waiting_members(&mut self) {
         for member in self.members.values_mut().filter(|member| member.state == MemberState::Waiting) {
-            member.state = MemberState::Skipped;
+            member.state = if member.is_retried { MemberState::Failed } else { MemberState::Skipped };
             member.vm = None;
         }
     }
@@ -348,10 +381,11 @@ impl Rollout {
 
     fn resume(&mut self, without_failed: bool) {
         for member in self.members.values_mut().filter(|member| member.stops_rollout()) {
-            match &member.vm {
-                _ if without_failed => member.is_excused = true,
-                Some(_) => member.state = MemberState::Waiting,
-                None => member.state = MemberState::Running,
+            if without_failed {
+                member.is_excused = true;
+            } else {
+                member.state = MemberState::Waiting;
+                member.is_retried = true;
             }
         }
         self.info.state = RolloutState::Running;
@@ -373,6 +407,13 @@ impl Rollout {
         };
         self.skip_waiting_members();
         self.count_members();
+    }
+
+    /// Of the machines that have had the change and have not passed the gate. A rollout that takes over judges them by
+    /// these, or else a check that this change broke would no longer count.
+    pub(super) fn unproven_baselines(&self) -> impl Iterator<Item = (NodeId, Baseline)> {
+        let unproven = self.members.iter().filter(|(_, member)| member.is_unfinished() || member.stops_rollout());
+        unproven.filter_map(|(id, member)| Some((id.clone(), member.baseline.clone()?)))
     }
 
     /// Whether a later change of these machines' revision would contradict it. `None` is the whole fleet.

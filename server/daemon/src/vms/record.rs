@@ -183,6 +183,14 @@ impl VmRecord {
         }
     }
 
+    /// Has the step that failed in this rollout taken again, and gives the VM its time to call home anew.
+    pub fn retry(&mut self, rollout: RolloutId, now: Timestamp) {
+        if self.rollout == Some(rollout) {
+            self.progress.iter_mut().for_each(|progress| progress.error = None);
+            self.awaited_since = self.awaited_since.map(|_| now);
+        }
+    }
+
     /// For a VM whose agent has called: what only first boot needed can go.
     pub fn tidy(&mut self) {
         if self.vm.has_media && self.progress.as_ref().is_none_or(|progress| progress.operation == Operation::Tidy) {

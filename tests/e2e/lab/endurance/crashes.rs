@@ -77,10 +77,10 @@ fn crash_amid_writes(
 }
 
 /// Leaves the round's keys pending.
-fn knock(fleet: &TestFleet, runtime: &Runtime, identity: &Identity, round: usize) {
-    let knock =
+fn ask_to_enrol(fleet: &TestFleet, runtime: &Runtime, identity: &Identity, round: usize) {
+    let ask_to_enrol =
         async |number| Peer::greet_as(fleet, identity, &format!("r{round}-{number}"), None).await.notice().await;
-    runtime.block_on(futures_util::future::join_all((0..MOST_WRITES).map(knock)));
+    runtime.block_on(futures_util::future::join_all((0..MOST_WRITES).map(ask_to_enrol)));
 }
 
 fn rounds(count: usize, fills_disk: bool) {
@@ -96,7 +96,7 @@ fn rounds(count: usize, fills_disk: bool) {
 
     for round in 0..count {
         wait_until_linked(&fleet, AGENTS);
-        knock(&fleet, &runtime, &Identity::generate(), round);
+        ask_to_enrol(&fleet, &runtime, &Identity::generate(), round);
         let revision_before = fleet.json(&["history"])[0]["number"].as_u64().unwrap_or(0);
         let done = crash_amid_writes(&fleet, &swarm, round, |done| {
             wait_for("each kind has been acknowledged", || done.counts(), |counts| !counts.contains(&0));

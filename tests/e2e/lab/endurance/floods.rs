@@ -32,13 +32,13 @@ async fn linger(mut peer: Peer) {
 /// More than the list of pending keys has room for. Those that get a place stay linked.
 async fn unknown_keys(fleet: &TestFleet, wave: usize, lingering: &mut JoinSet<()>) {
     let count = if wave == 0 { limits::UNPROVEN_KEYS + 100 } else { 300 };
-    let knock = async |number| {
+    let ask_to_enrol = async |number| {
         let mut peer = Peer::greet(fleet, &format!("stranger-{wave}-{number}"), None).await;
-        let notice = wire::receive::<Notice>(&mut peer.receive, limits::STRANGER_FRAME).await;
+        let notice = wire::receive::<Notice>(&mut peer.receive, limits::UNADMITTED_FRAME).await;
         assert!(notice.is_ok() || Farewell::of(&peer.connection) == Some(Farewell::Full), "{notice:?}");
         notice.ok().map(|_| peer)
     };
-    let mut peers = stream::iter(0..count).map(knock).buffer_unordered(AT_ONCE);
+    let mut peers = stream::iter(0..count).map(ask_to_enrol).buffer_unordered(AT_ONCE);
     while let Some(peer) = peers.next().await {
         peer.into_iter().for_each(|peer| drop(lingering.spawn(linger(peer))));
     }
@@ -59,7 +59,7 @@ async fn bad_frames(fleet: &TestFleet, wave: usize, dice: &mut Dice) {
             assert!(matches!(peer.notice().await, Notice::Admitted { .. }));
             (peer.connection, peer.send)
         };
-        let sent = [40, limits::STRANGER_FRAME, 200_000][dice.below(3)];
+        let sent = [40, limits::UNADMITTED_FRAME, 200_000][dice.below(3)];
         let claimed = [sent, limits::AGENT_FRAME + 1, u32::MAX as usize][dice.below(3)];
         let _ = send.write_all(&[&(claimed as u32).to_be_bytes()[..], &dice.bytes(sent)].concat()).await;
         let closed = tokio::time::timeout(Duration::from_secs(60), connection.closed()).await;

@@ -11,7 +11,8 @@ const HOUR: Duration = Duration::from_secs(3600);
 fn view(words: &str) -> View {
     let spec = VmSpec { power: Some(Power::Stopped), ..VmSpec::default() };
     let mut vm = VmRecord { prepared: true, ..VmRecord::new(Vm::new("a".parse().unwrap(), spec), 1, None) };
-    let summary = RunSummary { revision: 1, finished: NOW, states: 0, changed: 0, failed: 0, errors: Vec::new(), job: None };
+    let summary =
+        RunSummary { revision: 1, finished: NOW, states: 0, changed: 0, failed: 0, errors: Vec::new(), job: None };
     let mut runs = RunState::default();
     let mut last = Some(LastRun { boot: "1".into(), rollout: RolloutId(1), summary, drift: None });
     let boot = |id: &str, had_revision| Some(Boot { id: id.into(), had_revision });
@@ -33,7 +34,13 @@ fn view(words: &str) -> View {
             "ran-next-year" => last.as_mut().unwrap().summary.finished = NOW + 8760 * HOUR,
             "running" => {
                 let info = JobInfo::begin("1".parse().unwrap(), "", "", "");
-                runs.open = Some(Box::new(OpenRun { info, boot: "1".into(), snapshot: None, is_dry_run: false, answers: None }));
+                runs.open = Some(Box::new(OpenRun {
+                    info,
+                    boot: "1".into(),
+                    snapshot: None,
+                    is_dry_run: false,
+                    answers: None,
+                }));
             }
             "new-disk" => (vm.progress, vm.rollout) = (Some(update.clone()), Some(RolloutId(2))),
             "to-switch-off" => (vm.progress, vm.rollout) = (update.next(&vm.vm.spec), Some(RolloutId(2))),

@@ -7,13 +7,13 @@ use fleetd_shared::names::NodeId;
 use fleetd_shared::service::ServiceReport;
 use jiff::Timestamp;
 
-use super::VmPart;
-use crate::api::{Cause, JobInfo, KeyState, Outcome, RolloutId};
+use super::{Member, Rollout, VmPart};
+use crate::api::{Cause, JobInfo, KeyState, Outcome};
 use crate::jobs::{Ending, OpenRun, RunState};
 use crate::links::Boot;
 use crate::machines::{Begun, Next, Situation, TakenStep, View, may_begin, next};
 use crate::revisions::Slot;
-use crate::vms::{VmChange, VmRecord};
+use crate::vms::{Progress, VmChange, VmRecord};
 
 const RUN_SECONDS: u64 = 4;
 const STEP_SECONDS: u64 = 2;
@@ -88,7 +88,11 @@ impl Guest {
             step_ends: None,
             record: VmRecord { prepared: true, ..VmRecord::new(Vm::new(id.clone(), spec), 0, None) },
             runs: RunState::default(),
-            report: ServiceReport { checks: vec![check], verdict_ms: Some(SETTLE_SECONDS * 1000), ..ServiceReport::default() },
+            report: ServiceReport {
+                checks: vec![check],
+                verdict_ms: Some(SETTLE_SECONDS * 1000),
+                ..ServiceReport::default()
+            },
             has_just_linked: false,
             out_of_reach_since: None,
             id,
@@ -98,6 +102,15 @@ impl Guest {
     pub fn is_disturbed(&self) -> bool {
         let is_changing = self.run.as_ref().is_some_and(|run| run.outcome.is_none() && run.revision != self.revision);
         is_changing || self.step_ends.is_some() || self.is_booting || (!self.is_on && !self.record.stopped)
+    }
+
+    pub fn mend_service(&mut self) {
+        self.outage = 0..0;
+    }
+
+    pub fn fail_to_stop(&mut self) {
+        let progress = Progress::new(Operation::Switch, "");
+        self.record.progress = Some(Progress { error: Some("it did not shut down".into()), ..progress });
     }
 
     pub fn lose_link(&mut self, until: u64) {
@@ -200,7 +213,16 @@ impl Guest {
         Some(VmChange::of(plan, Some(&self.record)))
     }
 
-    pub fn begin(&mut self, change: &VmChange, rollout: RolloutId) -> Begun {
+    pub fn begin(&mut self, rollout: &Rollout, member: &Member, goal: Option<Slot>, now: u64) -> Begun {
+        if rollout.is_abandoned() && !self.view(goal).is_changed_by(rollout.info.id) {
+            return Begun::NotYet;
+        }
+        let rollout = rollout.info.id;
+        if member.is_retried {
+            self.record.retry(rollout, time(now));
+            self.runs.retry(rollout);
+        }
+        let Some(change) = member.vm.as_deref() else { return Begun::Now };
         let begun = may_begin(Some(&self.record), change, rollout);
         if begun == Begun::Now {
             self.record = change.clone().applied_to(&self.id, Some(self.record.clone()), 0, true, "").unwrap();
@@ -229,7 +251,12 @@ impl Guest {
 
     fn assert_idle(&self, starting: &str) {
         let is_running = self.run.as_ref().is_some_and(|run| run.outcome.is_none());
-        assert!(!is_running && self.step_ends.is_none(), "{} starts {starting} in the middle of {:?}", self.id, self.log.last());
+        assert!(
+            !is_running && self.step_ends.is_none(),
+            "{} starts {starting} in the middle of {:?}",
+            self.id,
+            self.log.last()
+        );
     }
 
     fn take_step(&mut self, now: u64) {
@@ -260,7 +287,13 @@ impl Guest {
         self.assert_idle("a run");
         self.log.push(format!("run {}", goal.revision));
         let info = JobInfo { cause, revision: Some(goal.revision), ..JobInfo::begin("1".parse().unwrap(), "", "", "") };
-        let open = OpenRun { info, boot: self.boots.to_string(), snapshot: None, is_dry_run: false, answers: Some(goal.rollout) };
+        let open = OpenRun {
+            info,
+            boot: self.boots.to_string(),
+            snapshot: None,
+            is_dry_run: false,
+            answers: Some(goal.rollout),
+        };
         self.runs.open = Some(Box::new(open));
         self.run = Some(AgentRun { revision: goal.revision, ends: now + RUN_SECONDS, outcome: None });
     }

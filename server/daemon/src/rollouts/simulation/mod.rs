@@ -16,11 +16,10 @@ use tokio::time::Instant;
 use self::guest::{Guest, Quality};
 use super::gate::{self, Observation, Recheck, Turn};
 use super::record::{Fleet, Lane};
-use super::{Candidate, Effect, Item, Member, Rollout, sequence};
+use super::{Baseline, Candidate, Effect, Item, Member, Rollout, sequence};
 use crate::api::{Caller, MemberState, Role, RolloutAction, RolloutId, RolloutKind, RolloutState};
 use crate::machines::Begun;
 use crate::revisions::{Placement, Slot};
-use crate::vms::VmChange;
 
 /// What a rollout does to each VM, besides the states.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -91,7 +90,11 @@ impl Simulation {
 
     fn begin(&mut self, kind: RolloutKind, revision: Option<u64>, vm: VmPart, batch: Option<Batch>) -> RolloutId {
         let overtaken = self.rollouts.iter_mut().filter(|earlier| revision.is_some() && earlier.is_overtaken_by(None));
-        overtaken.for_each(|earlier| earlier.abandon(RolloutState::Overtaken, "a later change"));
+        let mut baselines = BTreeMap::new();
+        for earlier in overtaken {
+            baselines.extend(earlier.unproven_baselines());
+            earlier.abandon(RolloutState::Overtaken, "a later change");
+        }
         let caller = Caller { name: "alice".into(), role: Role::Operator, via: String::new() };
         let mut rollout = Rollout::new(self.placement.next_rollout_id(), kind, "*", &caller, Timestamp::UNIX_EPOCH);
         rollout.info.revision = revision;
@@ -107,7 +110,11 @@ impl Simulation {
             is_unwell: !guest.critical_checks().is_empty(),
         };
         let order = sequence(&self.guests.iter().map(candidate).collect::<Vec<_>>(), batch);
-        let member = |id: &NodeId| Member { awaits_agent: vm != VmPart::SwitchOff, ..Member::with(self.guests[id].change(vm)) };
+        let member = |id: &NodeId| Member {
+            awaits_agent: vm != VmPart::SwitchOff,
+            baseline: baselines.get(id).cloned(),
+            ..Member::with(self.guests[id].change(vm))
+        };
         rollout.arrange(&order, |id| Some(member(id)));
         self.rollouts.push(rollout);
         self.rollouts[self.rollouts.len() - 1].info.id
@@ -135,7 +142,7 @@ impl Simulation {
     fn finish(&mut self) {
         let deadline = self.now + 3600 * self.rollouts.len() as u64;
         while self.rollouts.iter().any(|rollout| rollout.info.ended.is_none()) {
-            assert!(self.now < deadline, "a rollout does not end: {:#?}", self.rollouts);
+            assert!(self.now < deadline, "a rollout does not end: {}", self.describe());
             self.tick();
         }
     }
@@ -177,11 +184,14 @@ impl Simulation {
             self.wrote()?;
         }
         for (id, member) in rollout.members.iter().filter(|(_, member)| member.state == MemberState::Starting) {
-            let change: Option<&VmChange> = member.vm.as_deref();
-            let begun = change.map_or(Begun::Now, |change| self.guests.get_mut(id).unwrap().begin(change, rollout.info.id));
+            let begun = self.guests.get_mut(id).unwrap().begin(&rollout, member, self.placement.of(id), self.now);
             self.wrote()?;
             if let Some(revision) = rollout.info.revision.filter(|_| matches!(begun, Begun::Now | Begun::Earlier)) {
-                self.placement.request_run(Slot { revision, rollout: rollout.info.id }, "alice", std::slice::from_ref(id));
+                self.placement.request_run(
+                    Slot { revision, rollout: rollout.info.id },
+                    "alice",
+                    std::slice::from_ref(id),
+                );
                 self.wrote()?;
             }
             self.rollouts[index].note_start(id, &begun);
@@ -201,8 +211,18 @@ impl Simulation {
         }
         assert!(batches.len() <= 1, "at {}s, these batches are in progress: {batches:?}", self.now);
         for (id, _) in self.guests.iter().filter(|(_, guest)| guest.is_disturbed()) {
-            assert!(in_turn.contains(id), "at {}s, {id} is disturbed out of its turn: {:#?}", self.now, self.rollouts);
+            assert!(in_turn.contains(id), "at {}s, {id} is disturbed out of its turn: {}", self.now, self.describe());
         }
+    }
+
+    fn describe(&self) -> String {
+        let mut text = String::new();
+        for rollout in &self.rollouts {
+            let members: Vec<_> =
+                rollout.members.iter().map(|(id, member)| (id.as_str(), member.state, &member.detail)).collect();
+            text += &format!("\n{:?} {:?}: {members:?}", rollout.info.kind, rollout.info.state);
+        }
+        text
     }
 
     /// The revision that each guest runs, like `1 0 0`.
@@ -221,8 +241,12 @@ impl Fleet for Simulation {
         self.guests[id].boot().map(|boot| boot.id)
     }
 
-    fn critical_checks(&self, id: &NodeId) -> Vec<String> {
-        self.guests[id].critical_checks()
+    fn is_expected_back(&self, id: &NodeId) -> bool {
+        self.guests[id].boot().is_none() && self.now < self.server_down_until + 5
+    }
+
+    fn baseline(&self, id: &NodeId) -> Baseline {
+        Baseline { revision: Some(self.guests[id].revision), critical_checks: self.guests[id].critical_checks() }
     }
 
     fn holder_of(&self, id: &NodeId, other_than: RolloutId) -> Option<RolloutId> {

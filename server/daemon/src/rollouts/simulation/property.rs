@@ -44,7 +44,9 @@ impl Simulation {
             Event::RollBack => _ = self.roll_back(0),
             Event::Reboot => _ = self.reboot(),
             Event::Steer(action) => _ = self.rollouts.last_mut().map(|rollout| rollout.steer(action, "alice")),
-            Event::LoseLink { guest, seconds } => self.guests.values_mut().nth(guest).unwrap().lose_link(self.now + seconds),
+            Event::LoseLink { guest, seconds } => {
+                self.guests.values_mut().nth(guest).unwrap().lose_link(self.now + seconds)
+            }
             Event::Crash { seconds } => self.crash(seconds),
             Event::CrashAfter { writes } => self.writes_until_crash = Some(writes),
         }

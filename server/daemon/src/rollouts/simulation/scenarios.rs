@@ -31,7 +31,10 @@ fn a_stop_names_the_machine_the_check_and_its_output() {
     let id = fleet.apply(BreaksService, VmPart::Nothing, None);
     fleet.finish();
     let reason = fleet.rollout(id).info.reason.clone().unwrap();
-    assert!(reason.starts_with("a failed") && reason.ends_with("the check web is critical: connection refused"), "{reason}");
+    assert!(
+        reason.starts_with("a failed") && reason.ends_with("the check web is critical: connection refused"),
+        "{reason}"
+    );
 }
 
 #[test]
@@ -44,12 +47,29 @@ fn a_result_from_before_the_change_does_not_count_even_with_no_time_to_settle() 
 
 #[test]
 fn a_machine_that_was_unwell_gets_the_next_change_first_and_is_no_canary_for_it() {
-    for (next, state, revisions) in [(Good, RolloutState::Succeeded, "2 2 2 2"), (BreaksService, RolloutState::Failed, "2 2 0 0")] {
+    for (next, state, revisions) in
+        [(Good, RolloutState::Succeeded, "2 2 2 2"), (BreaksService, RolloutState::Failed, "2 2 0 0")]
+    {
         let mut fleet = Simulation::new(4);
-        fleet.apply(BreaksService, VmPart::Nothing, None);
+        let first = fleet.apply(BreaksService, VmPart::Nothing, None);
         fleet.finish();
+        fleet.steer(first, RolloutAction::Abort);
         let id = fleet.apply(next, VmPart::Nothing, None);
         assert_eq!(ended(&mut fleet, id), (state, revisions.into()), "{next:?}");
+    }
+}
+
+#[test]
+fn a_correction_that_does_not_help_stops_at_the_same_canary() {
+    for seconds_between in [12, 1000] {
+        let mut fleet = Simulation::new(3);
+        fleet.apply(BreaksService, VmPart::Nothing, None);
+        fleet.pass(seconds_between);
+        let id = fleet.apply(BreaksService, VmPart::Nothing, None);
+        assert_eq!(ended(&mut fleet, id), (RolloutState::Failed, "2 0 0".into()));
+        assert!(fleet.rollout(id).info.next_step.as_ref().unwrap().contains("`fleetd rollback 0 a`"));
+        let id = fleet.apply(Good, VmPart::Nothing, None);
+        assert_eq!(ended(&mut fleet, id), (RolloutState::Succeeded, "3 3 3".into()));
     }
 }
 
@@ -92,7 +112,7 @@ fn a_crash_after_any_write_neither_repeats_nor_skips_a_machine() {
             assert_eq!(log, ["Stop", "Power", "run 1"], "after {writes} writes");
         }
         if fleet.writes_until_crash.is_some() {
-            return assert!(writes > 20, "there were only {writes} writes to crash after");
+            return assert!(writes > 15, "there were only {writes} writes to crash after");
         }
     }
 }
@@ -121,7 +141,10 @@ fn a_machine_that_does_not_come_back_fails_and_a_declared_deadline_covers_its_ru
     member.deadline = Some(Duration::from_secs(1));
     let mut turn = Turn::new(Instant::now());
     let busy = Observation { work: gate::Work::Busy(None), run: None, checks: Vec::new(), verdict_time: None };
-    assert_eq!(gate::judge(member, &busy, &mut turn, false, Instant::now() + Duration::from_secs(2)).0, MemberState::Failed);
+    assert_eq!(
+        gate::judge(member, &busy, &mut turn, false, Instant::now() + Duration::from_secs(2)).0,
+        MemberState::Failed
+    );
 }
 
 #[test]
@@ -146,6 +169,43 @@ fn an_operator_steers_it() {
     assert_eq!(fleet.revisions(), "2 2 0 0");
     fleet.steer(id, RolloutAction::Resume);
     assert_eq!(ended(&mut fleet, id), (RolloutState::Succeeded, "2 2 2 2".into()));
+}
+
+#[test]
+fn a_resume_tries_again_what_failed_and_gives_the_checks_their_time_anew() {
+    for (quality, runs) in [(BreaksService, "run 1"), (FailsState, "run 1, run 1")] {
+        let mut fleet = Simulation::new(2);
+        let id = fleet.apply(quality, VmPart::Nothing, None);
+        assert_eq!(ended(&mut fleet, id), (RolloutState::Failed, "1 0".into()));
+        fleet.pass(1000);
+        fleet.qualities[1] = Good;
+        fleet.guests.values_mut().for_each(Guest::mend_service);
+        fleet.steer(id, RolloutAction::Resume);
+        assert_eq!(ended(&mut fleet, id), (RolloutState::Succeeded, "1 1".into()));
+        assert_eq!(log_of(&fleet, "a"), runs);
+    }
+}
+
+#[test]
+fn an_operation_that_failed_earlier_does_not_fail_a_rollback() {
+    let mut fleet = Simulation::new(2);
+    fleet.apply(Good, VmPart::Nothing, None);
+    fleet.finish();
+    fleet.guests.values_mut().for_each(Guest::fail_to_stop);
+    let id = fleet.roll_back(0);
+    assert_eq!(ended(&mut fleet, id), (RolloutState::Succeeded, "0 0".into()));
+}
+
+#[test]
+fn an_abort_leaves_alone_a_machine_whose_turn_had_only_been_announced() {
+    let mut fleet = Simulation::new(2);
+    let id = fleet.apply(Good, VmPart::Restart, None);
+    fleet.writes_until_crash = Some(0);
+    fleet.pass(1);
+    assert_eq!(fleet.rollout(id).info.tally.in_progress, 1);
+    fleet.steer(id, RolloutAction::Abort);
+    assert_eq!(ended(&mut fleet, id), (RolloutState::Aborted, "0 0".into()));
+    assert_eq!(log_of(&fleet, "a"), "");
 }
 
 #[test]

@@ -9,6 +9,7 @@ use std::time::Duration;
 use fleetd_shared::text::shell_quote;
 use fleetd_shared::units::show_duration;
 use fleetd_shared::{fs, limits};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::Url;
 use tokio::process::Command;
 
@@ -123,7 +124,7 @@ impl Virsh {
         let mut uri = self.uri.clone();
         if uri.starts_with("qemu+ssh:") {
             let program = self.ssh_key.client_path().to_string_lossy().into_owned();
-            let program = form_urlencoded::byte_serialize(program.as_bytes()).collect::<String>().replace('+', "%20");
+            let program = utf8_percent_encode(&program, NON_ALPHANUMERIC);
             uri = format!("{uri}{}no_tty=1&command={program}", if uri.contains('?') { '&' } else { '?' });
         }
         let mut command = Command::new("virsh");

@@ -9,6 +9,7 @@ use fleetd_shared::limits;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::tls::{self, Pin, Verifier};
 use hyper::ext::ReasonPhrase;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
 use reqwest::{Body, Certificate, Method, RequestBuilder, Url};
 use serde_json::Value;
@@ -215,7 +216,8 @@ impl Client {
 
 /// Text as one part of a path.
 pub(super) fn escape(text: &str) -> String {
-    form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+    utf8_percent_encode(text, RESERVED).to_string()
 }
 
 pub(super) fn failure(message: String) -> ProviderError {
