@@ -31,7 +31,7 @@ fn releases() -> Vec<PathBuf> {
 
 /// Later releases may add fields.
 #[track_caller]
-fn still_has(now: &Value, then: &Value, is_exact: bool, place: &str) {
+pub fn still_has(now: &Value, then: &Value, is_exact: bool, place: &str) {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => then.iter().for_each(|(key, then)| {
             still_has(
@@ -154,11 +154,31 @@ fn answers(fleet: &TestFleet) -> Value {
     json!({"exact": exact, "shaped": Value::from_iter(SHAPED.iter().map(ask))})
 }
 
+/// Each job that the release recorded for the machine is listed for it, under the right cause.
+fn has_the_machines_own_history(fleet: &TestFleet, recorded_jobs: &Value) {
+    let its_jobs = recorded_jobs.as_array().unwrap().iter().filter(|job| job["results"]["renamed"].is_object());
+    let mut causes = Vec::new();
+    for job in its_jobs {
+        let cause = if job["author"] == "schedule rare" { "schedule" } else { "call" };
+        // Releases after 0.1.0 name the cause themselves.
+        let cause = job["cause"].as_str().unwrap_or(cause);
+        let listed = fleet.jobs_of("renamed", cause);
+        let found = listed.iter().find(|listed| listed["id"] == job["id"]);
+        let found = found.unwrap_or_else(|| panic!("{} is not among {listed:#?}", job["id"]));
+        for field in ["function", "arguments", "author", "started", "succeeded"] {
+            assert_eq!(found[field], job[field], "{field}");
+        }
+        causes.push(cause);
+    }
+    assert!(causes.contains(&"schedule") && causes.contains(&"call"), "{causes:?}");
+}
+
 /// The server has the fleet, and the release's own agent folder rejoins it and gets its states and its secret.
 fn is_whole(fleet: &TestFleet, release: &Path) {
     let (now, then) = (answers(fleet), read(&release.join("answers.json")).parse::<Value>().unwrap());
     still_has(&now["exact"], &then["exact"], true, "");
     still_has(&now["shaped"], &then["shaped"], false, "");
+    has_the_machines_own_history(fleet, &then["exact"]["results"]);
 
     let root = fleet.path("guests/100");
     let _agent = Agent::start(root.clone(), Some(fleet.agent_settings("vm-01", None)));

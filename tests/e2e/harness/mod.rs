@@ -6,6 +6,7 @@ pub mod measure;
 pub mod relay;
 pub mod site;
 pub mod swarm;
+pub mod terminal;
 
 use std::fmt::Debug;
 use std::fs::{self, File};
@@ -225,6 +226,8 @@ pub struct TestFleet {
     pub key: String,
     /// A command that the server is started through.
     pub launcher: Vec<String>,
+    /// The `fleetd` that is the server and the CLI.
+    pub program: String,
     folder: TempDir,
 }
 
@@ -253,6 +256,7 @@ impl TestFleet {
             address: ([127, 0, 0, 1], 0).into(),
             key: String::new(),
             launcher: Vec::new(),
+            program: FLEETD.into(),
             folder: tempfile::tempdir().unwrap(),
         };
         fleet.write("fleet.yaml", "fleet: {name: test}\n");
@@ -278,7 +282,7 @@ impl TestFleet {
         let mut command = Command::new("env");
         command
             .args(&self.launcher)
-            .args([FLEETD, "server", "--listen", &self.address.to_string()])
+            .args([&self.program, "server", "--listen", &self.address.to_string()])
             .env_remove("FLEETD_STORE");
         for (flag, path) in
             [("--config", "server.yaml"), ("--data-dir", "data"), ("--socket", "socket"), ("--agent-dir", "agents")]
@@ -345,7 +349,7 @@ impl TestFleet {
     }
 
     pub fn run(&self, arguments: &[&str]) -> Ran {
-        Ran::of(&mut self.command(FLEETD, arguments), "")
+        Ran::of(&mut self.command(&self.program, arguments), "")
     }
 
     #[track_caller]
@@ -364,7 +368,7 @@ impl TestFleet {
 
     pub fn in_background(&self, arguments: &[&str]) -> Process {
         let log = tempfile::NamedTempFile::with_prefix_in(arguments[0], self.folder.path()).unwrap().keep().unwrap().1;
-        Process::start(&mut self.command(FLEETD, arguments), log)
+        Process::start(&mut self.command(&self.program, arguments), log)
     }
 
     /// `fleetd dev`, and what it suggests. Tests take turns, because two that start at once both find its port free.
@@ -395,7 +399,7 @@ impl TestFleet {
     }
 
     pub fn piped(&self, arguments: &[&str], input: &str) -> Ran {
-        Ran::of(&mut self.command(FLEETD, arguments), input)
+        Ran::of(&mut self.command(&self.program, arguments), input)
     }
 
     pub fn wait_for_ping(&self, target: &str) {
@@ -418,6 +422,19 @@ impl TestFleet {
 
     pub fn wait_for_stage(&self, id: &str, stage: &str) -> Value {
         wait_for(&format!("{id} is {stage}"), || self.status(id), |status| status["stage"] == stage)
+    }
+
+    /// The newest rollout, with its machines.
+    pub fn rollout(&self) -> Value {
+        let all = wait_for("there is a rollout", || self.json(&["rollout", "list"]), |all| all[0].is_object());
+        let newest = all.as_array().unwrap().last().unwrap();
+        self.json(&["rollout", "show", &newest["id"].to_string()])
+    }
+
+    /// A machine's own history, the oldest first.
+    pub fn jobs_of(&self, id: &str, cause: &str) -> Vec<Value> {
+        let listed = self.ok(&["jobs", "list", "--machine", id, "--cause", cause, "--out=json"]).json();
+        listed.as_array().unwrap().clone()
     }
 
     pub fn agent_settings(&self, id: &str, token: Option<&Value>) -> Value {
@@ -452,6 +469,13 @@ impl TestFleet {
         let answer = self.json(&[&["call", id], arguments].concat());
         answer[id].as_object().unwrap_or_else(|| panic!("{answer:#}")).values().cloned().collect()
     }
+}
+
+/// One field of each entry of a list.
+#[track_caller]
+pub fn column(list: &Value, field: &str) -> Value {
+    let entries = list.as_array().unwrap_or_else(|| panic!("this is no list: {list:#}"));
+    entries.iter().map(|entry| entry[field].clone()).collect()
 }
 
 /// Like `a:changed b:failed c:ok d:would`.

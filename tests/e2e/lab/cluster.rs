@@ -7,6 +7,7 @@ use crate::harness::https::Web;
 use crate::harness::site::Site;
 use crate::harness::swarm::Swarm;
 use crate::harness::{TestFleet, http, until, wait_for, write};
+use crate::rollouts::crashes::{Work, kill_the_leader_at_each_step};
 
 const AGENTS: usize = 300;
 
@@ -171,4 +172,20 @@ fn what_is_done_on_one_server_holds_on_the_others() {
     write(&second.path("machines/b/var/lib/fleetd-agent/agent.key"), original.read("var/lib/fleetd-agent/agent.key"));
     let _copy = second.agent("b", settings(&second, Value::Null));
     wait_for("it is noticed", || third.ok(&["status"]), |ran| ran.stdout.contains("two running machines have its key"));
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn an_apply_neither_repeats_nor_skips_a_machine_when_the_leader_dies_at_each_step() {
+    let postgres = Postgres::new();
+    let [first, mut peers @ ..] = three_servers(&postgres);
+    kill_the_leader_at_each_step(Work::Apply, first, &mut peers);
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
+fn a_batched_command_neither_repeats_nor_skips_a_machine_when_the_leader_dies_at_each_step() {
+    let postgres = Postgres::new();
+    let [first, mut peers @ ..] = three_servers(&postgres);
+    kill_the_leader_at_each_step(Work::Command, first, &mut peers);
 }

@@ -15,7 +15,7 @@ use crate::harness::{Process, write};
 const SHUTDOWN_TIME: Duration = Duration::from_secs(180);
 
 pub struct RealGuests {
-    /// `qemu` or `container`.
+    /// One of the kinds that `tests/lab/guest` takes.
     pub kind: &'static str,
     pub folder: PathBuf,
     /// Containers see this as `/var/lib/vz`, so that one can play the Proxmox node.

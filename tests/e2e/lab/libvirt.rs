@@ -9,6 +9,15 @@ use super::ansible::as_operator;
 use super::{BOOT_TIME, BRIDGE, Prometheus, cache, operator_key, shell};
 use crate::harness::{FLEETD, Process, Ran, TestFleet, http, read, wait_for, wait_within, write, write_program};
 
+const MOUNT_THE_NEW_DISK: &str = "
+format:
+  cmd.run:
+    - name: udevadm settle && mkfs.ext4 -q -L data /dev/disk/by-id/virtio-new
+    - unless: blkid /dev/disk/by-id/virtio-new
+/srv/data:
+  mount.mounted: [device: /dev/disk/by-id/virtio-new, fstype: ext4, mkmnt: True, require: [format]]
+";
+
 struct Host {
     libvirtd: Process,
     fleet: TestFleet,
@@ -128,7 +137,10 @@ fn slow_a_guest_boots_to_prometheus_and_changes_while_it_runs() {
     host.is_quiet();
 
     declare("memory: 1GiB, disk: 5GiB, disks: {new: 16MiB}, nics: [{network: lan, mac: '02:00:00:00:00:42'}]");
+    fleet.write("states/data.sls", MOUNT_THE_NEW_DISK);
+    fleet.edit("vms/all.yaml", "disk: 5GiB", "disk: 5GiB, states: [data]");
     apply(&["--allow-destroy"]);
+    assert_eq!(shell(fleet, "vm-01", "findmnt -rno FSTYPE,LABEL /srv/data"), "ext4 data", "one apply did both");
     let devices =
         "cat /sys/block/vd*/size /sys/class/net/*/address | grep -v :.*[^2]$; ls /dev/disk/by-id | grep virtio";
     wait_for(

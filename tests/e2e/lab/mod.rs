@@ -11,6 +11,7 @@ mod contract;
 mod endurance;
 mod examples;
 mod faults;
+mod first_release;
 mod guests;
 pub mod guides;
 mod libvirt;
@@ -18,6 +19,7 @@ mod moving;
 mod packages;
 mod postgres;
 mod prometheus;
+mod rollouts;
 mod twins;
 
 use std::net::Ipv4Addr;

@@ -2,7 +2,9 @@
 
 mod bench;
 mod interruptions;
+mod leaving;
 mod lifecycle;
+mod order;
 mod property;
 mod reported;
 mod shutdown;

@@ -80,6 +80,22 @@ fn a_restarted_server_waits_for_the_shutdown_that_it_began() {
 }
 
 #[test]
+fn force_cuts_the_power_even_while_a_shutdown_is_awaited() {
+    let site = running_vm("shutdown_timeout: 1h");
+    site.proxmox.with(|cluster| cluster.stubborn.insert(100));
+    site.fleet.ok(&["vm", "stop", "--force", "db"]).says("db: stopped");
+    assert_eq!(power_cuts(&site), [100]);
+
+    site.fleet.ok(&["vm", "start", "db"]);
+    let _patient_stop = site.fleet.in_background(&["vm", "stop", "db"]);
+    let is_awaited = || site.proxmox.with(|cluster| cluster.awaited_shutdowns.contains(&100));
+    wait_for("the guest is asked to shut down", is_awaited, |is_awaited| *is_awaited);
+    site.fleet.ok(&["vm", "stop", "--force", "--timeout=20s", "db"]);
+    assert_eq!(power_cuts(&site), [100, 100]);
+    assert!(!site.vm(100).running);
+}
+
+#[test]
 fn a_vm_whose_disks_are_erased_is_not_waited_for() {
     let site = running_vm("shutdown_timeout: 1h");
     site.proxmox.with(|cluster| cluster.stubborn.insert(100));
