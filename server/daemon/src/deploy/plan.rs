@@ -1,6 +1,6 @@
 //! What a change would do to each VM and on each machine, and in which order.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use fleetd_provision::plan::{Impact, VmPlan};
 use fleetd_provision::vm::Operation;
@@ -93,9 +93,10 @@ impl Deployer {
     ) -> Sequence {
         // A mistake in `after` has been reported, and only `--force` gets past that.
         let order = Order::of(&scope.revision, || self.registry.known_ids(None)).unwrap_or_default();
+        let shared = shared_state_ids(states);
         let candidate = |id: &NodeId| {
             let vm = plan_of(vms, id);
-            let effect = match effect_on(id, vm, states.get(id), self.is_in_use(id), self.is_coming_up(id)) {
+            let effect = match effect_on(id, vm, states.get(id), &shared, self.is_in_use(id), self.is_coming_up(id)) {
                 Effect::Destroyed => Effect::Destroyed,
                 _ if scope.stays(id) => return None,
                 // What the dry run saw is no guide: an earlier rollout may get to the machine before this one starts.
@@ -137,10 +138,34 @@ fn unknown_item() -> Item {
     Item { part: "(not previewed)".into(), name: String::new() }
 }
 
+/// The ids of the states that would change on more than one machine.
+fn shared_state_ids(dry_runs: &BTreeMap<NodeId, Outcome>) -> HashSet<&str> {
+    let mut first_machine: HashMap<&str, &NodeId> = HashMap::new();
+    let mut shared = HashSet::new();
+    for (machine, dry_run) in dry_runs {
+        for result in dry_run.states().iter().filter(|result| result.changed() || result.failed()) {
+            if *first_machine.entry(&result.id).or_insert(machine) != machine {
+                shared.insert(result.id.as_str());
+            }
+        }
+    }
+    shared
+}
+
+/// A state that has the machine's own name in it is still the same state. In an id that other machines have too, the
+/// name is there by chance, as `db` is in `mariadb`.
+fn common_name(state_id: &str, machine: &NodeId, shared: &HashSet<&str>) -> String {
+    if shared.contains(state_id) {
+        return state_id.into();
+    }
+    state_id.replace(machine.as_str(), "").replace(machine.host(), "")
+}
+
 fn effect_on(
     id: &NodeId,
     vm: Option<&VmPlan>,
     dry_run: Option<&Outcome>,
+    shared_states: &HashSet<&str>,
     is_in_use: bool,
     is_coming_up: bool,
 ) -> Effect {
@@ -160,8 +185,7 @@ fn effect_on(
     match dry_run {
         Some(Outcome::States(results)) => {
             for result in results.iter().filter(|result| result.changed() || result.failed()) {
-                // A state that has the machine's own name in it is still the same state.
-                let name = format!("{} {}", result.function, result.id.replace(id.as_str(), "").replace(id.host(), ""));
+                let name = format!("{} {}", result.function, common_name(&result.id, id, shared_states));
                 items.insert(Item { part: result.sls.clone(), name });
             }
         }
