@@ -31,7 +31,7 @@ pub fn lived_in(site: Site) -> Site {
 
 /// What must come through a backup.
 pub fn essence(fleet: &TestFleet) -> Value {
-    let (info, job) = (fleet.json(&["info"]), fleet.json(&["jobs", "list"])[0]["id"].take());
+    let (info, job) = (fleet.json(&["info"]), fleet.json(&["jobs", "list", "--cause=call"])[0]["id"].take());
     let keys = ["key", "https_key", "age_recipient", "ssh_key", "fleet_id"].map(|name| info[name].clone());
     let lists =
         [&["history"][..], &["token", "list"], &["jobs", "show", job.as_str().unwrap()], &["audit", "remembered"]];

@@ -136,6 +136,7 @@ async fn an_accepted_peer_gains_nothing_beyond_itself() {
 
     let (mut send, mut receive) = peer.connection.accept_bi().await.unwrap();
     let mut next = async || wire::receive::<Request>(&mut receive, limits::SERVER_FRAME).await.unwrap();
+    assert!(matches!(next().await, Request::Job(_)));
     assert!(matches!(next().await, Request::BeginRun));
     wire::send(&mut send, &Reply::Ready { grains: lies }).await.unwrap();
     let Request::Run(run) = next().await else { panic!() };

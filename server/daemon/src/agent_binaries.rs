@@ -11,8 +11,6 @@ use fleetd_shared::sync::lock;
 use fleetd_shared::text::abridge;
 use fleetd_shared::{fs, limits};
 
-use crate::config::Config;
-
 const ARCHITECTURES: &[&str] = &["x86_64", "aarch64", "armv7l", "i686", "riscv64", "ppc64le", "s390x"];
 
 #[derive(Clone)]
@@ -28,9 +26,8 @@ pub(crate) struct AgentBinaries {
 type Stamp = (i64, i64);
 
 impl AgentBinaries {
-    pub fn new(config: &Config) -> Self {
-        let (directory, promised) = (config.agent_dir.clone(), config.data_dir.join("agents"));
-        Self { directory, promised, is_dev: config.local_machines.is_some(), hashed: Arc::default() }
+    pub fn new(directory: PathBuf, data_dir: &Path, is_dev: bool) -> Self {
+        Self { directory, promised: data_dir.join("agents"), is_dev, hashed: Arc::default() }
     }
 
     /// By architecture, as `uname -m` names it. A file that is replaced is noticed.

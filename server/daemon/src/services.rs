@@ -78,7 +78,8 @@ impl Services {
         let name = format!("{}:{}", nix::unistd::gethostname()?.display(), config.listen.port());
         let cluster = store.join(&name).await?;
         let audit = Arc::new(Audit::new(&store));
-        let agent_binaries = AgentBinaries::new(&config);
+        let agent_binaries =
+            AgentBinaries::new(config.agent_dir.clone(), &config.data_dir, config.local_machines.is_some());
         let registry = Arc::new(load_registry(&config, &store, &cluster, &keyring, &agent_binaries).await?);
         let revisions = registry.revisions.clone();
         let known_hosts = registry.vms.sites.ssh_key.known_hosts_path();

@@ -44,7 +44,8 @@ impl Progress {
 
     /// Whether nothing more happens until someone acts.
     pub fn is_over(&self) -> bool {
-        self.rollout().ended.is_some() || self.rollout().state == RolloutState::Paused
+        let rollout = self.rollout();
+        rollout.continued_in.is_none() && (rollout.ended.is_some() || rollout.state == RolloutState::Paused)
     }
 
     pub fn succeeded(&self) -> bool {
@@ -126,7 +127,13 @@ impl<'a> Watcher<'a> {
 
     /// With what was seen before, this waits a moment for a change.
     pub async fn next(&mut self, before: Option<&Progress>) -> Result<Progress> {
-        let progress = match before {
+        let successor = before.and_then(|before| before.rollout().continued_in);
+        if let Some(id) = successor {
+            self.lines.say(&format!("Rollout {id} has the same change, and takes over."));
+            self.id = id;
+            self.batch = 0;
+        }
+        let progress = match before.filter(|_| successor.is_none()) {
             Some(before) => self.wait_for_change(before).await?,
             None => self.with_status(self.fetch_rollout(None).await?).await?,
         };

@@ -127,6 +127,8 @@ pub struct RolloutInfo {
     pub revision: Option<u64>,
     /// The fleet's revision before it.
     pub parent: Option<u64>,
+    /// Set if it was overtaken by a rollout of the same revision to the same machines, which finishes its work.
+    pub continued_in: Option<RolloutId>,
     /// The job that has each machine's output, if it runs a command.
     pub job: Option<JobId>,
     #[schemars(with = "Time")]

@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use super::plan::digest_of;
 use super::{Deployer, Scope, subject_of};
 use crate::api::{
-    Action, ApplyRequest, Caller, Change, Published, RevisionInfo, RolloutKind, RolloutOptions, Sequence,
+    Action, ApplyRequest, Caller, Change, Published, RevisionInfo, RolloutInfo, RolloutKind, RolloutOptions, Sequence,
 };
 use crate::error::{Error, Result};
 use crate::revisions::Slot;
@@ -29,7 +29,7 @@ impl Deployer {
         let _held = revisions.lock(limits::PREVIEW_TIME).await?;
         let (scope, warnings) = self.verify(&change, caller).await?;
         let revision = self.add_revision(&change, &scope, caller).await?;
-        self.take_over(&scope, Some(change.snapshot), &format!("{} published revision {revision}", caller.name))
+        self.take_over(&scope, Some(change.snapshot), &format!("{} published revision {revision}", caller.name), None)
             .await?;
 
         let moving: Vec<NodeId> = scope.moving().cloned().collect();
@@ -92,7 +92,7 @@ impl Deployer {
         let id = rollout.info.id;
         rollout.info.revision = Some(revision);
         let description = format!("{} applied revision {revision}", caller.name);
-        let baselines = self.take_over(&scope, Some(change.snapshot), &description).await?;
+        let baselines = self.take_over(&scope, Some(change.snapshot), &description, Some(&rollout.info)).await?;
         let operations = self.record_what_needs_no_operation(plans, &blocked).await?;
         self.start(rollout, &scope, &sequence, change.options, operations, baselines).await?;
 
@@ -128,9 +128,10 @@ impl Deployer {
         scope: &Scope,
         snapshot: Option<Digest>,
         description: &str,
+        successor: Option<&RolloutInfo>,
     ) -> Result<BTreeMap<NodeId, Baseline>> {
         self.registry.revisions.place(|placement| placement.latest.replace(snapshot, description)).await?;
-        self.rollouts.overtake(scope.selection(), description).await
+        self.rollouts.overtake(scope.selection(), description, successor).await
     }
 
     /// Gives the rest, by machine. `None` is an operation that cannot be done, since its site lacks a network.

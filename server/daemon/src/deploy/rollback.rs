@@ -59,7 +59,7 @@ impl Deployer {
         let id = rollout.info.id;
         rollout.info.revision = Some(number);
         let description = format!("{} rolled back to revision {}", caller.name, request.revision);
-        let baselines = self.take_over(&scope, None, &description).await?;
+        let baselines = self.take_over(&scope, None, &description, Some(&rollout.info)).await?;
         self.start(rollout, &scope, &sequence, request.options, BTreeMap::new(), baselines).await?;
         let detail = format!("{}, to revision {number}, in rollout {id}", counted(answer.machines.len(), "machine"));
         self.audit.record(caller, Action::Rollback, subject, detail).await;

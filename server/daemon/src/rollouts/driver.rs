@@ -312,7 +312,8 @@ impl Fleet for LiveFleet<'_> {
     }
 
     fn baseline(&self, id: &NodeId) -> Baseline {
-        let revision = self.rollouts.registry.revisions.of(id).map(|assigned| assigned.number);
+        let runs = self.rollouts.jobs.runs.get(id).unwrap_or_default();
+        let revision = runs.last.as_ref().map(|last| last.summary.revision);
         Baseline { revision, critical_checks: self.rollouts.critical_checks(id) }
     }
 

@@ -113,6 +113,10 @@ impl Rollouts {
     }
 
     pub async fn details(&self, id: RolloutId) -> Result<RolloutDetails> {
+        // A rollout is named a moment before it is stored, and its author holds the lock meanwhile.
+        if self.records.get(&id).is_none() && self.list().iter().any(|earlier| earlier.continued_in == Some(id)) {
+            drop(self.registry.revisions.lock(limits::PREVIEW_TIME).await?);
+        }
         let version = *self.changes.borrow();
         let rollout = self.find(id)?;
         let machines = match rollout.is_archived {
@@ -166,13 +170,20 @@ impl Rollouts {
     }
 
     /// Stops them, and gives the baselines of the machines that they leave unproven. The caller holds the revisions' lock.
-    pub async fn overtake(&self, machines: Option<&[NodeId]>, by: &str) -> Result<BTreeMap<NodeId, Baseline>> {
+    pub async fn overtake(
+        &self,
+        machines: Option<&[NodeId]>,
+        by: &str,
+        successor: Option<&RolloutInfo>,
+    ) -> Result<BTreeMap<NodeId, Baseline>> {
         let mut baselines = BTreeMap::new();
         for earlier in self.overtaken_by(machines) {
             baselines.extend(earlier.unproven_baselines());
             let overtake = |rollout: &mut Rollout| {
                 if !rollout.is_over_for_good() {
-                    rollout.abandon(RolloutState::Overtaken, &format!("it was overtaken when {by}"));
+                    rollout.info.continued_in =
+                        successor.filter(|later| rollout.is_repeated_by(later)).map(|later| later.id);
+                    rollout.abandon(RolloutState::Overtaken, by);
                 }
             };
             self.edit(earlier.info.id, overtake).await?;
@@ -258,6 +269,7 @@ impl Rollout {
             target: abridge(target, 500).into(),
             revision: None,
             parent: None,
+            continued_in: None,
             job: None,
             started,
             ended: None,

@@ -416,6 +416,12 @@ impl Rollout {
         unproven.filter_map(|(id, member)| Some((id.clone(), member.baseline.clone()?)))
     }
 
+    pub(super) fn is_repeated_by(&self, later: &RolloutInfo) -> bool {
+        self.info.state == RolloutState::Running
+            && self.info.revision == later.revision
+            && self.info.target == later.target
+    }
+
     /// Whether a later change of these machines' revision would contradict it. `None` is the whole fleet.
     pub(super) fn is_overtaken_by(&self, machines: Option<&BTreeSet<&NodeId>>) -> bool {
         let overlaps = machines.is_none_or(|machines| self.members.keys().any(|id| machines.contains(id)));
