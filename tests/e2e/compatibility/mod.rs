@@ -162,9 +162,9 @@ fn has_the_machines_own_history(fleet: &TestFleet, recorded_jobs: &Value) {
         let cause = if job["author"] == "schedule rare" { "schedule" } else { "call" };
         // Releases after 0.1.0 name the cause themselves.
         let cause = job["cause"].as_str().unwrap_or(cause);
-        let listed = fleet.jobs_of("renamed", cause);
-        let found = listed.iter().find(|listed| listed["id"] == job["id"]);
-        let found = found.unwrap_or_else(|| panic!("{} is not among {listed:#?}", job["id"]));
+        // The server fills in the histories after it has begun to answer.
+        let find = || fleet.jobs_of("renamed", cause).into_iter().find(|listed| listed["id"] == job["id"]);
+        let found = wait_for(&format!("the machine's history has {}", job["id"]), find, Option::is_some).unwrap();
         for field in ["function", "arguments", "author", "started", "succeeded"] {
             assert_eq!(found[field], job[field], "{field}");
         }

@@ -53,7 +53,8 @@ fn slow_a_database_that_it_wrote_opens_with_its_jobs_and_history() {
     fleet.program = FLEETD.into();
     fleet.start_server();
     still_has(&records(&fleet), &before, true, "");
-    assert_eq!(column(&fleet.jobs_of("a", "call").into(), "id"), column(&before["jobs"], "id"));
+    let its_calls = || column(&fleet.jobs_of("a", "call").into(), "id");
+    wait_for("the machine's history has them", its_calls, |ids| *ids == column(&before["jobs"], "id"));
     fleet.wait_for_ping("a");
     still_has(&fleet.wait_for_stage("a", "ready")["last_run"], &last_run, true, "an upgrade starts no run");
 

@@ -44,7 +44,8 @@ pub fn create_web_servers(site: &Site) {
     write_service(&site.fleet, SERVE);
     site.fleet.ok(&["apply", "-y", "--timeout=5m"]);
     wait_for("all serve", serving, |serving| *serving == [true; 3]);
-    wait_for("all pass", || site.fleet.targets("?health=passing").len(), |passing| *passing == 3);
+    let statuses = || column(&site.fleet.json(&["catalog", "checks"]), "status");
+    wait_for("each link and each service passes", statuses, |statuses| *statuses == json!(vec!["passing"; 6]));
 }
 
 /// Which guests take a connection, as their clients see it.
