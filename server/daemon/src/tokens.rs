@@ -66,7 +66,7 @@ impl Tokens {
     pub async fn create(&self, request: TokenRequest, caller: &Caller) -> Result<TokenInfo> {
         let TokenRequest { name, role, life_ms } = request;
         if !is_name(&name) {
-            return Err(Error::invalid(format!("`{name}` is not a valid token name"), format!("{NAME_RULE}")));
+            return Err(Error::invalid(format!("`{name}` is not a valid token name"), NAME_RULE));
         }
         if self.tokens.len() >= limits::TOKENS {
             return Err(Error::conflict(format!("there are already {} tokens", limits::TOKENS), "revoke some"));
@@ -98,7 +98,7 @@ impl Tokens {
     pub async fn revoke(&self, name: &String, caller: &Caller) -> Result<()> {
         if self.tokens.update(name, Option::take).await?.is_none() {
             let hint = did_you_mean(name, self.list().iter().map(|token| &token.name));
-            return Err(Error::not_found(format!("there is no token `{name}`"), format!("{hint}")));
+            return Err(Error::not_found(format!("there is no token `{name}`"), hint));
         }
         self.audit.record(caller, Action::Token, name, "revoked").await;
         Ok(())

@@ -1,6 +1,6 @@
 //! What an apply or a rollback came to, for its last line and its exit code.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use fleetd_daemon::api::{MachineStatus, MemberState, RolloutState, Stage};
 use fleetd_shared::names::NodeId;
@@ -9,11 +9,12 @@ use fleetd_shared::text::counted;
 use super::rollout::Progress;
 
 pub struct Summary {
-    /// Each with the number of states that its run changed.
-    ready: BTreeMap<NodeId, usize>,
+    ready: BTreeSet<NodeId>,
     not_ready: BTreeSet<NodeId>,
     /// Those whose turn has not come, or was cut short.
     not_done: usize,
+    /// Also on machines that then failed.
+    changed_states: usize,
     state: RolloutState,
 }
 
@@ -21,12 +22,15 @@ impl Summary {
     /// `is_missed` says whether a machine that could not be reached counts as not ready.
     pub fn of(progress: &Progress, is_missed: impl Fn(&MachineStatus) -> bool) -> Self {
         let state = progress.rollout().state;
-        let mut summary = Self { ready: BTreeMap::new(), not_ready: BTreeSet::new(), not_done: 0, state };
+        let runs = progress.details.machines.iter().filter_map(|member| member.run.as_ref());
+        let changed_states = runs.map(|run| run.changed).sum();
+        let mut summary =
+            Self { ready: BTreeSet::new(), not_ready: BTreeSet::new(), not_done: 0, changed_states, state };
         for member in &progress.details.machines {
             let status = progress.statuses.get(&member.id);
             match member.state {
                 MemberState::Done if status.is_some_and(|status| status.stage != Stage::Stopped) => {
-                    summary.ready.insert(member.id.clone(), member.run.as_ref().map_or(0, |run| run.changed));
+                    summary.ready.insert(member.id.clone());
                 }
                 // It was destroyed or switched off, as planned.
                 MemberState::Done => {}
@@ -39,7 +43,7 @@ impl Summary {
     }
 
     pub fn is_ready(&self, id: &NodeId) -> bool {
-        self.ready.contains_key(id)
+        self.ready.contains(id)
     }
 
     pub fn mark_not_ready(&mut self, id: &NodeId) {
@@ -54,7 +58,7 @@ impl Summary {
     /// Like `Revision 1: 1 machine ready, 4 states changed.`
     pub fn text(&self, revision: u64, destroyed_vms: usize) -> String {
         let ready = counted(self.ready.len(), "machine");
-        let changed = counted(self.ready.values().sum(), "state");
+        let changed = counted(self.changed_states, "state");
         let mut text = format!("Revision {revision}: {ready} ready, {changed} changed");
         if destroyed_vms > 0 {
             text += &format!(", {} destroyed", counted(destroyed_vms, "VM"));

@@ -73,7 +73,7 @@ impl Catalog {
             && ids.iter().all(|id| meant(id).is_empty())
         {
             let hint = did_you_mean(wanted, matched.iter().flat_map(|member| &member.services).map(|its| &its.name));
-            return Err(Error::invalid(format!("no machine that matches has a service `{wanted}`"), format!("{hint}")));
+            return Err(Error::invalid(format!("no machine that matches has a service `{wanted}`"), hint));
         }
 
         let since = Timestamp::now();

@@ -142,9 +142,9 @@ fn watch_checks(member: &Member, seen: &Observation, turn: &mut Turn, now: Insta
     if checks.is_empty() {
         return None;
     }
-    let critical = checks.iter().find(|check| check.status == Health::Critical && !check.stale);
-    let obstacle = match (critical, checks.iter().find(|check| check.stale)) {
-        _ if turn.recheck != Recheck::Begun => Some("its checks have not run since the change".into()),
+    let is_fresh = |check: &CheckResult| turn.recheck == Recheck::Begun && !check.stale;
+    let critical = checks.iter().find(|check| is_fresh(check) && check.status == Health::Critical);
+    let obstacle = match (critical, checks.iter().find(|check| !is_fresh(check))) {
         (Some(check), _) => Some(format!("the check {} is critical: {}", check.id, abridge(check.output.trim(), 500))),
         (None, Some(check)) => Some(format!("the check {} has given no verdict since the change", check.id)),
         (None, None) => None,
