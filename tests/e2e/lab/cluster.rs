@@ -142,15 +142,14 @@ fn what_is_done_on_one_server_holds_on_the_others() {
     third.apply().says("2 states changed");
     assert_eq!((agent.read("motd"), agent.read("db")), ("hello".into(), "hunter2\n".into()));
     wait_for("the schedule has run", || agent.read("runs").lines().count(), |runs| *runs > 2);
-    let jobs = second.json(&["jobs", "list"]);
+    let jobs = second.json(&["jobs", "list", "--cause=schedule"]);
     let seconds: Vec<&str> = jobs.as_array().unwrap().iter().map(|job| &job["id"].as_str().unwrap()[..14]).collect();
     assert!(seconds.windows(2).all(|pair| pair[0] != pair[1]), "one server starts them: {seconds:?}");
 
     let mut run = first.in_background(&["run", "a", "--", "sh", "-c", &format!("echo live; {}", until("never"))]);
     run.wait_to_say("a | live");
-    let jobs = third.json(&["jobs", "list"]);
-    let job = jobs.as_array().unwrap().iter().find(|job| job["author"] != "schedule often").unwrap();
-    third.ok(&["jobs", "cancel", job["id"].as_str().unwrap()]);
+    let calls = third.json(&["jobs", "list", "--cause=call"]);
+    third.ok(&["jobs", "cancel", calls[0]["id"].as_str().unwrap()]);
     assert_eq!(run.wait(), Some(1));
 
     let session = web.sign_in(&second, &first.api_token("ada", "viewer")).unwrap();
@@ -183,8 +182,8 @@ fn an_apply_neither_repeats_nor_skips_a_machine_when_the_leader_dies_at_each_ste
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn a_batched_command_neither_repeats_nor_skips_a_machine_when_the_leader_dies_at_each_step() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_a_batched_command_neither_repeats_nor_skips_a_machine_when_the_leader_dies_at_each_step() {
     let postgres = Postgres::new();
     let [first, mut peers @ ..] = three_servers(&postgres);
     kill_the_leader_at_each_step(Work::Command, first, &mut peers);

@@ -95,8 +95,8 @@ fn batches(fleet: &TestFleet) -> Value {
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn a_slow_restart_goes_through_and_a_broken_service_stops_after_one_guest() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_a_long_restart_goes_through_and_a_broken_service_stops_after_one_guest() {
     let site = super::site("container");
     let fleet = &site.fleet;
     create_web_servers(&site);
@@ -124,8 +124,8 @@ fn slow_with_no_setting_a_broken_service_stops_after_one_guest() {
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn a_rolling_reboot_never_has_two_guests_down() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_a_rolling_reboot_never_has_two_guests_down() {
     let site = super::site("rebooting-container");
     let fleet = &site.fleet;
     create_web_servers(&site);

@@ -93,7 +93,7 @@ pub enum MemberState {
     Failed,
     /// It could not be reached. It gets a new revision when it links, and a command never.
     Offline,
-    /// The rollout ended before this machine was done, or went on without it.
+    /// The rollout ended for good before this machine was done.
     Skipped,
 }
 
