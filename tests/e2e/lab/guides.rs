@@ -119,8 +119,8 @@ fn every_command_in_the_manual_works() {
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn the_proxmox_guide_leads_from_init_to_a_dashboard() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_the_proxmox_guide_leads_from_init_to_a_dashboard() {
     let site = site("container");
     let fleet = &site.fleet;
     let pillar = json!({"fleetd": {"prometheus": {"interval": "2s", "refresh_interval": "1s"}, "grafana": {"repository": false}}});

@@ -198,8 +198,8 @@ fn on_debian_12() {
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn on_debian_13() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_on_debian_13() {
     from_install_to_removal("debian13");
 }
 
