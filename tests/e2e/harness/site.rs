@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use proxmox_stand_in::{Boot, Guests, StandIn, TOKEN, Vm};
 use serde_json::json;
 
+use super::guest_folders::GuestFolders;
 use super::{Agent, TestFleet};
 
 pub struct Site {
@@ -21,7 +22,7 @@ impl Site {
     }
 
     pub fn of(fleet: TestFleet) -> Self {
-        let guests = ProcessGuests { folder: fleet.path("guests"), running: Mutex::default() };
+        let guests = ProcessGuests { folders: GuestFolders(fleet.path("guests")), running: Mutex::default() };
         Self::with_guests(fleet, Box::new(guests))
     }
 
@@ -125,7 +126,7 @@ profiles:
 }
 
 struct ProcessGuests {
-    folder: PathBuf,
+    folders: GuestFolders,
     running: Mutex<HashMap<u32, Agent>>,
 }
 
@@ -139,7 +140,7 @@ impl ProcessGuests {
         let servers: Vec<&str> = value("SERVERS").into_iter().flat_map(str::split_whitespace).collect();
         let settings = value("ID")
             .map(|id| json!({"id": id, "server": servers, "server-key": value("SERVER_KEY"), "token": value("TOKEN")}));
-        let root = self.folder.join(vmid.to_string());
+        let root = self.folders.of(vmid);
         if settings.is_some() || root.exists() {
             self.running.lock().unwrap().insert(vmid, Agent::start(root, settings));
         }
@@ -162,6 +163,18 @@ impl Guests for ProcessGuests {
     }
 
     fn destroy(&self, vmid: u32) {
-        let _ = std::fs::remove_dir_all(self.folder.join(vmid.to_string()));
+        self.folders.destroy(vmid);
+    }
+
+    fn change_system(&self, vmid: u32, old: &str, new: &str) {
+        self.folders.change_system(vmid, old, new, &[]);
+    }
+
+    fn snapshot(&self, vmid: u32, name: &str) {
+        self.folders.snapshot(vmid, name);
+    }
+
+    fn roll_back(&self, vmid: u32, name: &str) {
+        self.folders.roll_back(vmid, name);
     }
 }

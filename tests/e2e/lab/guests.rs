@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use proxmox_stand_in::{Boot, Guests};
 
+use crate::harness::guest_folders::GuestFolders;
 use crate::harness::{Process, write};
 
 const SHUTDOWN_TIME: Duration = Duration::from_secs(180);
@@ -23,11 +24,25 @@ pub struct RealGuests {
     pub running: Mutex<HashMap<u32, Process>>,
 }
 
+impl RealGuests {
+    fn folders(&self) -> GuestFolders {
+        GuestFolders(self.folder.clone())
+    }
+
+    /// Returns once QEMU has done it. A container, or a guest that is off, has no monitor.
+    fn tell_qemu(&self, vmid: u32, command: &str) {
+        let Ok(mut monitor) = UnixStream::connect(self.folder.join(format!("{vmid}/monitor"))) else { return };
+        // The answer to the second command shows that the first is done.
+        writeln!(monitor, "{command}\ninfo status").unwrap();
+        assert!(BufReader::new(monitor).lines().any(|line| line.unwrap().contains("VM status")));
+    }
+}
+
 impl Guests for RealGuests {
     fn start(&self, boot: &Boot) -> Result<(), String> {
         let folder = self.folder.join(boot.vmid.to_string());
         std::fs::create_dir_all(&folder).unwrap();
-        for seed in boot.seed.iter().filter(|_| self.kind == "container" || boot.cdroms.is_empty()) {
+        for seed in boot.seed.iter().filter(|_| self.kind == "container" || boot.seed_iso.is_none()) {
             for (name, text) in [
                 ("user-data", &seed.user_data),
                 ("meta-data", &seed.meta_data),
@@ -37,7 +52,7 @@ impl Guests for RealGuests {
             }
         }
         let _ = std::fs::remove_file(folder.join("seed.iso"));
-        boot.cdroms.iter().take(1).for_each(|iso| write(&folder.join("seed.iso"), iso));
+        boot.seed_iso.iter().for_each(|iso| write(&folder.join("seed.iso"), iso));
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/lab/guest"));
         command.arg(self.kind).current_dir(&folder).env("STORAGE", &self.storage).env("VMID", boot.vmid.to_string());
         command
@@ -63,13 +78,24 @@ impl Guests for RealGuests {
     }
 
     fn resize(&self, vmid: u32, slot: &str, bytes: u64) {
-        let Ok(mut monitor) = UnixStream::connect(self.folder.join(format!("{vmid}/monitor"))) else { return };
-        // The answer to the second command shows that the first is done.
-        writeln!(monitor, "block_resize {slot} {bytes}B\ninfo status").unwrap();
-        assert!(BufReader::new(monitor).lines().any(|line| line.unwrap().contains("VM status")));
+        self.tell_qemu(vmid, &format!("block_resize {slot} {bytes}B"));
     }
 
     fn destroy(&self, vmid: u32) {
-        let _ = std::fs::remove_dir_all(self.folder.join(vmid.to_string()));
+        self.folders().destroy(vmid);
+    }
+
+    fn change_system(&self, vmid: u32, old: &str, new: &str) {
+        self.folders().change_system(vmid, old, new, &["scsi1.qcow2"]);
+    }
+
+    fn snapshot(&self, vmid: u32, name: &str) {
+        self.tell_qemu(vmid, "stop");
+        self.folders().snapshot(vmid, name);
+        self.tell_qemu(vmid, "cont");
+    }
+
+    fn roll_back(&self, vmid: u32, name: &str) {
+        self.folders().roll_back(vmid, name);
     }
 }

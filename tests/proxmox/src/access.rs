@@ -1,4 +1,4 @@
-//! Who is calling, and what they may do. The user and the token hold the same privileges.
+//! Who is calling.
 
 use std::time::{Duration, Instant};
 
@@ -13,32 +13,9 @@ use crate::{Cluster, PASSWORD, Version};
 const TICKET_LIFE: Duration = Duration::from_secs(2 * 60 * 60);
 
 impl Cluster {
-    /// Each version knows only its own privileges for the guest agent.
-    pub(crate) fn may(&self, privilege: &str) -> bool {
-        let foreign = if self.version == Version::Pve8 { "VM.GuestAgent." } else { "VM.Monitor" };
-        self.token.privileges.contains(privilege) && !privilege.starts_with(foreign)
-    }
-
-    pub(crate) fn require(&self, path: &str, privilege: &str) -> Result<(), Refusal> {
-        self.require_any(path, &[privilege])
-    }
-
-    pub(crate) fn require_any(&self, path: &str, privileges: &[&str]) -> Result<(), Refusal> {
-        if privileges.iter().any(|privilege| self.may(privilege)) {
-            return Ok(());
-        }
-        Err(Refusal::new(403, format!("Permission check failed ({path}, {})", privileges.join("|"))))
-    }
-
     fn accepts_ticket(&self, ticket: &str) -> bool {
         self.tickets.get(ticket).is_some_and(|issued| issued.elapsed() < TICKET_LIFE)
     }
-}
-
-pub(crate) fn permissions(cluster: &Cluster, request: &Request) -> Value {
-    // The value says only whether the privilege propagates.
-    let held: Value = cluster.token.privileges.iter().filter(|name| cluster.may(name)).map(|name| (name, 0)).collect();
-    if held == json!({}) { held } else { json!({request.get("path").unwrap_or("/"): held}) }
 }
 
 fn csrf_token(ticket: &str) -> String {

@@ -7,17 +7,37 @@ use crate::http::{Refusal, Request};
 use crate::properties::property;
 
 impl Cluster {
-    pub(crate) fn check_bridge(&self, nic: &str) -> Result<(), String> {
+    /// For plugging a NIC in.
+    pub(crate) fn check_nic(&self, key: &str, nic: &str) -> Result<(), String> {
         let is_missing = |bridge: &&str| !self.bridges.contains(*bridge) && self.networks.zone_of(bridge).is_none();
-        let missing = property(nic, "bridge").filter(is_missing);
-        missing.map_or(Ok(()), |bridge| Err(format!("bridge '{bridge}' does not exist")))
+        if let Some(bridge) = property(nic, "bridge").filter(is_missing) {
+            return Err(format!("bridge '{bridge}' does not exist"));
+        }
+        // Other models ignore it, and 1 stands for the bridge's own.
+        match property(nic, "mtu").filter(|_| nic.starts_with("virtio=")).and_then(|mtu| mtu.parse::<u32>().ok()) {
+            Some(mtu @ 2..576) => Err(format!("netdev {key}: MTU '{mtu}' is smaller than the IP minimum MTU '576'")),
+            Some(mtu) if mtu > self.bridge_mtu => {
+                Err(format!("netdev {key}: MTU '{mtu}' is bigger than the bridge MTU '{}'", self.bridge_mtu))
+            }
+            _ => Ok(()),
+        }
     }
 
+    fn bridge_path(&self, bridge: &str) -> String {
+        format!("/sdn/zones/{}/{bridge}", self.networks.zone_of(bridge).unwrap_or("localnetwork"))
+    }
+
+    /// A NIC with a VLAN tag is checked on that tag's own path.
     pub(crate) fn require_bridge(&self, nic: &str) -> Result<(), Refusal> {
         let Some(bridge) = property(nic, "bridge") else { return Ok(()) };
-        let zone = self.networks.zone_of(bridge).unwrap_or("localnetwork");
-        self.require(&format!("/sdn/zones/{zone}/{bridge}"), "SDN.Use")
+        let tag = property(nic, "tag").map(|tag| format!("/{tag}")).unwrap_or_default();
+        self.require(&format!("{}{tag}", self.bridge_path(bridge)), "SDN.Use")
     }
+}
+
+/// What the list of a node's network has beside `data`, if that is what the request's path asks for.
+pub(crate) fn staged_changes(cluster: &Cluster, path: &str) -> Option<String> {
+    cluster.staged_interfaces.get(path.strip_prefix("/api2/json/nodes/")?.strip_suffix("/network")?).cloned()
 }
 
 /// Vnets are left out unless they are asked for, and so are bridges that the caller has no rights on.
@@ -33,7 +53,9 @@ pub(crate) fn list(cluster: &Cluster, request: &Request) -> Value {
         bridge
     });
     let vnets = cluster.networks.applied_vnets().map(|(name, _)| json!({"iface": name, "type": "vnet", "active": 1}));
-    let is_visible = ["SDN.Use", "SDN.Audit", "SDN.Allocate"].iter().any(|privilege| cluster.may(privilege));
+    let is_visible = |entry: &Value| {
+        cluster.may_any(&cluster.bridge_path(entry["iface"].as_str().unwrap_or_default()), &["SDN.Use", "SDN.Audit"])
+    };
     let is_wanted = |entry: &Value| match request.get("type") {
         Some("any_bridge" | "include_sdn") => true,
         None | Some("bridge" | "any_local_bridge") => entry["type"] == "bridge",
@@ -41,5 +63,5 @@ pub(crate) fn list(cluster: &Cluster, request: &Request) -> Value {
     };
     let port = json!({"iface": "eno1", "type": "eth", "active": 1, "method": "manual"});
     let port = matches!(request.get("type"), None | Some("eth" | "include_sdn")).then_some(port);
-    port.into_iter().chain(bridges.chain(vnets).filter(|entry| is_visible && is_wanted(entry))).collect()
+    port.into_iter().chain(bridges.chain(vnets).filter(|entry| is_visible(entry) && is_wanted(entry))).collect()
 }

@@ -1,54 +1,11 @@
-//! What a starting VM is handed, and what runs it.
+//! What a starting VM is handed.
 
 use std::fmt::Write;
 use std::net::Ipv4Addr;
 
 use crate::cluster::sha1;
 use crate::properties::{is_cloud_init, is_iso, memory_mib, property, size_of, volume_of};
-use crate::{Cluster, Vm, iso};
-
-/// What is inside the VMs.
-pub trait Guests: Send + Sync {
-    fn start(&self, boot: &Boot) -> Result<(), String>;
-
-    /// Returns once the guest is off.
-    fn stop(&self, vmid: u32, gracefully: bool);
-
-    fn destroy(&self, vmid: u32);
-
-    /// A running guest's disk has grown.
-    fn resize(&self, _vmid: u32, _slot: &str, _bytes: u64) {}
-
-    /// Runs a command for the guest agent, and returns its exit code and output.
-    fn exec(&self, _vmid: u32, _command: &[String], _input: &str) -> (i32, String) {
-        (127, String::new())
-    }
-}
-
-/// VMs that are only configuration.
-pub struct NoGuests;
-
-impl Guests for NoGuests {
-    fn start(&self, _: &Boot) -> Result<(), String> {
-        Ok(())
-    }
-
-    fn stop(&self, _: u32, _: bool) {}
-
-    fn destroy(&self, _: u32) {}
-}
-
-pub struct Boot {
-    pub vmid: u32,
-    pub memory_mib: u64,
-    pub disk_bytes: u64,
-    pub mac: String,
-    pub bridge: String,
-    /// Each attached ISO.
-    pub cdroms: Vec<Vec<u8>>,
-    /// From the cloud-init drive, or else from an ISO labelled `cidata`. `None` without either, and no error says so.
-    pub seed: Option<Seed>,
-}
+use crate::{Boot, Cluster, Vm, iso};
 
 pub struct Seed {
     pub user_data: String,
@@ -56,26 +13,35 @@ pub struct Seed {
     pub network_config: String,
 }
 
-pub(crate) fn boot(cluster: &Cluster, vmid: u32) -> Result<Boot, String> {
-    let vm = &cluster.vms[&vmid];
-    let value = |key: &str| vm.config.get(key).map_or("", String::as_str);
-    let mac = value("net0").split([',', '=']).nth(1).unwrap_or_default().to_lowercase();
-    let isos = vm.drives().filter(|(_, drive)| is_iso(drive));
-    let cdroms = isos.map(|(_, drive)| Ok(cluster.file(&vm.node, volume_of(drive))?.to_vec()));
-    let cdroms = cdroms.collect::<Result<Vec<_>, String>>()?;
-    let seed = match vm.drives().any(|(_, drive)| is_cloud_init(drive)) {
-        true => Some(seed(cluster, vm, &mac)?),
-        false => cdroms.iter().find_map(|image| iso::seed(image)),
+/// Every ISO and every snippet must be on the VM's node.
+pub(crate) fn boot(cluster: &Cluster, vmid: u32, vm: &Vm) -> Result<Boot, String> {
+    let nic = vm.nics().next().map_or("", |(_, nic)| nic);
+    let mac = nic.split([',', '=']).nth(1).unwrap_or_default().to_lowercase();
+    let isos =
+        vm.drives().filter(|(_, drive)| is_iso(drive)).map(|(_, drive)| cluster.file(&vm.node, volume_of(drive)));
+    let from_iso =
+        isos.collect::<Result<Vec<_>, _>>()?.into_iter().find_map(|image| Some((iso::seed(image)?, image.to_vec())));
+    let (seed, seed_iso) = match has_drive(vm) {
+        true => (Some(seed(cluster, vm, &mac)?), None),
+        false => from_iso.unzip(),
     };
     Ok(Boot {
         vmid,
         memory_mib: memory_mib(vm.config.get("memory")),
-        disk_bytes: size_of(value("scsi0")).unwrap_or(0),
-        bridge: property(value("net0"), "bridge").unwrap_or_default().into(),
-        cdroms,
+        disk_bytes: cluster.system_drive(vm).and_then(|drive| size_of(drive)).unwrap_or(0),
+        bridge: property(nic, "bridge").unwrap_or_default().into(),
+        seed_iso,
         seed,
         mac,
     })
+}
+
+fn has_drive(vm: &Vm) -> bool {
+    vm.drives().any(|(_, drive)| is_cloud_init(drive))
+}
+
+pub(crate) fn check_snippets(cluster: &Cluster, vm: &Vm) -> Result<(), String> {
+    if has_drive(vm) { seed(cluster, vm, "").map(drop) } else { Ok(()) }
 }
 
 /// Each snippet replaces the generated file, and is read at every start.
@@ -87,14 +53,9 @@ fn seed(cluster: &Cluster, vm: &Vm, mac: &str) -> Result<Seed, String> {
         let missing = || format!("volume '{volume}' does not exist");
         let (storage, name) =
             volume.split_once(":snippets/").filter(|(_, name)| !name.contains('/')).ok_or_else(missing)?;
-        let folder = cluster
-            .storages
-            .get(storage)
-            .filter(|storage| storage.content.contains("snippets"))
-            .and_then(|storage| storage.path.as_ref());
-        std::fs::read_to_string(folder.ok_or_else(missing)?.join("snippets").join(name))
-            .map(Some)
-            .map_err(|_| missing())
+        let holds_snippets = cluster.storage_on(&vm.node, storage)?.holds("snippets");
+        let folder = cluster.snippet_folder(&vm.node, storage).filter(|_| holds_snippets);
+        std::fs::read_to_string(folder.ok_or_else(missing)?.join(name)).map(Some).map_err(|_| missing())
     };
     snippet("vendor")?;
     let name = vm.config.get("name").map_or("", String::as_str);

@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use crate::properties::{is_nic, property};
 use crate::sdn::Networks;
 use crate::volumes::Volumes;
-use crate::{Effect, Fault};
+use crate::{AclEntry, Effect, Fault, Ha, Sections, Storage, StorageFault, Vm};
 
 /// Names and statuses reach `/cluster/resources` through a poll this far apart.
 pub(crate) const STATUS_POLL: Duration = Duration::from_secs(10);
@@ -15,7 +14,8 @@ pub(crate) const STATUS_POLL: Duration = Duration::from_secs(10);
 const ALL_PRIVILEGES: &str = "VM.Audit VM.Clone VM.Allocate VM.PowerMgmt VM.Config.CPU VM.Config.Memory VM.Config.Disk \
     VM.Config.CDROM VM.Config.Network VM.Config.HWType VM.Config.Options VM.Config.Cloudinit Datastore.Audit \
     Datastore.AllocateSpace SDN.Use Sys.Audit Datastore.Allocate Datastore.AllocateTemplate Pool.Audit Pool.Allocate \
-    SDN.Audit SDN.Allocate Sys.AccessNetwork VM.Monitor VM.GuestAgent.Audit VM.GuestAgent.Unrestricted";
+    SDN.Audit SDN.Allocate Sys.AccessNetwork VM.Monitor VM.GuestAgent.Audit VM.GuestAgent.Unrestricted \
+    VM.Migrate VM.Snapshot VM.Snapshot.Rollback VM.Backup Sys.Console Sys.Modify Mapping.Audit Mapping.Use";
 
 /// A name, a MAC, and addresses with or without their prefix lengths.
 type Interface = (String, String, Vec<String>);
@@ -33,12 +33,39 @@ pub struct Cluster {
     pub nodes: BTreeMap<String, bool>,
     pub storages: BTreeMap<String, Storage>,
     pub vms: BTreeMap<u32, Vm>,
+    /// Each container's node. They only take up an id.
+    pub containers: BTreeMap<u32, String>,
     pub token: Token,
+    /// The entries for the token's user decide what it may do. Those for others only come and go.
+    pub acl: Vec<AclEntry>,
+    /// Adding or removing one of these needs `Sys.Modify` on `/`.
+    pub registered_tags: BTreeSet<String>,
+    /// If there is such a list, every tag that is not on it needs that too.
+    pub allowed_tags: Option<BTreeSet<String>>,
+    pub ha: Ha,
+    /// What the HA manager tried and could not do.
+    pub ha_failures: Vec<String>,
+    pub backup_jobs: Sections,
+    /// Each replication job's VM and target node.
+    pub replication: BTreeSet<(u32, String)>,
+    /// By `pci` or `usb` and the mapping's name: the nodes that have the device.
+    pub mappings: BTreeMap<(&'static str, String), BTreeSet<String>>,
+    /// A node that is not listed has [`crate::V3_CPU_FLAGS`].
+    pub cpu_flags: BTreeMap<String, &'static str>,
     /// Each node's used and total bytes. One that is not listed uses 8 of 64 GiB.
     pub memory: BTreeMap<String, (u64, u64)>,
     pub pools: BTreeSet<String>,
+    pub pool_comments: BTreeMap<String, String>,
     /// Every node has them all.
     pub bridges: BTreeSet<String>,
+    /// Of every bridge. A VirtIO NIC may not have a larger one.
+    pub bridge_mtu: u32,
+    /// By node: the difference that its `/etc/network/interfaces.new` makes. Applying the SDN activates it.
+    pub staged_interfaces: BTreeMap<String, String>,
+    /// After the SDN is applied, each node shows its vnets as `pending` this many times.
+    pub looks_while_reloading: usize,
+    /// By node: the error that its vnets show.
+    pub failing_reloads: BTreeMap<String, String>,
     /// All that `download-url` can fetch.
     pub urls: BTreeMap<String, Vec<u8>>,
     /// Guests that ignore a shutdown.
@@ -49,6 +76,10 @@ pub struct Cluster {
     pub shutdown_seconds: BTreeMap<u32, u32>,
     /// The VMs whose power was cut while they ran, in that order.
     pub power_cuts: Vec<u32>,
+    /// The NICs that were taken out of a running VM and put back, in that order.
+    pub replugged_nics: Vec<(u32, String)>,
+    /// Each VM that was migrated, and where to, in that order.
+    pub migrations: Vec<(u32, String)>,
     /// A running VM that has `agent` on and an entry here has a running guest agent.
     pub guest_interfaces: BTreeMap<u32, Vec<Interface>>,
     /// How often each id was powered on.
@@ -58,7 +89,13 @@ pub struct Cluster {
     /// How long a task takes, and how long an allocation keeps its storage locked.
     pub task_time: Duration,
     pub storage_lock_wait: Duration,
+    /// How long a request or a task waits for a VM's file lock.
+    pub vm_lock_wait: Duration,
     pub faults: Vec<Fault>,
+    /// Each allocation on shared storage takes the first of these.
+    pub storage_faults: Vec<StorageFault>,
+    /// A disk that is cloned onto shared storage is missing this many times, for whatever next needs it.
+    pub looks_that_miss_a_clone: usize,
     /// Counts down on every authenticated request. The one that finds it at 0 gets the effect.
     pub tripwire: Option<(usize, Effect)>,
     /// Set by [`Effect::Hang`], whose answer is held until this is cleared.
@@ -68,7 +105,7 @@ pub struct Cluster {
     /// Every request that got past TLS, as `METHOD /path`.
     pub requests: Vec<String>,
     pub violations: Vec<String>,
-    /// Each task's exit status, once it has one.
+    /// How each task ended, once it has. The last line is its exit status, and any before it are its log.
     pub(crate) tasks: BTreeMap<String, Option<String>>,
     /// Each with its node, if other nodes have a lock of that name too.
     pub(crate) file_locks: BTreeSet<(String, Option<String>)>,
@@ -82,75 +119,12 @@ pub struct Cluster {
     serial: u32,
 }
 
-pub struct Storage {
-    pub content: String,
-    pub shared: bool,
-    pub path: Option<PathBuf>,
-}
-
 pub struct Token {
     pub user: String,
     pub name: String,
     pub secret: String,
-    /// Held on `/`. Empty for a new token with privilege separation.
+    /// Held on `/` and all below it, unless `Cluster::acl` says otherwise. Empty for a new token with privilege separation.
     pub privileges: BTreeSet<String>,
-}
-
-#[derive(Debug, Clone)]
-pub struct Vm {
-    pub node: String,
-    pub config: BTreeMap<String, String>,
-    pub pending: BTreeMap<String, String>,
-    pub running: bool,
-    pub pool: Option<String>,
-    /// Keys that go at the next start, and whether their disks are then erased.
-    pub(crate) pending_deletes: BTreeMap<String, bool>,
-    /// The template of a linked clone.
-    pub(crate) linked_to: Option<u32>,
-    /// The disk that a killed clone left, which the config does not name.
-    pub(crate) half_copied: Option<String>,
-    /// `None` for one that the status poll has long known.
-    pub(crate) created: Option<Instant>,
-}
-
-impl Vm {
-    pub fn new(node: &str, config: &[(&str, &str)]) -> Self {
-        let config = config.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
-        Self {
-            node: node.into(),
-            config,
-            pending: BTreeMap::new(),
-            running: false,
-            pool: None,
-            pending_deletes: BTreeMap::new(),
-            linked_to: None,
-            half_copied: None,
-            created: None,
-        }
-    }
-
-    pub(crate) fn is(&self, flag: &str) -> bool {
-        self.config.get(flag).is_some_and(|value| value == "1")
-    }
-
-    pub(crate) fn check_lock(&self) -> Result<(), String> {
-        self.config.get("lock").map_or(Ok(()), |lock| Err(format!("VM is locked ({lock})")))
-    }
-
-    pub(crate) fn digest(&self) -> String {
-        sha1(&format!("{:?}{:?}{:?}", self.config, self.pending, self.pending_deletes))
-    }
-
-    pub(crate) fn nics(&self) -> impl Iterator<Item = &String> {
-        self.config.iter().filter(|(key, _)| is_nic(key)).map(|(_, nic)| nic)
-    }
-
-    pub(crate) fn edit_boot_order(&mut self, edit: impl FnOnce(&mut Vec<String>)) {
-        let Some(order) = self.config.get("boot").and_then(|boot| property(boot, "order")) else { return };
-        let mut order = order.split(';').filter(|device| !device.is_empty()).map(String::from).collect();
-        edit(&mut order);
-        self.config.insert("boot".into(), format!("order={}", order.join(";")));
-    }
 }
 
 impl Cluster {
@@ -171,17 +145,16 @@ impl Cluster {
                 ("tags", "template"),
             ],
         );
+        let storage =
+            |content: &str, path| Storage { content: content.into(), shared: false, path, plugin: None, nodes: None };
         let (id, secret) = crate::TOKEN.split_once('=').unwrap_or_default();
         let (user, name) = id.split_once('!').unwrap_or_default();
         Self {
             version: Version::Pve9,
             nodes: [("pve-01".into(), true)].into(),
             storages: [
-                (
-                    "local".into(),
-                    Storage { content: "iso,vztmpl,snippets,import".into(), shared: false, path: Some(local_storage) },
-                ),
-                ("local-lvm".into(), Storage { content: "images,rootdir".into(), shared: false, path: None }),
+                ("local".into(), storage("iso,vztmpl,snippets,import", Some(local_storage))),
+                ("local-lvm".into(), storage("images,rootdir", None)),
             ]
             .into(),
             vms: [(9000, template)].into(),
@@ -191,21 +164,41 @@ impl Cluster {
                 secret: secret.into(),
                 privileges: ALL_PRIVILEGES.split(' ').map(String::from).collect(),
             },
+            containers: BTreeMap::new(),
+            acl: Vec::new(),
+            registered_tags: BTreeSet::new(),
+            allowed_tags: None,
+            ha: Ha::default(),
+            ha_failures: Vec::new(),
+            backup_jobs: Sections::new(),
+            replication: BTreeSet::new(),
+            mappings: BTreeMap::new(),
+            cpu_flags: BTreeMap::new(),
             memory: BTreeMap::new(),
             pools: ["prod".into()].into(),
             bridges: ["vmbr0", "br0", "br1", "br9"].map(String::from).into(),
+            pool_comments: BTreeMap::new(),
+            bridge_mtu: 9000,
+            staged_interfaces: BTreeMap::new(),
+            looks_while_reloading: 0,
+            failing_reloads: BTreeMap::new(),
             urls: BTreeMap::new(),
             stubborn: BTreeSet::new(),
             refusing_commands: BTreeSet::new(),
             shutdown_seconds: BTreeMap::new(),
             power_cuts: Vec::new(),
+            replugged_nics: Vec::new(),
+            migrations: Vec::new(),
             guest_interfaces: BTreeMap::new(),
             starts: BTreeMap::new(),
             latency: Duration::ZERO,
             // Long enough that a client must poll.
             task_time: Duration::from_millis(30),
             storage_lock_wait: Duration::from_secs(10),
+            vm_lock_wait: Duration::from_secs(10),
             faults: Vec::new(),
+            storage_faults: Vec::new(),
+            looks_that_miss_a_clone: 0,
             tripwire: None,
             hanging: false,
             held: BTreeSet::new(),
@@ -222,9 +215,9 @@ impl Cluster {
         }
     }
 
-    /// Whether no task is running.
+    /// Whether no task is running, and the HA manager has nothing left to do.
     pub fn is_idle(&self) -> bool {
-        self.tasks.values().all(Option::is_some)
+        self.tasks.values().all(Option::is_some) && self.ha.open_requests == 0
     }
 
     pub(crate) fn called_node(&self) -> String {
@@ -245,11 +238,14 @@ impl Cluster {
         format!("00000000-0000-4000-9000-{:012}", self.next_serial())
     }
 
-    pub(crate) fn check_free(&self, vmid: u32) -> Result<(), String> {
-        match self.vms.contains_key(&vmid) {
-            true => Err(format!("unable to create VM {vmid}: config file already exists")),
-            false => Ok(()),
-        }
+    /// `VM` or `CT`, and the node, of the guest that has this id.
+    pub(crate) fn holder_of(&self, vmid: u32) -> Option<(&str, &str)> {
+        let container = self.containers.get(&vmid).map(|node| ("CT", node.as_str()));
+        self.vms.get(&vmid).map(|vm| ("VM", vm.node.as_str())).or(container)
+    }
+
+    pub(crate) fn check_node(&self, node: &str) -> Result<(), String> {
+        if self.nodes.contains_key(node) { Ok(()) } else { Err(format!("no such cluster node '{node}'")) }
     }
 
     pub(crate) fn vm(&mut self, vmid: u32) -> Result<&mut Vm, String> {

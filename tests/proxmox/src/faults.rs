@@ -26,6 +26,15 @@ pub enum Effect {
     Hang,
 }
 
+/// What goes wrong with the cluster-wide lock of a shared storage.
+#[derive(Debug, Clone, Copy)]
+pub enum StorageFault {
+    /// Another node held it for too long. Nothing is allocated.
+    LockTimesOut,
+    /// The work under the lock took too long. A disk is left that no VM names.
+    WorkTimesOut,
+}
+
 impl Fault {
     pub fn once(request: &str, effect: Effect) -> Self {
         Self { request: request.into(), times: 1, effect }

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-use crate::{Effect, Shared, Version, access, faults, multipart, routes};
+use crate::{Effect, Shared, Version, access, bridges, faults, multipart, routes};
 
 const BODY_LIMIT: usize = 512 << 10;
 const UPLOAD_LIMIT: usize = 1 << 30;
@@ -77,7 +77,19 @@ impl Refusal {
     }
 
     pub fn parameter(name: &str, why: impl Into<String>) -> Self {
-        Self { errors: [(name.into(), why.into())].into(), ..Self::new(400, "Parameter verification failed.") }
+        Self::parameters([(name.into(), why.into())].into())
+    }
+
+    pub fn parameters(errors: BTreeMap<String, String>) -> Self {
+        Self { errors, ..Self::new(400, "Parameter verification failed.") }
+    }
+
+    pub fn forbidden(why: String) -> Self {
+        Self::new(403, format!("Permission check failed ({why})"))
+    }
+
+    pub fn saying(self, reason: String) -> Self {
+        Self { reason, ..self }
     }
 
     /// As a task's exit status shows it.
@@ -140,9 +152,9 @@ async fn answer(
     let (head, body) = request.into_parts();
     let is_upload = upload_type(&head).is_some();
     let body = to_bytes(Body::new(body), if is_upload { UPLOAD_LIMIT } else { BODY_LIMIT }).await.ok();
-    let (version, latency) = {
+    let (version, latency, changes) = {
         let cluster = shared.cluster();
-        (cluster.version, cluster.latency)
+        (cluster.version, cluster.latency, bridges::staged_changes(&cluster, head.uri.path()))
     };
     if !latency.is_zero() {
         tokio::time::sleep(latency).await;
@@ -153,6 +165,7 @@ async fn answer(
         Ok(data) if is_upload => {
             response.header(header::CONNECTION, "close").body(json!({"data": data}).to_string().into())
         }
+        Ok(data) if changes.is_some() => response.body(json!({"data": data, "changes": changes}).to_string().into()),
         Ok(data) => response.body(json!({"data": data}).to_string().into()),
         Err(Refusal { status, reason, errors }) => {
             let mut body = json!({"data": null});

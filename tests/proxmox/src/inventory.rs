@@ -18,17 +18,23 @@ pub(crate) fn resources(cluster: &Cluster, kind: Option<&str>) -> Value {
     let mut entries = Vec::new();
     for (node, online) in &cluster.nodes {
         entries.extend(wants("node").then(|| nodes::summary(cluster, node)));
-        let storages = cluster.storages.iter().filter(|_| wants("storage") && cluster.may("Datastore.Audit"));
+        let storages = cluster.storages.iter().filter(|(id, storage)| {
+            wants("storage") && storage.is_on(node) && cluster.may(&format!("/storage/{id}"), "Datastore.Audit")
+        });
         entries.extend(storages.map(|(id, storage)| {
             json!({
                 "id": format!("storage/{node}/{id}"), "type": "storage", "node": node, "storage": id,
-                "content": storage.content, "shared": u8::from(storage.shared), "plugintype": storage.kind(),
+                "content": storage.content, "shared": u8::from(storage.shared), "plugintype": storage.plugin().name(),
                 "status": if *online { "available" } else { "unknown" }, "disk": 0, "maxdisk": storage::CAPACITY,
             })
         }));
     }
-    let vms = cluster.vms.iter().filter(|_| wants("vm") && cluster.may("VM.Audit"));
+    let vms = cluster.vms.iter().filter(|(vmid, _)| wants("vm") && cluster.may_audit(**vmid));
     entries.extend(vms.map(|(vmid, vm)| vm_resource(cluster, *vmid, vm)));
+    let containers = cluster.containers.iter().filter(|(vmid, _)| wants("vm") && cluster.may_audit(**vmid));
+    entries.extend(containers.map(|(vmid, node)| {
+        json!({"id": format!("lxc/{vmid}"), "type": "lxc", "vmid": vmid, "node": node, "status": "stopped"})
+    }));
     entries.into()
 }
 
@@ -43,8 +49,11 @@ pub(crate) fn vm_resource(cluster: &Cluster, vmid: u32, vm: &Vm) -> Value {
     entry["id"] = format!("qemu/{vmid}").into();
     entry["type"] = "qemu".into();
     entry["node"] = vm.node.as_str().into();
-    if let Some(pool) = vm.pool.as_deref().filter(|_| cluster.may("Pool.Audit")) {
+    if let Some(pool) = vm.pool.as_deref().filter(|pool| cluster.may(&format!("/pool/{pool}"), "Pool.Audit")) {
         entry["pool"] = pool.into();
+    }
+    if let Some(state) = cluster.ha_state(vmid) {
+        entry["hastate"] = state.into();
     }
     entry
 }
@@ -72,29 +81,32 @@ fn live_status(vmid: u32, vm: &Vm) -> Value {
 
 /// Unlike `/cluster/resources`, this does not lag.
 pub(crate) fn vms_on(cluster: &Cluster, node: &str) -> Value {
-    let vms = cluster.vms.iter().filter(|(_, vm)| vm.node == node && cluster.may("VM.Audit"));
+    let vms = cluster.vms.iter().filter(|(vmid, vm)| vm.node == node && cluster.may_audit(**vmid));
     vms.map(|(vmid, vm)| live_status(*vmid, vm)).collect()
 }
 
 pub(crate) fn next_id(cluster: &Cluster, request: &Request) -> Result<Value, Refusal> {
     match request.number("vmid").ok() {
-        Some(vmid) if cluster.vms.contains_key(&vmid) => {
+        Some(vmid) if cluster.holder_of(vmid).is_some() => {
             Err(Refusal::parameter("vmid", format!("VM {vmid} already exists")))
         }
         asked => Ok(asked
-            .or_else(|| (100..u32::MAX).find(|vmid| !cluster.vms.contains_key(vmid)))
+            .or_else(|| (100..u32::MAX).find(|vmid| cluster.holder_of(*vmid).is_none()))
             .map(|vmid| vmid.to_string())
             .into()),
     }
 }
 
-pub(crate) fn current_status(vmid: u32, vm: &Vm) -> Value {
+pub(crate) fn current_status(cluster: &Cluster, vmid: u32, vm: &Vm) -> Value {
     let mut status = live_status(vmid, vm);
-    status["ha"] = json!({"managed": 0});
+    status["ha"] = match cluster.ha.manages(vmid) {
+        true => json!({"managed": 1, "state": cluster.ha_state(vmid)}),
+        false => json!({"managed": 0}),
+    };
     status
 }
 
-fn shown(key: &str, value: &str) -> Value {
+pub(crate) fn shown(key: &str, value: &str) -> Value {
     match value.parse::<u64>() {
         _ if key == "cipassword" => "**********".into(),
         Ok(number) if is_among(NUMERIC, key) => number.into(),
@@ -122,4 +134,13 @@ pub(crate) fn pending(vm: &Vm) -> Value {
             .collect::<Value>()
     };
     keys.into_iter().map(entry).chain([json!({"key": "digest", "value": vm.digest()})]).collect()
+}
+
+pub(crate) fn firewall_rules(vm: &Vm) -> Value {
+    let rules = vm.firewall_rules.iter().enumerate().map(|(position, rule)| {
+        let mut entry = json!(rule);
+        entry["pos"] = position.into();
+        entry
+    });
+    rules.collect()
 }

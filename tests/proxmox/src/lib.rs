@@ -1,45 +1,89 @@
-//! A stand-in for the Proxmox VE API, written from the documented behaviour of the real one and sharing no code with
-//! fleetd's client. It has Proxmox's tasks, locks, reason phrases and value quirks, and faults that a test can inject.
+//! A stand-in for the Proxmox VE API, written from what the real one's source does and sharing no code with fleetd's
+//! client. It has Proxmox's tasks, locks, reason phrases and value quirks, and faults that a test can inject.
+//!
+//! It starts as one node, `pve-01`, on version 9, with the storages `local` and `local-lvm`, the template 9000, the pool
+//! `prod`, and a token that may do everything. A test changes and reads the [`Cluster`] inside [`StandIn::with`]:
+//!
+//! | For | Set up | Assert on |
+//! |---|---|---|
+//! | Nodes | `nodes`, `version`, `memory`, `cpu_flags` | `requests` |
+//! | Storages | `storages` with [`Storage::new`] and `only_on`; `add_file`, `add_stray`, `urls` | `volumes`, `volumes_on`, `strays` |
+//! | VMs | `vms` with [`Vm::new`]; `containers`; `add_mapping` | a [`Vm`]'s `config`, `pending`, `snapshots`; `starts`, `power_cuts`, `replugged_nics`, `migrations` |
+//! | A disk's content | `write_disk` | `disk`, whose [`Disk::identity`] follows it everywhere |
+//! | Privileges | `token.privileges` (on `/`), `grant`, `confine`; `registered_tags`, `allowed_tags` | |
+//! | What refers to a VM | `acl`, `replication`, `backup_jobs`, `pools`, a VM's `pool` and `firewall_rules` | the same |
+//! | HA | [`Ha`]: `manage`, `resources`, `groups`, `rules`, `convert_groups`, `delay` | the same, once `is_idle`; `ha_failures` |
+//! | SDN | `stage_foreign`, `staged_interfaces`, `looks_while_reloading`, `failing_reloads` | `sdn`, `is_reloading` |
+//! | Faults | `faults`, `tripwire`, `held`, `storage_faults`, `looks_that_miss_a_clone`, `stubborn` | |
+//!
+//! [`values`] makes the settings of a job, a rule or a resource. What runs inside the VMs is up to the test's [`Guests`].
+//!
+//! It does not run backups, restore them, clone a snapshot, give a disk to another VM, or recover a failed node's VMs.
 
 mod access;
+mod backups;
 mod bridges;
 mod cloning;
 mod cloud_init;
 mod cluster;
+mod devices;
 mod drives;
 mod faults;
 mod guest_agent;
+mod guests;
+mod ha;
 mod http;
 mod inventory;
 mod iso;
 mod lifecycle;
 mod locks;
+mod migration;
+mod moving;
 mod multipart;
 mod nodes;
 mod pending;
+mod permissions;
+mod plugins;
 mod pools;
 mod power;
+mod privileges;
 mod properties;
+mod replication;
+mod resizing;
 mod routes;
 mod schema;
 mod sdn;
+mod sdn_reload;
+mod sections;
 mod settings;
+mod snapshots;
 mod storage;
 mod tasks;
 #[cfg(test)]
 mod tests;
 mod transfers;
 mod unconfigured;
+mod vm;
 mod volumes;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
-pub use self::cloud_init::{Boot, Guests, NoGuests, Seed};
-pub use self::cluster::{Cluster, Storage, Token, Version, Vm};
-pub use self::faults::{Effect, Fault};
+pub use self::cloud_init::Seed;
+pub use self::cluster::{Cluster, Token, Version};
+pub use self::faults::{Effect, Fault, StorageFault};
+pub use self::guests::{Boot, Guests, NoGuests};
+pub use self::ha::Ha;
+pub use self::nodes::{V2_CPU_FLAGS, V3_CPU_FLAGS};
+pub use self::permissions::AclEntry;
+pub use self::plugins::{Plugin, Storage};
+pub use self::properties::{Values, values};
 use self::schema::Schema;
+pub use self::sections::Sections;
+pub use self::snapshots::Snapshot;
+pub use self::vm::Vm;
+pub use self::volumes::Disk;
 
 /// The token that a new stand-in accepts.
 pub const TOKEN: &str = "fleetd@pve!ci=0f6e4c1a-7b52-4d0e-9a37-5c8d21e6b9f4";
@@ -119,6 +163,7 @@ impl Drop for StandIn {
         self.runtime.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
         let (running, violations) = self.with(|cluster| {
             cluster.held.clear();
+            cluster.ha.resources.clear();
             cluster.hanging = false;
             (
                 cluster.vms.iter().filter(|(_, vm)| vm.running).map(|(vmid, _)| *vmid).collect::<Vec<_>>(),

@@ -1,33 +1,36 @@
 //! Creating a VM, making it a template, and destroying it.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use serde_json::Value;
 
 use crate::http::Refusal;
-use crate::properties::{is_cdrom, is_drive, volume_of};
+use crate::permissions::Subject;
+use crate::properties::{Values, has_image, is_cdrom, volume_of};
 use crate::routes::Target;
-use crate::settings::{self, Values};
 use crate::tasks::unix_time;
+use crate::vm::boot_value;
 use crate::volumes::owner;
-use crate::{Cluster, Effect, Shared, Vm, power};
+use crate::{Cluster, Effect, Version, Vm, backups, devices, power, privileges, settings};
 
 /// Unlike a clone, this takes its id before it answers.
 pub(crate) fn create(target: &Target<'_>) -> Result<Value, Refusal> {
     let (vmid, node) = (target.vmid, target.node.to_owned());
     let mut values = target.request.parameters.clone();
-    let [pool, start, ..] =
-        ["pool", "start", "vmid", "storage", "bwlimit", "unique", "force"].map(|name| values.remove(name));
+    let [pool, ..] = ["pool", "start", "vmid", "storage", "bwlimit", "unique", "force", "import-working-storage"]
+        .map(|name| values.remove(name));
+    let starts = target.request.is("start");
     let placeholder = Vm { created: Some(Instant::now()), ..Vm::new(&node, &[("lock", "create")]) };
     let mut cluster = target.shared.cluster();
-    cluster.require(&format!("/vms/{vmid}"), "VM.Allocate")?;
-    pool.as_deref().map_or(Ok(()), |pool| cluster.check_pool(pool))?;
-    settings::check(&cluster, vmid, &values)?;
+    check_creation(&cluster, Subject { vmid, pool: pool.as_deref() }, &values, starts)?;
     settings::check_balloon(&placeholder, &values)?;
     if matches!(target.request.effect, Some(Effect::StealId)) {
         cluster.vms.entry(vmid).or_insert_with(|| Vm::new(&node, &[("name", "stranger")]));
     }
-    cluster.check_free(vmid)?;
+    if let Some((kind, node)) = cluster.holder_of(vmid) {
+        return Err(format!("unable to create VM {vmid} - {kind} {vmid} already exists on node '{node}'").into());
+    }
     if !matches!(target.request.effect, Some(Effect::FailTask(_))) {
         cluster.vms.insert(vmid, placeholder);
     }
@@ -37,30 +40,50 @@ pub(crate) fn create(target: &Target<'_>) -> Result<Value, Refusal> {
     drop(cluster);
 
     Ok(target.locked_task("qmcreate", move |shared| {
-        if let Err(why) = furnish(shared, &node, vmid, &values, pool) {
-            shared.cluster().vms.remove(&vmid);
+        let outcome = shared.queue_for_storages(&node, vmid, settings::allocations(&values));
+        let mut cluster = shared.cluster();
+        if let Err(why) = outcome.and_then(|()| cluster.keeping_volumes(|cluster| furnish(cluster, vmid, &values))) {
+            cluster.keeping_volumes(|cluster| remove(cluster, vmid));
             return Err(format!("unable to create VM {vmid} - {why}"));
         }
-        if start.as_deref() == Some("1") { power::power_on(shared, vmid) } else { Ok(()) }
+        cluster.vm(vmid)?.pool = pool;
+        drop(cluster);
+        if starts { power::power_on(shared, vmid) } else { Ok(()) }
     }))
 }
 
-fn furnish(shared: &Shared, node: &str, vmid: u32, values: &Values, pool: Option<String>) -> Result<(), String> {
-    shared.queue_for_storages(node, settings::allocations(values))?;
-    let mut cluster = shared.cluster();
-    settings::save(&mut cluster, vmid, values).map_err(Refusal::into_text)?;
-    let vm = cluster.vm(vmid)?;
-    vm.config.remove("lock");
-    vm.pool = pool;
-    if vm.is("template") {
-        rename_disks_to_base(vm);
+fn check_creation(cluster: &Cluster, subject: Subject<'_>, values: &Values, starts: bool) -> Result<(), Refusal> {
+    subject.pool.map_or(Ok(()), |pool| cluster.require_pool(pool))?;
+    if starts && cluster.version == Version::Pve9 {
+        subject.require(cluster, "VM.PowerMgmt")?;
     }
-    Ok(())
+    subject.require_allocation(cluster)?;
+    settings::check(cluster, subject, values)?;
+    values.iter().try_for_each(|(key, value)| devices::check(cluster, subject, key, value))
+}
+
+fn furnish(cluster: &mut Cluster, vmid: u32, values: &Values) -> Result<(), String> {
+    for (key, value) in values {
+        let stored = settings::rewrite(cluster, vmid, key, value)?;
+        cluster.vm(vmid)?.config.insert(key.clone(), stored);
+    }
+    // The VM is not in its pool yet, so a privilege on the pool does not help here.
+    if let Some(tags) = values.get("tags").filter(|_| cluster.version == Version::Pve9) {
+        privileges::check_tags(cluster, vmid, "", tags).map_err(Refusal::into_text)?;
+    }
+    let vm = cluster.vm(vmid)?;
+    let default_order = boot_value(&vm.default_boot_order());
+    vm.config.entry("boot".into()).or_insert(default_order);
+    vm.config.remove("lock");
+    if vm.is("template") { rename_disks_to_base(cluster, vmid) } else { Ok(()) }
 }
 
 pub(crate) fn make_template(target: &Target<'_>) -> Result<Value, Refusal> {
     let (vm, vmid) = (target.require(&["VM.Allocate"])?, target.vmid);
     vm.check_lock()?;
+    if !vm.snapshots.is_empty() {
+        return Err(Refusal::new(500, "unable to create template, because VM contains snapshots"));
+    }
     if vm.is("template") {
         return Err(Refusal::new(500, "you can't convert a template to a template"));
     }
@@ -68,54 +91,80 @@ pub(crate) fn make_template(target: &Target<'_>) -> Result<Value, Refusal> {
         return Err(Refusal::new(500, "you can't convert a VM to template if VM is running"));
     }
     Ok(target.locked_task("qmtemplate", move |shared| {
-        let mut cluster = shared.cluster();
-        let vm = cluster.vm(vmid)?;
-        vm.config.insert("template".into(), "1".into());
-        rename_disks_to_base(vm);
-        Ok(())
+        shared.cluster().keeping_volumes(|cluster| {
+            cluster.vm(vmid)?.config.insert("template".into(), "1".into());
+            rename_disks_to_base(cluster, vmid)
+        })
     }))
 }
 
-fn rename_disks_to_base(vm: &mut Vm) {
-    for (_, drive) in vm.config.iter_mut().filter(|(key, drive)| is_drive(key) && !is_cdrom(drive)) {
-        *drive = drive.replacen(":vm-", ":base-", 1);
-    }
-}
-
-/// Snippets and ISOs stay where they are.
-pub(crate) fn destroy(target: &Target<'_>) -> Result<Value, Refusal> {
-    let (vmid, sweeps) = (target.vmid, target.request.is("destroy-unreferenced-disks"));
-    check_destroyable(&target.require(&["VM.Allocate"])?, vmid)?;
-    Ok(target.locked_task("qmdestroy", move |shared| {
-        check_destroyable(shared.cluster().vm(vmid)?, vmid)?;
-        if shared.cluster().vms.values().any(|vm| vm.linked_to == Some(vmid)) {
-            return Err(format!("base volume of VM {vmid} is still in use by linked cloned"));
+fn rename_disks_to_base(cluster: &mut Cluster, vmid: u32) -> Result<(), String> {
+    let vm = cluster.vm(vmid)?.clone();
+    let mut names = BTreeMap::new();
+    for (_, drive) in vm.drives().filter(|(_, drive)| has_image(drive) && !is_cdrom(drive)) {
+        let old = volume_of(drive);
+        if let Some((folder, name)) = old.rsplit_once("vm-") {
+            let new = format!("{folder}base-{name}");
+            cluster.set_content(&new, cluster.content(old));
+            cluster.free(&vm.node, old);
+            names.insert(old.to_owned(), new);
         }
+    }
+    cluster.vm(vmid)?.rename_volumes(&names);
+    Ok(())
+}
+
+/// Snippets and ISOs stay where they are. The VM's firewall rules, permissions and place in its pool always go.
+pub(crate) fn destroy(target: &Target<'_>) -> Result<Value, Refusal> {
+    let (vmid, node) = (target.vmid, target.node.to_owned());
+    let (purges, sweeps) = (target.request.is("purge"), target.request.is("destroy-unreferenced-disks"));
+    target.require(&["VM.Allocate"])?;
+    check_destroyable(&mut target.shared.cluster(), vmid, purges)?;
+    Ok(target.locked_task("qmdestroy", move |shared| {
+        check_destroyable(&mut shared.cluster(), vmid, purges)?;
+        check_not_in_use(&mut shared.cluster(), vmid)?;
         shared.guests.destroy(vmid);
-        remove(&mut shared.cluster(), vmid, sweeps);
+        let mut cluster = shared.cluster();
+        cluster.keeping_volumes(|cluster| remove(cluster, vmid));
+        cluster.acl.retain(|entry| entry.path != format!("/vms/{vmid}"));
+        if sweeps {
+            let is_elsewhere = |place: &Option<String>| place.as_ref().is_some_and(|place| *place != node);
+            cluster.stored.strays.retain(|(volume, place), _| owner(volume) != Some(vmid) || is_elsewhere(place));
+        }
+        if purges {
+            cluster.replication.retain(|(guest, _)| *guest != vmid);
+            backups::forget(&mut cluster, vmid);
+            cluster.ha.remove(&format!("vm:{vmid}"), true);
+        }
         Ok(())
     }))
 }
 
-fn check_destroyable(vm: &Vm, vmid: u32) -> Result<(), String> {
-    if vm.is("protection") {
-        return Err(format!("can't remove VM {vmid} - protection mode enabled"));
+fn check_destroyable(cluster: &mut Cluster, vmid: u32, purges: bool) -> Result<(), String> {
+    cluster.vm(vmid)?.check_protection(&format!("can't remove VM {vmid}"))?;
+    if !purges && cluster.ha.resource(vmid).is_some() {
+        return Err(format!("unable to remove VM {vmid} - used in HA resources and purge parameter not set."));
     }
-    if vm.running {
-        return Err(format!("VM {vmid} is running - destroy failed"));
+    if !purges && cluster.replicates(vmid) {
+        return Err(format!("There is a replication job '{vmid}-0' for guest '{vmid}' - Please remove that first."));
     }
-    vm.check_lock()
+    if cluster.vm(vmid)?.running { Err(format!("VM {vmid} is running - destroy failed")) } else { Ok(()) }
 }
 
-fn remove(cluster: &mut Cluster, vmid: u32, sweeps: bool) {
+/// On LVM-thin a linked clone does not need its template.
+fn check_not_in_use(cluster: &mut Cluster, vmid: u32) -> Result<(), String> {
+    let vm = cluster.vm(vmid)?.clone();
+    vm.check_lock()?;
+    match vm.images().map(|drive| volume_of(drive)).find(|volume| cluster.is_linked_to(&vm.node, volume)) {
+        Some(volume) => Err(format!("base volume '{volume}' is still in use by linked cloned")),
+        None => Ok(()),
+    }
+}
+
+/// With the volumes of its own that it names.
+pub(crate) fn remove(cluster: &mut Cluster, vmid: u32) {
     let Some(vm) = cluster.vms.remove(&vmid) else { return };
     for volume in vm.images().map(|drive| volume_of(drive)).filter(|volume| owner(volume) == Some(vmid)) {
         cluster.free(&vm.node, volume);
-    }
-    let unreferenced = vm.half_copied.map(|volume| cluster.locate(&vm.node, &volume));
-    cluster.stored.strays.extend(unreferenced);
-    if sweeps {
-        let is_elsewhere = |node: &Option<String>| node.as_ref().is_some_and(|node| *node != vm.node);
-        cluster.stored.strays.retain(|(volume, node)| owner(volume) != Some(vmid) || is_elsewhere(node));
     }
 }

@@ -1,13 +1,14 @@
 //! Starting and stopping.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::Value;
 
 use crate::http::Refusal;
-use crate::properties::{has_image, storage_of, volume_of};
+use crate::properties::{has_image, is_cloud_init, volume_of};
 use crate::routes::Target;
-use crate::{Cluster, Shared, cloud_init, pending};
+use crate::{Cluster, Shared, Vm, cloud_init, ha, nodes, pending};
 
 /// How long each second of a shutdown's `timeout` lasts here.
 const SCALED_SECOND: Duration = Duration::from_millis(10);
@@ -15,8 +16,15 @@ const SCALED_SECOND: Duration = Duration::from_millis(10);
 pub(crate) fn change(target: &Target<'_>, action: &str) -> Result<Value, Refusal> {
     let vm = target.require(&["VM.PowerMgmt"])?;
     let (vmid, forces) = (target.vmid, target.request.is("forceStop"));
-    let timeout = SCALED_SECOND * target.request.number("timeout").unwrap_or(60);
+    let timeout = target.request.number("timeout").unwrap_or(60);
+    let is_managed = target.shared.cluster().ha.manages(vmid);
     Ok(match action {
+        "start" if is_managed => ha::file(target, "hastart", ha::Command::Start),
+        "stop" if is_managed && target.request.is("overrule-shutdown") => {
+            return Err(Refusal::parameter("overrule-shutdown", "Not applicable for HA resources."));
+        }
+        "stop" if is_managed => ha::file(target, "hastop", ha::Command::Stop(0)),
+        "shutdown" if is_managed => ha::file(target, "hastop", ha::Command::Stop(timeout)),
         "start" => target.locked_task("qmstart", move |shared| power_on(shared, vmid)),
         "stop" => {
             if target.request.is("overrule-shutdown") {
@@ -33,7 +41,8 @@ pub(crate) fn change(target: &Target<'_>, action: &str) -> Result<Value, Refusal
     })
 }
 
-fn shut_down(shared: &Shared, vmid: u32, timeout: Duration, forces: bool) -> Result<(), String> {
+pub(crate) fn shut_down(shared: &Shared, vmid: u32, seconds: u32, forces: bool) -> Result<(), String> {
+    let timeout = SCALED_SECOND * seconds;
     let mut cluster = shared.cluster();
     cluster.vm(vmid)?.check_lock()?;
     let needed = time_to_shut_down(&cluster, vmid);
@@ -74,26 +83,32 @@ pub(crate) fn power_on(shared: &Shared, vmid: u32) -> Result<(), String> {
     if vm.running {
         return Err(format!("VM {vmid} already running"));
     }
-    pending::apply(&mut cluster, vmid)?;
-    check_devices(&cluster, vmid)?;
-    let boot = cloud_init::boot(&cluster, vmid)?;
+    // A pending change that cannot be applied is only a warning.
+    drop(cluster.keeping_volumes(|cluster| pending::apply(cluster, vmid, &BTreeSet::new())));
+    let vm = cluster.vm(vmid)?.clone();
+    for (_, drive) in vm.drives().filter(|(_, drive)| has_image(drive) && !is_cloud_init(drive)) {
+        cluster.activate(&vm.node, volume_of(drive))?;
+    }
+    check_node_can_run(&cluster, &vm)?;
+    cluster.install_system(&vm);
+    let (boot, system) = (cloud_init::boot(&cluster, vmid, &vm)?, cluster.system_of(&vm));
     drop(cluster);
-    shared.guests.start(&boot).map_err(|error| format!("start failed: {error}"))?;
+    if system.is_some() {
+        shared.change_system(vmid, system)?;
+        shared.guests.start(&boot).map_err(|error| format!("start failed: {error}"))?;
+    }
     let mut cluster = shared.cluster();
     *cluster.starts.entry(vmid).or_default() += 1;
     cluster.vm(vmid)?.running = true;
     Ok(())
 }
 
-fn check_devices(cluster: &Cluster, vmid: u32) -> Result<(), String> {
-    let vm = &cluster.vms[&vmid];
-    for (_, drive) in vm.drives().filter(|(_, drive)| has_image(drive)) {
-        cluster.storage(storage_of(drive).unwrap_or_default())?;
-        if cluster.stored.erased.contains(&cluster.locate(&vm.node, volume_of(drive))) {
-            return Err(format!("volume '{}' does not exist", volume_of(drive)));
-        }
-    }
-    vm.nics().try_for_each(|nic| cluster.check_bridge(nic))
+/// All that the VM needs of its node, but for its volumes.
+pub(crate) fn check_node_can_run(cluster: &Cluster, vm: &Vm) -> Result<(), String> {
+    cloud_init::check_snippets(cluster, vm)?;
+    vm.config.iter().try_for_each(|(key, value)| cluster.check_mapping(&vm.node, key, value))?;
+    vm.nics().try_for_each(|(key, nic)| cluster.check_nic(key, nic))?;
+    nodes::check_cpu(cluster, vm)
 }
 
 /// Stopping a stopped VM is no error.

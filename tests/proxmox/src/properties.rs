@@ -6,6 +6,13 @@ const UNITS: [(char, u64); 4] = [('T', 1 << 40), ('G', 1 << 30), ('M', 1 << 20),
 const BOOLEANS: &str = "backup detect_zeroes firewall iothread link_down pre-enrolled-keys replicate ro scsiblock \
     shared snapshot ssd";
 
+/// Settings by their names.
+pub type Values = BTreeMap<String, String>;
+
+pub fn values(pairs: &[(&str, &str)]) -> Values {
+    pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+}
+
 pub(crate) fn is_numbered(key: &str, prefix: &str) -> bool {
     key.strip_prefix(prefix).is_some_and(|index| index.parse::<u8>().is_ok())
 }
@@ -20,6 +27,11 @@ pub(crate) fn is_unused(key: &str) -> bool {
 
 pub(crate) fn is_nic(key: &str) -> bool {
     is_numbered(key, "net")
+}
+
+pub(crate) fn is_cloud_init_key(key: &str) -> bool {
+    is_numbered(key, "ipconfig")
+        || is_among("cicustom cipassword citype ciupgrade ciuser nameserver searchdomain sshkeys", key)
 }
 
 pub(crate) fn is_on(value: &str) -> bool {
@@ -87,7 +99,7 @@ pub(crate) fn size_of(drive: &str) -> Option<u64> {
 }
 
 pub(crate) fn is_cloud_init(drive: &str) -> bool {
-    volume_of(drive).trim_end_matches(".qcow2").ends_with("cloudinit")
+    volume_of(drive).trim_end_matches(".qcow2").trim_end_matches(".raw").ends_with("cloudinit")
 }
 
 pub(crate) fn is_iso(drive: &str) -> bool {

@@ -6,8 +6,9 @@ use serde_json::Value;
 
 use crate::http::{Refusal, Request};
 use crate::{
-    Cluster, Shared, Vm, access, bridges, cloning, guest_agent, inventory, lifecycle, nodes, pools, power, sdn,
-    settings, storage, tasks, transfers, unconfigured,
+    Cluster, Shared, Vm, access, backups, bridges, cloning, devices, guest_agent, ha, inventory, lifecycle, migration,
+    moving, nodes, permissions, pools, power, replication, resizing, sdn, sdn_reload, settings, snapshots, storage,
+    tasks, transfers, unconfigured,
 };
 
 /// A request about one VM.
@@ -25,6 +26,11 @@ impl Target<'_> {
         privileges.iter().try_for_each(|privilege| cluster.require(&format!("/vms/{}", self.vmid), privilege))?;
         Ok(cluster.vm_on(self.node, self.vmid)?.clone())
     }
+
+    pub fn require_any(&self, privileges: &[&str]) -> Result<Vm, Refusal> {
+        self.shared.cluster().require_any(&format!("/vms/{}", self.vmid), privileges)?;
+        self.require(&[])
+    }
 }
 
 pub(crate) fn dispatch(shared: &Arc<Shared>, request: &Request) -> Result<Value, Refusal> {
@@ -41,8 +47,13 @@ pub(crate) fn dispatch(shared: &Arc<Shared>, request: &Request) -> Result<Value,
     }
     match (request.method.as_str(), &segments[..]) {
         ("POST", ["access", "ticket"]) => access::log_in(&mut shared.cluster(), request),
-        ("PUT", ["pools"]) => pools::update(&mut shared.cluster(), request),
-        ("PUT", ["cluster", "sdn"]) => sdn::apply(shared, request),
+        (_, ["pools", rest @ ..]) => pools::dispatch(&mut shared.cluster(), request, rest),
+        (_, ["cluster", "ha", rest @ ..]) => ha::dispatch(shared, request, rest),
+        (_, ["cluster", "backup", rest @ ..]) => backups::dispatch(&mut shared.cluster(), request, rest),
+        ("GET", ["nodes", node, "sdn", "zones", zone, "content"]) => {
+            sdn_reload::zone_content(&mut shared.cluster(), node, zone)
+        }
+        ("PUT", ["cluster", "sdn"]) => sdn_reload::apply(shared, request),
         (_, ["cluster", "sdn", rest @ ..]) => sdn::dispatch(&mut shared.cluster(), request, rest),
         ("POST", ["nodes", node, "storage", id, "upload"]) => transfers::upload(shared, request, node, id),
         ("POST", ["nodes", node, "storage", id, "download-url"]) => transfers::download(shared, request, node, id),
@@ -64,22 +75,24 @@ pub(crate) fn dispatch(shared: &Arc<Shared>, request: &Request) -> Result<Value,
 fn read(cluster: &Cluster, request: &Request, path: &[&str]) -> Result<Value, Refusal> {
     match path {
         ["version"] | ["nodes", _, "version"] => Ok(nodes::version(cluster)),
-        ["access", "permissions"] => Ok(access::permissions(cluster, request)),
+        ["access", "permissions"] => Ok(permissions::list(cluster, request)),
         ["cluster", "resources"] => Ok(inventory::resources(cluster, request.get("type"))),
         ["cluster", "nextid"] => inventory::next_id(cluster, request),
         ["cluster", "status"] => nodes::membership(cluster),
-        ["cluster", "backup-info", "not-backed-up"] => unconfigured::not_backed_up(cluster),
+        ["cluster", "backup-info", "not-backed-up"] => backups::not_backed_up(cluster),
         ["cluster", "config", "qdevice"] => unconfigured::quorum_device(cluster),
         ["nodes", _, "subscription"] => Ok(unconfigured::subscription()),
-        ["nodes", _, "lxc" | "replication"] => Ok(Value::Array(Vec::new())),
-        ["pools"] => pools::list(cluster, request),
+        ["nodes", _, "lxc"] => Ok(Value::Array(Vec::new())),
+        ["nodes", node, "replication"] => Ok(replication::list(cluster, Some(node))),
+        ["cluster", "replication"] => Ok(replication::list(cluster, None)),
+        ["cluster", "mapping", kind @ ("pci" | "usb")] => Ok(devices::list(cluster, request, kind)),
+        ["cluster", "mapping", kind @ ("pci" | "usb"), name] => devices::read(cluster, kind, name),
         ["storage", id] => storage::definition(cluster, id),
         ["nodes"] => Ok(cluster.nodes.keys().map(|node| nodes::summary(cluster, node)).collect()),
         ["nodes", node, "status"] => nodes::status(cluster, node),
         ["nodes", node, "qemu"] => Ok(inventory::vms_on(cluster, node)),
         ["nodes", _, "network"] => Ok(bridges::list(cluster, request)),
-        ["nodes", _, "sdn", "zones", zone, "content"] => sdn::zone_content(cluster, zone),
-        ["nodes", _, "storage"] => Ok(storage::list(cluster, request)),
+        ["nodes", node, "storage"] => Ok(storage::list(cluster, request, node)),
         ["nodes", node, "storage", id, "content"] => storage::content(cluster, request, node, id),
         ["nodes", node, "tasks"] => Ok(tasks::list(cluster, request, node)),
         ["nodes", node, "tasks", upid, "status"] => tasks::status(cluster, node, upid),
@@ -93,12 +106,24 @@ fn dispatch_vm(target: &Target<'_>, path: &[&str]) -> Result<Value, Refusal> {
     match (target.request.method.as_str(), path) {
         ("GET", ["config"]) => Ok(inventory::config(&audited()?, target.request.is("current"))),
         ("GET", ["pending"]) => Ok(inventory::pending(&audited()?)),
-        ("GET", ["status", "current"]) => Ok(inventory::current_status(target.vmid, &audited()?)),
+        ("GET", ["status", "current"]) => {
+            audited().map(|vm| inventory::current_status(&target.shared.cluster(), target.vmid, &vm))
+        }
+        ("GET", ["firewall", "rules"]) => Ok(inventory::firewall_rules(&audited()?)),
         ("POST", ["clone"]) => cloning::clone_vm(target),
         ("POST", ["template"]) => lifecycle::make_template(target),
         ("DELETE", []) => lifecycle::destroy(target),
         ("POST" | "PUT", ["config"]) => settings::update(target),
-        ("PUT", ["resize"]) => settings::resize(target),
+        ("PUT", ["resize"]) => resizing::resize(target),
+        ("POST", ["move_disk"]) => moving::move_disk(target),
+        ("GET", ["migrate"]) => migration::preconditions(target),
+        ("POST", ["migrate"]) => migration::migrate(target),
+        ("GET", ["feature"]) => snapshots::feature(target),
+        ("GET", ["snapshot"]) => Ok(snapshots::list(&audited()?)),
+        ("POST", ["snapshot"]) => snapshots::create(target),
+        ("DELETE", ["snapshot", name]) => snapshots::delete(target, name),
+        ("GET", ["snapshot", name, "config"]) => snapshots::config(target, name),
+        ("POST", ["snapshot", name, "rollback"]) => snapshots::rollback(target, name),
         ("POST", ["status", action @ ("start" | "stop" | "shutdown" | "reboot")]) => power::change(target, action),
         ("POST", ["agent", "ping"]) => guest_agent::ping(target),
         ("GET", ["agent", "network-get-interfaces"]) => guest_agent::interfaces(target),

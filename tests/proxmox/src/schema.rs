@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Context;
 use regex::Regex;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::Version;
 use crate::http::{Refusal, Request};
@@ -16,9 +16,15 @@ pub(crate) struct Schema(Map<String, Value>);
 
 impl Schema {
     pub fn load(path: &Path) -> anyhow::Result<Self> {
-        Ok(Self(serde_json::from_slice(
-            &std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?,
-        )?))
+        let text = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let mut paths: Map<String, Value> = serde_json::from_slice(&text)?;
+        // A copy may hold only part of the API. These two lists take the same flags as that of the zones.
+        let flag = json!({"type": "boolean", "optional": 1});
+        for (path, is_new) in [("/cluster/sdn/controllers", false), ("/cluster/sdn/fabrics/all", true)] {
+            let parameters = json!({"properties": {"pending": flag, "running": flag}});
+            paths.entry(path).or_insert(json!({"GET": {"parameters": parameters, "pve8": {"absent": is_new}}}));
+        }
+        Ok(Self(paths))
     }
 
     pub fn check(&self, request: &Request, version: Version) -> Result<(), Refusal> {
@@ -50,7 +56,11 @@ impl Schema {
             if let Some(other) = definition["requires"].as_str().filter(|other| !values.contains_key(*other)) {
                 return Err(Refusal::parameter(other, format!("missing property - '{name}' requires this property")));
             }
-            self.check_value(definition, value, false).map_err(|why| Refusal::parameter(name, why))?;
+            let refuse = |why| Refusal::parameter(name, why);
+            self.check_value(definition, value, false).map_err(refuse)?;
+            for item in request.all(name).iter().filter(|_| definition["type"] == "array") {
+                self.check_value(&definition["items"], item, false).map_err(refuse)?;
+            }
         }
         match definitions
             .iter()
@@ -147,7 +157,7 @@ fn bind_path(pattern: &str, path: &str) -> Option<BTreeMap<String, String>> {
     })
 }
 
-fn matches_whole(pattern: &str, value: &str) -> bool {
+pub(crate) fn matches_whole(pattern: &str, value: &str) -> bool {
     // Compiling takes longer than all the rest of a request.
     static COMPILED: Mutex<BTreeMap<String, Option<Arc<Regex>>>> = Mutex::new(BTreeMap::new());
     let compile = || {
@@ -168,6 +178,12 @@ fn has_format(name: &str, value: &str) -> bool {
     match name {
         "dns-name" | "pve-node" => matches_whole(DNS_NAME, value),
         "address" => value.parse::<IpAddr>().is_ok() || matches_whole(DNS_NAME, value),
+        "pve-configid" => matches_whole("(?i)[a-z][a-z0-9_-]+", value),
+        "pve-vmid" => matches_whole("[1-9][0-9]{2,8}", value),
+        "pve-storage-id" => matches_whole("(?i)[a-z][a-z0-9._-]*[a-z0-9]", value),
+        "pve-ha-resource-id" => matches_whole("(vm|ct):[0-9]+", value),
+        "pve-ha-resource-or-vm-id" => matches_whole("((vm|ct):)?[0-9]+", value),
+        "pve-ha-node" | "pve-ha-group-node" => matches_whole("[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?(:[0-9]+)?", value),
         "pve-tag" => matches_whole("(?i)[a-z0-9_][a-z0-9_+.-]*", value),
         "pve-volume-id" => matches_whole("[A-Za-z][A-Za-z0-9._-]*:.+", value),
         "mac-addr" => matches_whole("(?i)[0-9a-f]{2}(:[0-9a-f]{2}){5}", value),
@@ -229,6 +245,18 @@ mod tests {
             for version in [Version::Pve8, Version::Pve9] {
                 assert_eq!(schema.check(&request, version).is_ok(), is_valid, "{form}");
             }
+        }
+
+        for (first_item, is_valid) in [("node=a,id=10c4:ea60", true), ("node=a,id=stick", false)] {
+            let pairs = [("id", "zigbee"), ("map", first_item), ("map", "node=b,id=10c4:ea60")];
+            let request = Request {
+                method: "POST".into(),
+                path: "/cluster/mapping/usb".into(),
+                parameters: crate::values(&pairs),
+                pairs: pairs.map(|(name, value)| (name.into(), value.into())).into(),
+                ..Request::default()
+            };
+            assert_eq!(schema.check(&request, Version::Pve9).is_ok(), is_valid, "{first_item}");
         }
     }
 }

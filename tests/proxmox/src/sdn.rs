@@ -2,19 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use crate::http::{Refusal, Request};
-use crate::properties::{is_among, items};
-use crate::settings::Values;
-use crate::{Cluster, Shared, tasks};
+use crate::properties::{Values, is_among, items, values};
+use crate::{Cluster, Version};
 
 const NUMERIC: &str = "isolate-ports mtu snat tag vlanaware";
 const TO_SEE: &[&str] = &["SDN.Audit", "SDN.Allocate"];
 
-/// `zone`, `vnet` or `subnet`, and the id.
+/// `zone`, `vnet`, `subnet`, `controller`, `fabric` or a fabric's `node`, and the id.
 type Key = (&'static str, String);
 type Objects = BTreeMap<Key, Values>;
 
@@ -22,6 +20,8 @@ type Objects = BTreeMap<Key, Values>;
 pub(crate) struct Networks {
     staged: Objects,
     applied: Objects,
+    /// By node: how many more looks find its vnets pending.
+    pub reloading: BTreeMap<String, usize>,
 }
 
 impl Networks {
@@ -40,20 +40,36 @@ impl Cluster {
     /// What has been applied, one line an object, sorted.
     pub fn sdn(&self) -> Vec<String> {
         let line = |((kind, id), fields): (&Key, &Values)| match *kind {
-            "zone" => format!("zone {id}"),
             "vnet" => format!("vnet {id} in {}", fields["zone"]),
-            _ => {
+            "subnet" => {
                 let (_, network, mask) = subnet_parts(id);
                 let option = |name| fields.get(name).map(|value| format!(" {name}={value}")).unwrap_or_default();
                 format!("subnet {network}/{mask} in {}{}{}", fields["vnet"], option("gateway"), option("snat"))
             }
+            _ => format!("{kind} {id}"),
         };
         self.networks.applied.iter().map(line).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    /// As another administrator would, who has not applied it yet.
     pub fn stage_foreign_zone(&mut self, name: &str) {
-        self.networks.staged.insert(("zone", name.into()), [("type".into(), "simple".into())].into());
+        self.stage_foreign("zone", name);
+    }
+
+    /// As another administrator would, who has not applied it yet. `kind` is `zone`, `controller`, `fabric`, or `node` for
+    /// a fabric's node.
+    pub fn stage_foreign(&mut self, kind: &'static str, name: &str) {
+        let fields = match kind {
+            "zone" => values(&[("type", "simple")]),
+            "controller" => values(&[("type", "evpn"), ("asn", "65000")]),
+            _ => values(&[("protocol", "ospf")]),
+        };
+        self.networks.staged.insert((kind, name.into()), fields);
+    }
+
+    /// As that administrator's own apply would.
+    pub fn commit_networks(&mut self) {
+        self.networks.applied = self.networks.staged.clone();
+        self.networks.reloading = self.nodes.keys().map(|node| (node.clone(), self.looks_while_reloading)).collect();
     }
 }
 
@@ -64,21 +80,27 @@ fn subnet_parts(id: &str) -> (&str, &str, &str) {
     (zone, network, mask)
 }
 
-pub(crate) fn apply(shared: &Arc<Shared>, request: &Request) -> Result<Value, Refusal> {
-    shared.cluster().require("/sdn", "SDN.Allocate")?;
-    let node = shared.cluster().called_node();
-    Ok(tasks::spawn(shared, request, (&node, "reloadnetworkall", ""), |shared| {
-        shared.take_time("reloadnetworkall");
-        let networks = &mut shared.cluster().networks;
-        networks.applied = networks.staged.clone();
-        Ok(())
-    }))
+/// Where the privileges on an object are held.
+fn acl_path(networks: &Networks, key: &Key) -> String {
+    let fields = networks.staged.get(key).or(networks.applied.get(key));
+    let field = |name: &str| fields.and_then(|fields| fields.get(name)).map_or("", String::as_str);
+    match key {
+        ("vnet", id) => format!("/sdn/zones/{}/{id}", field("zone")),
+        ("subnet", id) => format!("/sdn/zones/{}/{}", subnet_parts(id).0, field("vnet")),
+        ("node", _) => "/sdn/fabrics".into(),
+        (kind, id) => format!("/sdn/{kind}s/{id}"),
+    }
 }
 
-pub(crate) fn zone_content(cluster: &Cluster, zone: &str) -> Result<Value, Refusal> {
-    cluster.require(&format!("/sdn/zones/{zone}"), "SDN.Audit")?;
-    let vnets = cluster.networks.applied_vnets().filter(|(_, own)| *own == zone);
-    Ok(vnets.map(|(vnet, _)| json!({"vnet": vnet, "status": "available"})).collect())
+fn list(cluster: &Cluster, request: &Request, kind: &str, vnet: Option<&str>) -> Value {
+    let networks = &cluster.networks;
+    let keys: BTreeSet<&Key> = networks.staged.keys().chain(networks.applied.keys()).collect();
+    let visible = keys.into_iter().filter(|key| key.0 == kind && cluster.may_any(&acl_path(networks, key), TO_SEE));
+    let entries = visible.filter_map(|key| show(networks, request, key)).filter(|entry| {
+        vnet.is_none_or(|vnet| entry["vnet"] == vnet)
+            && request.get("type").is_none_or(|wanted| entry["type"] == wanted)
+    });
+    entries.collect()
 }
 
 /// `path` is below `/cluster/sdn`.
@@ -87,19 +109,15 @@ pub(crate) fn dispatch(cluster: &mut Cluster, request: &Request, path: &[&str]) 
         ["zones", rest @ ..] => ("zone", None, rest),
         ["vnets", vnet, "subnets", rest @ ..] => ("subnet", Some(*vnet), rest),
         ["vnets", rest @ ..] => ("vnet", None, rest),
+        ["controllers"] if request.method == "GET" => return Ok(list(cluster, request, "controller", None)),
+        ["fabrics", "all"] if request.method == "GET" && cluster.version == Version::Pve9 => {
+            let [fabrics, nodes] = ["fabric", "node"].map(|kind| list(cluster, request, kind, None));
+            return Ok(json!({"fabrics": fabrics, "nodes": nodes}));
+        }
         _ => return Err(request.not_implemented()),
     };
     match (request.method.as_str(), rest) {
-        ("GET", []) => {
-            let networks = &cluster.networks;
-            let keys: BTreeSet<&Key> = networks.staged.keys().chain(networks.applied.keys()).collect();
-            let visible = keys.into_iter().filter(|key| key.0 == kind && cluster.require_any("/sdn", TO_SEE).is_ok());
-            let entries = visible.filter_map(|key| show(networks, request, key)).filter(|entry| {
-                vnet.is_none_or(|vnet| entry["vnet"] == vnet)
-                    && request.get("type").is_none_or(|wanted| entry["type"] == wanted)
-            });
-            Ok(entries.collect())
-        }
+        ("GET", []) => Ok(list(cluster, request, kind, vnet)),
         ("GET", [id]) => {
             cluster.require_any("/sdn/zones", if kind == "zone" { &["SDN.Allocate"] } else { TO_SEE })?;
             let key = (kind, id.to_string());
@@ -149,7 +167,15 @@ fn show(networks: &Networks, request: &Request, key: &Key) -> Option<Value> {
             applied?.iter().map(typed).chain(staged.is_none().then(|| ("state".into(), "deleted".into()))).collect()
         }
     };
-    entry[key.0] = key.1.as_str().into();
+    // A fabric's id is one of its values, so a new one has it only under `pending`.
+    let is_new = entry.get("state").is_some_and(|state| state == "new");
+    match key.0 {
+        "fabric" if is_new => entry["pending"]["id"] = key.1.as_str().into(),
+        "node" if is_new => entry["pending"]["node_id"] = key.1.as_str().into(),
+        "fabric" => entry["id"] = key.1.as_str().into(),
+        "node" => entry["node_id"] = key.1.as_str().into(),
+        kind => entry[kind] = key.1.as_str().into(),
+    }
     if key.0 == "subnet" {
         let (zone, network, mask) = subnet_parts(&key.1);
         for (name, value) in

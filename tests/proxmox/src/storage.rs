@@ -5,44 +5,32 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::http::{Refusal, Request};
-use crate::properties::{is_among, items};
-use crate::volumes::owner;
+use crate::properties::items;
+use crate::volumes::{format_of, owner};
 use crate::{Cluster, Shared, Storage, tasks};
 
 pub(crate) const CAPACITY: u64 = 1 << 40;
 const TO_SEE: &[&str] = &["Datastore.Audit", "Datastore.AllocateSpace"];
 
-impl Storage {
-    pub(crate) fn holds(&self, content: &str) -> bool {
-        is_among(&self.content, content)
-    }
-
-    pub(crate) fn kind(&self) -> &'static str {
-        match (self.path.is_some(), self.shared) {
-            (true, false) => "dir",
-            (true, true) => "nfs",
-            (false, false) => "lvmthin",
-            (false, true) => "rbd",
-        }
-    }
-}
-
 pub(crate) fn definition(cluster: &Cluster, id: &str) -> Result<Value, Refusal> {
     cluster.require(&format!("/storage/{id}"), "Datastore.Allocate")?;
     let storage = cluster.storage(id)?;
-    Ok(json!({"storage": id, "type": storage.kind(), "content": storage.content, "path": storage.path}))
+    Ok(json!({"storage": id, "type": storage.plugin().name(), "content": storage.content, "path": storage.path}))
 }
 
-pub(crate) fn list(cluster: &Cluster, request: &Request) -> Value {
+/// A storage that the node does not have is listed too, as neither enabled nor active.
+pub(crate) fn list(cluster: &Cluster, request: &Request, node: &str) -> Value {
     let is_wanted = |(id, storage): &(&String, &Storage)| {
-        cluster.require_any("/storage", TO_SEE).is_ok()
+        cluster.may_any(&format!("/storage/{id}"), TO_SEE)
+            && (storage.is_on(node) || !request.is("enabled"))
             && request.get("storage").is_none_or(|wanted| wanted == *id)
             && request.get("content").is_none_or(|wanted| items(wanted).any(|content| storage.holds(content)))
     };
     let entry = |(id, storage): (&String, &Storage)| {
+        let (is_here, total) = if storage.is_on(node) { (1, CAPACITY) } else { (0, 0) };
         json!({
-            "storage": id, "type": storage.kind(), "content": storage.content, "shared": u8::from(storage.shared),
-            "active": 1, "enabled": 1, "total": CAPACITY, "used": 0, "avail": CAPACITY,
+            "storage": id, "type": storage.plugin().name(), "content": storage.content, "shared": u8::from(storage.shared),
+            "active": is_here, "enabled": is_here, "total": total, "used": 0, "avail": total,
         })
     };
     cluster.storages.iter().filter(is_wanted).map(entry).collect()
@@ -50,16 +38,16 @@ pub(crate) fn list(cluster: &Cluster, request: &Request) -> Value {
 
 pub(crate) fn content(cluster: &Cluster, request: &Request, node: &str, id: &str) -> Result<Value, Refusal> {
     cluster.require_any(&format!("/storage/{id}"), TO_SEE)?;
-    let storage = cluster.storage(id)?;
+    let storage = cluster.storage_on(node, id)?;
     let files = cluster.stored.files.iter().map(|(location, file)| (location.clone(), file.len() as u64));
     let here = cluster.disks().into_iter().chain(files).filter(|((volume, place), _)| {
         volume.split(':').next() == Some(id) && place.as_ref().is_none_or(|place| place == node)
     });
-    let snippets = snippets(storage, id).filter(|_| cluster.may("Datastore.Allocate"));
+    let snippets = snippets(cluster, node, id).filter(|_| cluster.may(&format!("/storage/{id}"), "Datastore.Allocate"));
     let entries = here.map(|((volume, _), size)| (volume, size)).chain(snippets).filter_map(|(volume, size)| {
         let is_of = |content: &&str| volume.contains(&format!(":{content}/"));
         let (content, format) = match ["iso", "import", "vztmpl", "snippets"].into_iter().find(is_of) {
-            None => ("images", "raw"),
+            None => ("images", format_of(&volume)),
             Some("snippets") => ("snippets", "snippet"),
             Some("iso") => ("iso", "iso"),
             Some(content) => (content, volume.rsplit('.').next()?),
@@ -76,8 +64,8 @@ pub(crate) fn content(cluster: &Cluster, request: &Request, node: &str, id: &str
     Ok(entries.collect())
 }
 
-fn snippets(storage: &Storage, id: &str) -> impl Iterator<Item = (String, u64)> {
-    let folder = storage.path.as_ref().and_then(|path| std::fs::read_dir(path.join("snippets")).ok());
+fn snippets(cluster: &Cluster, node: &str, id: &str) -> impl Iterator<Item = (String, u64)> {
+    let folder = cluster.snippet_folder(node, id).and_then(|folder| std::fs::read_dir(folder).ok());
     folder.into_iter().flatten().flatten().filter_map(move |file| {
         Some((format!("{id}:snippets/{}", file.file_name().to_str()?), file.metadata().ok()?.len()))
     })
@@ -98,8 +86,9 @@ pub(crate) fn delete(
     };
     let cluster = shared.cluster();
     cluster.require(&format!("/storage/{id}"), "Datastore.Allocate")?;
-    let is_snippet = name.strip_prefix("snippets/").is_some_and(|file| !file.contains('/'));
-    let snippet = cluster.storage(id)?.path.as_ref().filter(|_| is_snippet).map(|path| path.join(name));
+    cluster.storage_on(node, id)?;
+    let file = name.strip_prefix("snippets/").filter(|file| !file.contains('/'));
+    let snippet = cluster.snippet_folder(node, id).zip(file).map(|(folder, file)| folder.join(file));
     let location = cluster.locate(node, &format!("{id}:{name}"));
     drop(cluster);
     Ok(tasks::spawn(shared, request, (node, "imgdel", id), move |shared| {

@@ -18,7 +18,7 @@ pub(crate) fn spawn(
     shared: &Arc<Shared>,
     request: &Request,
     (node, kind, subject): (&str, &str, &str),
-    work: impl FnOnce(&Shared) -> Result<(), String> + Send + 'static,
+    work: impl FnOnce(&Arc<Shared>) -> Result<(), String> + Send + 'static,
 ) -> Value {
     let mut cluster = shared.cluster();
     let (pid, now) = (cluster.next_serial(), unix_time());
@@ -37,7 +37,11 @@ pub(crate) fn spawn(
 }
 
 impl Target<'_> {
-    pub fn task(&self, kind: &'static str, work: impl FnOnce(&Shared) -> Result<(), String> + Send + 'static) -> Value {
+    pub fn task(
+        &self,
+        kind: &'static str,
+        work: impl FnOnce(&Arc<Shared>) -> Result<(), String> + Send + 'static,
+    ) -> Value {
         spawn(self.shared, self.request, (self.node, kind, &self.vmid.to_string()), work)
     }
 
@@ -45,7 +49,7 @@ impl Target<'_> {
     pub fn locked_task(
         &self,
         kind: &'static str,
-        work: impl FnOnce(&Shared) -> Result<(), String> + Send + 'static,
+        work: impl FnOnce(&Arc<Shared>) -> Result<(), String> + Send + 'static,
     ) -> Value {
         let vmid = self.vmid;
         self.task(kind, move |shared| {
@@ -70,6 +74,10 @@ impl Shared {
     }
 }
 
+fn last_line(text: &str) -> &str {
+    text.lines().last().unwrap_or_default()
+}
+
 fn describe(upid: &str) -> Value {
     let field = |index| upid.split(':').nth(index).unwrap_or_default();
     let number = |index| u64::from_str_radix(field(index), 16).unwrap_or_default();
@@ -86,7 +94,7 @@ pub(crate) fn list(cluster: &Cluster, request: &Request, node: &str) -> Value {
         cluster.tasks.iter().rev().filter(|(_, exit)| source == "all" || exit.is_none() == (source == "active"));
     let entries = tasks.map(|(upid, exit)| {
         let mut entry = describe(upid);
-        entry["status"] = exit.as_deref().unwrap_or("RUNNING").into();
+        entry["status"] = exit.as_deref().map_or("RUNNING", last_line).into();
         entry
     });
     let filters = [("node", Some(node)), ("type", request.get("typefilter")), ("id", request.get("vmid"))];
@@ -106,7 +114,7 @@ pub(crate) fn status(cluster: &Cluster, node: &str, upid: &str) -> Result<Value,
     let (mut task, exit) = (describe(upid), exit_status(cluster, node, upid)?);
     task["status"] = if exit.is_some() { "stopped" } else { "running" }.into();
     if let Some(exit) = exit {
-        task["exitstatus"] = exit.into();
+        task["exitstatus"] = last_line(exit).into();
     }
     Ok(task)
 }
@@ -116,7 +124,10 @@ pub(crate) fn log(cluster: &Cluster, node: &str, upid: &str) -> Result<Value, Re
         None => vec!["no content".into()],
         Some("OK") => vec!["TASK OK".into()],
         Some(exit) if exit.starts_with("WARNINGS") => vec!["WARN: an injected warning".into(), format!("TASK {exit}")],
-        Some(exit) => vec![format!("TASK ERROR: {exit}")],
+        Some(exit) => {
+            let earlier = exit.rsplit_once('\n').map_or("", |(earlier, _)| earlier);
+            earlier.lines().map(String::from).chain([format!("TASK ERROR: {}", last_line(exit))]).collect()
+        }
     };
     Ok(lines.iter().zip(1..).map(|(line, number)| json!({"n": number, "t": line})).collect())
 }

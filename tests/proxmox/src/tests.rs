@@ -1,5 +1,7 @@
 //! The behaviour that needs a hand on the cluster. `clients` checks the rest through real clients.
 
+mod operations;
+
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -85,13 +87,12 @@ impl StandIn {
 }
 
 #[test]
-fn an_image_becomes_a_template_that_its_linked_clone_keeps_alive() {
+fn an_image_becomes_a_template() {
     in_both_versions(|pve| {
         let image = [b"QFI\xfb\0\0\0\x03".as_slice(), &[0; 16], &(2u64 << 30).to_be_bytes()].concat();
         let download = format!("{}&content=import&filename=a%2Bb", pve.offer(&image));
         let checksum = format!("checksum-algorithm=sha256&checksum={}", hex_digest(&ring::digest::SHA256, &image));
-        pve.fails(&format!("{download}.img"), "wrong file extension");
-        pve.fails(&format!("{download}.raw"), "not in the format");
+        pve.fails(&format!("{download}.img"), "wrong extension");
         pve.fails(&format!("{download}.qcow2&{checksum}0"), "checksum mismatch");
         pve.ok(&format!("{download}.qcow2"));
         pve.fails(&format!("{download}.qcow2"), "refusing to override");
@@ -107,7 +108,6 @@ fn an_image_becomes_a_template_that_its_linked_clone_keeps_alive() {
         assert_eq!(pve.ok("GET /pools?poolid=prod")[0]["members"][0]["vmid"], 101);
         pve.fails("PUT /pools?poolid=prod&vms=101", "already a pool member");
         pve.ok("PUT /pools?poolid=prod&vms=101&delete=1");
-        pve.fails("DELETE qemu/100", "linked");
         pve.ok("DELETE qemu/101");
         pve.ok("DELETE qemu/100");
         pve.ok("DELETE storage/local/content/local:import/a_b.qcow2");
@@ -123,10 +123,11 @@ fn a_disk_stays_until_it_is_erased_and_cold_changes_wait_for_a_start() {
     in_both_versions(|pve| {
         pve.ok("POST qemu/9000/clone?newid=100");
         pve.ok("POST qemu/100/status/start");
-        pve.ok("POST qemu/100/config?scsi0=local-lvm:8,ssd=on&cores=2&delete=ide2&cipassword=x");
+        pve.ok("POST qemu/100/config?scsi1=local-lvm:1");
+        pve.ok("POST qemu/100/config?scsi1=local-lvm:8,ssd=on&cores=2&delete=ide2&cipassword=x");
         let config = pve.ok("GET qemu/100/config");
-        assert_eq!(config["scsi0"], "local-lvm:vm-100-disk-1,size=8G,ssd=1");
-        assert_eq!((&config["unused0"], &config["ide2"]), (&json!("local-lvm:vm-100-disk-0"), &Value::Null));
+        assert_eq!(config["scsi1"], "local-lvm:vm-100-disk-2,size=8G,ssd=1");
+        assert_eq!((&config["unused0"], &config["ide2"]), (&json!("local-lvm:vm-100-disk-1"), &Value::Null));
         assert_eq!(config["cipassword"], "**********");
         let pending = pve.ok("GET qemu/100/pending");
         assert!(pending.as_array().unwrap().contains(&json!({"key": "cores", "pending": 2})));
@@ -135,10 +136,10 @@ fn a_disk_stays_until_it_is_erased_and_cold_changes_wait_for_a_start() {
         pve.fails("PUT qemu/100/config?balloon=2048", "balloon value too large");
         pve.fails("PUT qemu/100/config?net1=virtio,bridge=nowhere", "hotplug problem");
         pve.ok("PUT qemu/100/config?revert=net1");
-        assert_eq!(pve.volumes_of_100().len(), 3);
+        assert_eq!(pve.volumes_of_100().len(), 4);
         pve.ok("PUT qemu/100/config?delete=unused0");
         pve.ok("POST qemu/100/status/reboot");
-        assert_eq!(pve.volumes_of_100(), ["local-lvm:vm-100-disk-1"]);
+        assert_eq!(pve.volumes_of_100(), ["local-lvm:vm-100-disk-0", "local-lvm:vm-100-disk-2"]);
         assert_eq!(pve.with(|cluster| cluster.starts[&100]), 2);
     });
 }
@@ -190,10 +191,10 @@ fn a_cidata_iso_is_the_seed_and_must_be_there_at_every_start() {
         pve.ok(&format!("{}&content=iso&filename=seed.iso", pve.offer(&image)));
         pve.fails("POST qemu?vmid=100&ide2=local:iso/seed.iso", "media=cdrom");
         pve.ok("POST qemu?vmid=100&ide2=local:iso/seed.iso,media=cdrom&start=1");
-        let boot = pve.with(|cluster| cloud_init::boot(cluster, 100)).unwrap();
+        let boot = pve.with(|cluster| cloud_init::boot(cluster, 100, &cluster.vms[&100])).unwrap();
         let seed = boot.seed.unwrap();
         assert_eq!([seed.user_data, seed.meta_data, seed.network_config], ["user", "meta", ""]);
-        assert_eq!(boot.cdroms, [image.as_slice()]);
+        assert_eq!(boot.seed_iso.as_ref(), Some(&image));
         pve.ok("DELETE storage/local/content/iso%2Fseed.iso");
         pve.fails("POST qemu/100/status/reboot", "'local:iso/seed.iso' does not exist");
         pve.ok("PUT qemu/100/config?ide2=none,media=cdrom");
