@@ -2,6 +2,7 @@
 
 mod bench;
 mod first_boot;
+mod guests;
 mod interruptions;
 mod leaving;
 mod lifecycle;

@@ -260,7 +260,7 @@ fn f19_placement_is_checked_in_the_plan() {
     on_both("node: pve-02", |site| {
         add_node(site);
         site.fleet.run(&["plan"]).exits(2).says("local storage of pve-01");
-        site.proxmox.with(|cluster| cluster.storages.get_mut("local-lvm").unwrap().shared = true);
+        site.proxmox.with(|cluster| cluster.storages.values_mut().for_each(|storage| storage.shared = true));
         site.fleet.apply();
         assert_eq!(site.vm(100).node, "pve-02");
     });

@@ -16,13 +16,15 @@
 //! | SDN | `stage_foreign`, `staged_interfaces`, `looks_while_reloading`, `failing_reloads` | `sdn`, `is_reloading` |
 //! | Faults | `faults`, `tripwire`, `held`, `storage_faults`, `looks_that_miss_a_clone`, `stubborn` | |
 //!
-//! [`values`] makes the settings of a job, a rule or a resource. What runs inside the VMs is up to the test's [`Guests`].
+//! [`values`] makes the settings of a job, a rule or a resource. [`StandIn::run`] makes a request as an administrator
+//! would, to take a snapshot for example. What runs inside the VMs is up to the test's [`Guests`].
 //!
 //! It does not run backups, restore them, clone a snapshot, give a disk to another VM, or recover a failed node's VMs.
 
 mod access;
 mod backups;
 mod bridges;
+mod by_hand;
 mod cloning;
 mod cloud_init;
 mod cluster;
@@ -102,7 +104,7 @@ pub struct StandIn {
 
 struct Shared {
     cluster: Mutex<Cluster>,
-    /// Signalled when a lock or a held task is released.
+    /// Signalled when a lock or a held task is released, and when a task ends.
     released: Condvar,
     guests: Box<dyn Guests>,
     schema: Option<Schema>,

@@ -72,7 +72,6 @@ pub(crate) fn list(vm: &Vm) -> Value {
         entry
     };
     let saved = vm.snapshots.iter().rev().map(|Snapshot { name, description, time, config, has_memory, .. }| {
-        let description = shown_description(description);
         let entry =
             json!({"name": name, "description": description, "snaptime": time, "vmstate": u8::from(*has_memory)});
         with_parent(entry, config)
@@ -81,18 +80,13 @@ pub(crate) fn list(vm: &Vm) -> Value {
     saved.chain([with_parent(current, &vm.config)]).collect()
 }
 
-/// It is stored as comment lines, and may come back with the end of its last line.
-fn shown_description(description: &str) -> String {
-    if description.is_empty() { String::new() } else { format!("{}\n", description.trim_end()) }
-}
-
 pub(crate) fn config(target: &Target<'_>, name: &str) -> Result<Value, Refusal> {
     let vm = target.require_any(&["VM.Snapshot", "VM.Snapshot.Rollback", "VM.Audit"])?;
     let snapshot = vm.snapshot(name)?;
     let mut config: Value = snapshot.config.iter().map(|(key, value)| (key, inventory::shown(key, value))).collect();
     config["snaptime"] = snapshot.time.into();
     if !snapshot.description.is_empty() {
-        config["description"] = shown_description(&snapshot.description).into();
+        config["description"] = snapshot.description.as_str().into();
     }
     Ok(config)
 }
@@ -103,7 +97,7 @@ pub(crate) fn create(target: &Target<'_>) -> Result<Value, Refusal> {
     if name == "current" || name.eq_ignore_ascii_case("pending") {
         return Err(format!("unable to use snapshot name '{}' (reserved name)", name.to_lowercase()).into());
     }
-    let description = target.request.get("description").unwrap_or_default().to_owned();
+    let description = target.request.get("description").unwrap_or_default().trim_end().to_owned();
     let wants_memory = target.request.is("vmstate");
     Ok(target.task("qmsnapshot", move |shared| {
         shared.with_file_lock(vmid, || begin_snapshot(&mut shared.cluster(), vmid, &name, wants_memory))?;

@@ -32,6 +32,7 @@ pub(crate) fn spawn(
             _ => work(&shared).err().unwrap_or("OK".into()),
         };
         shared.cluster().tasks.insert(id, Some(exit));
+        shared.released.notify_all();
     });
     upid.into()
 }

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::cluster::hex_digest;
-use crate::http::{self, Refusal};
-use crate::{Boot, Effect, Guests, StandIn, TOKEN, Version, cloud_init};
+use crate::{Boot, Effect, Guests, StandIn, Version, cloud_init};
 
 struct Echo;
 
@@ -44,27 +43,6 @@ fn wait_until(condition: impl Fn() -> bool) {
 }
 
 impl StandIn {
-    /// `line` is a method and a path, which is below the node unless it starts with a slash.
-    fn send(&self, line: &str) -> Result<Value, String> {
-        let (method, path) = line.split_once(' ').unwrap();
-        let base = if path.starts_with('/') { "" } else { "/nodes/pve-01/" };
-        let request = hyper::Request::builder().method(method).uri(format!("/api2/json{base}{path}"));
-        let (head, ()) = request.header("Authorization", format!("PVEAPIToken={TOKEN}")).body(()).unwrap().into_parts();
-        http::handle(&self.shared, &head, Some(Default::default())).map_err(Refusal::into_text)
-    }
-
-    fn exit_status(&self, upid: &Value) -> String {
-        wait_until(|| self.with(|cluster| cluster.is_idle()));
-        self.with(|cluster| cluster.tasks[upid.as_str().unwrap()].clone().unwrap())
-    }
-
-    /// Waits for the task, if there is one.
-    fn run(&self, line: &str) -> Result<Value, String> {
-        let answer = self.send(line)?;
-        let is_task = answer.as_str().is_some_and(|text| text.starts_with("UPID:"));
-        is_task.then(|| self.exit_status(&answer)).filter(|exit| exit != "OK").map_or(Ok(answer), Err)
-    }
-
     #[track_caller]
     fn ok(&self, line: &str) -> Value {
         self.run(line).unwrap()
@@ -238,7 +216,7 @@ fn a_stubborn_guest_stops_only_by_force() {
         let shutdown = pve.send("POST qemu/100/status/shutdown?timeout=9000").unwrap();
         wait_until(|| pve.with(|cluster| cluster.awaited_shutdowns.contains(&100)));
         pve.ok("POST qemu/100/status/stop?overrule-shutdown=1");
-        assert_eq!(pve.exit_status(&shutdown), "received interrupt");
+        assert_eq!(pve.wait_for_task(shutdown.as_str().unwrap()), "received interrupt");
         assert_eq!(pve.ok("GET qemu")[0]["status"], "stopped");
     });
 }
@@ -258,7 +236,10 @@ fn networks_are_staged_until_everyones_are_applied() {
         let subnet = "subnet 10.0.0.0/24 in lab gateway=10.0.0.1 snat=1";
         assert_eq!(pve.with(|cluster| cluster.sdn()), [subnet, "vnet lab in fleetd", "zone fleetd", "zone other"]);
         pve.ok("POST qemu/100/status/start");
-        assert_eq!(pve.ok("GET sdn/zones/fleetd/content"), json!([{"vnet": "lab", "status": "available"}]));
+        assert_eq!(
+            pve.ok("GET sdn/zones/fleetd/content"),
+            json!([{"vnet": "lab", "status": "available", "statusmsg": null}])
+        );
         assert_eq!(pve.ok("GET network?type=any_bridge")[4]["iface"], "lab");
 
         let subnet = "/cluster/sdn/vnets/lab/subnets/fleetd-10.0.0.0-24";

@@ -65,7 +65,7 @@ fn a_running_vm_takes_limits_at_once_and_keeps_flags_and_its_boot_order_pending(
         pve.ok("PUT qemu/100/config?revert=scsi1&scsi2=none,media=cdrom");
         assert_eq!(pve.vm_100().pending, crate::values(&[("boot", "order=scsi0;scsi2")]));
         pve.fails("PUT qemu/100/config?delete=scsi0", "can't unplug bootdisk");
-        pve.fails("PUT qemu/100/config?sata0=local-lvm:1,iothread=1", "iothread");
+        pve.fails("PUT qemu/100/config?virtio0=none,media=cdrom", "unable to parse drive options");
     });
 }
 
@@ -124,8 +124,7 @@ fn ha_acts_after_its_task_and_keeps_a_vm_on_its_nodes() {
         pve.ok("POST /cluster/ha/resources?sid=100");
         pve.settle();
         pve.with(|cluster| cluster.held.insert("ha"));
-        let upid = pve.send("POST qemu/100/status/shutdown").unwrap();
-        wait_until(|| pve.with(|cluster| cluster.tasks[upid.as_str().unwrap()].is_some()));
+        pve.ok("POST qemu/100/status/shutdown");
         let status = pve.ok("GET qemu/100/status/current");
         assert_eq!((&status["status"], &status["ha"]["managed"]), (&json!("running"), &json!(1)));
         pve.with(|cluster| cluster.held.clear());
@@ -145,6 +144,7 @@ fn ha_acts_after_its_task_and_keeps_a_vm_on_its_nodes() {
         pve.settle();
         assert_eq!(pve.ok("GET /cluster/ha/rules/ha-group-east")["resources"], "vm:100");
         pve.ok("POST qemu/100/status/start");
+        pve.settle();
         assert_eq!((pve.vm_100().running, pve.vm_100().node.as_str()), (true, "pve-02"));
     });
 }
