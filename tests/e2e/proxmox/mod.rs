@@ -6,6 +6,7 @@ mod guests;
 mod interruptions;
 mod leaving;
 mod lifecycle;
+mod mismatches;
 mod order;
 mod property;
 mod reported;
