@@ -94,6 +94,12 @@ impl Client {
         Ok(self.get(&path).await?.as_array_mut().map(std::mem::take).unwrap_or_default())
     }
 
+    /// One field of the answer that stands beside `data`, or null.
+    pub async fn get_beside_data(&self, path: &str, field: &str) -> Result<Value, Refusal> {
+        let request = self.authorised(self.form(Method::GET, path, &[])).await?;
+        Ok(self.whole_answer(request, &Method::GET, path).await?[field].take())
+    }
+
     /// Returns `data`. Nothing is sent twice: after a failure the caller looks again before it acts again.
     pub async fn request(&self, method: Method, path: &str, parameters: Parameters<'_>) -> Result<Value, Refusal> {
         self.send(self.authorised(self.form(method.clone(), path, parameters)).await?, &method, path).await
@@ -148,6 +154,10 @@ impl Client {
     }
 
     async fn send(&self, request: RequestBuilder, method: &Method, path: &str) -> Result<Value, Refusal> {
+        Ok(self.whole_answer(request, method, path).await?["data"].take())
+    }
+
+    async fn whole_answer(&self, request: RequestBuilder, method: &Method, path: &str) -> Result<Value, Refusal> {
         let mut response = request.send().await.map_err(|error| self.unanswered(&error))?;
         let status = response.status();
         let phrase = response
@@ -163,9 +173,9 @@ impl Client {
         {
             bytes.extend_from_slice(&piece);
         }
-        let mut body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        if let Some(data) = body.get_mut("data").filter(|_| status.is_success()) {
-            return Ok(data.take());
+        let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        if status.is_success() && body.get("data").is_some() {
+            return Ok(body);
         }
         let fields = body["errors"].as_object().into_iter().flatten();
         let fields: Vec<String> =
