@@ -96,6 +96,8 @@ limits! {
     DECLARED_MACHINES: usize = 100_000 => count;
     /// One secret
     SECRET: usize = 64 * KIB => bytes;
+    /// A VM's `description`
+    DESCRIPTION: usize = 7 << 10 => bytes;
     /// A cloud-init snippet
     SNIPPET: usize = MIB => bytes;
     /// Output kept from each stream of a command
@@ -152,6 +154,8 @@ limits! {
     RUNS_AT_ONCE: usize = 512 => count;
     /// Machines that one job talks to at once
     FAN_OUT: usize = 256 => count;
+    /// A compressed image, once it is unpacked
+    UNPACKED_IMAGE: usize = 256 << 30 => bytes;
     /// Time for one Proxmox task
     PROVIDER_TASK_TIME: Duration = Duration::from_secs(3600) => time;
     /// A VM's `shutdown_timeout`

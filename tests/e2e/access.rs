@@ -78,6 +78,7 @@ const ROUTES: &[(Door, &[&str])] = &[
             "GET /v1/maintenance",
             "GET /v1/revisions",
             "GET /v1/vms/{id}/addresses",
+            "GET /v1/vms/{id}/snapshots",
             "POST /v1/unmanaged",
             "GET /v1/jobs",
             "GET /v1/jobs/{id}",

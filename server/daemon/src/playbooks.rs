@@ -47,7 +47,7 @@ impl Playbooks {
             let machine = revision.fleet.machines.get(id)?;
             let playbook = machine.playbook.as_ref()?;
             let operation = vms.iter().find(|vm| vm.id == *id).and_then(|vm| vm.operation);
-            let is_new = matches!(operation, Some(Operation::Create | Operation::Rebuild));
+            let is_new = operation.is_some_and(Operation::makes_system);
             let will_run = match &machine.vm {
                 Some(vm) => vm.spec.power != Some(Power::Stopped),
                 None => machine.agentless || self.registry.keys.is_accepted(id),

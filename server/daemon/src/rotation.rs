@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::keyring::{Keyring, Keys};
 use crate::links::Links;
 use crate::registry::Registry;
+use crate::vms::SnapshotNote;
 
 pub(crate) async fn rotate(
     keyring: &Keyring,
@@ -50,6 +51,9 @@ fn objection(registry: &Registry, key: RotatedKey, keys: &Keys) -> Option<Proble
     match key {
         RotatedKey::Server if keys.former().is_empty() => None,
         RotatedKey::Server => {
+            if let Some(objection) = pinned_in_a_snapshot(registry, keys) {
+                return Some(objection);
+            }
             let behind = behind(registry, keys);
             let names = behind.iter().map(NodeId::as_str).collect::<Vec<_>>().join(", ");
             (!behind.is_empty()).then(|| {
@@ -73,6 +77,16 @@ fn objection(registry: &Registry, key: RotatedKey, keys: &Keys) -> Option<Proble
             )
         }
     }
+}
+
+/// After a restore, its agent would trust none but that key.
+fn pinned_in_a_snapshot(registry: &Registry, keys: &Keys) -> Option<Problem> {
+    let is_former = |note: &SnapshotNote| note.server_key.is_some_and(|key| keys.former().contains(&key));
+    registry.vms.all().iter().find_map(|(id, record)| {
+        let (name, _) = record.snapshots.iter().find(|(_, note)| is_former(note))?;
+        let next_step = format!("run `fleetd vm snapshot --delete {id} {name}`, or pass --force");
+        Some(Problem::new(format!("the agent in the snapshot {name} of {id} pins a former key")).next(next_step))
+    })
 }
 
 /// A machine that is invited or waiting has not been told of a new key.

@@ -112,6 +112,7 @@ impl Overview {
             last_run: last.map(|last| last.summary.clone()),
             rollout: None,
             pending_reboot: record.map(|record| record.pending_reboot.clone()).unwrap_or_default(),
+            failed_order: record.and_then(failed_order).map(|(_, error)| error.clone()),
             drift: last.and_then(|last| last.drift.clone()),
             targets: targets.collect(),
             notes,
@@ -180,6 +181,18 @@ fn add_rollout(status: &mut MachineStatus, rollout: &Rollout, is_unwell: impl Fn
     }
 }
 
+fn failed_order(record: &VmRecord) -> Option<(&'static str, &String)> {
+    let progress = record.progress.as_ref().filter(|progress| progress.leaves_guest_alone())?;
+    let what = match progress.operation {
+        Operation::Migrate => "it has not moved",
+        Operation::Snapshot => "no snapshot was taken",
+        Operation::DeleteSnapshot => "a snapshot was not deleted",
+        Operation::Restore => "it was not restored",
+        _ => return None,
+    };
+    Some((what, progress.error.as_ref()?))
+}
+
 fn vm_notes(record: &VmRecord, revision: &Revision) -> Vec<String> {
     let mut notes = Vec::new();
     if let Some(declared) = revision.fleet.machines.get(&record.vm.id).and_then(|machine| machine.vm.as_ref()) {
@@ -192,6 +205,7 @@ fn vm_notes(record: &VmRecord, revision: &Revision) -> Vec<String> {
     if let Some(error) = tidying.and_then(|progress| progress.error.as_ref()) {
         notes.push(format!("its first-boot ISO is not removed: {error}"));
     }
+    notes.extend(failed_order(record).map(|(what, error)| format!("{what}: {error}")));
     let tried = record.disk_growth.as_ref().and_then(|growth| growth.last_try.as_ref());
     if let Some(tried) = tried.filter(|tried| !tried.has_failed) {
         let id = &record.vm.id;

@@ -64,7 +64,7 @@ impl CloudImage {
         };
         let url = format!("{folder}/{checksums}");
         let checksum = checksum_of(&file, &read(&url).await?).ok_or_else(|| lists_no_image(&url))?;
-        Ok(Image { url: Some(format!("{folder}/{file}")), checksum })
+        Ok(Image::at_url(format!("{folder}/{file}"), checksum))
     }
 }
 
@@ -117,7 +117,7 @@ fn newest_fedora(releases: &str) -> Option<Image> {
             .filter(|url| url.contains("Cloud-Base-Generic") && url.ends_with(".x86_64.qcow2"))?;
         Some((
             release["version"].as_str()?.parse::<u32>().ok()?,
-            Image { url: Some(url.into()), checksum: release["sha256"].as_str()?.into() },
+            Image::at_url(url.into(), release["sha256"].as_str()?.into()),
         ))
     };
     let releases: Vec<Value> = serde_json::from_str(releases).ok()?;

@@ -1,6 +1,6 @@
 //! Drives a provider with no server, as the server would.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::net::UdpSocket;
 use std::sync::Arc;
 
@@ -57,8 +57,7 @@ impl Driver {
 
     fn survey(&self, vm: Option<&Vm>) -> Survey {
         let declared = self.fleet.machines["a"].vm.as_ref().unwrap();
-        let templates = BTreeSet::from_iter(declared.spec.template.as_deref());
-        self.runtime.block_on(self.provider.survey(vm.as_slice(), &templates)).unwrap()
+        self.runtime.block_on(self.provider.survey(vm.as_slice(), &[&declared.spec])).unwrap()
     }
 
     pub fn plan(&self, vm: Option<&Vm>) -> VmPlan {

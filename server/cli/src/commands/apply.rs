@@ -79,6 +79,8 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum DataLoss {
     Ask,
+    /// Each VM's name must be typed, or nothing is done.
+    AskByName,
     Allowed,
 }
 
@@ -219,6 +221,14 @@ pub(super) async fn carry_out(
 fn confirm_data_loss(plan: &Plan, assume_yes: bool, data_loss: DataLoss) -> Result<Vec<NodeId>> {
     let losing: Vec<NodeId> = plan.vms.iter().filter(|vm| vm.is_destructive()).map(|vm| vm.id.clone()).collect();
     if losing.is_empty() || data_loss == DataLoss::Allowed {
+        return Ok(losing);
+    }
+    if data_loss == DataLoss::AskByName {
+        for id in &losing {
+            if !terminal::is_confirmed_by(id.as_str(), &format!("This erases every disk of {id}."))? {
+                bail!("nothing was changed");
+            }
+        }
         return Ok(losing);
     }
     let warning = format!("This loses data on {}.", names(&losing));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use fleetd_daemon::api::words::run_text;
+use fleetd_daemon::api::words::{names, run_text};
 use fleetd_daemon::api::{MachineStatus, RolloutId, SiteQuery, Stage, StatusQuery, Unmanaged, VmInfo, routes};
 use fleetd_provision::plan::UnmanagedGuest;
 use fleetd_shared::names::NodeId;
@@ -31,13 +31,19 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     }
     let status = client.call(routes::STATUS, &StatusQuery { target: args.target.clone(), after: None }).await?;
     context.out.print(&status.machines, |machines| text(machines));
-    if args.target.is_none()
-        && context.out != Format::Json
-        && let Some(listing) = unmanaged(&ask_sites().await?)
-    {
-        data(&format!("\n{listing}"));
+    if args.target.is_none() && context.out != Format::Json {
+        let sites = ask_sites().await?;
+        for part in [not_backed_up(&sites), unmanaged(&sites)].into_iter().flatten() {
+            data(&format!("\n{part}"));
+        }
     }
     Ok(())
+}
+
+fn not_backed_up(sites: &[Unmanaged]) -> Option<String> {
+    let line = |site: &Unmanaged| format!("No backup job on {} covers {}.\n", site.site, names(&site.not_backed_up));
+    let lines: String = sites.iter().filter(|site| !site.not_backed_up.is_empty()).map(line).collect();
+    (!lines.is_empty()).then_some(lines)
 }
 
 pub(super) fn unmanaged(sites: &[Unmanaged]) -> Option<String> {

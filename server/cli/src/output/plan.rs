@@ -28,6 +28,7 @@ pub fn left_undone(plan: &Plan, spared: &[NodeId]) -> String {
         let losses = vm.changes.iter().filter(|change| change.impact == Impact::Destructive);
         let what = match vm.operation {
             Some(Operation::Destroy) => "destroying the VM".into(),
+            Some(Operation::Reinstall) => "rebuilding the VM".into(),
             Some(Operation::Rebuild) => "making the VM again".into(),
             _ => format!("removing {}", losses.map(|change| change.field.as_str()).collect::<Vec<_>>().join(", ")),
         };
@@ -41,7 +42,7 @@ fn vm(plan: &VmPlan) -> String {
     let change = |Change { field, from, to, impact }: &Change| {
         let from = from.as_ref().map(|from| format!("{from} → ")).unwrap_or_default();
         let label = match impact {
-            Impact::Live if matches!(plan.operation, Some(Operation::Create | Operation::Rebuild)) => String::new(),
+            Impact::Live if plan.operation.is_some_and(Operation::makes_system) => String::new(),
             Impact::NeedsRebuild => format!("  (needs rebuild: `fleetd vm rebuild {}`)", plan.id),
             impact => format!("  ({})", word(impact)),
         };

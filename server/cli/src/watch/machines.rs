@@ -83,6 +83,19 @@ pub async fn wait_for(client: &Client, id: NodeId, timeout: Duration) -> Result<
     }
 }
 
+/// Follows one machine until its VM's operation has ended, whatever its agent does. `None` if time ran out.
+pub async fn wait_for_operation(client: &Client, id: NodeId, timeout: Duration) -> Result<Option<MachineStatus>> {
+    let mut follower = Follower::new(client, [id]);
+    while follower.lines.elapsed() < timeout {
+        let is_under_way = |machine: &MachineStatus| machine.stage == Stage::Configuring;
+        let machine = follower.next(is_under_way).await?.pop();
+        if !machine.as_ref().is_some_and(is_under_way) {
+            return Ok(machine);
+        }
+    }
+    Ok(None)
+}
+
 pub async fn is_linked(client: &Client, id: &NodeId) -> Result<bool> {
     let status = client.call(routes::STATUS, &StatusQuery::default()).await?;
     Ok(status.machines.iter().any(|machine| machine.id == *id && has_link(machine)))

@@ -14,6 +14,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use fleetd_provision::plan::{Settings, UnmanagedGuest};
 use fleetd_provision::providers::GuestId;
+use fleetd_provision::vm::{Snapshot, SnapshotName};
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::{Content, Digest};
@@ -212,6 +213,24 @@ pub enum VmOrder {
     Rename(NodeId),
     /// Passes over a first boot that failed, or a disk whose new room is not in use.
     Continue,
+    /// To this node.
+    Migrate(String),
+    Snapshot {
+        name: SnapshotName,
+        #[serde(default)]
+        description: String,
+    },
+    DeleteSnapshot(String),
+    /// Puts its disks back as this snapshot has them, and gives it the revision that it had then.
+    Restore(String),
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct SnapshotInfo {
+    #[serde(flatten)]
+    pub snapshot: Snapshot,
+    /// That of the last run before it, if that is known.
+    pub revision: Option<u64>,
 }
 
 /// The sites of a working copy, or else of the published revision.
@@ -234,6 +253,9 @@ impl SiteQuery {
 pub struct Unmanaged {
     pub site: String,
     pub vms: Vec<UnmanagedVm>,
+    /// The fleet's own VMs that no backup job of the site takes.
+    #[serde(default)]
+    pub not_backed_up: Vec<NodeId>,
     /// Why the site could not be listed.
     pub error: Option<String>,
 }
@@ -298,6 +320,8 @@ pub struct MachineStatus {
     /// The fields of its VM whose changes wait for a restart.
     #[serde(default)]
     pub pending_reboot: Vec<String>,
+    /// Why its last snapshot, migration or restore failed, if that left the guest as it was.
+    pub failed_order: Option<String>,
     pub drift: Option<Drift>,
     /// What Prometheus is told to scrape.
     pub targets: Vec<String>,

@@ -81,9 +81,11 @@ pub const RECORD_PLAYBOOK: Endpoint<(Path<NodeId>, Json<Digest>), Json<()>> =
 pub const DESTROY: Endpoint<Json<DestroyRequest>, Json<Vec<VmInfo>>> =
     route(Method::POST, "/v1/destroy", OPERATOR, "Destroy VMs");
 pub const ORDER_VM: Endpoint<(Path<NodeId>, Json<VmOrder>), Json<VmInfo>> =
-    route(Method::POST, "/v1/vms/{id}", OPERATOR, "Start, stop, reboot, rename or forget a VM");
+    route(Method::POST, "/v1/vms/{id}", OPERATOR, "Switch, move, snapshot, restore, rename or forget a VM");
 pub const VM_ADDRESSES: Endpoint<Path<NodeId>, Json<Vec<IpAddr>>> =
     route(Method::GET, "/v1/vms/{id}/addresses", VIEWER, "A VM's addresses");
+pub const VM_SNAPSHOTS: Endpoint<Path<NodeId>, Json<Vec<SnapshotInfo>>> =
+    route(Method::GET, "/v1/vms/{id}/snapshots", VIEWER, "A VM's snapshots");
 pub const UNMANAGED: Endpoint<Json<SiteQuery>, Json<Vec<Unmanaged>>> =
     route(Method::POST, "/v1/unmanaged", VIEWER, "The sites' VMs that fleetd did not make");
 pub const DOCTOR: Endpoint<Json<SiteQuery>, Json<BTreeMap<String, SiteReport>>> =

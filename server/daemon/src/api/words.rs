@@ -161,7 +161,7 @@ pub fn vm_change(plan: &VmPlan) -> (&'static str, &'static str) {
         Some(Operation::Create) => ("+", "create"),
         Some(Operation::Import) => ("+", "import"),
         Some(Operation::Rebuild) if !plan.is_destructive() => ("+", "create"),
-        Some(Operation::Rebuild) => ("±", "rebuild"),
+        Some(Operation::Reinstall | Operation::Rebuild) => ("±", "rebuild"),
         Some(Operation::Destroy) => ("-", "destroy"),
         Some(Operation::Reboot) => ("~", "change and restart"),
         Some(_) => ("~", "change"),
@@ -305,6 +305,7 @@ impl Plan {
             (vms(Operation::Import), "VM", "to import"),
             (vms(Operation::Update), "VM", "to change"),
             (vms(Operation::Reboot), "VM", "to restart"),
+            (vms(Operation::Reinstall), "VM", "to rebuild"),
             (vms(Operation::Rebuild), "VM", "to make again"),
             (vms(Operation::Destroy), "VM", "to destroy"),
             (

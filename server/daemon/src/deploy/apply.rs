@@ -183,9 +183,9 @@ impl Deployer {
     }
 
     async fn trim_revisions(&self) -> Result<()> {
-        let being_rolled_out: BTreeSet<u64> =
-            self.rollouts.open().iter().filter_map(|rollout| rollout.info.revision).collect();
-        self.registry.revisions.trim(&being_rolled_out).await
+        let mut kept: BTreeSet<u64> = self.rollouts.open().iter().filter_map(|rollout| rollout.info.revision).collect();
+        kept.extend(self.registry.vms.all().iter().flat_map(|(_, record)| record.snapshot_revisions()));
+        self.registry.revisions.trim(&kept).await
     }
 }
 

@@ -173,7 +173,7 @@ fn effect_on(
     if let Some((vm, operation)) = vm.and_then(|vm| Some((vm, vm.operation?))) {
         match operation {
             Operation::Destroy => return Effect::Destroyed,
-            Operation::Rebuild if vm.is_destructive() => return Effect::Restarts,
+            Operation::Reinstall | Operation::Rebuild if vm.is_destructive() => return Effect::Restarts,
             Operation::Create | Operation::Rebuild | Operation::Import => return Effect::New,
             _ if is_stopped(vm) => return Effect::New,
             Operation::Reboot => return Effect::Restarts,

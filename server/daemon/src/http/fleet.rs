@@ -92,6 +92,9 @@ fn vms() -> Vec<Route> {
         bind(routes::VM_ADDRESSES, async |server, name, _: Caller| {
             server.machines.addresses(&server.registry.resolve_name(&name)?).await
         }),
+        bind(routes::VM_SNAPSHOTS, async |server, name, _: Caller| {
+            server.machines.snapshots(&server.registry.resolve_name(&name)?).await
+        }),
         bind(routes::UNMANAGED, async |server, query, caller| server.registry.vms.unmanaged(query, &caller).await),
         bind(routes::DOCTOR, async |server, query, caller| {
             let listen = server.config.listen;

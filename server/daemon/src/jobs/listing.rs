@@ -10,11 +10,24 @@ use fleetd_shared::state::StateResult;
 use jiff::Timestamp;
 
 use super::history::Entry;
-use super::{Jobs, ids};
-use crate::api::{Cause, Changes, ChangesQuery, JobDetails, JobInfo, JobQuery, Role, StateChange};
+use super::{Jobs, ids, runs};
+use crate::api::{Cause, Changes, ChangesQuery, JobDetails, JobInfo, JobQuery, Role, RunSummary, StateChange};
 use crate::error::{Error, Result};
 
 impl Jobs {
+    /// The machine's last real run of its own revision that had ended by then, as far as its history has it.
+    pub async fn last_run_before(&self, machine: &NodeId, time: Timestamp) -> Result<Option<RunSummary>> {
+        let summary = |entry: Entry| {
+            let is_own = !entry.is_dry_run && !matches!(entry.info.cause, Cause::Call | Cause::Schedule);
+            let finished = entry.info.started + Duration::from_millis(entry.info.duration_ms?);
+            let (revision, errors) = (entry.info.revision.filter(|_| is_own)?, runs::failures(&entry.outcome));
+            let listed = runs::summary(&entry.outcome, errors, revision, entry.info.id, finished);
+            Some(RunSummary { states: listed.states + entry.unlisted_states, ..listed })
+        };
+        let runs = self.history.of(machine).await?.into_iter().filter_map(summary);
+        Ok(runs.filter(|run| run.finished.as_second() <= time.as_second()).max_by_key(|run| run.finished))
+    }
+
     /// The oldest first.
     pub async fn list(&self, query: &JobQuery) -> Result<Vec<JobInfo>> {
         let mut jobs = match &query.machine {

@@ -190,7 +190,7 @@ pub(crate) fn failures(outcome: &Outcome) -> Vec<String> {
     }
 }
 
-fn summary(outcome: &Outcome, errors: Vec<String>, revision: u64, job: JobId, now: Timestamp) -> RunSummary {
+pub(super) fn summary(outcome: &Outcome, errors: Vec<String>, revision: u64, job: JobId, now: Timestamp) -> RunSummary {
     let results = outcome.states();
     RunSummary {
         revision,
@@ -244,6 +244,16 @@ impl Runs {
 
     pub async fn retry(&self, id: &NodeId, rollout: RolloutId) -> Result<()> {
         Ok(self.0.update(id, |slot| slot.iter_mut().for_each(|state| state.retry(rollout))).await?)
+    }
+
+    /// For a machine whose disks are as they were after that run. A run that was open has never begun on them.
+    pub async fn go_back_to(&self, id: &NodeId, run: Option<RunSummary>) -> Result<()> {
+        let go_back = |state: &mut RunState| {
+            state.open = None;
+            state.last =
+                state.last.take().zip(run.clone()).map(|(last, summary)| LastRun { summary, drift: None, ..last });
+        };
+        Ok(self.0.update(id, |slot| slot.iter_mut().for_each(go_back)).await?)
     }
 
     /// Changes the record only while this job's run is the open one.

@@ -5,6 +5,7 @@ mod driver;
 mod guest;
 mod next;
 mod orders;
+mod snapshots;
 mod stage;
 mod steps;
 

@@ -4,7 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleetd_provision::vm::{Operation, Power, Vm};
+use fleetd_provision::plan::Observed;
+use fleetd_provision::providers::{Capabilities, Provider};
+use fleetd_provision::vm::{Operation, Power};
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::json_name;
@@ -80,11 +82,64 @@ impl Machines {
                 self.start_operation(id, Progress { force, ..Progress::restart(&caller.name) }).await?
             }
             VmOrder::Continue => self.pass_over_guest_problems(&record).await?,
+            VmOrder::Migrate(node) => {
+                self.start_operation(id, self.to_migrate(&record, node, &caller.name).await?).await?;
+                detail = format!("migrate to {node}");
+            }
+            VmOrder::Snapshot { name, description } => {
+                self.start_operation(id, self.to_take(&record, name, description, &caller.name).await?).await?;
+                detail = format!("take the snapshot {name}");
+            }
+            VmOrder::DeleteSnapshot(name) => {
+                self.start_operation(id, self.to_delete(&record, name, &caller.name).await?).await?;
+                detail = format!("delete the snapshot {name}");
+            }
+            VmOrder::Restore(name) => {
+                self.refuse_if_protected(&record)?;
+                self.start_operation(id, self.to_restore(&record, name, &caller.name).await?).await?;
+                detail = format!("restore the snapshot {name}");
+            }
             VmOrder::Forget => vms.remove(id).await?,
             VmOrder::Rename(name) => detail = format!("rename to {}", self.rename(&record, name).await?),
         }
         self.audit.record(caller, Action::Vm, id, detail).await;
         Ok(record.info())
+    }
+
+    pub(super) fn site_of(&self, record: &VmRecord) -> Result<(Capabilities, Arc<dyn Provider>)> {
+        let site = &record.vm.spec.site;
+        let (revision, provider) =
+            self.registry.vms.sites.current(site).map_err(|cause| Error::Conflict(cause.into()))?;
+        Ok((revision.fleet.sites[site].capabilities(), provider))
+    }
+
+    async fn to_migrate(&self, record: &VmRecord, node: &str, author: &str) -> Result<Progress> {
+        let (vm, (capabilities, provider)) = (&record.vm, self.site_of(record)?);
+        if !capabilities.migrates {
+            return Err(Error::invalid(
+                format!("the site {} has no other node", vm.spec.site),
+                "only a cluster migrates VMs",
+            ));
+        }
+        let survey =
+            provider.survey(&[vm], &[&vm.spec]).await.map_err(|error| Error::Unavailable(error.to_string().into()))?;
+        let settings = match survey.vms.get(&vm.id) {
+            Some(Observed::Present(settings)) => settings,
+            Some(Observed::Unknown(reason)) => return Err(Error::Unavailable(reason.as_str().into())),
+            _ => return Err(Error::conflict(format!("{} is gone from its site", vm.id), "see `fleetd plan`")),
+        };
+        if settings.node.as_deref() != Some(node) {
+            survey.inventory.unwrap_or_default().check_migration(&vm.spec, settings, node).map_err(Error::Invalid)?;
+        }
+        Ok(Progress { destination: Some(node.into()), ..Progress::new(Operation::Migrate, author) })
+    }
+
+    /// A restore loses data as a rebuild does, and the server could not start its own machine again.
+    fn refuse_if_protected(&self, record: &VmRecord) -> Result<()> {
+        let revision = self.registry.revisions.of_or_empty(&record.vm.id);
+        OwnMachine::read()
+            .objection(&record.vm, Some(&revision))
+            .map_or(Ok(()), |objection| Err(Error::Invalid(objection)))
     }
 
     async fn pass_over_guest_problems(&self, record: &VmRecord) -> Result<()> {
@@ -108,7 +163,7 @@ impl Machines {
                 "choose another, or remove that machine first",
             ));
         }
-        let vm = Vm { id: to.clone(), ..record.vm.clone() };
+        let vm = record.vm.clone().renamed(to.clone());
         let renamed = VmRecord { vm, formerly: Some(from.clone()), ..record.clone() };
         self.registry.vms.update(&to, |slot| *slot = Some(renamed.clone())).await?;
         self.finish_rename(from, &to).await?;
@@ -135,8 +190,7 @@ impl Machines {
     /// What the hypervisor says now, or else what is declared or the agent last said.
     pub async fn addresses(&self, id: &NodeId) -> Result<Vec<IpAddr>> {
         let record = self.registry.vms.find(id)?;
-        let site = self.registry.vms.sites.current(&record.vm.spec.site);
-        let (_, provider) = site.map_err(|cause| Error::Conflict(cause.into()))?;
+        let (_, provider) = self.site_of(&record)?;
         match (provider.addresses(&record.vm).await, self.registry.address_of(id, None)) {
             (Ok(addresses), _) if !addresses.is_empty() => Ok(addresses),
             (_, Some(known)) => Ok(vec![known]),

@@ -1,6 +1,6 @@
 //! How far a machine is on the way from its declaration to being ready, and what it waits for.
 
-use fleetd_provision::vm::{Operation, Step};
+use fleetd_provision::vm::Step;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::units::show_duration;
@@ -57,9 +57,10 @@ impl Situation {
     /// An earlier problem hides the later ones that follow from it.
     pub fn progress_to_goal(&self) -> (Stage, Option<String>) {
         match self.view.vm.as_deref().zip(self.operation()) {
-            Some((record, progress)) => {
-                (operation_stage(progress), progress.error.clone().or_else(|| self.hold_up(record, progress)))
-            }
+            Some((record, progress)) => (
+                operation_stage(progress),
+                progress.error.clone().or_else(|| self.hold_up(record, progress)).or_else(|| long_work(progress)),
+            ),
             None => self.progress_of_agent(),
         }
     }
@@ -94,11 +95,11 @@ impl Situation {
         }
     }
 
-    /// A step that yields to a run is not the machine's stage yet, and tidying that failed is only a note.
+    /// A step that yields to a run is not the machine's stage yet, and one that failed and left the guest alone is only a note.
     fn operation(&self) -> Option<&Progress> {
         let progress = self.view.vm.as_ref()?.progress.as_ref()?;
         let is_hidden = match progress.error {
-            Some(_) => progress.operation == Operation::Tidy,
+            Some(_) => progress.leaves_guest_alone(),
             None => progress.yields && self.view.due_run().is_some(),
         };
         (!is_hidden).then_some(progress)
@@ -165,10 +166,22 @@ impl Situation {
     }
 }
 
+/// What a step does that may take long, and that its stage does not say.
+fn long_work(progress: &Progress) -> Option<String> {
+    let snapshot = || progress.snapshot.as_ref().map(|snapshot| &snapshot.name);
+    Some(match progress.step {
+        Step::Migrate => format!("moving to {}", progress.destination.as_ref()?),
+        Step::Snapshot => format!("taking the snapshot {}", snapshot()?),
+        Step::DeleteSnapshot => format!("deleting the snapshot {}", snapshot()?),
+        Step::Restore => format!("going back to the snapshot {}", snapshot()?),
+        _ => return None,
+    })
+}
+
 fn operation_stage(progress: &Progress) -> Stage {
     match (progress.operation, progress.step) {
         _ if progress.error.is_some() => Stage::Failed,
-        (Operation::Destroy | Operation::Rebuild, _) => Stage::Destroying,
+        (operation, _) if operation.ends_system() => Stage::Destroying,
         (_, Step::Image | Step::Reserve | Step::Seed | Step::Clone) => Stage::Cloning,
         _ => Stage::Configuring,
     }

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fleetd_provision::first_boot::{self, Invitation};
-use fleetd_provision::providers::{ProviderError, StepInput};
-use fleetd_provision::vm::{Operation, Power, Step, Vm};
+use fleetd_provision::providers::{Provider, ProviderError, StepInput};
+use fleetd_provision::vm::{Operation, Power, Source, Step, Vm, VmSpec};
 use fleetd_shared::digest::random_fraction;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
@@ -40,6 +41,8 @@ struct SiteLimits {
     operations: Semaphore,
     /// Held while a template is built, and from choosing a guest's id until it is recorded.
     choosing: tokio::sync::Mutex<()>,
+    /// Held from reading which VMs a backup job has until the new list is written.
+    registering: tokio::sync::Mutex<()>,
 }
 
 impl StepState {
@@ -47,6 +50,7 @@ impl StepState {
         let new = || SiteLimits {
             operations: Semaphore::new(limits::OPERATIONS_PER_SITE),
             choosing: tokio::sync::Mutex::default(),
+            registering: tokio::sync::Mutex::default(),
         };
         lock(&self.sites).entry(site.into()).or_insert_with(|| Arc::new(new())).clone()
     }
@@ -83,8 +87,11 @@ impl Machines {
         let mut failures = 0;
         let mut ids_lost = 0;
         while let Some((mut vm, progress)) = self.due_step(id).await? {
-            let chooses = matches!(progress.step, Step::Image | Step::Reserve);
-            let choosing = if chooses { Some(site.choosing.lock().await) } else { None };
+            let turn = match progress.step {
+                Step::Image | Step::Reserve => Some(site.choosing.lock().await),
+                Step::Register | Step::Deregister => Some(site.registering.lock().await),
+                _ => None,
+            };
             let taken = tokio::select! {
                 taken = self.take_step(&mut vm, &progress) => taken?,
                 () = self.until_forced(id), if !progress.is_forced() => continue,
@@ -95,7 +102,7 @@ impl Machines {
                     progress.next(&vm.spec)
                 }
                 Err(ProviderError::Transient(reason)) if failures < RETRIES => {
-                    drop(choosing);
+                    drop(turn);
                     log::info!("{id}: trying again after: {reason}");
                     self.registry.vms.edit(id, |record| record.retrying = Some(reason.to_string())).await?;
                     tokio::time::sleep((FIRST_PAUSE * 2u32.pow(failures)).mul_f64(0.5 + random_fraction())).await;
@@ -164,25 +171,21 @@ impl Machines {
             wanted: progress.wanted(&vm.spec),
             dropped: progress.dropped.clone(),
             force: progress.is_forced(),
+            destination: progress.destination.clone(),
+            snapshot: progress.snapshot.clone().unwrap_or_default(),
+            image_files: self.image_files(&vm.spec),
             ..StepInput::default()
         };
         match progress.step {
-            Step::Image | Step::Reserve => {
-                let records = self.registry.vms.all();
-                let others = records.iter().filter(|(id, record)| *id != vm.id && record.vm.spec.site == vm.spec.site);
-                let declared =
-                    revision.fleet.machines.values().filter_map(|machine| machine.vm.as_ref()?.spec.guest_id);
-                input.reserved = others.filter_map(|(_, record)| record.vm.guest_id).chain(declared).collect();
-                let local = vm.spec.image.iter().chain(&vm.spec.installer).find(|image| image.url.is_none());
-                let digest = local.and_then(|image| image.checksum.parse().ok());
-                input.image_file = digest.map(|digest| self.files.local.path(digest));
+            Step::Image | Step::Reserve | Step::Clone => {
+                input.reserved = self.registry.vms.reserved_ids(&revision, &vm.spec.site, &vm.id);
             }
-            Step::Seed => {
+            Step::Seed if !vm.spec.lacks_cloud_init => {
                 input.invitation = self.invite(&revision, vm).await?;
                 let uses_iso = revision.fleet.sites[&vm.spec.site].capabilities().uses_iso;
                 let reveal = |name: &str| revision.vault.reveal(name).map_err(String::from);
                 vm.passwords = first_boot::password_digest(&vm.spec, &vm.instance, reveal);
-                match first_boot::user_data(&vm.spec.cloud_config, input.invitation.as_ref(), uses_iso, reveal) {
+                match first_boot::user_data(&vm.spec, input.invitation.as_ref(), uses_iso, reveal) {
                     Ok(user_data) => input.user_data = user_data,
                     Err(message) => return Ok(Err(ProviderError::Failed(message))),
                 }
@@ -196,10 +199,39 @@ impl Machines {
                 self.enrolments.start_token(&vm.id, life).await?;
             }
             // Not before it has stopped: a VM that turns out to be protected must keep its key.
-            Step::Remove => self.enrolments.retire(&vm.id).await?,
+            Step::Remove | Step::Retire => self.enrolments.retire(&vm.id).await?,
             _ => {}
         }
-        Ok(provider.take(progress.step, vm, &input).await)
+        match provider.take(progress.step, vm, &input).await {
+            Ok(()) => self.follow_up(&*provider, progress.step, vm, &input).await,
+            failed => Ok(failed),
+        }
+    }
+
+    /// What the server's own records need after a step. It is done again if the step is.
+    async fn follow_up(
+        &self,
+        provider: &dyn Provider,
+        step: Step,
+        vm: &Vm,
+        input: &StepInput,
+    ) -> Result<Result<(), ProviderError>> {
+        let (vms, name) = (&self.registry.vms, &input.snapshot.name);
+        match step {
+            Step::Snapshot => return self.note_snapshot(provider, vm, name).await,
+            Step::DeleteSnapshot => vms.edit(&vm.id, |record| _ = record.snapshots.remove(name)).await?,
+            Step::Restore => self.go_back_to(&vm.id, &input.snapshot).await?,
+            Step::Retire => _ = lock(&self.steps.downloaded).remove(&vm.id),
+            _ => {}
+        }
+        Ok(Ok(()))
+    }
+
+    fn image_files(&self, spec: &VmSpec) -> BTreeMap<String, PathBuf> {
+        let files = spec.images().filter(|image| matches!(image.source(), Source::File));
+        files
+            .filter_map(|image| Some((image.checksum.clone(), self.files.local.path(image.checksum.parse().ok()?))))
+            .collect()
     }
 
     async fn invite(&self, revision: &Revision, vm: &Vm) -> Result<Option<Invitation>> {
@@ -252,7 +284,7 @@ impl<'a> TakenStep<'a> {
     pub fn record_in(&self, record: &mut VmRecord, is_linked: bool, now: Timestamp) {
         let taken = self.taken;
         // An apply may have recorded a new spec while it was being tidied.
-        record.vm = Vm { spec: record.vm.spec.clone(), ..self.vm.clone() };
+        record.vm = self.vm.clone().with_spec(record.vm.spec.clone());
         record.retrying = None;
         record.prepared |= self.has_succeeded && matches!(taken.step, Step::Prepare | Step::Mark);
         if self.has_succeeded && taken.step == Step::Seed && !self.vm.spec.agentless {
@@ -264,8 +296,8 @@ impl<'a> TakenStep<'a> {
         }
         match (&taken.successor, self.following.clone()) {
             _ if record.progress.as_ref() != Some(taken) => {}
-            (Some(spec), None) => *record = record.succeeded_by((**spec).clone(), &taken.author),
-            (None, None) if taken.operation != Operation::Tidy => {
+            (Some(spec), None) => *record = record.succeeded_by((**spec).clone(), taken),
+            (None, None) if !taken.leaves_guest_alone() => {
                 record.progress = None;
                 record.awaited_since = (!record.vm.spec.agentless && !record.stopped && !is_linked).then_some(now);
                 if is_linked {

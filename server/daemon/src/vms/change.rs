@@ -24,6 +24,9 @@ pub(crate) struct VmChange {
     found: Option<Found>,
     disks_to_erase: BTreeMap<String, Disk>,
     pending_reboot: Vec<String>,
+    #[serde(default)]
+    erases_tpm: bool,
+    destination: Option<String>,
 }
 
 /// What the plan saw at the site.
@@ -32,6 +35,8 @@ struct Found {
     is_running: bool,
     node: Option<String>,
     uuid: Option<String>,
+    #[serde(default)]
+    further_disks: usize,
 }
 
 impl VmChange {
@@ -48,7 +53,14 @@ impl VmChange {
             instance: record.map(|record| record.vm.instance.clone()),
             is_destructive: plan.is_destructive(),
             description: format!("{}, on {}", vm_change(&plan).1, plan.site),
-            found: plan.observed.map(|seen| Found { is_running: seen.running, node: seen.node, uuid: seen.uuid }),
+            destination: plan.node.filter(|_| plan.operation.is_some_and(|it| it.steps().contains(&Step::Migrate))),
+            erases_tpm: plan.erases_tpm,
+            found: plan.observed.map(|seen| Found {
+                is_running: seen.running,
+                node: seen.node,
+                uuid: seen.uuid,
+                further_disks: seen.disks.map_or(0, |disks| disks.len()),
+            }),
             spec: plan.spec,
             disks_to_erase: plan.disks_to_erase,
             pending_reboot,
@@ -93,16 +105,22 @@ impl VmChange {
             let Some(spec) = spec else { return old };
             let stopped = found.is_some_and(|found| !found.is_running);
             return old.map(|old| VmRecord {
-                vm: Vm { spec, ..old.vm },
+                vm: old.vm.with_spec(spec),
                 progress: None,
                 stopped,
                 pending_reboot,
                 ..old
             });
         };
-        let mut progress = Progress::new(operation, author);
+        let mut progress = Progress { destination: self.destination, ..Progress::new(operation, author) };
         match (old.clone().filter(VmRecord::holds_its_vm), spec, found) {
-            (Some(old), successor, _) if matches!(operation, Operation::Destroy | Operation::Rebuild) => {
+            (Some(old), successor, found) if operation.ends_system() => {
+                if operation == Operation::Reinstall {
+                    progress.dropped.disks = self.disks_to_erase.into_values().filter_map(|disk| disk.slot).collect();
+                    progress.dropped.tpm = self.erases_tpm;
+                    // A disk that stays needs the guest to shut down.
+                    progress.force = found.is_some_and(|found| found.further_disks == progress.dropped.disks.len());
+                }
                 Some(VmRecord {
                     revision: if successor.is_some() { revision } else { old.revision },
                     progress: Some(Progress { successor: successor.map(Box::new), ..progress }),
@@ -119,7 +137,8 @@ impl VmChange {
                 progress.dropped = dropped_earlier.between(&old.vm.spec, &spec);
                 progress.disks_to_erase = self.disks_to_erase;
                 let disk_growth = DiskGrowth::between(old.disk_growth, &old.vm.spec, &spec);
-                let vm = Vm { spec, warning: None, ..old.vm };
+                let mut vm = old.vm.with_spec(spec);
+                vm.warning = None;
                 Some(VmRecord { vm, revision, progress: Some(progress), pending_reboot, disk_growth, ..old })
             }
             (_, Some(spec), found) => Some(VmRecord::new(new_vm(id, spec, old, found), revision, Some(progress))),

@@ -86,7 +86,7 @@ mod tests {
     use crate::vms::VmRecord;
 
     fn spec(boot: u64, further: &[(&str, u64)]) -> VmSpec {
-        let disk = |(name, size): &(&str, u64)| ((*name).into(), Disk { size: Size(*size), storage: None, slot: None });
+        let disk = |(name, size): &(&str, u64)| ((*name).into(), Disk::of_size(Size(*size)));
         VmSpec { disk: Some(Size(boot)), disks: further.iter().map(disk).collect(), ..VmSpec::default() }
     }
 

@@ -8,12 +8,14 @@ mod protection;
 mod record;
 mod site_locks;
 mod sites;
+mod snapshots;
 mod unmanaged;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fleetd_provision::plan::VmPlan;
+use fleetd_provision::providers::GuestId;
 use fleetd_provision::vm::Operation;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::did_you_mean;
@@ -27,11 +29,12 @@ pub use self::protection::own_addresses;
 pub(crate) use self::record::{Progress, VmRecord};
 use self::site_locks::SiteHolders;
 pub(crate) use self::sites::Sites;
+pub(crate) use self::snapshots::{AgentKey, DiskSizes, SnapshotNote};
 pub(crate) use self::unmanaged::identity;
 use crate::agent_binaries::AgentBinaries;
 use crate::error::{Error, Result};
 use crate::keys::AgentKeys;
-use crate::revisions::Revisions;
+use crate::revisions::{Revision, Revisions};
 
 pub(crate) struct Vms {
     pub sites: Sites,
@@ -89,6 +92,14 @@ impl Vms {
         Ok(self.records.remove(id).await?)
     }
 
+    /// The ids that the VMs other than `own` have or ask for, though they may not exist yet.
+    pub fn reserved_ids(&self, revision: &Revision, site: &str, own: &NodeId) -> BTreeSet<GuestId> {
+        let records = self.all();
+        let others = records.iter().filter(|(id, record)| id != own && record.vm.spec.site == site);
+        let declared = revision.fleet.machines.values().filter_map(|machine| machine.vm.as_ref()?.spec.guest_id);
+        others.filter_map(|(_, record)| record.vm.guest_id).chain(declared).collect()
+    }
+
     /// Those with an operation under way. Any other record stays as it is while its site is locked.
     pub fn busy(&self) -> BTreeMap<NodeId, Arc<VmRecord>> {
         self.all().into_iter().filter(|(_, record)| record.is_busy()).collect()
@@ -99,7 +110,7 @@ impl Vms {
 pub(crate) fn without_busy(mut plans: Vec<VmPlan>, busy: &BTreeMap<NodeId, Arc<VmRecord>>) -> Result<Vec<VmPlan>> {
     for plan in &plans {
         let Some(record) = busy.get(&plan.id) else { continue };
-        let destroys = matches!(plan.operation, Some(Operation::Destroy | Operation::Rebuild));
+        let destroys = plan.operation.is_some_and(Operation::ends_system);
         if destroys || plan.spec.as_ref().is_some_and(|spec| *spec != record.vm.spec) {
             let cause = format!("an earlier apply is still working on {}", plan.id);
             return Err(Error::conflict(cause, "apply again once `fleetd status` shows it done"));

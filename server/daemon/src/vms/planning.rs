@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fleetd_provision::fleet::DeclaredVm;
 use fleetd_provision::plan::{Applied, Observed, PlanOptions, Planner, Survey, VmPlan};
 use fleetd_provision::providers::{Provider, ProviderError};
-use fleetd_provision::vm::{Operation, Step};
+use fleetd_provision::vm::Operation;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
@@ -141,6 +141,13 @@ impl Reviewer<'_> {
         addresses: HashSet<IpAddr>,
     ) -> Result<Vec<VmPlan>, Vec<Diagnostic>> {
         let mut planner = Planner::new(survey, options, addresses);
+        for vm in self.records.iter().map(|record| &record.vm) {
+            let range =
+                self.revision.fleet.machines.get(&vm.id).and_then(|machine| machine.vm.as_ref()?.range.as_ref());
+            if let Some((range, node)) = range.zip(vm.node.as_ref()) {
+                planner.note_member(range, node);
+            }
+        }
         let (mut plans, mut mistakes) = (Vec::new(), Vec::new());
         for subject in subjects {
             match self.vm(&mut planner, subject) {
@@ -157,9 +164,9 @@ impl Reviewer<'_> {
         planner: &mut Planner<'_>,
         Subject { id, declared, record }: &Subject<'_>,
     ) -> Result<Option<VmPlan>, Diagnostic> {
-        if let Some(record) = record.as_ref().filter(|record| {
-            record.under_way().is_some_and(|progress| progress.operation.steps().contains(&Step::Remove))
-        }) {
+        if let Some(record) =
+            record.as_ref().filter(|record| record.under_way().is_some_and(|progress| progress.operation.ends_system()))
+        {
             return Ok(Some(VmPlan::idle(id, &record.vm.spec.site, Some(BUSY.into()))));
         }
         let objection = || self.own.objection(&record.as_ref()?.vm, Some(self.revision));
@@ -179,7 +186,7 @@ impl Reviewer<'_> {
         if plan.unknown && record.as_ref().is_some_and(|record| record.is_busy()) {
             return Ok(Some(VmPlan::idle(id, &plan.site, Some(BUSY.into()))));
         }
-        let is_made = matches!(plan.operation, Some(Operation::Create | Operation::Rebuild));
+        let is_made = plan.operation.is_some_and(Operation::makes_system);
         if let Some(record) = record.as_ref().filter(|_| !is_made && !plan.unknown) {
             plan.changes.extend(record.replaced_password(&declared.spec, &self.revision.vault));
         }
@@ -238,8 +245,8 @@ async fn survey(
     let provider = vms.sites.provider(&revision, name).map_err(|mistake| NoPlan::Mistakes(vec![mistake]))?;
     let look = async {
         let recorded: Vec<_> = subjects.iter().filter_map(|subject| Some(&subject.record.as_ref()?.vm)).collect();
-        let templates = subjects.iter().filter_map(|subject| subject.declared?.spec.template.as_deref()).collect();
-        let mut survey = provider.survey(&recorded, &templates).await?;
+        let declared: Vec<_> = subjects.iter().filter_map(|subject| Some(&subject.declared?.spec)).collect();
+        let mut survey = provider.survey(&recorded, &declared).await?;
         look_at_imports(vms, &*provider, subjects, &mut survey).await?;
         let wanted = working_copy.fleet.own_networks(name);
         Ok((survey, if wanted.is_empty() { Vec::new() } else { provider.networks(&wanted, false).await? }))

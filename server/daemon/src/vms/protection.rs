@@ -70,7 +70,8 @@ mod tests {
 
     #[test]
     fn the_server_knows_its_own_machine_by_its_uuid() {
-        let vm = Vm { uuid: Some("AB-12".into()), ..Vm::new("a".parse().unwrap(), VmSpec::default()) };
+        let mut vm = Vm::new("a".parse().unwrap(), VmSpec::default());
+        vm.uuid = Some("AB-12".into());
         let own = |uuid: &str| OwnMachine { uuid: Some(uuid.into()), ..OwnMachine::default() };
         assert!(own("ab-12").objection(&vm, None).unwrap().cause.contains("this server runs on a"));
         assert_eq!(own("ab-13").objection(&vm, None), None);

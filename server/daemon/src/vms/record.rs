@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use fleetd_provision::plan::{Change, replaced_password};
-use fleetd_provision::vm::{Disk, Dropped, Operation, Power, Step, Vm, VmSpec};
+use fleetd_provision::vm::{Disk, Dropped, Operation, Power, Snapshot, Step, Vm, VmSpec};
 use fleetd_shared::names::NodeId;
 use fleetd_sls::Secrets;
 use fleetd_store::Record;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{DiskGrowth, FirstBoot};
+use super::{DiskGrowth, FirstBoot, SnapshotNote};
 use crate::api::{RolloutId, VmInfo};
 use crate::secrets::Vault;
 
@@ -39,6 +39,9 @@ pub(crate) struct VmRecord {
     pub first_boot: FirstBoot,
     #[serde(default = "DiskGrowth::guess")]
     pub disk_growth: Option<DiskGrowth>,
+    /// Those that fleetd took, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub snapshots: BTreeMap<String, SnapshotNote>,
 }
 
 impl Record for VmRecord {
@@ -63,7 +66,11 @@ pub(crate) struct Progress {
     pub power: Option<Power>,
     /// What a rebuild goes on to create.
     pub successor: Option<Box<VmSpec>>,
-    /// Set by `--force`.
+    /// The node that it is to move to.
+    pub destination: Option<String>,
+    /// The one that is taken, deleted or restored.
+    pub snapshot: Option<Snapshot>,
+    /// Set by `--force`, and when no disk would keep what a shutdown saves.
     #[serde(default)]
     pub force: bool,
     /// Set while a run that is due may go before the step.
@@ -83,6 +90,8 @@ impl Progress {
             disks_to_erase: BTreeMap::new(),
             power,
             successor: None,
+            destination: None,
+            snapshot: None,
             force: false,
             yields: operation == Operation::Tidy,
         }
@@ -96,7 +105,16 @@ impl Progress {
     /// Whether all that it configures has been done.
     pub fn has_only_power_left(&self) -> bool {
         matches!(self.operation, Operation::Switch | Operation::Update | Operation::Reboot)
-            && self.step != Step::Configure
+            && matches!(self.step, Step::Stop | Step::Power)
+    }
+
+    /// Whether the guest has gone on as it was, whatever becomes of this step.
+    pub fn leaves_guest_alone(&self) -> bool {
+        let is_aside = matches!(
+            self.operation,
+            Operation::Tidy | Operation::Migrate | Operation::Snapshot | Operation::DeleteSnapshot
+        );
+        is_aside || self.step == Step::CheckRestore
     }
 
     /// Whether it waits neither for a run nor for the guest to shut down. On disks that are about to be erased, neither
@@ -134,6 +152,7 @@ impl VmRecord {
             retrying: None,
             first_boot: FirstBoot::Done,
             disk_growth: None,
+            snapshots: BTreeMap::new(),
         }
     }
 
@@ -174,10 +193,9 @@ impl VmRecord {
     /// The operation that a later `apply` must finish. A destruction that failed before it removed anything is none.
     pub fn unfinished(&self) -> Option<Operation> {
         let is_owed = |progress: &&Progress| match (progress.operation, progress.step) {
-            (Operation::Tidy | Operation::Switch, _) => false,
-            (Operation::Destroy | Operation::Rebuild, Step::Guard | Step::Image | Step::Stop) => {
-                progress.error.is_none()
-            }
+            (Operation::Switch | Operation::Restore, _) => false,
+            _ if progress.leaves_guest_alone() => false,
+            (operation, Step::Guard | Step::Image | Step::Stop) if operation.ends_system() => progress.error.is_none(),
             _ => true,
         };
         self.progress
@@ -224,7 +242,7 @@ impl VmRecord {
 
     /// For a VM whose agent has called: what only first boot needed can go.
     pub fn tidy(&mut self) {
-        if self.vm.has_media && self.progress.as_ref().is_none_or(|progress| progress.operation == Operation::Tidy) {
+        if self.vm.has_media && !self.is_busy() && self.progress.as_ref().is_none_or(Progress::leaves_guest_alone) {
             self.progress = Some(Progress::new(Operation::Tidy, ""));
         }
     }
@@ -233,15 +251,26 @@ impl VmRecord {
     pub fn keep_unerased_disks(&mut self) {
         if let Some(progress) = self.progress.as_mut().filter(|progress| progress.error.is_some()) {
             progress.dropped.disks.clear();
+            progress.dropped.tpm = false;
             self.vm.spec.disks.append(&mut progress.disks_to_erase);
         }
     }
 
-    /// The record with which a rebuild goes on, once the old VM is gone. It has a first boot of its own.
-    pub fn succeeded_by(&self, spec: VmSpec, author: &str) -> Self {
-        let guest_id = self.vm.guest_id.filter(|_| spec.guest_id.is_none());
-        let vm = Vm { guest_id, ..Vm::new(self.vm.id.clone(), spec) };
-        Self { rollout: self.rollout, ..Self::new(vm, self.revision, Some(Progress::new(Operation::Create, author))) }
+    /// The record with which a rebuild goes on, once the old system is gone. It has a first boot of its own.
+    pub fn succeeded_by(&self, spec: VmSpec, ended: &Progress) -> Self {
+        let mut progress = Progress::new(Operation::Create, &ended.author);
+        let vm = if ended.operation == Operation::Reinstall {
+            // A disk that has another slot now has only changed its bus.
+            progress.dropped =
+                Dropped { disks: Default::default(), ..Dropped::default().between(&self.vm.spec, &spec) };
+            self.vm.with_new_system(spec)
+        } else {
+            let guest_id = self.vm.guest_id.filter(|_| spec.guest_id.is_none());
+            let mut vm = Vm::new(self.vm.id.clone(), spec);
+            vm.guest_id = guest_id;
+            vm
+        };
+        Self { rollout: self.rollout, ..Self::new(vm, self.revision, Some(progress)) }
     }
 }
 

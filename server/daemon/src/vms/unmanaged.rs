@@ -1,4 +1,4 @@
-//! The VMs on a site that are not ours, for `status` and `import`.
+//! What `status` and `import` ask the sites: which VMs are not ours, and which of ours no backup covers.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -6,6 +6,7 @@ use std::time::Duration;
 use fleetd_provision::plan::{Settings, Survey, UnmanagedGuest};
 use fleetd_provision::providers::GuestId;
 use fleetd_provision::vm::Vm;
+use fleetd_shared::names::NodeId;
 use futures_util::future::join_all;
 
 use super::Vms;
@@ -41,7 +42,7 @@ impl Vms {
     pub(super) fn import_obstacle(&self, settings: &Settings) -> Option<String> {
         let mut records = self.all().into_iter();
         let own =
-            records.find(|(_, record)| record.holds_its_vm() && settings.description.contains(&record.vm.instance));
+            records.find(|(_, record)| record.holds_its_vm() && settings.description.contains(record.vm.identity()));
         let own = own.map(|(id, _)| format!("fleetd already manages it as {id}"));
         own.or_else(|| self.sites.fleet_id.is_rival_of(&settings.description).then(|| RIVAL.into()))
     }
@@ -53,9 +54,24 @@ impl Vms {
                 Ok(vms) => (vms, None),
                 Err(error) => (Vec::new(), Some(error)),
             };
-            Unmanaged { site: site.clone(), vms, error }
+            let not_backed_up = if error.is_none() { self.without_backup(&revision, site).await } else { Vec::new() };
+            Unmanaged { site: site.clone(), vms, not_backed_up, error }
         };
         Ok(join_all(revision.fleet.sites.keys().filter(|site| query.covers(site)).map(listing)).await)
+    }
+
+    /// None, if the login may not read the site's jobs.
+    async fn without_backup(&self, revision: &Revision, site: &str) -> Vec<NodeId> {
+        let records = self.all();
+        let ours: Vec<&Vm> = records.iter().map(|(_, record)| &record.vm).filter(|vm| vm.spec.site == site).collect();
+        let Some(provider) = self.sites.provider(revision, site).ok().filter(|_| !ours.is_empty()) else {
+            return Vec::new();
+        };
+        tokio::time::timeout(LISTING_TIME, provider.without_backup(&ours))
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or_default()
     }
 
     async fn unmanaged_on(
@@ -65,7 +81,7 @@ impl Vms {
         query: &SiteQuery,
     ) -> Result<Vec<UnmanagedVm>, String> {
         let provider = self.sites.provider(revision, site).map_err(|mistake| mistake.one_line())?;
-        let survey = tokio::time::timeout(LISTING_TIME, provider.survey(&[], &BTreeSet::new())).await;
+        let survey = tokio::time::timeout(LISTING_TIME, provider.survey(&[], &[])).await;
         let survey =
             survey.map_err(|_| "it did not answer in time; run `fleetd doctor`")?.map_err(|error| error.to_string())?;
         let mut vms = Vec::new();

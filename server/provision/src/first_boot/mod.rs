@@ -2,6 +2,7 @@
 
 mod iso9660;
 mod network;
+pub(crate) mod values;
 
 use std::collections::BTreeMap;
 
@@ -156,16 +157,17 @@ fn hashed(password: &Secret) -> Result<String, String> {
 /// The installer runs last, after the user's own commands have prepared the machine. `uses_iso` is for data that is
 /// taken away after first boot.
 pub fn user_data(
-    cloud_config: &str,
+    spec: &VmSpec,
     invitation: Option<&Invitation>,
     uses_iso: bool,
     reveal: impl Fn(&str) -> Result<Secret, String>,
 ) -> Result<String, String> {
-    let mut text = cloud_config.to_owned();
-    for name in password_secrets(cloud_config) {
+    let mut text = spec.cloud_config.clone();
+    for name in password_secrets(&spec.cloud_config) {
         text = text.replace(&yaml::quote(&format!("{SECRET_PREFIX}{name}")), &yaml::quote(&hashed(&reveal(&name)?)?));
     }
     let mut config = yaml::parse(&Source::new("cloud-config", text)).map_err(|mistake| mistake.message)?;
+    values::fill(&mut config, spec);
     if let Some(invitation) = invitation {
         let mut script = installer().replacen('\n', &format!("\n{}\n", invitation.variables().join("\n")), 1);
         if uses_iso {
@@ -196,13 +198,20 @@ fn for_installed_system(config: Node) -> Node {
 
 /// A NoCloud seed. With no NIC declared, cloud-init uses DHCP on the first that it finds.
 pub fn cidata(vm: &Vm, user_data: &str) -> Vec<u8> {
-    let (meta, network) = (meta_data(vm), network::config(vm));
+    let (meta, network) = (meta_data(vm), own_network_config(&vm.spec).or_else(|| network::config(vm)));
     let files =
         [("META-DATA", Some(meta.as_str())), ("NETWORK-CONFIG", network.as_deref()), ("USER-DATA", Some(user_data))];
     iso9660::image(
         "CIDATA",
         &files.into_iter().filter_map(|(name, text)| Some((name, text?.as_bytes()))).collect::<Vec<_>>(),
     )
+}
+
+/// The VM's `network_config`, with its values filled in.
+pub(crate) fn own_network_config(spec: &VmSpec) -> Option<String> {
+    let mut config = yaml::parse(&Source::new("network-config", spec.network_config.as_deref()?)).ok()?;
+    values::fill(&mut config, spec);
+    Some(yaml::emit(&config))
 }
 
 pub fn meta_data(vm: &Vm) -> String {

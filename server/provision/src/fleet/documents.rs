@@ -99,7 +99,7 @@ impl Document {
             let name = key.as_text().unwrap_or_default();
             VmEntry {
                 written: written.next().as_ref().and_then(Node::as_text).unwrap_or(name).into(),
-                names: ranges::expand(name.trim()).unwrap_or_default(),
+                names: ranges::expand(name.trim()).into_iter().flatten().map(|member| member.name).collect(),
                 key,
             }
         };

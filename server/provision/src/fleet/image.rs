@@ -1,4 +1,4 @@
-//! `templates:`, and the `iso:` of a VM.
+//! `templates:`, and the `iso:` and `cdrom:` of a VM.
 
 use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::digest::Digest;
@@ -8,8 +8,8 @@ use reqwest::Url;
 
 use crate::vm::Image;
 
-pub(super) const TEMPLATE_FIELDS: &[&str] = &["site", "url", "file", "sha256", "sha512"];
-pub(super) const ISO_FIELDS: &[&str] = TEMPLATE_FIELDS.split_at(1).1;
+pub(super) const TEMPLATE_FIELDS: &[&str] = &["site", "url", "file", "volume", "sha256", "sha512"];
+const ISO_FIELDS: &[&str] = TEMPLATE_FIELDS.split_at(1).1;
 
 /// Where a tree has the local image that the fleet file names.
 pub fn tree_path(written: &str) -> String {
@@ -25,8 +25,26 @@ pub fn files(documents: &[super::Document]) -> Vec<String> {
             .flatten()
             .map(|(_, value)| value)
     };
-    let installers = entries("profiles").chain(entries("vms")).filter_map(|vm| vm.get("iso"));
-    entries("templates").chain(installers).filter_map(|image| image.get("file")?.string().ok()).collect()
+    let isos = entries("profiles").chain(entries("vms")).flat_map(|vm| [vm.get("iso"), vm.get("cdrom")]).flatten();
+    entries("templates").chain(isos).filter_map(|image| image.get("file")?.string().ok()).collect()
+}
+
+/// A single value names a volume.
+pub(super) fn read_iso(node: &Node, tree: &dyn Tree) -> Result<Image, Diagnostic> {
+    if node.as_text().is_some() { node.read(in_volume) } else { read(node, ISO_FIELDS, tree) }
+}
+
+/// The name goes into Proxmox's property strings.
+fn in_volume(text: &str) -> Result<Image, Problem> {
+    if text.contains("://") {
+        return Err(Problem::new("a download needs a checksum").next("write it like {url: URL, sha256: CHECKSUM}"));
+    }
+    let is_unfit = text.is_empty() || text.starts_with('/') || text.contains("..");
+    if is_unfit || text.contains(|c: char| c.is_control() || ",;=".contains(c)) {
+        return Err(Problem::new(format!("`{text}` is not the name of a volume"))
+            .next("write it like local:iso/name.iso, or use `file:` for a file of your own"));
+    }
+    Ok(Image::in_volume(text.into()))
 }
 
 pub(super) fn read(node: &Node, known: &[&str], tree: &dyn Tree) -> Result<Image, Diagnostic> {
@@ -44,8 +62,12 @@ pub(super) fn read(node: &Node, known: &[&str], tree: &dyn Tree) -> Result<Image
         })
     };
     let (sha256, sha512) = (checksum("sha256", 64)?, checksum("sha512", 128)?);
-    match (fields.get("url"), fields.get("file")) {
-        (Some(url), None) => {
+    match (fields.get("url"), fields.get("file"), fields.get("volume")) {
+        (None, None, Some(volume)) if sha256.is_some() || sha512.is_some() => Err(volume
+            .error("a volume that is already there cannot be checked")
+            .hint("leave the checksum out, or give a `url`")),
+        (None, None, Some(volume)) => volume.read(in_volume),
+        (Some(url), None, None) => {
             let is_web = |url: &Url| ["http", "https"].contains(&url.scheme());
             let url = url.read(|text| {
                 Url::parse(text).ok().filter(is_web).ok_or_else(|| {
@@ -55,9 +77,9 @@ pub(super) fn read(node: &Node, known: &[&str], tree: &dyn Tree) -> Result<Image
             let checksum = sha256.or(sha512).ok_or_else(|| {
                 node.error("this image has no checksum").hint("add `sha256:` or `sha512:`, from its publisher")
             })?;
-            Ok(Image { url: Some(url.into()), checksum })
+            Ok(Image::at_url(url.into(), checksum))
         }
-        (None, Some(file)) => {
+        (None, Some(file), None) => {
             let missing = |_| {
                 file.error("there is no such file").hint("write a path from the fleet directory, or an absolute one")
             };
@@ -67,8 +89,8 @@ pub(super) fn read(node: &Node, known: &[&str], tree: &dyn Tree) -> Result<Image
                     .error(format!("this file's SHA-256 is {checksum}"))
                     .hint("correct `sha256`, or leave the checksum out"));
             }
-            Ok(Image { url: None, checksum })
+            Ok(Image::of_file(checksum))
         }
-        _ => Err(node.error("an image needs exactly one source").hint("give `url` or `file`")),
+        _ => Err(node.error("an image needs exactly one source").hint("give `url`, `file` or `volume`")),
     }
 }

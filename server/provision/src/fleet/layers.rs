@@ -19,6 +19,8 @@ const ALL_FIELDS: &[&str] = &[
     GuestId::NAME,
     "template",
     "iso",
+    "cdrom",
+    "description",
     "imported",
     "clone",
     "family",
@@ -36,11 +38,22 @@ const ALL_FIELDS: &[&str] = &[
     "ip6",
     "mac",
     "vlan",
+    "model",
+    "mtu",
+    "rate",
+    "firewall",
+    "link_down",
     "nics",
+    "tpm",
+    "pci",
+    "usb",
     "users",
     "cloud_init",
+    "network_config",
     "tags",
     "pool",
+    "ha",
+    "backup",
     "start_at_boot",
     "power",
     "shutdown_timeout",
@@ -86,6 +99,16 @@ impl<'a> Layers<'a> {
     /// The most specific value. An explicit `null` unsets what a profile gave.
     pub fn get(&self, key: &str) -> Option<&'a Node> {
         self.0.iter().find_map(|layer| layer.get(key)).filter(|value| !value.is_null())
+    }
+
+    /// How far from the VM itself the layer is that gives a field its value.
+    pub fn depth(&self, key: &str) -> Option<usize> {
+        self.0.iter().position(|layer| layer.get(key).is_some())
+    }
+
+    /// The layers' values, the most specific first, as far as the first `null`.
+    pub fn until_unset(&self, key: &'static str) -> impl Iterator<Item = &'a Node> {
+        self.0.iter().filter_map(move |layer| layer.get(key)).take_while(|value| !value.is_null())
     }
 
     pub fn optional<T>(

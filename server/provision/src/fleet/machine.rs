@@ -16,8 +16,10 @@ use super::cloud_init_files::CloudInitFiles;
 use super::layers::{HOST_FIELDS, Layers, VM_FIELDS};
 use super::network::Network;
 use super::playbook::{self, Playbook};
+use super::ranges::Member;
 use super::rollout::{self, RolloutPolicy};
-use super::settings::{dns_name, service_with};
+use super::settings::service_with;
+use super::spec::{lacks_cloud_init, starts_from_cdrom};
 use super::{Mistakes, Section, Settings, ranges};
 use crate::providers::{GuestId, Site};
 use crate::vm::{Addressing, Family, Image, VmSpec};
@@ -49,6 +51,8 @@ pub struct Machine {
 #[derive(Debug, Clone)]
 pub struct DeclaredVm {
     pub spec: VmSpec,
+    /// Like `db-[01:03]`, if it is declared in one.
+    pub range: Option<String>,
     pub(crate) at: Location,
     pub(crate) places: Arc<HashMap<&'static str, Location>>,
 }
@@ -83,11 +87,11 @@ impl Resolver<'_> {
         let declarations =
             vms.entries.values().map(|entry| (entry, true)).chain(hosts.entries.values().map(|entry| (entry, false)));
         for ((key, value), is_vm) in declarations {
-            let mut declare = |name: &str| {
+            let mut declare = |member: &Member| {
                 if machines.len() >= limits::DECLARED_MACHINES {
                     return Err(key.at.explain(ranges::too_many()));
                 }
-                let (id, machine) = self.machine(name, key, value, is_vm)?;
+                let (id, machine) = self.machine(member, key, value, is_vm)?;
                 match machines.insert(id.clone(), machine) {
                     Some(first) => Err(key
                         .error(format!("`{id}` is declared twice"))
@@ -95,13 +99,14 @@ impl Resolver<'_> {
                     None => Ok(()),
                 }
             };
-            mistakes.note(key.read(ranges::expand).and_then(|names| names.iter().try_for_each(|name| declare(name))));
+            mistakes.note(key.read(ranges::expand).and_then(|members| members.iter().try_for_each(&mut declare)));
         }
         find_clashes(&machines, mistakes);
         machines
     }
 
-    fn machine(&self, name: &str, key: &Node, value: &Node, is_vm: bool) -> Result<(NodeId, Machine), Diagnostic> {
+    fn machine(&self, member: &Member, key: &Node, value: &Node, is_vm: bool) -> Result<(NodeId, Machine), Diagnostic> {
+        let name = member.name.as_str();
         value.fields(if is_vm { VM_FIELDS } else { HOST_FIELDS })?;
         let layers = Layers::of(value, self.profiles, self.flavors)?;
         let domain = self.settings.domain.as_ref().filter(|_| is_vm && self.settings.fqdn_ids && !name.contains('.'));
@@ -122,8 +127,9 @@ impl Resolver<'_> {
             .optional("family", |family| family.choice(&[("debian", Family::Debian), ("redhat", Family::Redhat)]))?;
         let (playbook, login) = playbook::read(&layers, self.tree)?;
         let first_user = || layers.get("users")?.items().first()?.get("name")?.string().ok();
+        let is_appliance = lacks_cloud_init(&layers) || starts_from_cdrom(&layers);
         let mut machine = Machine {
-            agentless: layers.optional("agent", Node::flag)? == Some(false),
+            agentless: !layers.optional("agent", Node::flag)?.unwrap_or(!is_appliance),
             services: Vec::new(),
             playbook,
             login: login.or_else(first_user),
@@ -145,10 +151,11 @@ impl Resolver<'_> {
             vm: None,
         };
         if is_vm {
-            let spec = self.spec(&key.read(|_| dns_name(name))?, key, &layers, &machine)?;
+            let spec = self.spec(member, key, &layers, &machine)?;
             let places = VM_FIELDS.iter().filter_map(|field| Some((*field, layers.get(field)?.at.clone()))).collect();
+            let range = member.index.and(key.as_text()).map(String::from);
             machine.address = spec.address();
-            machine.vm = Some(DeclaredVm { spec, at: key.at.clone(), places: Arc::new(places) });
+            machine.vm = Some(DeclaredVm { spec, range, at: key.at.clone(), places: Arc::new(places) });
         } else {
             machine.address = layers.optional("ip", |ip| ip.parse_as("an IP address", "192.0.2.10"))?;
         }

@@ -2,7 +2,10 @@
 
 mod clear_credentials;
 mod cloud_init_files;
+mod devices;
+mod disks;
 mod documents;
+mod ha;
 mod image;
 mod layers;
 mod machine;
@@ -16,6 +19,7 @@ pub(crate) mod schema;
 mod settings;
 mod site;
 mod spec;
+mod users;
 mod values;
 mod variables;
 
@@ -42,7 +46,7 @@ pub use self::schema::json_schema;
 pub use self::settings::{AddressRule, Discovery, DriftCheck, PillarSettings, Roots, Settings, dns_name};
 pub use self::site::certificate_files;
 pub use self::spec::VmFields;
-pub(crate) use self::values::{plain_name, whole_number};
+pub(crate) use self::values::{plain_name, pool_name, whole_number};
 use crate::providers::Site;
 
 pub const FLEET_FILE: &str = "fleet.yaml";

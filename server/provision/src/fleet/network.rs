@@ -7,13 +7,17 @@ use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::yaml::Node;
 use ipnet::IpNet;
 
-use super::plain_name;
+use super::values::rate;
+use super::{plain_name, whole_number};
 use crate::providers::{OwnNetwork, Site};
-use crate::vm::{Addressing, Link, Nic};
+use crate::vm::{Addressing, Link, Nic, NicOptions};
 
-pub(super) const FIELDS: &[&str] =
-    &["site", "bridge", "vlan", "cidr", "gateway", "cidr6", "gateway6", "dns", "pool", "create", "zone", "nat"];
-pub(super) const NIC_FIELDS: &[&str] = &["network", "ip", "ip6", "mac", "vlan"];
+pub(super) const FIELDS: &[&str] = &[
+    "site", "bridge", "vlan", "cidr", "gateway", "cidr6", "gateway6", "dns", "pool", "create", "zone", "nat", "model",
+    "mtu", "rate", "firewall",
+];
+pub(super) const NIC_FIELDS: &[&str] =
+    &["network", "ip", "ip6", "mac", "vlan", "model", "mtu", "rate", "firewall", "link_down"];
 
 #[derive(Debug)]
 pub struct Network {
@@ -43,6 +47,7 @@ impl Network {
                 bridge: fields.required("bridge")?.read(plain_name)?,
                 vlan: fields.optional("vlan", |node| node.read(vlan))?,
                 mac: None,
+                options: nic_options(|key| node.get(key).filter(|value| !value.is_null()))?,
             },
             addressing: pool.unwrap_or(Addressing::Dhcp),
             gateway: fields.optional("gateway", address)?,
@@ -91,21 +96,22 @@ impl Network {
         })
     }
 
-    /// `field` gives the values of [`NIC_FIELDS`].
+    /// `field` gives the values of [`NIC_FIELDS`]. In a range, an address is the first member's, and `offset` counts on from it.
     pub(super) fn nic<'a>(
         &self,
         field: impl Fn(&str) -> Option<&'a Node>,
         domain: Option<&str>,
+        offset: u32,
     ) -> Result<Nic, Diagnostic> {
         let mut nic = Nic { search_domain: domain.map(String::from), ..self.nic.clone() };
         if let Some(ip) = field("ip") {
-            nic.addressing = ip.read(|text| addressing(text, self.cidr, nic.gateway))?;
+            nic.addressing = ip.read(|text| addressing(text, self.cidr, nic.gateway, offset))?;
         }
         if let Some(ip) = field("ip6") {
             let is_v6 = |given: &Addressing| {
                 given.address().is_none_or(|ip| ip.is_ipv6()) && nic.addressing.address().is_none_or(|ip| ip.is_ipv4())
             };
-            let six = |text: &str| match addressing(text, self.cidr6, nic.gateway6) {
+            let six = |text: &str| match addressing(text, self.cidr6, nic.gateway6, offset) {
                 _ if text.eq_ignore_ascii_case("auto") => Ok(Addressing::Auto),
                 Ok(given) if !is_v6(&given) => {
                     Err(Problem::new("with `ip6`, `ip` is for IPv4 and `ip6` for IPv6").next("swap them, or keep one"))
@@ -116,12 +122,33 @@ impl Network {
         }
         nic.link.mac = field("mac").map(|given| given.read(mac)).transpose()?;
         nic.link.vlan = field("vlan").map(|given| given.read(vlan)).transpose()?.or(nic.link.vlan);
+        nic.link.options = nic_options(field)?.or(&nic.link.options);
         Ok(nic)
     }
 }
 
+fn nic_options<'a>(field: impl Fn(&str) -> Option<&'a Node>) -> Result<NicOptions, Diagnostic> {
+    let flag = |key| field(key).map(Node::flag).transpose();
+    Ok(NicOptions {
+        model: field("model").map(|model| model.read(|text| plain_name(&text.to_lowercase()))).transpose()?,
+        mtu: field("mtu").map(|mtu| mtu.read(|text| whole_number(text, 576, 65520))).transpose()?,
+        rate: field("rate").map(|node| node.read(rate)).transpose()?,
+        firewall: flag("firewall")?,
+        link_down: flag("link_down")?,
+    })
+}
+
+/// The address that is `offset` after this one, if its subnet has it.
+fn counted_on(first: IpNet, offset: u32) -> Option<IpNet> {
+    let ip = match first.addr() {
+        IpAddr::V4(ip) => IpAddr::V4(ip.to_bits().checked_add(offset)?.into()),
+        IpAddr::V6(ip) => IpAddr::V6(ip.to_bits().checked_add(offset.into())?.into()),
+    };
+    IpNet::new(ip, first.prefix_len()).ok().filter(|_| first.contains(&ip))
+}
+
 /// `dhcp`, an address, or an address with its prefix length.
-fn addressing(text: &str, cidr: Option<IpNet>, gateway: Option<IpAddr>) -> Result<Addressing, Problem> {
+fn addressing(text: &str, cidr: Option<IpNet>, gateway: Option<IpAddr>, offset: u32) -> Result<Addressing, Problem> {
     let address = match (text.parse::<IpNet>(), text.parse::<IpAddr>(), cidr) {
         _ if text.eq_ignore_ascii_case("dhcp") => return Ok(Addressing::Dhcp),
         (Ok(address), ..) => address,
@@ -137,6 +164,10 @@ fn addressing(text: &str, cidr: Option<IpNet>, gateway: Option<IpAddr>) -> Resul
             );
         }
     };
+    let address = counted_on(address, offset).ok_or_else(|| {
+        Problem::new(format!("the addresses of this range run past the end of {}", address.trunc()))
+            .next("start at a lower one")
+    })?;
     let ip = address.addr();
     match (cidr, gateway) {
         (Some(cidr), _) if !cidr.contains(&ip) => Err(outside(ip, cidr)),

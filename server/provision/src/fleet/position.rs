@@ -13,7 +13,9 @@ pub(super) enum Position {
     CloudConfig,
     /// The value of `write_files`, or one of its entries.
     WrittenFile,
-    /// Anything else within `cloud_init`, `pillar` or `grains`.
+    /// Anything else within `cloud_init` or `network_config`.
+    CloudData,
+    /// Within `pillar` or `grains`.
     UserData,
     /// A command or a script, in which `${HOME}` is meant for the shell.
     Shell,
@@ -34,19 +36,26 @@ impl Position {
             (Self::Document, "vms" | "profiles" | "hosts") => Self::Machines,
             (Self::Machines, _) => Self::Machine,
             (Self::Machine, "cloud_init") => Self::CloudConfig,
+            (Self::Machine, "network_config") => Self::CloudData,
             (Self::Machine, "pillar" | "grains") => Self::UserData,
             (Self::CloudConfig, "runcmd" | "bootcmd") | (Self::Shell, _) => Self::Shell,
             (Self::CloudConfig, "write_files") => Self::WrittenFile,
             (Self::WrittenFile, "content") if is_script(entries) => Self::Shell,
-            (Self::CloudConfig | Self::WrittenFile | Self::UserData, _) => Self::UserData,
+            (Self::CloudConfig | Self::WrittenFile | Self::CloudData, _) => Self::CloudData,
+            (Self::UserData, _) => Self::UserData,
             _ => Self::Elsewhere,
         }
+    }
+
+    /// Whether `${vm.name}` and its like can be used here.
+    pub fn has_vm_values(self, edition: Edition) -> bool {
+        matches!(self, Self::CloudConfig | Self::WrittenFile | Self::CloudData | Self::Shell) && !edition.is_first()
     }
 
     pub fn keeps_unknown_names(self, edition: Edition) -> bool {
         match self {
             Self::Shell => true,
-            Self::CloudConfig | Self::WrittenFile | Self::UserData => edition.is_first(),
+            Self::CloudConfig | Self::WrittenFile | Self::CloudData | Self::UserData => edition.is_first(),
             Self::Document | Self::Machines | Self::Machine | Self::Elsewhere => false,
         }
     }

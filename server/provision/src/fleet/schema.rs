@@ -28,12 +28,27 @@ pub(crate) enum Shape {
 }
 
 const TABLES: &[(&str, &[&[Key]])] = &[
-    ("vm", &[&[("profile", Text, "The profile that gives the other fields")], MACHINE, SIZES, NIC, CONFIGURATION]),
-    ("profile", &[&[("extends", Text, "The profile that this one adds to")], MACHINE, SIZES, NIC, CONFIGURATION]),
+    (
+        "vm",
+        &[
+            &[("profile", Text, "The profile that gives the other fields")],
+            MACHINE,
+            SIZES,
+            NIC,
+            NIC_OPTIONS,
+            CONFIGURATION,
+        ],
+    ),
+    (
+        "profile",
+        &[&[("extends", Text, "The profile that this one adds to")], MACHINE, SIZES, NIC, NIC_OPTIONS, CONFIGURATION],
+    ),
     ("flavor", &[SIZES]),
     ("host", &[&[("ip", Text, "The address to scrape, in place of the one that its agent reports")], CONFIGURATION]),
     ("template", &[&[("site", Text, "The site to build it on")], IMAGE]),
-    ("network", &[NETWORK]),
+    ("network", &[NETWORK, NIC_OPTIONS]),
+    ("nic", &[NIC, NIC_OPTIONS]),
+    ("disk", &[DISK]),
     ("rollout", &[ROLLOUT]),
     ("service", &[SERVICE]),
     ("schedule", &[SCHEDULE]),
@@ -102,6 +117,7 @@ const NETWORK: &[Key] = &[
 const IMAGE: &[Key] = &[
     ("url", Text, "Where the image is downloaded from"),
     ("file", Text, "An image file, in place of `url`"),
+    ("volume", Text, "An image that is already on the site's storage, in place of `url`"),
     ("sha256", Text, "The image's SHA-256 checksum"),
     ("sha512", Text, "The image's SHA-512 checksum"),
 ];
@@ -112,15 +128,23 @@ const SIZES: &[Key] = &[
     ("cpu", Text, "The CPU type, like host"),
     ("memory", Text, "Like 2GiB; a bare number is MiB"),
     ("balloon", Text, "The least memory that ballooning leaves"),
-    ("disk", Text, "The boot disk's size, like 20GiB; a bare number is GiB"),
+    ("disk", Either(&Text, &Table("disk")), "The boot disk, or only its size, like 20GiB; a bare number is GiB"),
 ];
 
 const NIC: &[Key] = &[
     ("network", Text, "One of `networks`"),
-    ("ip", Text, "An address or `dhcp`; by default the next free one of the network's pool"),
+    ("ip", Text, "An address or `dhcp`; by default the next free one of the network's pool. A range counts on from it"),
     ("ip6", Text, "An IPv6 address, `dhcp` or `auto`"),
     ("mac", Text, "The MAC address"),
     ("vlan", Number, "A VLAN tag, in place of the network's"),
+    ("link_down", Flag, "As if its cable were pulled"),
+];
+
+const NIC_OPTIONS: &[Key] = &[
+    ("model", Text, "The kind of NIC, like virtio or e1000"),
+    ("mtu", Number, "The NIC's MTU"),
+    ("rate", Text, "The most that the NIC carries, like 50MiB/s"),
+    ("firewall", Flag, "Whether Proxmox's firewall filters the NIC"),
 ];
 
 const MACHINE: &[Key] = &[
@@ -128,15 +152,27 @@ const MACHINE: &[Key] = &[
     ("node", Text, "The Proxmox node"),
     (GuestId::NAME, Number, "The Proxmox id; by default the lowest free one"),
     ("template", Text, "One of `templates`, or the name or id of an existing one"),
-    ("iso", Fields(IMAGE), "An unattended installer, in place of a template"),
+    ("iso", Either(&Text, &Fields(IMAGE)), "An unattended installer, in place of a template"),
+    ("cdrom", Either(&Text, &Fields(IMAGE)), "An ISO that stays in; a VM with no template starts from it"),
+    ("description", Text, "Your text in the VM's notes"),
     ("imported", Flag, "The VM was adopted, not created"),
     ("clone", Choice(&["full", "linked"]), "How the template's disk is copied"),
     ("flavor", Text, "One of `flavors`"),
     ("firmware", Choice(&["bios", "uefi"]), "What the VM boots with"),
-    ("disks", Named(&Either(&Text, &Fields(DISK))), "Further disks by name, each with its size"),
-    ("nics", List(&Fields(NIC)), "Further network interfaces"),
+    ("disks", Named(&Either(&Text, &Table("disk"))), "Further disks by name, each with its size"),
+    ("nics", List(&Table("nic")), "Further network interfaces"),
+    ("tpm", Flag, "Give the VM a TPM 2.0"),
+    ("pci", List(&Either(&Text, &Fields(PCI))), "The cluster's mappings of PCI devices to pass through"),
+    ("usb", List(&Text), "The cluster's mappings of USB devices to pass through"),
     ("users", List(&Fields(USER)), "Users, who replace the image's default one"),
-    ("cloud_init", List(&Either(&Text, &Named(&Any))), "Files in cloud-init/, or cloud-config written in place"),
+    (
+        "cloud_init",
+        List(&Either(&Text, &Named(&Any))),
+        "Files in cloud-init/, or cloud-config written in place; `false` for none",
+    ),
+    ("network_config", Either(&Text, &Named(&Any)), "A file in cloud-init/, or network-config written in place"),
+    ("ha", Either(&Flag, &Fields(HA)), "Have the cluster restart the VM elsewhere when its node fails"),
+    ("backup", List(&Text), "The site's backup jobs that take this VM"),
     ("pool", Text, "The Proxmox resource pool"),
     ("start_at_boot", Flag, "Start the VM when its host starts"),
     ("power", Choice(&["running", "stopped"]), "Whether the VM runs"),
@@ -147,7 +183,38 @@ const MACHINE: &[Key] = &[
     ("accept", Choice(&["manual", "auto"]), "With `auto`, the VM's token alone admits its key"),
 ];
 
-const DISK: &[Key] = &[("size", Text, "Like 100GiB"), ("storage", Text, "In place of the site's storage")];
+pub(super) const DISK: &[Key] = &[
+    ("size", Text, "Like 100GiB"),
+    ("storage", Text, "In place of the site's storage; a change moves the disk"),
+    ("bus", Choice(&["scsi", "virtio", "sata", "ide"]), "What the disk is plugged into"),
+    ("format", Choice(&["raw", "qcow2", "vmdk"]), "The format of its volume"),
+    ("discard", Flag, "Give the room that the guest frees back to the storage"),
+    ("ssd", Flag, "Show it to the guest as an SSD"),
+    ("iothread", Flag, "Give it a thread of its own"),
+    ("cache", Choice(&["none", "directsync", "writethrough", "writeback", "unsafe"]), "How the host caches it"),
+    ("backup", Flag, "Whether backups have it"),
+    ("replicate", Flag, "Whether replication jobs copy it"),
+    ("read_rate", Text, "The most that it reads, like 100MiB/s"),
+    ("write_rate", Text, "The most that it writes"),
+    ("read_iops", Number, "The most reads each second"),
+    ("write_iops", Number, "The most writes each second"),
+];
+
+pub(super) const PCI: &[Key] = &[
+    ("mapping", Text, "The mapping's name"),
+    ("pcie", Flag, "Plug it in as PCI Express, on a q35 machine"),
+    ("primary_gpu", Flag, "Make it the VM's display"),
+    ("rombar", Flag, "Show the card's ROM to the guest"),
+    ("mdev", Text, "The type of mediated device"),
+];
+
+pub(super) const HA: &[Key] = &[
+    ("state", Choice(&["started", "stopped", "ignored"]), "What HA is asked for; `power` wins over the first two"),
+    ("nodes", List(&Text), "Where the VM runs while one of them is up"),
+    ("strict", Flag, "Never run it on any other node"),
+    ("max_restart", Number, "Tries on the same node after a start has failed"),
+    ("max_relocate", Number, "Tries on other nodes after that"),
+];
 
 const USER: &[Key] = &[
     ("name", Text, "The login name"),

@@ -9,6 +9,7 @@ use fleetd_shared::yaml::Node;
 use super::Document;
 use super::schema::key_names;
 use crate::providers::{Capabilities, PROVIDERS, Provider, SecretLookup, Setting, Site, SiteContext};
+use crate::vm::BackupJob;
 
 /// A mistake does not fail the fleet, so that the other sites go on.
 pub(super) fn read(node: &Node) -> Box<dyn Site> {
@@ -50,7 +51,18 @@ impl Site for BrokenSite {
 
     /// Those of most sites, so that its VMs are still checked.
     fn capabilities(&self) -> Capabilities {
-        Capabilities { boots_images: true, downloads_agent: true, uses_iso: false }
+        Capabilities {
+            boots_images: true,
+            downloads_agent: true,
+            uses_iso: false,
+            takes_snapshots: true,
+            migrates: true,
+        }
+    }
+
+    /// Any name will do, so that the site's mistake is not blamed on its VMs.
+    fn backup_job(&self, _: &Node) -> Result<BackupJob, Diagnostic> {
+        Ok(BackupJob::default())
     }
 
     fn destination(&self, _: &dyn Tree, _: SecretLookup<'_>) -> String {

@@ -5,21 +5,23 @@ use std::time::Duration;
 
 use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::limits;
-use fleetd_shared::names::NodeId;
 use fleetd_shared::text::did_you_mean;
-use fleetd_shared::units::{GIB, MIB, Size, parse_duration, show_duration};
-use fleetd_shared::yaml::Node;
+use fleetd_shared::units::{MIB, parse_duration, show_duration};
+use fleetd_shared::yaml::{self, Node};
 
 use super::layers::Layers;
 use super::machine::{Machine, Resolver};
 use super::network::NIC_FIELDS;
-use super::{find, image, plain_name, whole_number};
-use crate::first_boot::{self, SECRET_PREFIX, User};
+use super::ranges::Member;
+use super::values::size;
+use super::{devices, disks, find, ha, image, plain_name, pool_name, users, whole_number};
+use crate::first_boot::{self, User};
 use crate::providers::{GuestId, Site};
-use crate::vm::{Disk, Firmware, Nic, Power, VmSpec, cpu_name};
+use crate::vm::{Addressing, Firmware, Nic, Power, VmSpec, cpu_name, is_mark, own_text};
 
 pub(super) const IGNORABLE: &[&str] = &[
     "name",
+    "description",
     "cores",
     "sockets",
     "cpu",
@@ -27,6 +29,7 @@ pub(super) const IGNORABLE: &[&str] = &[
     "balloon",
     "disk",
     "disks",
+    "cdrom",
     "nics",
     "tags",
     "pool",
@@ -60,25 +63,27 @@ impl VmFields<'_> {
 impl Resolver<'_> {
     pub(super) fn spec(
         &self,
-        name: &str,
+        member: &Member,
         key: &Node,
         layers: &Layers<'_>,
         machine: &Machine,
     ) -> Result<VmSpec, Diagnostic> {
+        let name = key.read(|_| super::dns_name(&member.name))?;
         let site = match layers.get("site") {
             Some(site) => find(self.sites, "sites", site).and_then(|_| site.string())?,
             None if self.sites.len() == 1 => self.sites.keys().cloned().collect(),
             None => return Err(missing(key, "site", "name one of `sites`")),
         };
-        let users: Vec<User> = layers.items("users").map(user).collect::<Result<_, _>>()?;
-        let own = layers.items("cloud_init").map(|file| self.own_cloud_config(file)).collect::<Result<_, _>>()?;
-        let cloud_config =
-            first_boot::cloud_config(machine.family, name, self.settings.domain.as_deref(), &users, own)?;
-        if cloud_config.len() + first_boot::installer().len() * 2 > limits::SNIPPET {
-            let too_large =
-                key.error(format!("this VM's cloud-config is over the limit of {}", limits::bytes(limits::SNIPPET)));
-            return Err(too_large.hint("deliver large files with states"));
-        }
+        let lacks_cloud_init = lacks_cloud_init(layers);
+        let (cloud_config, network_config) = match lacks_cloud_init {
+            true => (String::new(), None),
+            false => (self.cloud_config(&name, key, layers, machine)?, self.network_config(layers)?),
+        };
+        let (disk, boot_disk) = disks::boot_disk(layers)?;
+        let (ha, ha_power) = ha::read(layers)?.unzip();
+        let iso = |field| layers.optional(field, |iso| image::read_iso(iso, self.tree));
+        let backups = layers.get("backup").into_iter().flat_map(Node::items).filter(|job| job.flag() != Ok(false));
+        let backups = backups.map(|job| Ok((job.string()?, self.sites[&site].backup_job(job)?)));
         let flag = |field| layers.optional(field, Node::flag);
         let count =
             |field, least, most| layers.optional(field, |given| given.read(|text| whole_number(text, least, most)));
@@ -89,12 +94,18 @@ impl Resolver<'_> {
             .and_then(|name| self.templates.get(name))
             .filter(|(only, _)| only.as_ref().is_none_or(|only| *only == site));
         let spec = VmSpec {
-            name: name.into(),
+            name,
+            index: member.index,
+            description: layers.optional("description", |text| text.read(description))?,
             node: layers.optional("node", |node| node.read(plain_name))?,
-            guest_id: layers.optional(GuestId::NAME, |id| self.sites[&site].read_guest_id(id))?.flatten(),
+            node_was_chosen: false,
+            guest_id: layers
+                .optional(GuestId::NAME, |id| self.sites[&site].read_guest_id(id, member.offset))?
+                .flatten(),
             image: image.map(|(_, image)| image.clone()),
             template,
-            installer: layers.optional("iso", |iso| image::read(iso, image::ISO_FIELDS, self.tree))?,
+            installer: iso("iso")?,
+            cdrom: iso("cdrom")?,
             imported: flag("imported")? == Some(true),
             linked: layers.optional("clone", |kind| kind.choice(&[("full", false), ("linked", true)]))? == Some(true),
             firmware: layers
@@ -104,16 +115,22 @@ impl Resolver<'_> {
             cpu: layers.optional("cpu", |cpu| cpu.read(|text| plain_name(cpu_name(text))))?,
             memory: amount("memory", MIB, 64 * MIB)?,
             balloon: amount("balloon", MIB, 0)?,
-            disk: amount("disk", GIB, MIB)?,
-            disks: layers.entries("disks")?.into_iter().map(disk).collect::<Result<_, _>>()?,
-            nics: self.nics(key, layers, &site)?,
+            disk,
+            boot_disk,
+            disks: disks::further_disks(layers)?,
+            nics: self.nics(member, key, layers, &site)?,
+            lists_first_nic: !has_first_nic(layers) && layers.get("nics").is_some(),
+            tpm: flag("tpm")?,
+            pci: devices::pci(layers)?,
+            usb: devices::usb(layers)?,
+            ha,
+            backups: backups.collect::<Result<_, Diagnostic>>()?,
             tags: machine.tags.clone(),
-            pool: layers.optional("pool", |pool| {
-                pool.read(|text| text.split('/').try_for_each(|part| plain_name(part).map(drop)).map(|()| text.into()))
-            })?,
+            pool: layers.optional("pool", |pool| pool.read(pool_name))?,
             start_at_boot: flag("start_at_boot")?,
             power: layers
                 .optional("power", |power| power.choice(&[("running", Power::Running), ("stopped", Power::Stopped)]))?
+                .or(ha_power)
                 .or(Some(Power::Running)),
             shutdown_timeout: layers.optional("shutdown_timeout", shutdown_timeout)?,
             options: options(layers, self.sites[&site].as_ref())?,
@@ -124,14 +141,51 @@ impl Resolver<'_> {
             agentless: machine.agentless,
             family: machine.family,
             cloud_config,
+            network_config,
+            lacks_cloud_init,
             site,
         };
         self.check_whole(&spec, &VmFields { key, layers })?;
         Ok(spec)
     }
 
+    fn cloud_config(
+        &self,
+        name: &str,
+        key: &Node,
+        layers: &Layers<'_>,
+        machine: &Machine,
+    ) -> Result<String, Diagnostic> {
+        let users: Vec<User> = layers.items("users").map(users::read).collect::<Result<_, _>>()?;
+        let files = layers.items("cloud_init").filter(|file| file.flag().is_err());
+        let own = files.map(|file| self.own_cloud_config(file)).collect::<Result<_, _>>()?;
+        let config = first_boot::cloud_config(machine.family, name, self.settings.domain.as_deref(), &users, own)?;
+        if config.len() + first_boot::installer().len() * 2 > limits::SNIPPET {
+            let too_large =
+                key.error(format!("this VM's cloud-config is over the limit of {}", limits::bytes(limits::SNIPPET)));
+            return Err(too_large.hint("deliver large files with states"));
+        }
+        Ok(config)
+    }
+
+    fn network_config(&self, layers: &Layers<'_>) -> Result<Option<String>, Diagnostic> {
+        let Some(reference) = layers.get("network_config") else { return Ok(None) };
+        let written = self.own_cloud_config(reference)?;
+        // Netplan's files have it under this key, and older releases of cloud-init do not look there.
+        let config = written.get("network").unwrap_or(&written);
+        if config.get("version").is_none() {
+            return Err(config.error("this network-config has no `version`").hint("add `version: 2`"));
+        }
+        let text = yaml::emit(config);
+        if text.len() > limits::SNIPPET {
+            let limit = limits::bytes(limits::SNIPPET);
+            return Err(config.error(format!("this network-config is over the limit of {limit}")).hint("shorten it"));
+        }
+        Ok(Some(text))
+    }
+
     /// Only the first NIC that has a gateway keeps it, so that there is one default route.
-    fn nics(&self, key: &Node, layers: &Layers<'_>, site: &str) -> Result<Vec<Nic>, Diagnostic> {
+    fn nics(&self, member: &Member, key: &Node, layers: &Layers<'_>, site: &str) -> Result<Vec<Nic>, Diagnostic> {
         let nic = |field: &dyn Fn(&str) -> Option<Node>, at: &Node| {
             let reference = field("network").ok_or_else(|| missing(at, "network", "name one of `networks`"))?;
             let network = find(self.networks, "networks", &reference)?;
@@ -142,10 +196,9 @@ impl Resolver<'_> {
             }
             let given: BTreeMap<&str, Node> =
                 NIC_FIELDS.iter().filter_map(|name| Some((*name, field(name)?))).collect();
-            network.nic(|name| given.get(name), self.settings.domain.as_deref())
+            network.nic(|name| given.get(name), self.settings.domain.as_deref(), member.offset)
         };
-        let has_first = NIC_FIELDS.iter().any(|field| layers.get(field).is_some());
-        let first = has_first.then(|| nic(&|field| layers.get(field).cloned(), key));
+        let first = has_first_nic(layers).then(|| nic(&|field| layers.get(field).cloned(), key));
         let listed = layers.get("nics").into_iter().flat_map(Node::items);
         let further = listed
             .map(|item| item.fields(NIC_FIELDS).and_then(|fields| nic(&|field| fields.get(field).cloned(), item)));
@@ -155,6 +208,11 @@ impl Resolver<'_> {
             .filter(|nic| nic.gateway6.is_some() && nic.addressing6.is_some())
             .skip(1)
             .for_each(|nic| nic.gateway6 = None);
+        // Nothing would tell an appliance its address from a pool.
+        let is_pooled = |nic: &&mut Nic| matches!(nic.addressing, Addressing::Pool { .. });
+        for nic in nics.iter_mut().filter(|nic| is_pooled(nic) && lacks_cloud_init(layers)) {
+            nic.addressing = Addressing::Dhcp;
+        }
         Ok(nics)
     }
 
@@ -169,11 +227,24 @@ impl Resolver<'_> {
             let both = fields.error("iso", "this VM has both a `template` and an `iso`");
             return Err(both.hint("keep one; `template: null` unsets a profile's"));
         }
-        if spec.template.is_none() && spec.installer.is_none() && !spec.imported {
-            return Err(missing(fields.key, "template", "name a template with cloud-init, or give an `iso`"));
+        let starts_empty = spec.template.is_none() && !spec.imported;
+        if starts_empty && spec.installer.is_none() && spec.cdrom.is_none() && !spec.lacks_cloud_init {
+            let hint =
+                "name a template, give an `iso` or a `cdrom`, or set `cloud_init: false` to start from an empty disk";
+            return Err(missing(fields.key, "template", hint));
         }
-        if spec.installer.is_some() && spec.disk.is_none() {
+        if (starts_empty || spec.installer.is_some()) && spec.disk.is_none() {
             return Err(missing(fields.key, "disk", "give the size of the disk to install on"));
+        }
+        if spec.lacks_cloud_init && !spec.imported {
+            check_appliance(spec, fields)?;
+        }
+        if let Some(problem) = first_boot::values::lacking(spec) {
+            return Err(fields.key.at.explain(problem));
+        }
+        if let Some((ha, node)) = spec.ha.as_ref().zip(spec.node.as_ref()).filter(|(ha, node)| !ha.allows(node)) {
+            let astray = fields.error("node", format!("HA would move this VM away from {node}"));
+            return Err(astray.hint(format!("add it to the `nodes` of `ha`, which is {ha}, or leave `node` out")));
         }
         if spec.balloon > spec.memory && spec.memory.is_some() {
             let too_large = fields.error("balloon", "the balloon is larger than the memory");
@@ -189,6 +260,36 @@ impl Resolver<'_> {
         }
         Ok(())
     }
+}
+
+fn has_first_nic(layers: &Layers<'_>) -> bool {
+    NIC_FIELDS.iter().any(|field| layers.get(field).is_some())
+}
+
+/// Whether its only way to start is a `cdrom`.
+pub(super) fn starts_from_cdrom(layers: &Layers<'_>) -> bool {
+    let is_imported = layers.get("imported").is_some_and(|flag| flag.flag() == Ok(true));
+    layers.get("cdrom").is_some() && layers.get("template").or(layers.get("iso")).is_none() && !is_imported
+}
+
+pub(super) fn lacks_cloud_init(layers: &Layers<'_>) -> bool {
+    layers.get("cloud_init").map_or(starts_from_cdrom(layers), |given| given.flag() == Ok(false))
+}
+
+/// What a profile has for its other VMs is passed over. What is meant for this one would be lost.
+fn check_appliance(spec: &VmSpec, fields: &VmFields<'_>) -> Result<(), Diagnostic> {
+    let layers = fields.layers;
+    let switched_off = layers.depth("cloud_init").or(layers.depth("cdrom"));
+    let is_meant = |field: &&str| fields.has(field) && layers.depth(field) <= switched_off;
+    if let Some(field) = ["users", "network_config"].into_iter().find(is_meant) {
+        let lost = fields.error(field, format!("without cloud-init, nothing gives this VM its `{field}`"));
+        return Err(lost.hint("remove that field, or set `cloud_init: true` if its system runs cloud-init"));
+    }
+    if !spec.agentless {
+        let lost = fields.error("agent", "without cloud-init, nothing installs this VM's agent");
+        return Err(lost.hint("set `agent: false`"));
+    }
+    Ok(())
 }
 
 fn missing(at: &Node, field: &str, hint: &str) -> Diagnostic {
@@ -214,23 +315,19 @@ fn ignorable(field: &str) -> Result<String, Problem> {
     })
 }
 
-/// The name is also the disk's serial number, which has 20 characters at most.
-fn disk((name, given): &(Node, Node)) -> Result<(String, Disk), Diagnostic> {
-    let name = name.read(|text| {
-        if text.len() > 20 {
-            Err(Problem::new("this name is too long for a disk").next("use 20 characters at most"))
-        } else {
-            plain_name(text)
-        }
-    })?;
-    let (amount, storage) = match given.as_text() {
-        Some(_) => (given, None),
-        None => given
-            .fields(&["size", "storage"])
-            .and_then(|fields| Ok((fields.required("size")?, fields.get("storage"))))?,
-    };
-    let storage = storage.map(|storage| storage.read(plain_name)).transpose()?;
-    Ok((name, Disk { size: amount.read(|text| size(text, GIB, MIB))?, storage, slot: None }))
+fn description(text: &str) -> Result<String, Problem> {
+    if text.len() > limits::DESCRIPTION {
+        let limit = limits::bytes(limits::DESCRIPTION);
+        return Err(Problem::new(format!("this description is over the limit of {limit}")).next("shorten it"));
+    }
+    if text.lines().any(is_mark) {
+        let cause = "a line that starts with `fleetd:` would be taken for the mark of a server";
+        return Err(Problem::new(cause).next("start that line with another word"));
+    }
+    if text.contains(|c: char| c.is_control() && !"\n\r\t".contains(c)) {
+        return Err(Problem::new("this description has a control character").next("remove it"));
+    }
+    Ok(own_text(text))
 }
 
 fn options(layers: &Layers<'_>, site: &dyn Site) -> Result<BTreeMap<String, String>, Diagnostic> {
@@ -241,47 +338,4 @@ fn options(layers: &Layers<'_>, site: &dyn Site) -> Result<BTreeMap<String, Stri
         Ok((name, value.flag().map_or_else(|_| value.string(), |flag| Ok(u8::from(flag).to_string()))?))
     };
     layers.entries("options")?.into_iter().map(option).collect()
-}
-
-/// First-boot data stays readable on the hypervisor, so only a hash goes there.
-fn password(node: &Node) -> Result<String, Diagnostic> {
-    match node.as_text().map(str::trim) {
-        Some(name) if node.tag.as_deref() == Some("!secret") => Ok(format!("{SECRET_PREFIX}{name}")),
-        Some(hash) if hash.starts_with('$') && hash.matches('$').count() >= 3 => Ok(hash.into()),
-        _ => Err(Diagnostic::error(format!("{}: a password is in the clear", node.at))
-            .hint("write `!secret NAME`, or a hash from `mkpasswd`")),
-    }
-}
-
-fn user(node: &Node) -> Result<User, Diagnostic> {
-    let fields = node.fields(&["name", "sudo", "ssh_keys", "password"])?;
-    Ok(User {
-        name: fields
-            .required("name")?
-            .parse::<NodeId>()
-            .map_err(|mistake| Diagnostic { message: "this is not a valid user name".into(), ..mistake })?
-            .to_string(),
-        sudo: fields.optional("sudo", Node::flag)?.unwrap_or(false),
-        ssh_keys: fields.list("ssh_keys", |key| key.read(ssh_key))?,
-        password: fields.optional("password", password)?,
-    })
-}
-
-fn ssh_key(text: &str) -> Result<String, Problem> {
-    let words: Vec<&str> = text.split_whitespace().collect();
-    let is_type = |word: &str| ["ssh-", "ecdsa-", "sk-"].iter().any(|prefix| word.starts_with(prefix));
-    if !text.contains('\n') && words.windows(2).any(|pair| is_type(pair[0]) && pair[1].starts_with("AAAA")) {
-        return Ok(text.into());
-    }
-    Err(Problem::new("this is not one SSH public key").next("paste the line from a file like ~/.ssh/id_ed25519.pub"))
-}
-
-/// Rounded up to whole MiB.
-fn size(text: &str, bare_unit: u64, least: u64) -> Result<Size, Problem> {
-    const MOST: u64 = 1 << 50;
-    match Size::parse(text, bare_unit)? {
-        size if size.0 < least => Err(Problem::new(format!("{size} is too small")).next("add a unit, like 2GiB")),
-        size if size.0 > MOST => Err(Problem::new(format!("{size} is too large")).next("add a unit, like 20GiB")),
-        size => Ok(Size(size.0.next_multiple_of(MIB))),
-    }
 }

@@ -81,7 +81,7 @@ fn the_users_cloud_config_is_merged_and_keeps_its_meaning() {
         agents: BTreeMap::new(),
     };
     let text = first_boot::user_data(
-        &fleet.machines["a"].vm.as_ref().unwrap().spec.cloud_config,
+        &fleet.machines["a"].vm.as_ref().unwrap().spec,
         Some(&invitation),
         false,
         |_| unreachable!(),

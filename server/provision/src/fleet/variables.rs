@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::edition::Edition;
 use fleetd_shared::limits;
-use fleetd_shared::text::{abridge, closest};
+use fleetd_shared::text::{abridge, closest, did_you_mean};
 use fleetd_shared::yaml::{Kind, Node, Scalar};
 
 use super::position::Position;
+use crate::first_boot::values;
 
 const NAME_RULE: &str = "use letters, digits, `_` and `-`, starting with a letter or `_`";
 
@@ -155,6 +156,10 @@ impl Variables {
                     out.push_str(text_of(name, &self.value(name, node, depth)?, node)?);
                     rest = &after[name.len() + 1..];
                 }
+                Some(name) if name.starts_with("vm.") && position.has_vm_values(self.edition) => {
+                    out.push_str(&vm_value(name, node)?);
+                    rest = &after[name.len() + 1..];
+                }
                 _ if position.keeps_unknown_names(self.edition) => out.push_str("${"),
                 name => return Err(self.unknown(name, node)),
             }
@@ -199,11 +204,21 @@ impl Variables {
         };
         let hint = match closest(name.trim(), self.values.keys()) {
             Some(near) => format!("did you mean `${{{near}}}`? If not, {LITERAL}"),
+            None if values::NAMES.contains(&name) => {
+                "a VM's own values are only for `cloud_init` and `network_config`".into()
+            }
             None if is_name(name) => format!("declare it under `vars:`, pass --var {name}=VALUE, or {LITERAL}"),
             None => format!("{NAME_RULE}, or {LITERAL}"),
         };
         node.error(format!("there is no variable `{}`", abridge(name, 60))).hint(hint)
     }
+}
+
+fn vm_value(name: &str, user: &Node) -> Result<String, Diagnostic> {
+    if values::NAMES.contains(&name) {
+        return Ok(values::placeholder(name));
+    }
+    Err(user.error(format!("a VM has no value `{}`", abridge(name, 60))).hint(did_you_mean(name, values::NAMES)))
 }
 
 fn name_of(key: &Node) -> Result<String, Diagnostic> {

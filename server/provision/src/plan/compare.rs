@@ -2,20 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use fleetd_shared::text::abridge;
+
 use super::rebuild::keeps_address;
-use super::{Change, Impact, Settings};
-use crate::vm::{Dropped, Link, Nic, Power, VmSpec};
+use super::{Change, Impact, Settings, cluster, hardware};
+use crate::vm::{Dropped, Link, Nic, Power, VmSpec, own_text};
 
 pub(super) fn change(field: &str, from: Option<String>, to: String, impact: Impact) -> Option<Change> {
     (from.as_ref() != Some(&to)).then(|| Change { field: field.into(), from, to, impact })
-}
-
-pub(super) fn link(Link { bridge, vlan, .. }: &Link, mac: Option<&String>) -> String {
-    [Some(bridge.clone()), vlan.map(|vlan| format!("VLAN {vlan}")), mac.cloned()]
-        .into_iter()
-        .flatten()
-        .collect::<Vec<_>>()
-        .join(", ")
 }
 
 /// Like `network` for the first NIC, and `network 2` for the second.
@@ -56,6 +50,18 @@ pub fn option_holds(wanted: &str, present: &str) -> bool {
     wanted.split(',').all(|part| allocates(part) || present.split(',').any(|own| spelling(own) == spelling(part)))
 }
 
+/// A text of any length on one line.
+pub(super) fn excerpt(text: &str) -> String {
+    format!("{:?}", abridge(text, 60))
+}
+
+/// A provider that has no names for its guests has no descriptions either.
+fn description(wanted: &VmSpec, settings: &Settings) -> Option<Change> {
+    let present = settings.name.as_ref().map(|_| own_text(&settings.description))?;
+    let text = wanted.description.as_ref().filter(|text| **text != present)?;
+    Some(Change { field: "description".into(), from: Some(excerpt(&present)), to: excerpt(text), impact: Impact::Live })
+}
+
 /// Only what is declared is compared.
 pub(super) fn in_place(wanted: &VmSpec, applied: &VmSpec, settings: &Settings) -> Vec<Change> {
     fn compare<T: ToString>(field: &str, present: Option<T>, wanted: Option<T>, impact: Impact) -> Option<Change> {
@@ -83,7 +89,7 @@ pub(super) fn in_place(wanted: &VmSpec, applied: &VmSpec, settings: &Settings) -
             wanted.balloon,
             if is_off(settings.balloon) != is_off(wanted.balloon) { restart } else { Impact::Live },
         ),
-        compare("disk", settings.disk, wanted.disk.filter(|_| settings.disk < wanted.disk), Impact::Live),
+        description(wanted, settings),
         compare(
             "tags",
             present_tags.map(tags),
@@ -93,31 +99,8 @@ pub(super) fn in_place(wanted: &VmSpec, applied: &VmSpec, settings: &Settings) -
         compare("pool", settings.pool.as_ref(), wanted.pool.as_ref(), Impact::Live),
         compare("start_at_boot", settings.start_at_boot, wanted.start_at_boot, Impact::Live),
     ]);
-    for (present, (name, disk)) in
-        settings.disks.iter().flat_map(|present| std::iter::repeat(present).zip(&wanted.disks))
-    {
-        let present = disk.slot.as_ref().and_then(|slot| present.get(slot));
-        changes.push(
-            change(&format!("disks.{name}"), present.map(ToString::to_string), disk.size.to_string(), Impact::Live)
-                .filter(|_| present < Some(&disk.size)),
-        );
-    }
-    if let Some(present) = &settings.nics {
-        for (number, Nic { link: wanted, .. }) in wanted.nics.iter().enumerate() {
-            let present = present.get(&number);
-            let from = present.map(|present| link(present, present.mac.as_ref().filter(|_| wanted.mac.is_some())));
-            changes.push(change(&nic_field("network", number), from, link(wanted, wanted.mac.as_ref()), Impact::Live));
-        }
-        let gone = |number: &usize| {
-            change(
-                &nic_field("network", *number),
-                Some(link(present.get(number)?, None)),
-                "removed".into(),
-                Impact::Live,
-            )
-        };
-        changes.extend(dropped.nics.iter().map(gone));
-    }
+    changes.extend(hardware::changes(wanted, &dropped, settings, restart).into_iter().map(Some));
+    changes.extend(cluster::changes(wanted, &dropped, settings).into_iter().map(Some));
     for (present, (key, value)) in
         settings.options.iter().flat_map(|present| std::iter::repeat(present).zip(&wanted.options))
     {
@@ -162,12 +145,15 @@ pub(super) fn updated(declared: &VmSpec, applied: &VmSpec) -> VmSpec {
         agentless,
         family,
         cloud_config,
+        network_config,
+        lacks_cloud_init,
         ..
     } = applied.clone();
     let nics = declared.nics.iter().enumerate().map_while(nic).collect();
     VmSpec {
         site,
-        node,
+        node: declared.node.clone().or(node),
+        node_was_chosen: declared.node.is_none(),
         guest_id,
         template,
         image,
@@ -178,6 +164,8 @@ pub(super) fn updated(declared: &VmSpec, applied: &VmSpec) -> VmSpec {
         agentless,
         family,
         cloud_config,
+        network_config,
+        lacks_cloud_init,
         nics,
         ..declared.clone()
     }

@@ -1,83 +1,21 @@
-//! Whether a new VM fits into a site, and the node, addresses and slots that it gets.
+//! Whether a new VM fits into a site, and the addresses and slots that it gets.
 
 use std::net::IpAddr;
 
 use fleetd_shared::diagnostic::Diagnostic;
-use fleetd_shared::text::did_you_mean;
-use fleetd_shared::units::GIB;
 use ipnet::{IpAddrRange, IpNet, Ipv4AddrRange, Ipv6AddrRange};
 
-use super::compare::{change, link, nic_field, tags};
-use super::{Change, Impact, Inventory, Planner, Template, UnmanagedGuest, VmPlan, disks};
+use super::compare::{change, excerpt, nic_field, tags};
+use super::disks::Slots;
+use super::hardware::{link, summary};
+use super::needs::planned_disks;
+use super::{Change, Impact, Inventory, Planner, Settings, Template, VmPlan};
 use crate::fleet::DeclaredVm;
 use crate::fleet::network::is_usable;
 use crate::providers::GuestId;
 use crate::vm::{Addressing, Operation, Power, Vm, VmSpec};
 
 impl Inventory {
-    fn is_online(&self, node: &str) -> bool {
-        self.nodes.get(node).is_some_and(Option::is_some)
-    }
-
-    fn named<'a>(&'a self, reference: &str) -> impl Iterator<Item = &'a Template> {
-        self.templates.iter().filter(move |template| {
-            template.name == reference || template.guest_id.is_some_and(|guest_id| guest_id.to_string() == reference)
-        })
-    }
-
-    /// The template that a VM on `node` would be cloned from: one on that node, or else a shared one.
-    pub fn template(&self, reference: &str, node: &str) -> Option<&Template> {
-        let usable = self
-            .named(reference)
-            .filter(|template| (template.node == node || template.shared) && self.is_online(&template.node));
-        usable.min_by_key(|template| (template.node != node, template.guest_id))
-    }
-
-    fn can_make(&self, spec: &VmSpec, node: &str) -> bool {
-        self.is_online(node)
-            && (spec.image.is_some() || spec.template.as_ref().is_none_or(|name| self.template(name, node).is_some()))
-    }
-
-    /// An offline node that could be the reason why the VM has no place. A silent node's guests lose their names, so a
-    /// missing template may be there.
-    fn offline_node_for(&self, spec: &VmSpec) -> Option<&String> {
-        let is_found =
-            self.named(spec.template.as_deref().unwrap_or_default()).any(|template| self.is_online(&template.node));
-        self.nodes.keys().find(|node| !self.is_online(node) && (spec.node.as_ref() == Some(node) || !is_found))
-    }
-
-    fn why_not(&self, declared: &DeclaredVm) -> Diagnostic {
-        let (spec, reference) = (&declared.spec, declared.spec.template.as_deref().unwrap_or_default());
-        let fail = |field: &str, cause: String, hint: String| declared.place_of(field).error(cause).hint(hint);
-        match (&spec.node, self.named(reference).next()) {
-            (Some(node), _) if !self.nodes.contains_key(node) => fail(
-                "node",
-                format!("the site {} has no node `{node}`", spec.site),
-                did_you_mean(node, self.nodes.keys()),
-            ),
-            (Some(node), Some(template)) => {
-                let cause =
-                    format!("the template is on the local storage of {}, so {node} cannot clone it", template.node);
-                fail("node", cause, format!("make a template of the same name on {node}, or move it to shared storage"))
-            }
-            _ => {
-                let is_it = |guest: &UnmanagedGuest| guest.is_called(reference);
-                let hint = match self.unmanaged.iter().any(is_it) {
-                    true => "a VM has that name; convert it to a template".into(),
-                    false => format!(
-                        "declare its image under `templates:`, or name another: {}",
-                        did_you_mean(reference, self.templates.iter().map(|template| &template.name))
-                    ),
-                };
-                fail(
-                    "template",
-                    format!("the site {} has no template `{reference}` that fleetd can see", spec.site),
-                    hint,
-                )
-            }
-        }
-    }
-
     fn check_room(
         &self,
         declared: &DeclaredVm,
@@ -119,36 +57,63 @@ impl Inventory {
 impl Planner<'_> {
     pub(super) fn create(
         &mut self,
-        mut plan: VmPlan,
+        plan: VmPlan,
         declared: &DeclaredVm,
         earlier: Option<&Vm>,
     ) -> Result<VmPlan, Diagnostic> {
+        self.make(plan, declared, earlier, None)
+    }
+
+    /// With `settings`, the VM exists, and only its system is new.
+    pub(super) fn make(
+        &mut self,
+        mut plan: VmPlan,
+        declared: &DeclaredVm,
+        earlier: Option<&Vm>,
+        settings: Option<&Settings>,
+    ) -> Result<VmPlan, Diagnostic> {
         let mut spec = declared.spec.clone();
         if let Some(inventory) = &self.survey.inventory {
-            let chosen = self.options.nodes.get(&plan.id).or(earlier.and_then(|vm| vm.spec.node.as_ref()));
-            let room = |node: &String| {
-                inventory.nodes[node].map_or(0, |free| i128::from(free.0))
-                    - i128::from(self.promised.get(node).copied().unwrap_or(0))
-            };
-            let nodes =
-                inventory.nodes.keys().rev().filter(|node| {
-                    spec.node.as_ref().is_none_or(|only| only == *node) && inventory.can_make(&spec, node)
-                });
-            let Some(node) = nodes.max_by_key(|node| (chosen == Some(node), room(node))) else {
+            let options = self.options;
+            let chosen = options.nodes.get(&plan.id).or(earlier.and_then(|vm| vm.spec.node.as_ref()));
+            let Some(node) = self.choose_node(inventory, declared, chosen) else {
                 let offline = inventory.offline_node_for(&spec).ok_or_else(|| inventory.why_not(declared))?;
                 return Ok(VmPlan::unknown(&plan.id, &plan.site, &format!("the node {offline} is offline")));
             };
-            let template = spec.template.as_ref().and_then(|name| inventory.template(name, node));
+            let template = inventory.template_for(&spec, &node);
             inventory.check_room(declared, template, earlier)?;
             template.map_or(Ok(()), |template| refuse_other_image(declared, template))?;
             if template.is_none() && spec.image.is_some() {
                 plan.note.get_or_insert_with(|| "its template is built first".into());
             }
-            let taken = template.map(|template| template.slots.clone()).unwrap_or_default();
-            disks::assign(declared, &mut spec, &VmSpec::default(), &inventory.disk_slots, &taken, None)?;
-            *self.promised.entry(node.clone()).or_default() += spec.memory.map_or(GIB, |memory| memory.0);
-            spec.node = Some(node.clone());
+
+            let (none, blank) = (Default::default(), VmSpec::default());
+            let taken = settings.map(|it| &it.slots).or(template.map(|it| &it.slots)).unwrap_or(&none);
+            let slots = Slots { offered: &inventory.disk_slots, taken, settings };
+            slots.assign(declared, &mut spec, settings.and(earlier).map_or(&blank, |vm| &vm.spec))?;
+            // Before any disk has its new slot, since that is where its present options are.
+            let kept = settings.filter(|_| !options.wipe);
+            let disks = planned_disks(&spec, kept, false, inventory, template.and_then(|it| it.bus));
+            // A rebuild deletes the snapshots.
+            let afterwards = settings.map(|it| Settings { has_snapshots: false, ..it.clone() });
+            inventory.check_needs(declared, &spec, &disks, afterwards.as_ref())?;
+            slots.change_buses(declared, &mut spec)?;
+            spec.node_was_chosen = spec.node.is_none();
+            spec.node = Some(node);
         }
+        self.give_addresses(&plan, declared, &mut spec, earlier)?;
+        let (site, node, changes) = (spec.site.clone(), spec.node.clone(), describe(&spec));
+        Ok(VmPlan { site, node, operation: Some(Operation::Create), changes, spec: Some(spec), ..plan })
+    }
+
+    /// From their networks' pools. A VM that is made again keeps those that it had.
+    fn give_addresses(
+        &mut self,
+        plan: &VmPlan,
+        declared: &DeclaredVm,
+        spec: &mut VmSpec,
+        earlier: Option<&Vm>,
+    ) -> Result<(), Diagnostic> {
         for (number, nic) in spec.nics.iter_mut().enumerate() {
             let Addressing::Pool { first, last, prefix } = nic.addressing else { continue };
             let kept = earlier
@@ -169,8 +134,7 @@ impl Planner<'_> {
             self.addresses.insert(address.addr());
             nic.addressing = Addressing::Static(address);
         }
-        let (site, node, changes) = (spec.site.clone(), spec.node.clone(), describe(&spec));
-        Ok(VmPlan { site, node, operation: Some(Operation::Create), changes, spec: Some(spec), ..plan })
+        Ok(())
     }
 }
 
@@ -189,10 +153,13 @@ fn describe(spec: &VmSpec) -> Vec<Change> {
     fn field<T: ToString>(name: &str, value: Option<T>) -> Option<Change> {
         change(name, None, value?.to_string(), Impact::Live)
     }
+    let boot_disk = summary(spec.disk.map(|size| size.to_string()), &spec.boot_disk.settings());
     let mut changes = vec![
         field("node", spec.node.as_ref()),
         field("template", spec.template.as_ref()),
-        field("iso", spec.installer.as_ref().map(|iso| iso.url.as_deref().unwrap_or("a local file"))),
+        field("iso", spec.installer.as_ref()),
+        field("cdrom", spec.cdrom.as_ref()),
+        field("cloud_init", spec.lacks_cloud_init.then_some("none")),
         field("clone", spec.linked.then_some("linked")),
         field(GuestId::NAME, spec.guest_id),
         field("firmware", spec.firmware.map(|firmware| format!("{firmware:?}").to_lowercase())),
@@ -201,17 +168,30 @@ fn describe(spec: &VmSpec) -> Vec<Change> {
         field("cpu", spec.cpu.as_ref()),
         field("memory", spec.memory),
         field("balloon", spec.balloon),
-        field("disk", spec.disk),
+        field("disk", Some(boot_disk).filter(|text| !text.is_empty())),
     ];
-    changes.extend(spec.disks.iter().map(|(name, disk)| field(&format!("disks.{name}"), Some(disk.size))));
+    for (name, disk) in &spec.disks {
+        changes.push(field(
+            &format!("disks.{name}"),
+            Some(summary(Some(disk.size.to_string()), &disk.options.settings())),
+        ));
+    }
     for (number, nic) in spec.nics.iter().enumerate() {
-        changes.push(field(&nic_field("network", number), Some(link(&nic.link, nic.link.mac.as_ref()))));
+        let plugged_in = link(&nic.link, nic.link.mac.as_ref());
+        changes
+            .push(field(&nic_field("network", number), Some(summary(Some(plugged_in), &nic.link.options.settings()))));
         changes.extend([
             field(&nic_field("ip", number), Some(nic.addressing)),
             field(&nic_field("ip6", number), nic.addressing6),
         ]);
     }
+    changes.extend(spec.pci.iter().map(|(name, it)| field("pci", Some(summary(Some(name.clone()), &it.settings())))));
+    changes.extend(spec.usb.iter().map(|name| field("usb", Some(name))));
+    changes.extend(spec.backups.iter().map(|(name, job)| field(&format!("backup.{name}"), Some(job))));
     changes.extend([
+        field("tpm", spec.tpm.filter(|has_one| *has_one)),
+        field("ha", spec.ha.as_ref()),
+        field("description", spec.description.as_deref().map(excerpt)),
         field("tags", Some(tags(&spec.tags)).filter(|_| !spec.tags.is_empty())),
         field("pool", spec.pool.as_ref()),
         field("start_at_boot", spec.start_at_boot),

@@ -1,10 +1,16 @@
 //! What must change: a pure function of what is declared, what was last applied, and what was observed.
 
+mod cluster;
 mod compare;
 mod creation;
 mod disks;
+mod hardware;
+mod needs;
+mod placement;
 mod rebuild;
+mod reinstall;
 mod survey;
+mod update;
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
@@ -15,12 +21,11 @@ use fleetd_shared::names::NodeId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use self::compare::{in_place, updated};
 pub use self::compare::{option_holds, wanted_tags};
 pub use self::rebuild::{needs_rebuild, replaced_password};
-pub use self::survey::{Inventory, Observed, Settings, Survey, Template, UnmanagedGuest};
+pub use self::survey::{HaStatus, Inventory, Observed, Settings, Storage, Survey, Template, UnmanagedGuest};
 use crate::fleet::DeclaredVm;
-use crate::vm::{Disk, Operation, Power, Vm, VmSpec};
+use crate::vm::{Disk, Nic, Operation, Vm, VmSpec};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VmPlan {
@@ -32,7 +37,7 @@ pub struct VmPlan {
     pub note: Option<String>,
     /// Set when the VM could not be observed.
     pub unknown: bool,
-    /// Where it is to be created.
+    /// Where it is to be created, or to move to.
     pub node: Option<String>,
     /// Stands for the operation and what it will give the VM.
     pub intent: Option<Digest>,
@@ -41,9 +46,14 @@ pub struct VmPlan {
     pub spec: Option<VmSpec>,
     #[serde(skip)]
     pub observed: Option<Settings>,
-    /// The disks that have left its declaration.
+    /// The disks that have left its declaration, or that a rebuild wipes.
     #[serde(skip)]
     pub disks_to_erase: BTreeMap<String, Disk>,
+    #[serde(skip)]
+    pub erases_tpm: bool,
+    /// Its first NIC, if that is to go.
+    #[serde(skip)]
+    pub last_nic: Option<Nic>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -61,7 +71,7 @@ pub enum Impact {
     NeedsReboot,
     /// Only first boot sets it. It is never done unasked.
     NeedsRebuild,
-    /// Data is lost. It needs a confirmation of its own.
+    /// Data is lost, or the way to the machine. It needs a confirmation of its own.
     Destructive,
 }
 
@@ -78,8 +88,10 @@ pub struct Applied<'a> {
 pub struct PlanOptions {
     /// Restart the VMs whose changes wait for that.
     pub reboot: bool,
-    /// Destroy the VMs and create them again.
+    /// Give the VMs a new system.
     pub rebuild: bool,
+    /// With `rebuild`: erase their further disks too.
+    pub wipe: bool,
     /// The nodes that an earlier plan chose, which the free memory of the moment must not overturn.
     pub nodes: BTreeMap<NodeId, String>,
 }
@@ -90,12 +102,14 @@ pub struct Planner<'a> {
     addresses: HashSet<IpAddr>,
     /// The bytes of memory that this plan adds to each node.
     promised: BTreeMap<String, u64>,
+    /// How many members each range has on each node.
+    members: BTreeMap<(String, String), usize>,
 }
 
 impl<'a> Planner<'a> {
     /// `addresses` are those that a pool must not hand out: every declared or applied one.
     pub fn new(survey: &'a Survey, options: &'a PlanOptions, addresses: HashSet<IpAddr>) -> Self {
-        Self { survey, options, addresses, promised: BTreeMap::new() }
+        Self { survey, options, addresses, promised: BTreeMap::new(), members: BTreeMap::new() }
     }
 
     pub fn plan(
@@ -115,9 +129,10 @@ impl<'a> Planner<'a> {
             };
         };
         let is_half_destroyed = matches!(unfinished, Some(Operation::Destroy | Operation::Rebuild));
+        let gets_new_system = self.options.rebuild || unfinished.is_some_and(Operation::ends_system);
         match observed {
             Some(Observed::Unknown(reason)) => Ok(VmPlan::unknown(id, &plan.site, reason)),
-            Some(Observed::Present(settings)) if !self.options.rebuild && !is_half_destroyed => {
+            Some(Observed::Present(settings)) if !gets_new_system => {
                 self.change(plan, declared, Applied { vm, unfinished }, settings)
             }
             _ if declared.spec.imported => {
@@ -130,25 +145,23 @@ impl<'a> Planner<'a> {
                     declared.place_of("site").error(format!("{id} is still recorded on the site {}", vm.spec.site));
                 Err(moved.hint(format!("run `fleetd destroy {id}`, then apply again")))
             }
-            Some(Observed::Present(_)) => {
-                let mut plan = VmPlan { operation: Some(Operation::Rebuild), ..self.create(plan, declared, Some(vm))? };
-                plan.changes.insert(0, Change::loss("VM", "with all its disks", "made again"));
-                Ok(if is_half_destroyed { noted(plan, "it is partly destroyed") } else { plan })
+            Some(Observed::Present(_)) if is_half_destroyed => {
+                self.destroy_and_create(noted(plan, "it is partly destroyed"), declared, vm)
             }
-            _ if unfinished == Some(Operation::Create) => {
+            Some(Observed::Present(settings)) if !self.options.rebuild => {
+                self.reinstall(noted(plan, "its rebuild is not finished"), declared, vm, settings)
+            }
+            Some(Observed::Present(settings)) => self.reinstall(plan, declared, vm, settings),
+            _ if unfinished == Some(Operation::Create) && !vm.is_rebuilt() => {
                 self.create(noted(plan, "its creation is not finished"), declared, Some(vm))
             }
             Some(Observed::Remains) => {
                 let plan = noted(plan, "it is gone from its site, but its disks are still there");
-                let mut plan = VmPlan { operation: Some(Operation::Rebuild), ..self.create(plan, declared, Some(vm))? };
+                let mut plan = self.create_again(plan, declared, vm)?;
                 plan.changes.insert(0, Change::loss("disks", "left behind", "erased"));
                 Ok(plan)
             }
-            // What it has left behind goes first.
-            _ => Ok(VmPlan {
-                operation: Some(Operation::Rebuild),
-                ..self.create(noted(plan, "it is gone from its site"), declared, Some(vm))?
-            }),
+            _ => self.create_again(noted(plan, "it is gone from its site"), declared, vm),
         }
     }
 
@@ -168,93 +181,6 @@ impl<'a> Planner<'a> {
             _ => VmPlan { changes: vec![Change::loss("VM", "with all its disks", "destroyed")], ..plan },
         }
     }
-
-    fn import(&self, plan: VmPlan, declared: &DeclaredVm, observed: Option<&Observed>) -> Result<VmPlan, Diagnostic> {
-        let settings = match observed {
-            Some(Observed::Present(settings)) => settings,
-            Some(Observed::Unknown(reason)) => return Ok(VmPlan::unknown(&plan.id, &plan.site, reason)),
-            _ => {
-                let missing = declared
-                    .place_of("imported")
-                    .error(format!("the site {} has no VM of this name and id to import", plan.site));
-                return Err(missing.hint("`fleetd import` lists those that there are"));
-            }
-        };
-        let blank =
-            VmSpec { imported: true, site: plan.site.clone(), guest_id: declared.spec.guest_id, ..VmSpec::default() };
-        let vm = Vm::new(plan.id.clone(), blank);
-        Ok(VmPlan {
-            operation: Some(Operation::Import),
-            ..self.change(plan, declared, Applied { vm: &vm, unfinished: None }, settings)?
-        })
-    }
-
-    fn change(
-        &self,
-        mut plan: VmPlan,
-        declared: &DeclaredVm,
-        Applied { vm, unfinished }: Applied<'_>,
-        settings: &Settings,
-    ) -> Result<VmPlan, Diagnostic> {
-        let mut spec = updated(&declared.spec, &vm.spec);
-        self.check_new_name(declared, settings)?;
-        disks::check_growth(declared, &vm.spec, settings)?;
-        disks::assign(declared, &mut spec, &vm.spec, self.disk_slots(), &settings.slots, settings.disks.as_ref())?;
-        let wanted = spec.without_ignored();
-        plan.changes = in_place(&wanted, &vm.spec, settings);
-        for (name, disk) in
-            vm.spec.disks.iter().filter(|(_, old)| {
-                spec.disks.values().all(|new| new.slot != old.slot) && !spec.ignore.contains("disks")
-            })
-        {
-            let size = settings.disks.as_ref().zip(disk.slot.as_ref()).and_then(|(disks, slot)| disks.get(slot));
-            plan.changes.extend(size.map(|size| Change::loss(&format!("disks.{name}"), &size.to_string(), "erased")));
-            plan.disks_to_erase.extend(size.map(|_| (name.clone(), disk.clone())));
-        }
-        let is_waiting = settings.running && wanted.power != Some(Power::Stopped) && !settings.pending.is_empty();
-        let restarts = self.options.reboot
-            && (is_waiting || plan.changes.iter().any(|change| change.impact == Impact::NeedsReboot));
-        let gains_agent = spec.imported && vm.spec.agentless && !spec.agentless;
-        plan.changes.extend(gains_agent.then(|| Change {
-            field: "agent".into(),
-            from: None,
-            to: "installed".into(),
-            impact: Impact::Live,
-        }));
-        plan.operation = match unfinished {
-            _ if gains_agent => Some(Operation::Import),
-            None if plan.changes.is_empty() && !restarts => None,
-            Some(begun @ (Operation::Create | Operation::Import | Operation::Reboot)) => Some(begun),
-            _ => Some(if restarts { Operation::Reboot } else { Operation::Update }),
-        };
-        plan.note = match unfinished {
-            Some(_) => Some("an earlier change to it is not finished".into()),
-            None if is_waiting => Some(format!(
-                "these wait for a restart, as by `fleetd apply --reboot`: {}",
-                settings.pending.join(", ")
-            )),
-            None => None,
-        };
-        plan.changes.extend(needs_rebuild(&declared.spec, vm));
-        Ok(VmPlan { spec: Some(spec), observed: Some(settings.clone()), ..plan })
-    }
-
-    /// Where VMs have no ids, their names must differ.
-    fn check_new_name(&self, declared: &DeclaredVm, settings: &Settings) -> Result<(), Diagnostic> {
-        let name = &declared.spec.name;
-        let mut unmanaged = self.survey.inventory.iter().flat_map(|inventory| &inventory.unmanaged);
-        let is_taken = settings.name.as_ref() != Some(name)
-            && unmanaged.any(|guest| guest.guest_id.is_none() && guest.is_called(name));
-        if is_taken {
-            let taken = declared.place_of("name").error(format!("another VM on its site is called {name}"));
-            return Err(taken.hint(format!("choose another name with `fleetd vm rename {name} NEW`")));
-        }
-        Ok(())
-    }
-
-    fn disk_slots(&self) -> &'a [String] {
-        self.survey.inventory.as_ref().map_or(&[], |inventory| &inventory.disk_slots)
-    }
 }
 
 impl Change {
@@ -270,10 +196,14 @@ impl VmPlan {
 
     /// What is left of this plan if its destructive part is not confirmed.
     pub fn spared(mut self) -> Self {
-        if self.is_destructive() && matches!(self.operation, Some(Operation::Destroy | Operation::Rebuild)) {
+        if self.is_destructive() && self.operation.is_some_and(Operation::ends_system) {
             return Self::idle(&self.id, &self.site, None);
         }
-        self.spec.iter_mut().for_each(|spec| spec.disks.append(&mut self.disks_to_erase));
+        if let Some(spec) = &mut self.spec {
+            spec.disks.append(&mut self.disks_to_erase);
+            spec.lists_first_nic |= self.last_nic.is_some();
+            spec.nics.extend(self.last_nic.take());
+        }
         self
     }
 
@@ -288,6 +218,8 @@ impl VmPlan {
             node: None,
             intent: None,
             disks_to_erase: BTreeMap::new(),
+            erases_tpm: false,
+            last_nic: None,
             spec: None,
             observed: None,
         }

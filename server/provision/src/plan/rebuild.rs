@@ -41,7 +41,6 @@ pub fn needs_rebuild(declared: &VmSpec, vm: &Vm) -> Vec<Change> {
         edited("iso", declared.installer.is_some() && declared.installer != applied.installer && minds("template")),
         edited("clone", declared.linked != applied.linked && minds("template")),
         compare("firmware", firmware(applied), firmware(declared)),
-        compare("node", applied.node.as_ref(), declared.node.as_ref().filter(|node| Some(*node) != vm.node.as_ref())),
     ];
     for (number, nic) in declared.nics.iter().enumerate().filter(|_| minds("nics")) {
         let given = applied.nics.get(number);
@@ -60,13 +59,8 @@ pub fn needs_rebuild(declared: &VmSpec, vm: &Vm) -> Vec<Change> {
         );
         changes.push(edited("gateway or dns", given.is_some_and(|given| routing(nic) != routing(given))));
     }
-    for (name, disk) in declared.disks.iter().filter(|_| minds("disks")) {
-        changes.push(edited(
-            &format!("disks.{name}.storage"),
-            applied.disks.get(name).is_some_and(|given| given.storage != disk.storage),
-        ));
-    }
     changes.push(edited("users or cloud_init", !unnamed(declared).eq(unnamed(applied)) && minds("users")));
+    changes.push(edited("network_config", declared.network_config != applied.network_config && minds("nics")));
     changes.push(compare("agent", Some(!applied.agentless), Some(!declared.agentless)));
     changes.into_iter().flatten().collect()
 }

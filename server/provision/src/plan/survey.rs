@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::units::Size;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::providers::GuestId;
-use crate::vm::{Addressing, Firmware, Link, VmSpec};
+use crate::vm::{Addressing, BackupJob, Bus, DiskFormat, DiskOptions, Firmware, Ha, Link, PciOptions, VmSpec};
 
 /// What a site looks like now.
 #[derive(Debug, Default)]
@@ -27,8 +28,33 @@ pub struct Inventory {
     pub templates: Vec<Template>,
     /// The VMs, templates and containers that are not ours.
     pub unmanaged: Vec<UnmanagedGuest>,
-    /// Where further disks can go, in order of preference.
-    pub disk_slots: Vec<String>,
+    /// Where further disks can go, in order of preference. The first one's bus is that of a disk which names none.
+    pub disk_slots: Vec<(Bus, String)>,
+    /// Empty if they are not known.
+    pub storages: BTreeMap<String, Storage>,
+    /// That of a new disk which names none.
+    pub default_storage: Option<String>,
+    /// Where ISOs and images go, if that matters for a VM's node.
+    pub iso_storage: Option<String>,
+    /// Set if first-boot data goes there, and is read at every start.
+    pub snippet_storage: Option<String>,
+    /// Those that exist or would be created. This and the next two are `None` unless a VM names one.
+    pub pools: Option<BTreeSet<String>>,
+    /// The nodes that have a device for each mapping.
+    pub pci_mappings: Option<BTreeMap<String, BTreeSet<String>>>,
+    pub usb_mappings: Option<BTreeMap<String, BTreeSet<String>>>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Storage {
+    /// Those that can use it.
+    pub nodes: BTreeSet<String>,
+    /// Whether they all see the same volumes.
+    pub is_shared: bool,
+    /// Whether a job can keep copies of its disks on other nodes.
+    pub can_replicate: bool,
+    /// Those that a disk on it can have. Empty if it holds no disks.
+    pub formats: Vec<DiskFormat>,
 }
 
 /// What a VM can be cloned from.
@@ -39,9 +65,11 @@ pub struct Template {
     pub node: String,
     /// This and the rest are filled in only for a template that was asked about.
     pub disk: Option<Size>,
+    /// That of its boot disk.
+    pub bus: Option<Bus>,
     /// The slots that its drives take.
     pub slots: BTreeSet<String>,
-    /// Whether another node can clone it.
+    /// Whether all its volumes are on shared storage.
     pub shared: bool,
     /// The checksum of the image that fleetd built it from.
     pub built_from: Option<String>,
@@ -88,6 +116,7 @@ pub struct Settings {
     pub name: Option<String>,
     pub node: Option<String>,
     pub uuid: Option<String>,
+    /// With fleetd's mark.
     pub description: String,
     pub firmware: Option<Firmware>,
     pub cores: Option<u32>,
@@ -97,15 +126,32 @@ pub struct Settings {
     pub balloon: Option<Size>,
     /// The boot disk.
     pub disk: Option<Size>,
+    pub boot_slot: Option<String>,
     /// The other disks, by slot.
     pub disks: Option<BTreeMap<String, Size>>,
+    /// Those of each disk, the boot disk too, by slot. The hypervisor's defaults are filled in.
+    pub disk_options: BTreeMap<String, DiskOptions>,
+    /// The volume in each CD-ROM drive, by slot. A drive with first-boot data is not among them.
+    pub cdroms: Option<BTreeMap<String, Option<String>>>,
     /// Every slot that has a drive, the boot disk and CD-ROMs too.
     pub slots: BTreeSet<String>,
     /// By their numbers.
     pub nics: Option<BTreeMap<usize, Link>>,
     /// What the hypervisor's own cloud-init gives each NIC.
     pub addressing: BTreeMap<usize, Addressing>,
+    pub tpm: Option<bool>,
+    /// By the names of their mappings, as is `usb`.
+    pub pci: Option<BTreeMap<String, PciOptions>>,
+    pub usb: Option<BTreeSet<String>>,
     pub tags: Option<BTreeSet<String>>,
+    /// This and `backups` are looked at only if some VM declares them, or once did.
+    pub ha: Option<HaStatus>,
+    /// This fleet's jobs that take it, by name.
+    pub backups: Option<BTreeMap<String, BackupJob>>,
+    pub has_snapshots: bool,
+    /// What keeps it from moving to any other node.
+    #[serde(skip)]
+    pub obstacles_to_moving: Vec<Problem>,
     /// Empty for a VM that is in none.
     pub pool: Option<String>,
     pub start_at_boot: Option<bool>,
@@ -119,4 +165,22 @@ pub struct Settings {
     pub protected: bool,
     /// Settings that wait for the VM to be restarted.
     pub pending: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum HaStatus {
+    Absent,
+    /// It carries this fleet's mark.
+    Ours(Ha),
+    Theirs(Ha),
+}
+
+impl HaStatus {
+    pub fn ha(&self) -> Option<&Ha> {
+        match self {
+            Self::Absent => None,
+            Self::Ours(ha) | Self::Theirs(ha) => Some(ha),
+        }
+    }
 }

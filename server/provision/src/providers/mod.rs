@@ -5,19 +5,22 @@
 
 mod credential;
 mod guest_id;
+mod images;
 mod libvirt;
 pub mod local;
 mod proxmox;
 mod site;
 mod ssh;
+pub mod transcript;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use fleetd_shared::diagnostic::Problem;
+use fleetd_shared::names::NodeId;
 use fleetd_shared::units::show_duration;
 use ipnet::IpNet;
 use schemars::JsonSchema;
@@ -30,7 +33,7 @@ pub use self::site::{Capabilities, DraftCredential, SecretLookup, Site, SiteCont
 pub use self::ssh::SshKey;
 use crate::first_boot::Invitation;
 use crate::plan::{Settings, Survey, UnmanagedGuest};
-use crate::vm::{Dropped, Step, Vm, VmSpec};
+use crate::vm::{Dropped, Image, Snapshot, Step, Vm, VmSpec};
 
 /// Every provider that there is.
 pub(crate) const PROVIDERS: &[ProviderKind] = &[proxmox::KIND, libvirt::KIND, local::KIND];
@@ -83,20 +86,30 @@ impl From<std::io::Error> for ProviderError {
 /// What only some steps need.
 #[derive(Default)]
 pub struct StepInput {
-    /// For `Image`, if the image has no URL.
-    pub image_file: Option<PathBuf>,
-    /// For `Image` and `Reserve`: the ids that other VMs of ours hold, though they may not exist yet.
+    /// For `Image` and `Configure`: where the server has the images that are files of a revision, by their checksums.
+    pub image_files: BTreeMap<String, PathBuf>,
+    /// For `Image`, `Reserve` and `Clone`: the ids that other VMs of ours hold, though they may not exist yet.
     pub reserved: BTreeSet<GuestId>,
     /// For `Seed` and `InstallAgent`, unless the VM needs no agent installed.
     pub invitation: Option<Invitation>,
     /// For `Seed`.
     pub user_data: String,
-    /// For `Configure` and `Power`: the VM's spec, without what is ignored.
+    /// For `Configure`, `Register` and `Power`: the VM's spec, without what is ignored.
     pub wanted: VmSpec,
-    /// For `Configure`.
+    /// For `Configure`, `Register` and `Retire`.
     pub dropped: Dropped,
     /// For `Stop`, `Power` and `Remove`: cut the power at once, and do not ask the guest to shut down.
     pub force: bool,
+    /// For `Migrate`: the node that the VM is to be on.
+    pub destination: Option<String>,
+    /// For the steps that are about one.
+    pub snapshot: Snapshot,
+}
+
+impl StepInput {
+    fn file_of(&self, image: &Image) -> Option<&Path> {
+        self.image_files.get(&image.checksum).map(PathBuf::as_path)
+    }
 }
 
 /// A network that fleetd is to create.
@@ -196,11 +209,26 @@ pub struct SiteReport {
 /// Acts on one site. [`Site::connect`] makes one.
 #[async_trait]
 pub trait Provider: Send + Sync {
-    /// Looks, and changes nothing. `templates` are those whose details are wanted.
-    async fn survey(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey>;
+    /// Looks, and changes nothing. `declared` says which details are wanted, such as those of a template.
+    async fn survey(&self, vms: &[&Vm], declared: &[&VmSpec]) -> Result<Survey>;
 
     /// Takes one step, and notes in `vm` what it learned. Taking it twice does no harm.
     async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()>;
+
+    /// The oldest first.
+    async fn snapshots(&self, _vm: &Vm) -> Result<Vec<Snapshot>> {
+        Ok(Vec::new())
+    }
+
+    /// Those of these VMs that no backup job of the hypervisor takes. One that has no such jobs names none.
+    async fn without_backup(&self, _vms: &[&Vm]) -> Result<Vec<NodeId>> {
+        Ok(Vec::new())
+    }
+
+    /// What is left of a VM that has been destroyed, each part in a few words.
+    async fn remains(&self, _vm: &Vm) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 
     /// Looks at a VM that is not ours.
     async fn inspect(&self, guest: &UnmanagedGuest) -> Result<Settings>;
@@ -220,6 +248,10 @@ pub trait Provider: Send + Sync {
 
     /// Tests all that these VMs and networks need of the site, and changes nothing.
     async fn examine(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> SiteReport;
+}
+
+fn templates_of<'a>(declared: &[&'a VmSpec]) -> BTreeSet<&'a str> {
+    declared.iter().filter_map(|spec| spec.template.as_deref()).collect()
 }
 
 /// The innermost cause, which is the one that says something.

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::{Credential, Finding, GuestId, Provider, Setting, SshKey};
 use crate::fleet::schema::Key;
 use crate::fleet::{Fleet, VmFields};
-use crate::vm::{FleetId, VmSpec};
+use crate::vm::{BackupJob, FleetId, VmSpec};
 
 /// A provider's entry in the list of them all.
 pub(crate) struct ProviderKind {
@@ -66,9 +66,15 @@ pub trait Site: Debug + Send + Sync {
         Vec::new()
     }
 
-    /// The id that a VM asks for, or `None` from a provider that has no use for one.
-    fn read_guest_id(&self, _declared: &Node) -> Result<Option<GuestId>, Diagnostic> {
+    /// The id that a VM asks for, or `None` from a provider that has no use for one. In a range, what is declared is
+    /// the first member's, and `offset` counts on from it.
+    fn read_guest_id(&self, _declared: &Node, _offset: u32) -> Result<Option<GuestId>, Diagnostic> {
         Ok(None)
+    }
+
+    /// The job that an entry of a VM's `backup` names.
+    fn backup_job(&self, name: &Node) -> Result<BackupJob, Diagnostic> {
+        Err(name.error("this VM's site has no backup jobs").hint("remove it, or set it to null for this VM"))
     }
 
     /// Checks one entry of a VM's `options`.
@@ -96,6 +102,9 @@ pub struct Capabilities {
     pub downloads_agent: bool,
     /// First-boot data comes on an ISO that is taken away after enrolment.
     pub uses_iso: bool,
+    pub takes_snapshots: bool,
+    /// Its guests can move from one node to another.
+    pub migrates: bool,
 }
 
 /// What a site needs from the server and the fleet directory, to become a provider.

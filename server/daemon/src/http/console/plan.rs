@@ -143,7 +143,7 @@ fn changes(plan: &Plan) -> Markup {
 fn vm(plan: &VmPlan) -> Markup {
     let tone = match plan.operation {
         _ if plan.is_destructive() => Tone::Bad,
-        Some(Operation::Create | Operation::Import | Operation::Rebuild) => Tone::Good,
+        Some(Operation::Create | Operation::Import | Operation::Reinstall | Operation::Rebuild) => Tone::Good,
         Some(_) => Tone::Busy,
         None => Tone::Warning,
     };

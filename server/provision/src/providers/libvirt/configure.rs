@@ -51,7 +51,7 @@ impl Libvirt {
         let mut volumes = BTreeMap::new();
         for (name, disk) in &wanted.disks {
             let Some(slot) = disk.slot.as_ref().filter(|slot| located.lasting.disk(slot).is_none()) else { continue };
-            let pool = self.pool(disk.storage.as_ref().unwrap_or(&self.site.pool)).await?;
+            let pool = self.pool(disk.options.storage.as_ref().unwrap_or(&self.site.pool)).await?;
             let volume = match pool.get(&disk_name(vm, slot)) {
                 Some(begun) => begun.clone(),
                 None => self.create_volume(&pool, &disk_name(vm, slot), "qcow2", disk.size).await?,

@@ -258,7 +258,7 @@ mod tests {
 
     fn on(bridges: &[&str]) -> VmSpec {
         let nic = |bridge: &&str| Nic {
-            link: Link { bridge: bridge.to_string(), vlan: None, mac: None },
+            link: Link { bridge: bridge.to_string(), ..Link::default() },
             addressing: Addressing::Dhcp,
             gateway: None,
             addressing6: None,

@@ -49,7 +49,7 @@ impl Libvirt {
 
     async fn examine_storage(&self, vms: &[&VmSpec], seen: &mut SiteReport) -> Result<()> {
         seen.storages = self.pools().await?;
-        let further = vms.iter().flat_map(|vm| vm.disks.values()).flat_map(|disk| &disk.storage);
+        let further = vms.iter().flat_map(|vm| vm.disks.values()).flat_map(|disk| &disk.options.storage);
         for name in further.chain([&self.site.pool]).collect::<BTreeSet<_>>() {
             let check = format!("pool {name}");
             let pool = match self.pool(name).await {

@@ -218,6 +218,7 @@ impl Interface {
             bridge: source.unwrap_or_default().into(),
             vlan: nic.get("vlan/tag/@id").and_then(|id| id.parse().ok()),
             mac: nic.get("mac/@address").map(str::to_lowercase),
+            ..Link::default()
         };
         Self { link, place: nic.range() }
     }

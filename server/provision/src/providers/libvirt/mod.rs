@@ -16,7 +16,6 @@ mod virsh;
 mod volumes;
 mod xml;
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use async_trait::async_trait;
@@ -36,15 +35,19 @@ struct Libvirt {
 
 #[async_trait]
 impl Provider for Libvirt {
-    async fn survey(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey> {
-        self.observe(vms, templates).await
+    async fn survey(&self, vms: &[&Vm], declared: &[&VmSpec]) -> Result<Survey> {
+        self.observe(vms, &super::templates_of(declared)).await
     }
 
     async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()> {
         match step {
-            Step::Image => self.fetch_origin(vm, input.image_file.as_deref()).await,
+            Step::Image => self.fetch_origin(vm, input).await,
             // The uuid follows from the instance, and the first definition is whole.
             Step::Reserve | Step::Prepare => Ok(()),
+            Step::Register | Step::Deregister | Step::Migrate => Ok(()),
+            Step::Retire | Step::Snapshot | Step::DeleteSnapshot | Step::CheckRestore | Step::Restore => {
+                Err(super::ProviderError::Failed(format!("libvirt cannot take the step {step:?}")))
+            }
             Step::Seed => self.seed(vm, &input.user_data).await,
             Step::Clone => self.make(vm).await,
             Step::Configure => self.configure(vm, &input.wanted, &input.dropped).await,

@@ -150,7 +150,8 @@ impl Libvirt {
             nodes: [(self.node(), Some(Size(0)))].into(),
             templates,
             unmanaged: others.iter().map(guest).collect(),
-            disk_slots: ('b'..='z').map(|letter| format!("vd{letter}")).collect(),
+            disk_slots: ('b'..='z').map(|letter| (crate::vm::Bus::Virtio, format!("vd{letter}"))).collect(),
+            ..Inventory::default()
         };
         Ok(Survey { vms: observed, inventory: Some(inventory) })
     }

@@ -55,7 +55,13 @@ impl Site for LibvirtSite {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { boots_images: true, downloads_agent: true, uses_iso: true }
+        Capabilities {
+            boots_images: true,
+            downloads_agent: true,
+            uses_iso: true,
+            takes_snapshots: true,
+            migrates: false,
+        }
     }
 
     fn destination(&self, _: &dyn Tree, _: SecretLookup<'_>) -> String {

@@ -47,6 +47,10 @@ impl Virsh {
         Url::parse(&self.uri).ok()?.host_str().map(String::from)
     }
 
+    pub fn scratch_folder(&self) -> &std::path::Path {
+        &self.scratch
+    }
+
     pub fn is_session(&self) -> bool {
         Url::parse(&self.uri).is_ok_and(|uri| uri.path() == "/session")
     }

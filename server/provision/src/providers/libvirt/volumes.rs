@@ -190,7 +190,7 @@ impl Libvirt {
 
     /// Those that fleetd made for the VM. A copy that someone keeps beside one is not among them.
     pub(super) async fn own_volumes(&self, vm: &Vm) -> Result<Vec<Volume>> {
-        let declared = vm.spec.disks.values().filter_map(|disk| disk.storage.clone());
+        let declared = vm.spec.disks.values().filter_map(|disk| disk.options.storage.clone());
         let pools: BTreeSet<String> = declared.chain([self.site.pool.clone()]).collect();
         let disks = ('a'..='z').map(|letter| disk_name(vm, &format!("vd{letter}")));
         let names: BTreeSet<String> = disks.chain([seed_name(vm)]).collect();

@@ -2,7 +2,7 @@
 
 mod site;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fs::File;
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -83,7 +83,7 @@ impl Local {
 
 #[async_trait]
 impl Provider for Local {
-    async fn survey(&self, vms: &[&Vm], _templates: &BTreeSet<&str>) -> Result<Survey> {
+    async fn survey(&self, vms: &[&Vm], _declared: &[&VmSpec]) -> Result<Survey> {
         // A machine with no agent has no process, so it is as it should be.
         let running =
             |vm: &Vm| if vm.spec.agentless { vm.spec.power != Some(Power::Stopped) } else { self.is_running(vm) };
@@ -106,7 +106,7 @@ impl Provider for Local {
                     child.kill().await?;
                 }
             }
-            (Step::Remove, _) => drop(fs::if_exists(std::fs::remove_dir_all(self.root(vm)))?),
+            (Step::Remove | Step::Retire, _) => drop(fs::if_exists(std::fs::remove_dir_all(self.root(vm)))?),
             _ => {}
         }
         Ok(())

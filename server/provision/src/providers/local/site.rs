@@ -29,7 +29,13 @@ impl Site for LocalSite {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { boots_images: false, downloads_agent: false, uses_iso: false }
+        Capabilities {
+            boots_images: false,
+            downloads_agent: false,
+            uses_iso: false,
+            takes_snapshots: false,
+            migrates: false,
+        }
     }
 
     fn destination(&self, _: &dyn Tree, _: SecretLookup<'_>) -> String {

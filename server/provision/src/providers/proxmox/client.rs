@@ -15,14 +15,24 @@ use reqwest::{Body, Certificate, Method, RequestBuilder, Url};
 use serde_json::Value;
 
 use super::login::{Login, Ticket};
-use crate::providers::{ProviderError, Setting, causes};
+use crate::providers::{ProviderError, Setting, causes, transcript};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// Proxmox gives up on another node after 30 s, and should be the one to say so.
 const REQUEST_TIME: Duration = Duration::from_secs(45);
 /// Proxmox closes a connection after 5 s of rest.
 const IDLE_TIME: Duration = Duration::from_secs(3);
-const PASSING: &[&str] = &["got timeout", "can't lock file", "is locked", "file change by other user", "no quorum"];
+/// Proxmox gives up on work that has held a shared storage's lock for a minute.
+pub(super) const LOCKED_WORK_TIMED_OUT: &str = "locked command timed out";
+const PASSING: &[&str] = &[
+    "got timeout",
+    "can't lock file",
+    "is locked",
+    "file change by other user",
+    "no quorum",
+    "got lock request timeout",
+    LOCKED_WORK_TIMED_OUT,
+];
 
 pub enum Roots {
     Pinned(fleetd_shared::digest::Digest),
@@ -175,6 +185,9 @@ impl Client {
         }
         let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
         if status.is_success() && body.get("data").is_some() {
+            if *method != Method::GET {
+                transcript::note(|| format!("{method} /{path}: {}", status.as_u16()));
+            }
             return Ok(body);
         }
         let fields = body["errors"].as_object().into_iter().flatten();
@@ -185,6 +198,11 @@ impl Client {
             .or_else(|| body["message"].as_str().map(|message| message.trim().into()))
             .or(phrase)
             .unwrap_or_else(|| status.to_string());
+        let reason = self.login.hide_secret_in(&reason);
+        // The answer to a question such as whether an id is free says nothing about the site.
+        if *method != Method::GET || ![400, 500].contains(&status.as_u16()) {
+            transcript::note(|| format!("{method} /{path}: {} {reason}", status.as_u16()));
+        }
         let error = match status.as_u16() {
             401 => {
                 self.login.set_ticket(&self.base, None);
@@ -193,11 +211,10 @@ impl Client {
                     problem: self.login.explain_refusal(&reason),
                 }
             }
-            403 => ProviderError::misconfigured(
-                Setting::Credential,
-                format!("{} lacks a privilege: {reason}", self.login.described()),
-                "`fleetd doctor` prints the command that grants it",
-            ),
+            403 if reason.contains("does not exist") => failure(format!("Proxmox refused {method} /{path}: {reason}")),
+            403 => {
+                ProviderError::Misconfigured { setting: Setting::Credential, problem: self.login.explain_lack(&reason) }
+            }
             200..=399 | 404 => ProviderError::misconfigured(
                 Setting::Address,
                 format!("{} answered {status}, which is not the Proxmox API", self.base),
@@ -231,7 +248,12 @@ pub(super) fn escape(text: &str) -> String {
 }
 
 pub(super) fn failure(message: String) -> ProviderError {
-    if PASSING.iter().any(|sign| message.contains(sign)) {
+    // Another node may not see a new disk on shared storage for some seconds.
+    let is_disk_missing = message.contains("-disk-")
+        && ["does not exist", "Could not determine current size", "No such file"]
+            .iter()
+            .any(|sign| message.contains(sign));
+    if is_disk_missing || PASSING.iter().any(|sign| message.contains(sign)) {
         ProviderError::Transient(message)
     } else {
         ProviderError::Failed(message)

@@ -1,13 +1,15 @@
-//! A VM's configuration as Proxmox returns it: values of either type, and property strings.
+//! A VM's configuration as Proxmox returns it: keys, with values of either type.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 
 use fleetd_shared::units::{MIB, Size};
 use serde_json::Value;
 
+use super::drives::{Drive, bus_of};
+use super::properties::Properties;
+use super::{devices, nics};
 use crate::plan::Settings;
-use crate::vm::{Addressing, Firmware, Link};
+use crate::vm::{Addressing, Firmware};
 
 /// The options that a running VM takes at once.
 const LIVE_OPTIONS: &[&str] = &["protection", "startup", "hotplug", "cpulimit", "cpuunits", "shares", "tablet"];
@@ -22,77 +24,14 @@ pub(super) fn text(value: &Value) -> Option<String> {
     }
 }
 
+/// The entries of a list that Proxmox has joined, like `100,101`.
+pub(super) fn words(value: &Value) -> Vec<String> {
+    let joined = text(value).unwrap_or_default();
+    joined.split([',', ';', ' ']).filter(|word| !word.is_empty()).map(String::from).collect()
+}
+
 pub(super) fn number(value: &Value) -> Option<u32> {
     text(value)?.parse().ok()
-}
-
-/// Like `virtio=BC:24:11:00:00:01,bridge=vmbr0`. Writing one replaces all of it, so it is read, changed and written.
-#[derive(Debug, Clone, PartialEq)]
-pub(super) struct Properties(Vec<String>);
-
-impl Properties {
-    pub fn parse(text: &str) -> Self {
-        Self(text.split(',').filter(|part| !part.is_empty()).map(String::from).collect())
-    }
-
-    pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.iter().find_map(|part| part.strip_prefix(key)?.strip_prefix('='))
-    }
-
-    /// The value that may be written with or without its key.
-    pub fn main(&self, key: &str) -> Option<&str> {
-        self.0.iter().find(|part| !part.contains('=')).map(String::as_str).or_else(|| self.get(key))
-    }
-
-    pub fn set(&mut self, key: &str, value: Option<String>) {
-        self.0.retain(|part| part.split_once('=').is_none_or(|(name, _)| name != key));
-        self.0.extend(value.map(|value| format!("{key}={value}")));
-    }
-
-    /// Replaces the value that may be written with or without its key.
-    pub fn set_main(&mut self, key: &str, value: &str) {
-        self.0.retain(|part| part.split_once('=').is_some_and(|(name, _)| name != key));
-        self.0.insert(0, value.into());
-    }
-
-    /// A NIC's MAC is the value of its model's name.
-    fn mac(&self) -> Option<(&str, &str)> {
-        self.0.iter().filter_map(|part| part.split_once('=')).find(|(_, value)| value.matches(':').count() == 5)
-    }
-
-    pub fn link(&self) -> Link {
-        let (bridge, vlan) =
-            (self.get("bridge").unwrap_or("none").into(), self.get("tag").and_then(|tag| tag.parse().ok()));
-        Link { bridge, vlan, mac: self.mac().map(|(_, mac)| mac.to_lowercase()) }
-    }
-
-    /// Keeps the model, the other settings, and the MAC unless the link names one.
-    pub fn set_link(&mut self, link: &Link) {
-        if let Some(mac) = &link.mac {
-            let model = self.mac().map_or("virtio", |(model, _)| model).to_owned();
-            self.set_main(&model, &format!("{model}={}", mac.to_uppercase()));
-        }
-        self.set("bridge", Some(link.bridge.clone()));
-        self.set("tag", link.vlan.map(|vlan| vlan.to_string()));
-    }
-
-    pub fn volume(&self) -> &str {
-        self.main("file").unwrap_or_default()
-    }
-
-    fn size(&self) -> Option<Size> {
-        Size::parse(self.get("size")?, 1).ok()
-    }
-
-    fn is_disk(&self) -> bool {
-        self.get("media") != Some("cdrom") && !self.volume().contains("cloudinit")
-    }
-}
-
-impl fmt::Display for Properties {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.join(","))
-    }
 }
 
 pub(super) struct Config(BTreeMap<String, String>);
@@ -106,6 +45,12 @@ impl Config {
                 .filter_map(|(key, value)| Some((key.clone(), text(value)?)))
                 .collect(),
         )
+    }
+
+    /// From the answer of `pending`: the settings that are in force.
+    pub fn in_force(data: &Value) -> Self {
+        let entries = data.as_array().into_iter().flatten();
+        Self(entries.filter_map(|entry| Some((text(&entry["key"])?, text(&entry["value"])?))).collect())
     }
 
     /// From the answer of `pending`: the settings with their pending changes made, and the keys of those changes.
@@ -123,13 +68,8 @@ impl Config {
     pub fn settings(&self) -> Settings {
         let count = |key| self.get(key).and_then(|count| count.parse::<u32>().ok());
         let boot = self.boot_disk();
-        let further =
-            self.drives().filter(|(key, drive)| drive.is_disk() && boot.as_ref().is_none_or(|(boot, ..)| boot != key));
-        let numbered = |prefix: &'static str| {
-            self.0.iter().filter_map(move |(key, value)| {
-                Some((key.strip_prefix(prefix)?.parse::<usize>().ok()?, Properties::parse(value)))
-            })
-        };
+        let further = self.disks().filter(|(slot, _)| boot.as_ref().is_none_or(|(boot, _)| boot != slot));
+        let cdroms = self.drives().filter(|(_, drive)| drive.is_cdrom() && !drive.holds_first_boot_data());
         Settings {
             name: Some(self.get("name").unwrap_or_default().into()),
             uuid: self.uuid(),
@@ -141,17 +81,25 @@ impl Config {
             memory: Some(self.memory()),
             balloon: count("balloon").map(|mebibytes| Size(u64::from(mebibytes) * MIB)).or(Some(self.memory())),
             disks: Some(further.filter_map(|(key, drive)| Some((key.into(), drive.size()?))).collect()),
-            disk: boot.as_ref().map(|(.., size)| *size),
+            disk: boot.as_ref().and_then(|(_, disk)| disk.size()),
+            boot_slot: boot.as_ref().map(|(slot, _)| (*slot).into()),
+            disk_options: self.disks().map(|(slot, disk)| (slot.into(), disk.options(slot))).collect(),
+            cdroms: Some(cdroms.map(|(slot, drive)| (slot.into(), drive.medium().map(String::from))).collect()),
             slots: self.drives().map(|(key, _)| key.into()).collect(),
-            nics: Some(numbered("net").map(|(number, nic)| (number, nic.link())).collect()),
-            addressing: numbered("ipconfig")
+            nics: Some(self.numbered("net").map(|(number, nic)| (number, nics::link(&nic))).collect()),
+            tpm: Some(self.get(devices::TPM).is_some()),
+            pci: Some(devices::pci(self)),
+            usb: Some(devices::usb(self)),
+            has_snapshots: self.get("parent").is_some(),
+            addressing: self
+                .numbered("ipconfig")
                 .filter_map(|(number, given)| Some((number, Addressing::Static(given.get("ip")?.parse().ok()?))))
                 .collect(),
             tags: Some(self.tags()),
             start_at_boot: Some(count("onboot") == Some(1)),
             options: Some(self.0.clone()),
             live_options: LIVE_OPTIONS,
-            protected: count("protection") == Some(1),
+            protected: self.is_protected(),
             ..Settings::default()
         }
     }
@@ -182,41 +130,67 @@ impl Config {
             .collect()
     }
 
-    /// Disks and CD-ROMs, by their keys.
-    pub fn drives(&self) -> impl Iterator<Item = (&str, Properties)> {
-        let is_drive = |key: &str| {
-            ["scsi", "virtio", "sata", "ide"]
-                .iter()
-                .any(|bus| key.strip_prefix(bus).is_some_and(|slot| slot.parse::<u8>().is_ok()))
+    pub fn is_protected(&self) -> bool {
+        self.get("protection") == Some("1")
+    }
+
+    /// The values of keys like `net0`, by their numbers.
+    pub fn numbered(&self, prefix: &'static str) -> impl Iterator<Item = (usize, Properties)> {
+        let entries = self.0.iter();
+        entries
+            .filter_map(move |(key, value)| Some((key.strip_prefix(prefix)?.parse().ok()?, Properties::parse(value))))
+    }
+
+    pub fn drive(&self, key: &str) -> Option<Drive> {
+        self.get(key).map(Drive::parse)
+    }
+
+    /// Disks and CD-ROMs, by their slots.
+    pub fn drives(&self) -> impl Iterator<Item = (&str, Drive)> {
+        self.0.iter().filter(|(key, _)| bus_of(key).is_some()).map(|(key, value)| (key.as_str(), Drive::parse(value)))
+    }
+
+    pub fn disks(&self) -> impl Iterator<Item = (&str, Drive)> {
+        self.drives().filter(|(_, drive)| !drive.is_cdrom())
+    }
+
+    /// Every key that names a volume: also that of the EFI disk, the TPM and a disk that is detached.
+    pub fn volumes(&self) -> impl Iterator<Item = (&str, Drive)> {
+        let has_volume = |key: &str| {
+            bus_of(key).is_some() || ["efidisk", "tpmstate", "unused"].iter().any(|kind| key.starts_with(kind))
         };
-        self.0.iter().filter(move |(key, _)| is_drive(key)).map(|(key, value)| (key.as_str(), Properties::parse(value)))
+        self.0.iter().filter(move |(key, _)| has_volume(key)).map(|(key, value)| (key.as_str(), Drive::parse(value)))
     }
 
-    /// The storages that the drives are on.
+    pub fn has_volume(&self, volume: &str) -> bool {
+        self.volumes().any(|(_, drive)| drive.volume() == volume)
+    }
+
+    /// The storages that the volumes are on.
     pub fn storages(&self) -> impl Iterator<Item = String> {
-        self.drives().filter_map(|(_, drive)| Some(drive.main("file")?.split_once(':')?.0.into()))
+        self.volumes().filter_map(|(_, drive)| drive.storage().map(String::from))
     }
 
-    /// The first disk in the boot order, with its size.
-    pub fn boot_disk(&self) -> Option<(&str, Properties, Size)> {
-        let boot = self.properties("boot");
-        let order: Vec<&str> = boot
-            .as_ref()
-            .and_then(|boot| boot.get("order"))
-            .or(self.get("bootdisk"))
-            .unwrap_or_default()
-            .split(';')
-            .collect();
-        let disks = self.drives().filter(|(_, drive)| drive.is_disk());
-        let (key, disk) =
-            disks.min_by_key(|(key, _)| order.iter().position(|listed| listed == key).unwrap_or(usize::MAX))?;
-        let size = disk.size()?;
-        Some((key, disk, size))
+    /// The devices that it tries to start from.
+    pub fn boot_order(&self) -> Vec<String> {
+        let listed = self.properties("boot").and_then(|boot| boot.get("order").map(String::from));
+        let order = listed.or(self.get("bootdisk").map(String::from)).unwrap_or_default();
+        order.split_terminator(';').map(String::from).collect()
+    }
+
+    /// The first disk in the boot order.
+    pub fn boot_disk(&self) -> Option<(&str, Drive)> {
+        let order = self.boot_order();
+        self.disks().min_by_key(|(slot, _)| order.iter().position(|listed| listed == slot).unwrap_or(usize::MAX))
     }
 
     /// The slot of Proxmox's own cloud-init drive.
     pub fn cloud_init_drive(&self) -> Option<&str> {
-        self.drives().find(|(_, drive)| drive.volume().contains("cloudinit")).map(|(key, _)| key)
+        self.drives().find(|(_, drive)| drive.is_cloud_init()).map(|(slot, _)| slot)
+    }
+
+    pub fn is_q35(&self) -> bool {
+        self.get("machine").is_some_and(|machine| machine.contains("q35"))
     }
 }
 
@@ -239,7 +213,10 @@ mod tests {
             (config.tags().len(), config.settings().cores, config.cloud_init_drive()),
             (0, Some(2), Some("ide2"))
         );
-        assert_eq!(config.boot_disk().map(|(key, _, size)| (key, size)), Some(("virtio0", Size(2_362_232_012))));
+        assert_eq!(
+            config.boot_disk().map(|(key, disk)| (key, disk.size())),
+            Some(("virtio0", Some(Size(2_362_232_012))))
+        );
     }
 
     #[test]

@@ -1,240 +1,180 @@
 //! Writes a VM's settings: only what is declared and differs.
 
-use std::net::IpAddr;
+use fleetd_shared::units::MIB;
 
-use fleetd_shared::diagnostic::Problem;
-use fleetd_shared::units::{MIB, Size};
-use reqwest::Method;
-
-use super::config::{Config, Properties};
-use super::steps::allocation;
-use super::{Proxmox, snippets};
+use super::config::Config;
+use super::devices::{self, TPM};
+use super::drives::{Drive, EMPTY_CDROM};
+use super::observe::Located;
+use super::writes::Writes;
+use super::{Proxmox, nics};
 use crate::plan::{option_holds, wanted_tags};
 use crate::providers::ProviderError::Failed;
-use crate::providers::Result;
-use crate::vm::{Addressing, Dropped, Firmware, Link, Nic, Vm, VmSpec};
+use crate::providers::{Result, StepInput};
+use crate::vm::{Dropped, Image, Link, Vm, VmSpec, own_text};
 
-/// Proxmox's keys that have a field of their own, or that fleetd itself must set. Each with what to use.
-const OWN_KEYS: &[(&str, &str)] = &[
-    ("cores sockets cpu memory balloon tags name", "the VM's own field"),
-    ("bios efidisk", "`firmware`"),
-    ("onboot", "`start_at_boot`"),
-    ("net ipconfig nameserver searchdomain", "`network` or `nics`"),
-    ("scsi virtio sata ide unused", "`disks`"),
-    ("cicustom ciuser cipassword sshkeys ciupgrade", "`users` or `cloud_init`"),
-    ("description smbios digest delete revert force template lock skiplock vmid node", "another key"),
-];
-
-pub fn check_option(key: &str) -> Result<(), Problem> {
-    let stem = key.trim_end_matches(|c: char| c.is_ascii_digit());
-    match OWN_KEYS.iter().find(|(keys, _)| keys.split(' ').any(|own| own == stem)) {
-        Some((_, instead)) => Err(Problem::new(format!("fleetd sets `{key}` itself")).next(format!("use {instead}"))),
-        None => Ok(()),
-    }
-}
-
-#[derive(Default)]
-struct Writes {
-    set: Vec<(String, String)>,
-    deleted: Vec<String>,
-}
-
-impl Writes {
-    fn set(&mut self, key: impl ToString, value: impl ToString) {
-        self.set.push((key.to_string(), value.to_string()));
-    }
-
-    fn set_link(&mut self, config: &Config, number: usize, link: &Link) {
-        let key = format!("net{number}");
-        let present = config.properties(&key);
-        if !present.as_ref().is_some_and(|present| link.is_met_by(&present.link())) {
-            let mut nic = present.unwrap_or_else(|| Properties::parse("virtio"));
-            nic.set_link(link);
-            self.set(key, nic);
-        }
-    }
-
-    fn into_parameters(mut self) -> Vec<(String, String)> {
-        self.set.extend((!self.deleted.is_empty()).then(|| ("delete".into(), self.deleted.join(","))));
-        self.set
-    }
-}
-
-fn ipconfig(nic: &Nic) -> String {
-    let part = |addressing: Addressing, gateway: Option<IpAddr>, version: &str| match addressing {
-        Addressing::Static(address) => {
-            let version = if address.addr().is_ipv6() { "6" } else { "" };
-            format!(
-                "ip{version}={address}{}",
-                gateway.map(|gateway| format!(",gw{version}={gateway}")).unwrap_or_default()
-            )
-        }
-        other => format!("ip{version}={other}"),
-    };
-    nic.addressing6
-        .iter()
-        .fold(part(nic.addressing, nic.gateway, ""), |first, six| format!("{first},{}", part(*six, nic.gateway6, "6")))
-}
+/// Where a new CD-ROM drive goes. Every installer has a driver for IDE.
+pub(super) const CDROM_SLOTS: [&str; 6] = ["ide2", "ide3", "ide0", "ide1", "sata5", "sata4"];
 
 impl Proxmox {
-    /// The site's, or else that of the boot disk.
-    fn disk_storage(&self, config: &Config) -> Result<String> {
-        let own = || Some(config.boot_disk()?.1.volume().split_once(':')?.0.into());
-        self.site
-            .storage
-            .clone()
-            .or_else(own)
-            .ok_or_else(|| Failed("there is no storage for a new drive; give the site a `storage`".into()))
+    /// For a volume that names no storage: the site's, or else that of the boot disk.
+    pub(super) fn disk_storage(&self, config: &Config) -> Result<String> {
+        let own = || Some(config.boot_disk()?.1.storage()?.into());
+        let storage = self.site.storage.clone().or_else(own);
+        storage.ok_or_else(|| Failed("there is no storage for a new drive; give the site a `storage`".into()))
     }
 
-    pub(super) async fn prepare(&self, vm: &mut Vm) -> Result<()> {
-        let located = self.ours(vm).await?;
-        let (config, spec, mut writes) = (&located.config, &vm.spec, Writes::default());
-        // What is meant for the template itself would mislabel a clone, or keep it from ever being destroyed.
-        writes
-            .deleted
-            .extend(["tags", "protection"].into_iter().filter(|key| config.get(key).is_some()).map(String::from));
-        for (number, nic) in spec.nics.iter().enumerate() {
-            writes.set_link(config, number, &Link { mac: Some(vm.mac(number)), ..nic.link.clone() });
-        }
-        if let Some(firmware) = spec.firmware {
-            writes.set("bios", if firmware == Firmware::Uefi { "ovmf" } else { "seabios" });
-        }
-        if spec.firmware == Some(Firmware::Uefi) && config.get("efidisk0").is_none() {
-            writes.set("efidisk0", format!("{}:1,efitype=4m", self.disk_storage(config)?));
-        }
-        let free_slot = |slots: &[&'static str]| {
-            slots
-                .iter()
-                .copied()
-                .find(|slot| config.get(slot).is_none())
-                .ok_or_else(|| Failed("the template has no free slot for first boot's drive".into()))
-        };
-        if let Some(snippets) = &self.site.snippets {
-            writes.set("cicustom", snippets::cicustom(snippets, vm));
-            if config.cloud_init_drive().is_none() {
-                writes.set(
-                    free_slot(&["ide2", "ide0", "ide3", "ide1"])?,
-                    format!("{}:cloudinit", self.disk_storage(config)?),
-                );
-            }
-            spec.nics
-                .iter()
-                .enumerate()
-                .for_each(|(number, nic)| writes.set(format!("ipconfig{number}"), ipconfig(nic)));
-            if spec.nics.is_empty() && config.get("ipconfig0").is_none() {
-                writes.set("ipconfig0", "ip=dhcp");
-            }
-            if let Some(nic) = spec.nics.iter().find(|nic| !nic.dns.is_empty()) {
-                writes.set("nameserver", nic.dns.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "));
-            }
-            spec.nics
-                .first()
-                .and_then(|nic| nic.search_domain.as_ref())
-                .into_iter()
-                .for_each(|domain| writes.set("searchdomain", domain));
-        } else {
-            // With two seeds, cloud-init would pick either.
-            writes.deleted.extend(config.cloud_init_drive().map(String::from));
-            let medium = self.seed_volume(vm);
-            if config.drives().all(|(_, drive)| drive.volume() != medium) {
-                // Cloud kernels have a driver for the boot disk's controller, and may lack one for q35's IDE.
-                let is_scsi = config.boot_disk().is_some_and(|(slot, ..)| slot.starts_with("scsi"));
-                writes.set(
-                    free_slot(&["scsi30", "ide0", "ide3", "ide1"][usize::from(!is_scsi)..])?,
-                    format!("{medium},media=cdrom"),
-                );
-            }
-        }
-        self.write(&located, writes.into_parameters()).await
+    /// For the small volumes that belong with the system, and must be able to go wherever that can.
+    pub(super) fn system_storage(&self, config: &Config, spec: &VmSpec) -> Result<String> {
+        spec.boot_disk.storage.clone().map_or_else(|| self.disk_storage(config), Ok)
     }
 
-    pub(super) async fn configure(&self, vm: &mut Vm, wanted: &VmSpec, dropped: &Dropped) -> Result<()> {
+    pub(super) async fn configure(&self, vm: &mut Vm, input: &StepInput) -> Result<()> {
+        let StepInput { wanted, dropped, .. } = input;
+        // A restore that failed halfway may have left a disk detached, which must not be made anew.
+        if !vm.noted.disks.is_empty() && vm.noted.old_system.is_empty() {
+            self.attach_noted_disks(self.ours(vm).await?, vm).await?;
+            vm.noted.disks.clear();
+        }
         let located = self.ours(vm).await?;
-        self.write(&located, self.differences(&located.config, wanted, dropped)?.into_parameters()).await?;
-        if let Some(pool) = wanted.pool.as_ref().filter(|_| wanted.pool != located.pool) {
-            let parameters = [
-                ("poolid", pool.clone()),
-                ("vms", super::vmid_of(vm.guest_id).to_string()),
-                ("allow-move", "1".into()),
-            ];
-            match self.client.run(Method::PUT, "pools", &parameters).await {
-                Err(Failed(reason)) if reason.contains("already a pool member") => {}
-                other => other?,
+        let config = &located.config;
+        let mut writes = Writes::default();
+        resources(config, wanted, &mut writes);
+        self.labels(vm, config, wanted, dropped, &mut writes);
+        self.links(&located, wanted, dropped, &mut writes).await?;
+        self.new_drives(config, wanted, &mut writes)?;
+        devices::differences(config, wanted, dropped, &mut writes)?;
+        for (key, value) in &wanted.options {
+            if !config.get(key).is_some_and(|present| option_holds(value, present)) {
+                writes.set(key, value);
             }
         }
+        let located = self.change(located, writes).await?;
+        let located = self.change_cdrom(located, input).await?;
+        self.join_pool(&located, wanted).await?;
+        self.configure_disks(located, wanted, dropped).await
+    }
 
-        let located = self.ours(vm).await?;
-        let (boot, present) = (located.config.boot_disk(), located.config.settings().disks.unwrap_or_default());
-        let further = wanted.disks.values().filter_map(|disk| {
-            present.get_key_value(disk.slot.as_ref()?).map(|(slot, size)| (slot.as_str(), *size, disk.size))
-        });
-        let boot = boot.zip(wanted.disk).map(|((slot, _, size), wanted)| (slot, size, wanted));
-        let too_small: Vec<(&str, Size, Size)> =
-            boot.into_iter().chain(further).filter(|(_, size, wanted)| size < wanted).collect();
-        for (slot, _, wanted) in too_small {
-            let parameters = [("disk", slot.into()), ("size", format!("{}M", wanted.0 / MIB))];
-            self.client.run(Method::PUT, &format!("{}/resize", located.path), &parameters).await?;
+    fn labels(&self, vm: &Vm, config: &Config, wanted: &VmSpec, dropped: &Dropped, writes: &mut Writes) {
+        if !wanted.ignore.contains("name") {
+            writes.set_if_changed(config, "name", &wanted.name);
         }
+        let notes = own_text(config.get("description").unwrap_or_default());
+        if let Some(text) = wanted.description.as_ref().filter(|text| **text != notes) {
+            writes.set("description", self.fleet.described(text, vm));
+        }
+        match wanted_tags(&config.tags(), &dropped.tags, &wanted.tags) {
+            tags if tags == config.tags() => {}
+            tags if tags.is_empty() => writes.delete(config, "tags"),
+            tags => writes.set("tags", Vec::from_iter(tags).join(";")),
+        }
+    }
 
-        let to_erase: Vec<String> = dropped.disks.iter().filter(|slot| present.contains_key(*slot)).cloned().collect();
-        if !to_erase.is_empty() {
-            // Without `force` a disk would only be detached.
-            let erase = Writes { set: vec![("force".into(), "1".into())], deleted: to_erase };
-            self.write(&self.ours(vm).await?, erase.into_parameters()).await?;
+    async fn links(&self, located: &Located, wanted: &VmSpec, dropped: &Dropped, writes: &mut Writes) -> Result<()> {
+        let config = &located.config;
+        let would_unplug = link_writes(config, wanted, Link::clone) != link_writes(config, wanted, nics::live_part);
+        let must_wait = would_unplug && self.is_running(located).await?;
+        writes.add(link_writes(config, wanted, if must_wait { nics::live_part } else { Link::clone }));
+        for number in &dropped.nics {
+            writes.delete(config, &format!("net{number}"));
+            writes.delete(config, &format!("ipconfig{number}"));
         }
         Ok(())
     }
 
-    fn differences(&self, config: &Config, wanted: &VmSpec, dropped: &Dropped) -> Result<Writes> {
-        fn changed<T: PartialEq>(wanted: Option<T>, present: Option<T>) -> Option<T> {
-            wanted.filter(|wanted| Some(wanted) != present.as_ref())
+    /// For a VM that is off: what Proxmox would have unplugged a NIC for, and so was not written while it ran.
+    pub(super) async fn catch_up_links(&self, located: &Located, wanted: &VmSpec) -> Result<()> {
+        let mut writes = Writes::default();
+        for (number, nic) in wanted.nics.iter().enumerate() {
+            let key = format!("net{number}");
+            let Some(present) = located.config.properties(&key) else { continue };
+            let mut link = nics::link(&present);
+            (link.options.model, link.options.mtu) = (nic.link.options.model.clone(), nic.link.options.mtu);
+            writes.set_if_changed(&located.config, &key, nics::with_link(Some(present), &link));
         }
-        let (present, mut writes) = (config.settings(), Writes::default());
-        // Proxmox refuses a balloon that is larger than the memory, and one that is not set follows it.
-        let fitting = wanted.memory.filter(|memory| config.get("balloon").is_some() && Some(*memory) < present.balloon);
-        let balloon_now = present
-            .balloon
-            .filter(|_| config.get("balloon").is_some() || changed(wanted.memory, present.memory).is_none());
-        let numbers = [
-            ("cores", changed(wanted.cores, present.cores).map(u64::from)),
-            ("sockets", changed(wanted.sockets, present.sockets).map(u64::from)),
-            ("memory", changed(wanted.memory, present.memory).map(|size| size.0 / MIB)),
-            ("balloon", changed(wanted.balloon.or(fitting), balloon_now).map(|size| size.0 / MIB)),
-            ("onboot", changed(wanted.start_at_boot, present.start_at_boot).map(u64::from)),
-        ];
-        numbers
-            .into_iter()
-            .filter_map(|(key, number)| Some((key, number?)))
-            .for_each(|(key, number)| writes.set(key, number));
-        if present.name.as_ref() != Some(&wanted.name) && !wanted.ignore.contains("name") {
-            writes.set("name", &wanted.name);
-        }
-        if let Some(kind) = changed(wanted.cpu.as_ref(), present.cpu.as_ref()) {
-            let mut cpu = config.properties("cpu").unwrap_or_else(|| Properties::parse(""));
-            cpu.set_main("cputype", kind);
-            writes.set("cpu", cpu);
-        }
-        wanted.nics.iter().enumerate().for_each(|(number, nic)| writes.set_link(config, number, &nic.link));
-        writes
-            .deleted
-            .extend(dropped.nics.iter().map(|number| format!("net{number}")).filter(|key| config.get(key).is_some()));
-        match wanted_tags(&config.tags(), &dropped.tags, &wanted.tags) {
-            tags if tags == config.tags() => {}
-            tags if tags.is_empty() => writes.deleted.push("tags".into()),
-            tags => writes.set("tags", Vec::from_iter(tags).join(";")),
-        }
+        self.write(located, writes).await
+    }
+
+    fn new_drives(&self, config: &Config, wanted: &VmSpec, writes: &mut Writes) -> Result<()> {
         for (name, disk) in &wanted.disks {
-            if let Some(slot) = disk.slot.as_ref().filter(|slot| config.get(slot).is_none()) {
-                let storage = disk.storage.clone().map_or_else(|| self.disk_storage(config), Ok)?;
-                writes.set(slot, format!("{},serial={name}", allocation(&storage, disk.size)));
-            }
+            let Some(slot) = disk.slot.as_ref().filter(|slot| config.get(slot).is_none()) else { continue };
+            let storage = disk.options.storage.clone().map_or_else(|| self.disk_storage(config), Ok)?;
+            let drive = Drive::allocation(&storage, disk.size, disk.options.format);
+            writes.set(slot, drive.with_serial(name).with_options(&disk.options));
         }
-        let unmet = wanted
-            .options
-            .iter()
-            .filter(|(key, value)| !config.get(key).is_some_and(|present| option_holds(value, present)));
-        unmet.for_each(|(key, value)| writes.set(key, value));
-        Ok(writes)
+        if wanted.tpm == Some(true) && config.get(TPM).is_none() {
+            writes.set(TPM, format!("{}:1,version=v2.0", self.system_storage(config, wanted)?));
+        }
+        Ok(())
+    }
+
+    /// A drive stays, because only its medium can go while the VM runs.
+    async fn change_cdrom(&self, located: Located, input: &StepInput) -> Result<Located> {
+        let config = &located.config;
+        let drives = config.settings().cdroms.unwrap_or_default();
+        let holding = |iso: &Image| {
+            drives
+                .iter()
+                .find(|(_, medium)| medium.as_ref().is_some_and(|it| iso.is_in(it)))
+                .map(|(slot, _)| slot.as_str())
+        };
+        let old = input.dropped.cdrom.as_ref().and_then(holding);
+        let writes = match input.wanted.cdrom.as_ref().filter(|iso| holding(iso).is_none()) {
+            None => old.map(|slot| Writes::of(slot, EMPTY_CDROM)).unwrap_or_default(),
+            Some(iso) => {
+                let empty = drives.iter().find(|(_, medium)| medium.is_none()).map(|(slot, _)| slot.as_str());
+                let slot = old.or(empty).map_or_else(|| cdrom_slot(config, &input.wanted, &CDROM_SLOTS), Ok)?;
+                Writes::of(slot, Drive::cdrom(&self.fetch_iso(&located.node, iso, input).await?))
+            }
+        };
+        self.change(located, writes).await
+    }
+}
+
+/// The first of these that has an empty CD-ROM drive or nothing, and that no declared disk is to have.
+pub(super) fn cdrom_slot(config: &Config, spec: &VmSpec, slots: &[&'static str]) -> Result<&'static str> {
+    let is_free = |slot: &&str| {
+        config.drive(slot).is_none_or(|drive| drive.is_cdrom() && drive.medium().is_none())
+            && spec.disks.values().all(|disk| disk.slot.as_deref() != Some(slot))
+    };
+    let found = slots.iter().copied().find(is_free);
+    found.ok_or_else(|| Failed(format!("the VM has no free slot for a CD-ROM; free one of {}", slots.join(", "))))
+}
+
+/// A NIC that is new gets all of its link at once, and one that is there gets `part` of it.
+fn link_writes(config: &Config, wanted: &VmSpec, part: fn(&Link) -> Link) -> Writes {
+    let mut writes = Writes::default();
+    for (number, nic) in wanted.nics.iter().enumerate() {
+        let key = format!("net{number}");
+        let present = config.properties(&key);
+        let link = if present.is_some() { part(&nic.link) } else { nic.link.clone() };
+        writes.set_if_changed(config, &key, nics::with_link(present, &link));
+    }
+    writes
+}
+
+fn resources(config: &Config, wanted: &VmSpec, writes: &mut Writes) {
+    fn changed<T: PartialEq>(wanted: Option<T>, present: Option<T>) -> Option<T> {
+        wanted.filter(|wanted| Some(wanted) != present.as_ref())
+    }
+    let present = config.settings();
+    // Proxmox refuses a balloon that is larger than the memory, and one that is not set follows it.
+    let fitting = wanted.memory.filter(|memory| config.get("balloon").is_some() && Some(*memory) < present.balloon);
+    let balloon_now =
+        present.balloon.filter(|_| config.get("balloon").is_some() || changed(wanted.memory, present.memory).is_none());
+    let numbers = [
+        ("cores", changed(wanted.cores, present.cores).map(u64::from)),
+        ("sockets", changed(wanted.sockets, present.sockets).map(u64::from)),
+        ("memory", changed(wanted.memory, present.memory).map(|size| size.0 / MIB)),
+        ("balloon", changed(wanted.balloon.or(fitting), balloon_now).map(|size| size.0 / MIB)),
+        ("onboot", changed(wanted.start_at_boot, present.start_at_boot).map(u64::from)),
+    ];
+    for (key, number) in numbers.into_iter().filter_map(|(key, number)| Some((key, number?))) {
+        writes.set(key, number);
+    }
+    if let Some(kind) = changed(wanted.cpu.as_ref(), present.cpu.as_ref()) {
+        let mut cpu = config.properties("cpu").unwrap_or_default();
+        cpu.set_main("cputype", kind);
+        writes.set("cpu", cpu);
     }
 }

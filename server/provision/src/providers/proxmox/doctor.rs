@@ -1,6 +1,6 @@
 //! `fleetd doctor` for Proxmox. It stops at a failure that would only make the later checks fail too.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fleetd_shared::digest::Digest;
 use fleetd_shared::secret::Secret;
@@ -8,15 +8,13 @@ use fleetd_shared::text::did_you_mean;
 
 use super::client::{Client, Roots};
 use super::config::text;
-use super::observe::Listing;
+use super::listing::Listing;
+use super::privileges::Context;
 use super::settings::SnippetPath;
-use super::{Login, Proxmox};
-use crate::providers::{Finding, OwnNetwork, ProviderError, Result, Setting, SiteReport};
-use crate::vm::VmSpec;
-
-const BASIC: &str = "VM.Audit VM.Clone VM.Allocate VM.PowerMgmt VM.Config.CPU VM.Config.Memory VM.Config.Disk VM.Config.CDROM \
-                     VM.Config.Network VM.Config.HWType VM.Config.Options VM.Config.Cloudinit Datastore.Audit \
-                     Datastore.AllocateSpace SDN.Use Sys.Audit";
+use super::{Login, Proxmox, options};
+use crate::plan::Inventory;
+use crate::providers::{Finding, OwnNetwork, ProviderError, Result, Setting, SiteReport, templates_of};
+use crate::vm::{Image, VmSpec};
 
 impl Proxmox {
     pub(super) async fn diagnose(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> SiteReport {
@@ -60,33 +58,6 @@ impl Proxmox {
         Some(digits.as_bytes().chunks(2).map(String::from_utf8_lossy).collect::<Vec<_>>().join(":"))
     }
 
-    /// Each group of privileges, with what it is for and whether the fleet file needs it.
-    fn needs(
-        &self,
-        version: &str,
-        vms: &[&VmSpec],
-        networks: &[OwnNetwork],
-    ) -> [(&'static str, &'static str, bool); 6] {
-        let has_images = vms.iter().any(|vm| vm.image.is_some() || vm.installer.is_some());
-        let guest_agent = if version.starts_with(['7', '8']) {
-            "VM.Monitor"
-        } else {
-            "VM.GuestAgent.Audit VM.GuestAgent.Unrestricted"
-        };
-        [
-            (BASIC, "VMs", true),
-            (
-                "Datastore.AllocateTemplate Datastore.Allocate",
-                "uploading and deleting ISOs and images",
-                has_images || self.site.snippets.is_none(),
-            ),
-            ("Sys.AccessNetwork", "downloading images", has_images),
-            ("Pool.Audit Pool.Allocate", "`pool`", vms.iter().any(|vm| vm.pool.is_some())),
-            ("SDN.Audit SDN.Allocate", "creating networks", !networks.is_empty()),
-            (guest_agent, "guests' own addresses, and `import --agent`", false),
-        ]
-    }
-
     async fn look_around(
         &self,
         version: &str,
@@ -94,40 +65,27 @@ impl Proxmox {
         networks: &[OwnNetwork],
         seen: &mut SiteReport,
     ) -> Result<()> {
-        let (needs, login) = (self.needs(version, vms, networks), &self.client.login);
+        let needs = |inventory: &Inventory| Context { site: &self.site, version, networks, inventory }.needs(vms);
         let held = match self.privileges().await {
             Ok(held) => held,
             Err(ProviderError::Misconfigured { problem, .. }) => {
-                let all: Vec<&str> =
-                    needs.iter().filter(|(.., is_needed)| *is_needed).map(|(privileges, ..)| *privileges).collect();
-                seen.findings.push(Finding {
-                    fix: Some(login.grant("Fleetd", &all.join(" "))),
-                    ..Finding::explained("privileges", problem)
-                });
+                let required = needs(&Inventory::default()).into_iter().filter(|need| need.is_required);
+                let all = Vec::from_iter(required.map(|need| need.privilege).collect::<BTreeSet<_>>());
+                let fix = self.client.login.grant("Fleetd", &all.join(" "), &["/"]);
+                seen.findings.push(Finding { fix: Some(fix), ..Finding::explained("privileges", problem) });
                 return Ok(());
             }
             Err(error) => return Err(error),
         };
-        let before = seen.findings.len();
-        for (number, (privileges, purpose, is_needed)) in needs.into_iter().enumerate() {
-            let is_optional = number == needs.len() - 1;
-            for privilege in
-                privileges.split(' ').filter(|privilege| !held.contains(*privilege) && (is_needed || is_optional))
-            {
-                let finding = if is_needed { Finding::failed } else { Finding::warning };
-                seen.findings.push(finding(
-                    "privileges",
-                    format!("{privilege} is missing, which is for {purpose}"),
-                    login.grant(&format!("Fleetd.{privilege}"), privilege),
-                ));
-            }
-        }
-        seen.findings.extend(
-            (seen.findings.len() == before).then(|| Finding::ok("privileges", "all that the fleet file needs")),
-        );
-
         let listing = self.listing().await?;
-        let inventory = self.inventory(&listing, &vms.iter().filter_map(|vm| vm.template.as_deref()).collect()).await?;
+        let mut inventory = self.inventory(&listing, &templates_of(vms)).await?;
+        let missing = self.missing_privileges(needs(&inventory)).await?;
+        seen.findings.extend(missing.is_empty().then(|| Finding::ok("privileges", "all that the fleet file needs")));
+        seen.findings.extend(missing);
+        self.check_options(vms, seen);
+        self.add_pools_and_mappings(&mut inventory, vms, held.contains("Pool.Audit")).await?;
+        check_pools_and_mappings(&inventory, vms, seen);
+
         for (node, free) in &inventory.nodes {
             seen.findings.push(free.map_or_else(
                 || {
@@ -145,12 +103,10 @@ impl Proxmox {
         self.check_bridges(vms, networks, seen).await?;
         seen.templates =
             Vec::from_iter(inventory.templates.iter().map(|template| template.name.clone()).collect::<BTreeSet<_>>());
-        for (name, is_built) in
-            vms.iter().filter_map(|vm| Some((vm.template.as_ref()?, vm.image.is_some()))).collect::<BTreeSet<_>>()
-        {
-            seen.findings.push(match seen.nodes.iter().any(|node| inventory.template(name, node).is_some()) {
+        for (name, vm) in vms.iter().filter_map(|vm| Some((vm.template.as_ref()?, vm))).collect::<BTreeMap<_, _>>() {
+            seen.findings.push(match seen.nodes.iter().any(|node| inventory.template_for(vm, node).is_some()) {
                 true => Finding::ok("template", name),
-                false if is_built => Finding::ok("template", format!("{name}, which `apply` builds")),
+                false if vm.image.is_some() => Finding::ok("template", format!("{name}, which `apply` builds")),
                 false => Finding::failed(
                     "template",
                     format!("there is no template {name}"),
@@ -164,17 +120,33 @@ impl Proxmox {
         Ok(())
     }
 
+    fn check_options(&self, vms: &[&VmSpec], seen: &mut SiteReport) {
+        let options = vms.iter().flat_map(|vm| &vm.options).filter(|_| !self.client.login.is_root());
+        let for_root: BTreeSet<&String> =
+            options.filter(|(key, value)| options::is_for_root(key, value)).map(|(key, _)| key).collect();
+        for key in for_root {
+            seen.findings.push(Finding::failed(
+                "options",
+                format!("only root can set `{key}`, and no token can"),
+                "set it in the template or with `qm set`, and take it out of `options`; for a device, use `pci` or `usb`",
+            ));
+        }
+    }
+
     async fn check_storages(&self, listing: &Listing, vms: &[&VmSpec], seen: &mut SiteReport) {
-        let names: BTreeSet<String> = listing.of_type("storage").filter_map(|entry| text(&entry["storage"])).collect();
+        let names: BTreeSet<String> = listing.storages().into_keys().collect();
         seen.storages = names.iter().filter(|name| listing.lacks_content(name, "images").is_none()).cloned().collect();
         let (site, iso) = (&self.site, &self.site.iso_storage);
-        let for_disks =
-            vms.iter().flat_map(|vm| vm.disks.values()).filter_map(|disk| disk.storage.as_ref()).chain(&site.storage);
+        let for_disks = vms.iter().flat_map(|vm| vm.disks.values().map(|disk| &disk.options).chain([&vm.boot_disk]));
+        let for_disks = for_disks.filter_map(|options| options.storage.as_ref()).chain(&site.storage);
         let mut needs: BTreeSet<(&String, &str)> = for_disks.map(|storage| (storage, "images")).collect();
         needs.insert(site.snippets.as_ref().map_or((iso, "iso"), |snippets| (&snippets.storage, "snippets")));
-        needs.extend(vms.iter().filter_map(|vm| {
-            vm.image.as_ref().map(|_| (iso, "import")).or(vm.installer.as_ref().map(|_| (iso, "iso")))
-        }));
+        for vm in vms {
+            let is_fetched = |image: &&Image| image.volume.is_none();
+            needs.extend(vm.image.iter().filter(is_fetched).map(|_| (iso, "import")));
+            needs.extend(vm.installer.iter().chain(&vm.cdrom).filter(is_fetched).map(|_| (iso, "iso")));
+            needs.extend(vm.backups.values().map(|job| (&job.storage, "backup")));
+        }
         for (storage, kind) in needs {
             seen.findings.push(match listing.lacks_content(storage, kind) {
                 _ if !names.contains(storage) => {
@@ -228,4 +200,25 @@ impl Proxmox {
         }
         Ok(())
     }
+}
+
+fn check_pools_and_mappings(inventory: &Inventory, vms: &[&VmSpec], seen: &mut SiteReport) {
+    let mut check = |kind: &str, wanted: BTreeSet<&String>, known: Option<Vec<&String>>, way: &str| {
+        for (name, known) in wanted.into_iter().filter_map(|name| Some((name, known.as_ref()?))) {
+            seen.findings.push(match known.contains(&name) {
+                true => Finding::ok(kind, name),
+                false => Finding::failed(
+                    kind,
+                    format!("there is no {kind} {name} that fleetd can see"),
+                    format!("{way}, or name another: {}", did_you_mean(name, known.iter().copied())),
+                ),
+            });
+        }
+    };
+    let (pools, add) = (inventory.pools.as_ref().map(Vec::from_iter), "add it under Datacenter > Resource Mappings");
+    check("pool", vms.iter().flat_map(|vm| &vm.pool).collect(), pools, "list it under the site's `pools`");
+    let pci = inventory.pci_mappings.as_ref().map(|known| known.keys().collect());
+    check("PCI mapping", vms.iter().flat_map(|vm| vm.pci.keys()).collect(), pci, add);
+    let usb = inventory.usb_mappings.as_ref().map(|known| known.keys().collect());
+    check("USB mapping", vms.iter().flat_map(|vm| &vm.usb).collect(), usb, add);
 }

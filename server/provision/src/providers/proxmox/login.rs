@@ -38,13 +38,42 @@ impl Login {
         }
     }
 
-    /// The command that grants these privileges everywhere. A token needs them itself, and through its user.
-    pub(super) fn grant(&self, role: &str, privileges: &str) -> String {
+    /// The command that grants these privileges on these paths. A token needs them itself, and through its user.
+    pub(super) fn grant(&self, role: &str, privileges: &str, paths: &[&str]) -> String {
         let whom = match self {
             Self::Token(ApiToken { user, name, .. }) => format!("--users '{user}' --tokens '{user}!{name}'"),
             Self::Password { user, .. } => format!("--users '{user}'"),
         };
-        format!("pveum role add {role} --privs '{privileges}'; pveum acl modify / {whom} --roles {role}")
+        let grants: String =
+            paths.iter().map(|path| format!("; pveum acl modify {path} {whom} --roles {role}")).collect();
+        format!("pveum role add {role} --privs '{privileges}'{grants}")
+    }
+
+    /// For a 403, whose reason is like `Permission check failed (/vms/100, VM.Snapshot)`.
+    pub(super) fn explain_lack(&self, reason: &str) -> Problem {
+        let is_plain = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+        let checked = reason.split_once('(').and_then(|(_, rest)| rest.split([')', '|']).next()?.split_once(", "));
+        let next_step = match checked.filter(|(path, privilege)| is_plain(path) && is_plain(privilege)) {
+            Some((path, privilege)) => {
+                format!("on a node, run: {}", self.grant(&format!("Fleetd.{privilege}"), privilege, &[path]))
+            }
+            None => "`fleetd doctor` prints the command that grants it".into(),
+        };
+        Problem::new(format!("{} lacks a privilege: {reason}", self.described())).next(next_step)
+    }
+
+    /// For what an answer says, since a proxy in between may repeat the request.
+    pub(super) fn hide_secret_in(&self, text: &str) -> String {
+        let secret = match self {
+            Self::Token(token) => token.secret.expose(),
+            Self::Password { password, .. } => password.expose(),
+        };
+        if secret.is_empty() { text.into() } else { text.replace(secret, "***") }
+    }
+
+    /// Only this login may set some options, and no token, not even one of its own.
+    pub(super) fn is_root(&self) -> bool {
+        matches!(self, Self::Password { user, .. } if user == "root@pam")
     }
 
     pub(super) fn explain_refusal(&self, reason: &str) -> Problem {

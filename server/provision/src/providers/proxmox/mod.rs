@@ -1,28 +1,47 @@
 //! Proxmox VE, through its API. Snippets go by ssh or to a directory, because no API writes them.
 
+mod backup_settings;
+mod backups;
 mod client;
 mod config;
 mod configure;
+mod devices;
+mod disks;
 mod doctor;
+mod drives;
 mod exporter;
 mod guest;
+mod ha;
+mod listing;
 mod login;
 mod media;
+mod migration;
+mod nics;
 mod observe;
+mod options;
+mod pools;
 mod power;
+mod prepare;
+mod privileges;
+mod properties;
+mod rebuild;
 mod sdn;
 mod settings;
 mod site;
+mod snapshots;
 mod snippets;
 mod steps;
+mod strays;
 mod tasks;
 mod templates;
 mod token;
+mod writes;
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use async_trait::async_trait;
+use fleetd_shared::names::NodeId;
 
 use self::client::Client;
 use self::login::Login;
@@ -31,13 +50,15 @@ use self::settings::ProxmoxSite;
 use self::token::ApiToken;
 use super::{Guest, GuestAccess, GuestId, OwnNetwork, Provider, Result, SiteReport, SshKey, StepInput};
 use crate::plan::{Settings, Survey, UnmanagedGuest};
-use crate::vm::{FleetId, Step, Vm, VmSpec};
+use crate::vm::{FleetId, Snapshot, Step, Vm, VmSpec};
 
 struct Proxmox {
     client: Client,
     site: ProxmoxSite,
     fleet: FleetId,
     ssh_key: SshKey,
+    /// Where the server unpacks an image.
+    scratch: PathBuf,
 }
 
 /// Zero, which no VM has, stands for an id that has not been chosen yet.
@@ -47,8 +68,8 @@ fn vmid_of(id: Option<GuestId>) -> u32 {
 
 #[async_trait]
 impl Provider for Proxmox {
-    async fn survey(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey> {
-        self.observe(vms, templates).await
+    async fn survey(&self, vms: &[&Vm], declared: &[&VmSpec]) -> Result<Survey> {
+        self.observe(vms, declared).await
     }
 
     async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()> {
@@ -57,22 +78,43 @@ impl Provider for Proxmox {
                 Step::Image => self.fetch_origin(vm, input).await,
                 Step::Reserve => self.reserve(vm, &input.reserved).await,
                 Step::Seed => self.seed(vm, &input.user_data).await,
+                Step::Clone if vm.is_rebuilt() => self.replace_system(vm, input).await,
                 Step::Clone => self.make(vm).await,
                 Step::Prepare => self.prepare(vm).await,
-                Step::Configure => self.configure(vm, &input.wanted, &input.dropped).await,
+                Step::Configure => self.configure(vm, input).await,
+                Step::Register => self.register(vm, input).await,
+                Step::Migrate => self.migrate(vm, input.destination.as_deref()).await,
                 Step::Power => self.switch(vm, input).await,
                 Step::Eject => self.eject(vm).await,
                 Step::Mark => self.mark(vm).await,
                 Step::InstallAgent => self.install_agent(vm, input.invitation.as_ref()).await,
                 Step::Guard => self.guard(vm).await,
                 Step::Stop => self.stop(vm, input.force).await,
+                Step::Retire => self.retire(vm, input).await,
+                Step::Deregister => self.deregister(vm).await,
                 Step::Remove => self.remove(vm, input.force).await,
                 Step::Unseed => self.unseed(vm).await,
+                Step::Snapshot => self.take_snapshot(vm, &input.snapshot).await,
+                Step::DeleteSnapshot => self.delete_snapshot(vm, &input.snapshot.name).await,
+                Step::CheckRestore => self.check_restore(vm, &input.snapshot.name).await,
+                Step::Restore => self.restore(vm, &input.snapshot.name).await,
             }
         };
         let (taken, warning) = tasks::noting_warnings(Box::pin(taking)).await;
         vm.warning = warning.or(vm.warning.take());
         taken
+    }
+
+    async fn snapshots(&self, vm: &Vm) -> Result<Vec<Snapshot>> {
+        self.list_snapshots(vm).await
+    }
+
+    async fn without_backup(&self, vms: &[&Vm]) -> Result<Vec<NodeId>> {
+        self.uncovered(vms).await
+    }
+
+    async fn remains(&self, vm: &Vm) -> Result<Vec<String>> {
+        self.find_remains(vm).await
     }
 
     async fn inspect(&self, guest: &UnmanagedGuest) -> Result<Settings> {

@@ -3,64 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fleetd_shared::diagnostic::Problem;
-use fleetd_shared::units::Size;
 use futures_util::{FutureExt, StreamExt, stream};
 use nix::unistd::{AccessFlags, access};
 use reqwest::Method;
 use serde_json::Value;
 
 use super::config::{Config, number, text};
+use super::drives::bus_of;
+use super::listing::Listing;
+use super::properties::Properties;
 use super::settings::SnippetPath;
-use super::{ApiToken, Login, Proxmox, vmid_of};
+use super::tasks::Poll;
+use super::{ApiToken, Login, Proxmox, migration, vmid_of};
 use crate::plan::{Inventory, Observed, Settings, Survey, Template, UnmanagedGuest};
-use crate::providers::{GuestId, ProviderError, Result, Setting};
-use crate::vm::Vm;
+use crate::providers::{GuestId, ProviderError, Result, Setting, templates_of};
+use crate::vm::{Vm, VmSpec};
 
 const LOOKUPS_AT_ONCE: usize = 16;
-
-/// `/cluster/resources`. It locates things; its names and statuses may be ten seconds old, or missing.
-pub(super) struct Listing {
-    pub guests: BTreeMap<u32, Value>,
-    others: Vec<Value>,
-}
-
-impl Listing {
-    pub fn of_type(&self, kind: &'static str) -> impl Iterator<Item = &Value> {
-        self.others.iter().filter(move |entry| entry["type"] == kind)
-    }
-
-    pub fn storage(&self, name: &str) -> Option<&Value> {
-        self.of_type("storage").find(|entry| entry["storage"] == name)
-    }
-
-    pub fn inventory(&self) -> Inventory {
-        // The last slot is for the first-boot ISO.
-        let mut inventory =
-            Inventory { disk_slots: (1..30).map(|number| format!("scsi{number}")).collect(), ..Inventory::default() };
-        let bytes = |value: &Value| text(value).and_then(|digits| digits.parse::<u64>().ok()).unwrap_or(0);
-        let free = |node: &Value| {
-            (node["status"] == "online").then(|| Size(bytes(&node["maxmem"]).saturating_sub(bytes(&node["mem"]))))
-        };
-        inventory.nodes.extend(self.of_type("node").filter_map(|node| Some((text(&node["node"])?, free(node)))));
-        for (vmid, guest) in &self.guests {
-            let name = text(&guest["name"]);
-            let guest_id = Some(GuestId(*vmid));
-            let node = text(&guest["node"]).unwrap_or_default();
-            let is_qemu = guest["type"] == "qemu";
-            let is_template = number(&guest["template"]) == Some(1);
-            if is_qemu && is_template {
-                inventory.templates.push(Template {
-                    name: name.clone().unwrap_or_default(),
-                    guest_id,
-                    node: node.clone(),
-                    ..Template::default()
-                });
-            }
-            inventory.unmanaged.push(UnmanagedGuest { name, guest_id, node, is_vm: is_qemu && !is_template });
-        }
-        inventory
-    }
-}
+/// The kinds of task that may work on a VM for long.
+const LONG_TASKS: [&str; 6] = ["qmconfig", "qmmove", "qmigrate", "qmsnapshot", "qmdelsnapshot", "qmrollback"];
 
 /// What has the VM's id.
 pub(super) enum Found {
@@ -80,25 +41,27 @@ pub(super) struct Located {
     pub path: String,
     /// With its pending changes made.
     pub config: Config,
+    /// Without them. A write that failed may have left some pending, on a VM that is off too.
+    pub in_force: Config,
     pub pending: Vec<String>,
     pub pool: Option<String>,
+    /// Those of the cluster.
+    pub shared_storages: BTreeSet<String>,
 }
 
 impl Proxmox {
     pub(super) async fn listing(&self) -> Result<Listing> {
-        let resources =
-            self.client.get("cluster/resources").await?.as_array_mut().map(std::mem::take).unwrap_or_default();
-        let (guests, others): (Vec<_>, _) =
-            resources.into_iter().partition(|entry| entry["type"] == "qemu" || entry["type"] == "lxc");
-        Ok(Listing {
-            guests: guests.into_iter().filter_map(|guest| Some((number(&guest["vmid"])?, guest))).collect(),
-            others,
-        })
+        Ok(Listing::new(self.client.get_list("cluster/resources".into()).await?))
     }
 
     /// The inventory, with the details of these templates. One that we have just built is not listed as one yet.
     pub(super) async fn inventory(&self, listing: &Listing, wanted: &BTreeSet<&str>) -> Result<Inventory> {
-        let mut inventory = listing.inventory();
+        let mut inventory = Inventory {
+            default_storage: self.site.storage.clone(),
+            iso_storage: Some(self.site.iso_storage.clone()),
+            snippet_storage: self.site.snippets.as_ref().map(|snippets| snippets.storage.clone()),
+            ..listing.inventory()
+        };
         for name in wanted {
             let known =
                 |vmid: &u32| inventory.templates.iter().any(|template| template.guest_id == Some(GuestId(*vmid)));
@@ -115,8 +78,7 @@ impl Proxmox {
                 ..Template::default()
             }));
         }
-        let is_shared =
-            |storage: String| listing.storage(&storage).is_some_and(|entry| number(&entry["shared"]) == Some(1));
+        let shared = listing.shared_storages();
         for template in &mut inventory.templates {
             let vmid = vmid_of(template.guest_id).to_string();
             if (wanted.contains(template.name.as_str()) || wanted.contains(vmid.as_str()))
@@ -126,13 +88,14 @@ impl Proxmox {
                     Config::new(&self.client.get(&format!("nodes/{}/qemu/{vmid}/config", template.node)).await?);
                 Settings { disk: template.disk, slots: template.slots, .. } = config.settings();
                 template.built_from = config.get("description").and_then(super::templates::built_from);
-                template.shared = config.storages().chain(self.site.storage.clone()).all(is_shared);
+                template.shared = config.storages().all(|storage| shared.contains(&storage));
+                template.bus = config.boot_disk().and_then(|(slot, _)| bus_of(slot));
             }
         }
         Ok(inventory)
     }
 
-    pub(super) async fn read(&self, node: &str, vmid: u32, listing: Option<&Value>) -> Result<Located> {
+    pub(super) async fn read(&self, node: &str, vmid: u32, listing: Option<&Listing>) -> Result<Located> {
         let path = format!("nodes/{node}/qemu/{vmid}");
         match self.client.get(&format!("{path}/pending")).await {
             Ok(answer) => {
@@ -142,13 +105,36 @@ impl Proxmox {
                     node: node.into(),
                     path,
                     config,
+                    in_force: Config::in_force(&answer),
                     pending,
-                    pool: listing.and_then(|entry| text(&entry["pool"])),
+                    pool: listing.and_then(|listing| text(&listing.guests.get(&vmid)?["pool"])),
+                    shared_storages: listing.map(Listing::shared_storages).unwrap_or_default(),
                 })
             }
             // It was removed or moved since the listing.
             Err(refusal) if refusal.status == Some(500) => Err(ProviderError::Transient(refusal.error.to_string())),
             Err(refusal) => Err(refusal.into()),
+        }
+    }
+
+    /// After a write. It fails if another VM has got the id meanwhile.
+    pub(super) async fn read_again(&self, before: Located) -> Result<Located> {
+        let now = self.read(&before.node, before.vmid, None).await?;
+        if now.config.uuid() != before.config.uuid() {
+            return Err(ProviderError::Transient(format!("VM {} has been replaced", before.vmid)));
+        }
+        Ok(Located { pool: before.pool, shared_storages: before.shared_storages, ..now })
+    }
+
+    /// The VM once no long task works on it, as one from before a crash may.
+    pub(super) async fn at_rest(&self, located: Located) -> Result<Located> {
+        let (vmid, mut poll) = (located.vmid.to_string(), Poll::new(format!("an earlier task on VM {}", located.vmid)));
+        loop {
+            let tasks = self.client.active_tasks(&located.node).await?;
+            if !tasks.iter().any(|task| task.subject == vmid && LONG_TASKS.contains(&task.kind.as_str())) {
+                return self.read_again(located).await;
+            }
+            poll.pause().await?;
         }
     }
 
@@ -173,7 +159,7 @@ impl Proxmox {
             };
         };
         let Some(node) = text(&entry["node"]).filter(|_| entry["type"] == "qemu") else { return Ok(Found::Foreign) };
-        let (located, mark) = (self.read(&node, vmid, Some(entry)).await?, self.fleet.mark(vm));
+        let (located, mark) = (self.read(&node, vmid, Some(listing)).await?, self.fleet.mark(vm));
         let is_marked = located.config.get("description").is_some_and(|description| description.contains(&mark));
         Ok(match (&vm.uuid, vm.uuid == located.config.uuid()) {
             (None, _) if matches!(located.config.get("lock"), Some("clone" | "create")) => Found::BeingCloned { node },
@@ -192,10 +178,14 @@ impl Proxmox {
     }
 
     /// It takes one request for each VM, and one for each node, whose own list has the power states as they are now.
-    pub(super) async fn observe(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey> {
+    pub(super) async fn observe(&self, vms: &[&Vm], declared: &[&VmSpec]) -> Result<Survey> {
         let sees_pools = self.privileges().await?.contains("Pool.Audit");
         let listing = self.listing().await?;
-        let mut inventory = self.inventory(&listing, templates).await?;
+        let mut inventory = self.inventory(&listing, &templates_of(declared)).await?;
+        self.add_pools_and_mappings(&mut inventory, declared, sees_pools).await?;
+        let specs = || vms.iter().map(|vm| &vm.spec).chain(declared.iter().copied());
+        let ha = if specs().any(|spec| spec.ha.is_some()) { Some(self.ha_config().await?) } else { None };
+        let jobs = if specs().any(|spec| !spec.backups.is_empty()) { Some(self.own_jobs().await?) } else { None };
         let mut power: BTreeMap<u32, bool> = BTreeMap::new();
         let mut silent = BTreeMap::new();
         for (node, free) in &inventory.nodes {
@@ -223,7 +213,12 @@ impl Proxmox {
             }
             let Found::Ours(located) = self.find(vm, &listing).await? else { return Ok(Observed::Absent) };
             let running = vm.guest_id.is_some_and(|GuestId(vmid)| power.get(&vmid) == Some(&true));
-            Ok(Observed::Present(Box::new(located.settings(running, sees_pools))))
+            let backups = jobs.as_ref().map(|jobs| {
+                let taking_it = jobs.iter().filter(|(_, job)| job.members.contains(&located.vmid));
+                taking_it.map(|(name, job)| (name.clone(), job.settings.clone())).collect()
+            });
+            let ha = ha.as_ref().map(|config| config.status(vm, &self.fleet.mark(vm)));
+            Ok(Observed::Present(Box::new(Settings { ha, backups, ..located.settings(running, sees_pools, &listing) })))
         };
         let unknown = |error: ProviderError| Observed::Unknown(error.to_string());
         let lookups: Vec<_> =
@@ -232,18 +227,46 @@ impl Proxmox {
         let ours: BTreeSet<_> =
             vms.iter().filter(|vm| !matches!(observed[&vm.id], Observed::Absent)).map(|vm| vm.guest_id).collect();
         inventory.unmanaged.retain(|other| !ours.contains(&other.guest_id));
-        if !templates.is_empty() {
+        if declared.iter().any(|spec| spec.template.is_some() && !spec.lacks_cloud_init) {
             self.check_seed_storage(&listing)?;
         }
         Ok(Survey { vms: observed, inventory: Some(inventory) })
     }
 
+    /// Each is asked for only if a VM names one.
+    pub(super) async fn add_pools_and_mappings(
+        &self,
+        inventory: &mut Inventory,
+        declared: &[&VmSpec],
+        sees_pools: bool,
+    ) -> Result<()> {
+        if sees_pools && declared.iter().any(|spec| spec.pool.is_some()) {
+            inventory.pools = Some(&self.pools().await? | &self.site.pools);
+        }
+        if declared.iter().any(|spec| !spec.pci.is_empty()) {
+            inventory.pci_mappings = Some(self.mappings("pci").await?);
+        }
+        if declared.iter().any(|spec| !spec.usb.is_empty()) {
+            inventory.usb_mappings = Some(self.mappings("usb").await?);
+        }
+        Ok(())
+    }
+
+    async fn mappings(&self, kind: &str) -> Result<BTreeMap<String, BTreeSet<String>>> {
+        let nodes = |mapping: &Value| {
+            let devices = mapping["map"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            devices.filter_map(|device| Properties::parse(device).get("node").map(String::from)).collect()
+        };
+        let mappings = self.client.get_list(format!("cluster/mapping/{kind}")).await?;
+        Ok(mappings.iter().filter_map(|mapping| Some((text(&mapping["id"])?, nodes(mapping)))).collect())
+    }
+
     pub(super) async fn inspect_unmanaged(&self, other: &UnmanagedGuest) -> Result<Settings> {
         let listing = self.listing().await?;
         let vmid = vmid_of(other.guest_id);
-        let located = self.read(&other.node, vmid, listing.guests.get(&vmid)).await?;
+        let located = self.read(&other.node, vmid, Some(&listing)).await?;
         let (running, sees_pools) = (self.is_running(&located).await?, located.pool.is_some());
-        Ok(located.settings(running, sees_pools))
+        Ok(located.settings(running, sees_pools, &listing))
     }
 
     /// Those that are held on any path. With none, Proxmox answers with empty lists, which would read as "nothing exists".
@@ -300,22 +323,21 @@ fn unwritable(path: &SnippetPath) -> Option<Problem> {
     None
 }
 
-impl Listing {
-    /// Set if the storage is seen not to hold this kind of content.
-    pub fn lacks_content(&self, storage: &str, kind: &str) -> Option<Problem> {
-        let content = text(&self.storage(storage)?["content"])?;
-        if content.split(',').any(|held| held == kind) {
-            return None;
-        }
-        let lacking = Problem::new(format!("the storage {storage} does not hold `{kind}`"));
-        Some(lacking.next(format!("run `pvesm set {storage} --content {content},{kind}`")))
-    }
-}
-
 impl Located {
+    pub fn digest(&self) -> Option<(&'static str, String)> {
+        self.config.get("digest").map(|digest| ("digest", digest.into()))
+    }
+
     /// Without the right to see pools, every VM would seem to be in none.
-    fn settings(self, running: bool, sees_pools: bool) -> Settings {
-        let pool = sees_pools.then(|| self.pool.unwrap_or_default());
-        Settings { running, node: Some(self.node), pool, pending: self.pending, ..self.config.settings() }
+    fn settings(self, running: bool, sees_pools: bool, listing: &Listing) -> Settings {
+        Settings {
+            running,
+            node: Some(self.node),
+            pool: sees_pools.then(|| self.pool.unwrap_or_default()),
+            pending: self.pending,
+            protected: self.in_force.is_protected(),
+            obstacles_to_moving: migration::obstacles(&self.in_force, running, listing),
+            ..self.config.settings()
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! `proxmox:` in the fleet file.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use fleetd_shared::address::HostPort;
@@ -10,10 +11,12 @@ use fleetd_shared::yaml::{Fields, Node};
 use reqwest::Url;
 use serde_json::json;
 
-use crate::fleet::plain_name;
+use super::backup_settings;
 use crate::fleet::schema::Shape::Text;
 use crate::fleet::schema::{Key, Shape, key_names};
+use crate::fleet::{plain_name, pool_name};
 use crate::providers::{Credential, DraftCredential, ProviderKind, SiteDraft};
+use crate::vm::BackupJob;
 
 pub(in crate::providers) const KIND: ProviderKind = ProviderKind {
     name: "proxmox",
@@ -35,6 +38,8 @@ const SETTINGS: &[Key] = &[
     ("storage", Text, "The storage for disks"),
     ("iso_storage", Text, "The storage for ISO images"),
     ("snippets", Shape::Fields(SNIPPETS), "Where cloud-init data goes; without it, an ISO is uploaded"),
+    ("pools", Shape::List(&Text), "Resource pools that are created when a VM first names one"),
+    ("backups", Shape::Named(&Shape::Fields(backup_settings::JOB)), "Backup jobs, which VMs name in `backup`"),
 ];
 
 const SNIPPETS: &[Key] = &[
@@ -61,6 +66,9 @@ pub(super) struct ProxmoxSite {
     pub iso_storage: String,
     /// Without them, first-boot data goes up as an ISO.
     pub snippets: Option<Snippets>,
+    /// Those that fleetd may create.
+    pub pools: BTreeSet<String>,
+    pub backups: BTreeMap<String, BackupJob>,
 }
 
 #[derive(Debug, Clone)]
@@ -102,6 +110,8 @@ impl ProxmoxSite {
             storage: storage("storage")?,
             iso_storage: storage("iso_storage")?.unwrap_or("local".into()),
             snippets: fields.optional("snippets", Snippets::read)?,
+            pools: fields.list("pools", |pool| pool.read(pool_name))?.into_iter().collect(),
+            backups: fields.entries("backups")?.iter().map(backup_settings::read).collect::<Result<_, _>>()?,
         })
     }
 }

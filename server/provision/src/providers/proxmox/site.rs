@@ -4,18 +4,19 @@ use std::io::Read;
 use std::sync::Arc;
 
 use fleetd_shared::diagnostic::{Diagnostic, Problem};
+use fleetd_shared::text::did_you_mean;
 use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::{Fields, Node};
 use fleetd_shared::{fs, limits};
 
 use super::client::{Client, Roots};
-use super::settings::{ProxmoxSite, Trust};
-use super::{ApiToken, Login, Proxmox, configure, exporter};
+use super::settings::{KIND, ProxmoxSite, Trust};
+use super::{ApiToken, Login, Proxmox, exporter, options};
 use crate::fleet::{Fleet, VmFields, whole_number};
 use crate::providers::{
     Capabilities, Credential, Finding, GuestId, Provider, SecretLookup, Setting, Site, SiteContext,
 };
-use crate::vm::VmSpec;
+use crate::vm::{BackupJob, VmSpec};
 
 impl Site for ProxmoxSite {
     fn connect(&self, context: &SiteContext<'_>) -> Result<Arc<dyn Provider>, Diagnostic> {
@@ -27,11 +28,18 @@ impl Site for ProxmoxSite {
             site: self.clone(),
             fleet: context.fleet_id.clone(),
             ssh_key: context.ssh_key.clone(),
+            scratch: context.data_dir.join(KIND.name),
         }))
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { boots_images: true, downloads_agent: true, uses_iso: self.snippets.is_none() }
+        Capabilities {
+            boots_images: true,
+            downloads_agent: true,
+            uses_iso: self.snippets.is_none(),
+            takes_snapshots: true,
+            migrates: true,
+        }
     }
 
     fn destination(&self, tree: &dyn Tree, secrets: SecretLookup<'_>) -> String {
@@ -65,22 +73,28 @@ impl Site for ProxmoxSite {
         exporter::check_login(fleet, tree, secrets).into_iter().collect()
     }
 
-    fn read_guest_id(&self, declared: &Node) -> Result<Option<GuestId>, Diagnostic> {
-        let vmid = declared.read(|text| whole_number(text, 100, 999_999_999))?;
-        Ok(Some(GuestId(vmid)))
+    fn read_guest_id(&self, declared: &Node, offset: u32) -> Result<Option<GuestId>, Diagnostic> {
+        let first = declared.read(|text| whole_number(text, 100, 999_999_999 - offset))?;
+        Ok(Some(GuestId(first + offset)))
+    }
+
+    fn backup_job(&self, name: &Node) -> Result<BackupJob, Diagnostic> {
+        let text = name.text()?;
+        self.backups.get(text).cloned().ok_or_else(|| {
+            let hint = match self.backups.is_empty() {
+                true => "declare it under `backups:` in the site's settings".into(),
+                false => did_you_mean(text, self.backups.keys()),
+            };
+            name.error(format!("this VM's site has no backup job `{text}`")).hint(hint)
+        })
     }
 
     fn check_option(&self, key: &str, _: &str) -> Result<(), Problem> {
-        configure::check_option(key)
+        options::check_option(key)
     }
 
     fn check_vm(&self, spec: &VmSpec, fields: &VmFields<'_>) -> Result<(), Diagnostic> {
-        let needs_storage = spec.installer.is_some() || spec.image.is_some();
-        if needs_storage && self.storage.is_none() {
-            let no_storage = fields.error("template", "there is no storage for this VM's first disk");
-            return Err(no_storage.hint("give its site a `storage`"));
-        }
-        Ok(())
+        options::check_vm(self, spec, fields)
     }
 
     fn check_own_network(&self, fields: &Fields<'_>) -> Result<(), Diagnostic> {

@@ -6,12 +6,11 @@ use fleetd_shared::text::shell_quote;
 
 use super::Proxmox;
 use super::config::text;
+use super::properties::Properties;
 use super::settings::{SnippetPath, Snippets};
 use crate::first_boot;
 use crate::providers::{ProviderError, Result, Setting};
-use crate::vm::Vm;
-
-const PARTS: [&str; 2] = ["user", "meta"];
+use crate::vm::{Addressing, Vm};
 
 /// The instance is in the name, so that two fleets on one storage cannot overwrite each other's.
 fn file_name(vm: &Vm, part: &str) -> String {
@@ -19,18 +18,30 @@ fn file_name(vm: &Vm, part: &str) -> String {
 }
 
 /// With `meta=`, the instance-id no longer follows the user data or the address.
-pub(super) fn cicustom(snippets: &Snippets, vm: &Vm) -> String {
-    PARTS.map(|part| format!("{part}={}:snippets/{}", snippets.storage, file_name(vm, part))).join(",")
+fn parts(vm: &Vm) -> impl Iterator<Item = &'static str> {
+    ["user", "meta"].into_iter().chain(vm.spec.network_config.as_ref().map(|_| "network"))
+}
+
+/// A template's own `vendor=` stays. So does its `network=`, unless that would keep the VM from its declared address.
+pub(super) fn cicustom(snippets: &Snippets, vm: &Vm, inherited: Option<Properties>) -> Properties {
+    let mut cicustom = inherited.unwrap_or_default();
+    let has_address = vm.spec.nics.iter().any(|nic| nic.addressing != Addressing::Dhcp || nic.addressing6.is_some());
+    if has_address || cicustom.get("network").is_some_and(|snippet| snippet.contains(":snippets/fleetd-")) {
+        cicustom.set("network", None);
+    }
+    for part in parts(vm) {
+        cicustom.set(part, Some(format!("{}:snippets/{}", snippets.storage, file_name(vm, part))));
+    }
+    cicustom
 }
 
 impl Proxmox {
     /// Writes the VM's snippets, or with no user data removes them.
     pub(super) async fn put_snippets(&self, snippets: &Snippets, vm: &Vm, user_data: Option<&str>) -> Result<()> {
-        let meta = first_boot::meta_data(vm);
-        for (part, content) in PARTS.into_iter().zip([user_data, user_data.and(Some(&*meta))]) {
-            // The snippet is on the node that the VM was made for, wherever the VM is now.
-            self.put_snippet(snippets, vm.spec.node.as_deref().unwrap_or_default(), &file_name(vm, part), content)
-                .await?;
+        let others = [Some(first_boot::meta_data(vm)), first_boot::own_network_config(&vm.spec)];
+        let contents = [user_data].into_iter().chain(others.iter().map(|content| user_data.and(content.as_deref())));
+        for (part, content) in parts(vm).zip(contents) {
+            self.put_snippet(snippets, vm.seed_node(), &file_name(vm, part), content).await?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The steps of making, changing and destroying a VM. Each looks first, so repeating one does no harm.
+//! The steps of making, adopting and destroying a VM. Each looks first, so repeating one does no harm.
 
 use std::collections::BTreeSet;
 
@@ -6,26 +6,24 @@ use fleetd_shared::units::{GIB, Size};
 use reqwest::Method;
 
 use super::config::number;
+use super::drives::Drive;
+use super::listing::Listing;
 use super::observe::{Found, Located};
 use super::tasks::Poll;
+use super::writes::Writes;
 use super::{Proxmox, vmid_of};
+use crate::plan::{Inventory, Template};
 use crate::providers::ProviderError::{Failed, IdTaken, Transient};
-use crate::providers::{GuestId, Result};
-use crate::vm::Vm;
+use crate::providers::{GuestId, Result, StepInput};
+use crate::vm::{Bus, Family, Vm, VmSpec};
 
 const IDS_TRIED: usize = 1000;
-/// What a VM that is not a clone starts with. Proxmox's own default CPU cannot boot the Red Hat family.
-pub(super) const NEW_HARDWARE: [(&str, &str); 5] = [
-    ("ostype", "l26"),
-    ("scsihw", "virtio-scsi-single"),
-    ("cpu", "x86-64-v2-AES"),
-    ("agent", "1"),
-    ("serial0", "socket"),
-];
 
-/// Like `local-lvm:8`. Proxmox allocates whole GiB, and a resize then makes up the rest.
-pub(super) fn allocation(storage: &str, size: Size) -> String {
-    format!("{storage}:{}", (size.0 / GIB).max(1))
+type Parameters = Vec<(&'static str, String)>;
+
+/// Other errors have "already exists" too, as for a volume that an earlier VM of this id has left.
+pub(super) fn is_id_taken(reason: &str, vmid: u32) -> bool {
+    reason.contains("config file already exists") || reason.contains(&format!(" {vmid} already exists"))
 }
 
 impl Proxmox {
@@ -53,7 +51,31 @@ impl Proxmox {
         Err(Failed(format!("no free vmid was found above {lowest}; set `vmid`")))
     }
 
-    /// Clones the template, or creates an empty VM for an installer.
+    /// What a VM that is not a clone starts with. Proxmox's own default CPU cannot boot the Red Hat family, whose tenth
+    /// release needs more than older nodes have.
+    pub(super) async fn new_hardware(&self, node: &str, spec: &VmSpec) -> Result<Parameters> {
+        let mut cpu = "x86-64-v2-AES";
+        if spec.family == Family::Redhat {
+            let status = self.client.get(&format!("nodes/{node}/status")).await?;
+            if status["cpuinfo"]["flags"].as_str().is_some_and(|flags| flags.split(' ').any(|flag| flag == "avx2")) {
+                cpu = "x86-64-v3";
+            }
+        }
+        let settings =
+            [("ostype", "l26"), ("scsihw", "virtio-scsi-single"), ("cpu", cpu), ("agent", "1"), ("serial0", "socket")];
+        Ok(settings.map(|(key, value)| (key, value.into())).into())
+    }
+
+    /// For a system that is not a clone.
+    pub(super) fn first_storage<'a>(&'a self, spec: &'a VmSpec) -> &'a str {
+        spec.boot_disk.storage.as_ref().or(self.site.storage.as_ref()).map_or("", String::as_str)
+    }
+
+    pub(super) fn empty_boot_disk(&self, spec: &VmSpec) -> Drive {
+        Drive::allocation(self.first_storage(spec), spec.disk.unwrap_or(Size(GIB)), spec.boot_disk.format)
+    }
+
+    /// Clones the template, or creates a VM with an empty disk.
     pub(super) async fn make(&self, vm: &mut Vm) -> Result<()> {
         let GuestId(vmid) = vm.guest_id.ok_or_else(|| Failed("the VM has no id yet".into()))?;
         let mut is_asked = false;
@@ -67,41 +89,65 @@ impl Proxmox {
                 Found::Nothing => {}
                 Found::Foreign | Found::BeingCloned { .. } => return Err(IdTaken(GuestId(vmid))),
             }
-            let (path, mut parameters) = self.recipe(vm, vmid).await?;
-            parameters.extend([("name", vm.spec.name.clone()), ("description", self.fleet.described("", vm))]);
-            parameters.extend(vm.spec.pool.clone().map(|pool| ("pool", pool)));
-            match self.client.run(Method::POST, &path, &parameters).await {
+            let (node, listing) = (vm.node.as_deref().unwrap_or_default(), self.listing().await?);
+            let (path, mut parameters) = self.recipe(vm, vmid, &listing).await?;
+            let notes = self.fleet.described(vm.spec.description.as_deref().unwrap_or_default(), vm);
+            parameters.extend([("name", vm.spec.name.clone()), ("description", notes)]);
+            if let Some(pool) = &vm.spec.pool {
+                self.create_pool(pool).await?;
+                parameters.push(("pool", pool.clone()));
+            }
+            let mut shared = listing.shared_storages();
+            let (named, storages) = (self.first_storage(&vm.spec), listing.storages());
+            shared.retain(|name| {
+                (named.is_empty() || name == named)
+                    && storages[name].nodes.contains(node)
+                    && !storages[name].formats.is_empty()
+            });
+            match self.allocating(node, vmid, shared, self.client.run(Method::POST, &path, &parameters)).await {
                 // Another clone to this id got there first. It may be our own, from before a crash.
-                Err(Failed(reason)) if reason.contains("already exists") => {}
+                Err(Failed(reason)) if is_id_taken(&reason, vmid) => {}
                 other => other?,
             }
             is_asked = true;
         }
     }
 
-    async fn recipe(&self, vm: &Vm, vmid: u32) -> Result<(String, Vec<(&'static str, String)>)> {
+    pub(super) async fn find_template(&self, vm: &Vm, listing: &Listing) -> Result<(Inventory, Template)> {
+        let (reference, node) =
+            (vm.spec.template.as_deref().unwrap_or_default(), vm.node.as_deref().unwrap_or_default());
+        let inventory = self.inventory(listing, &[reference].into()).await?;
+        let template = inventory.template_for(&vm.spec, node).cloned();
+        Ok((inventory, template.ok_or_else(|| Failed(format!("the template {reference} is gone")))?))
+    }
+
+    async fn recipe(&self, vm: &Vm, vmid: u32, listing: &Listing) -> Result<(String, Parameters)> {
         let (spec, node) = (&vm.spec, vm.node.as_deref().unwrap_or_default());
-        let Some(reference) = &spec.template else {
-            let disk = allocation(self.site.storage.as_deref().unwrap_or_default(), spec.disk.unwrap_or(Size(GIB)));
-            let installer =
-                spec.installer.as_ref().map(|iso| ("ide2", format!("{},media=cdrom", self.image_volume(iso, "iso"))));
-            // The firmware passes over the disk for as long as that is empty.
-            let own = [
+        if spec.template.is_none() {
+            let slot = match spec.boot_disk.bus.unwrap_or(Bus::Scsi) {
+                Bus::Scsi => "scsi0",
+                Bus::Virtio => "virtio0",
+                Bus::Sata => "sata0",
+                Bus::Ide => "ide0",
+            };
+            let mut parameters = self.new_hardware(node, spec).await?;
+            parameters.extend([
                 ("vmid", vmid.to_string()),
-                ("scsi0", disk),
-                ("boot", "order=scsi0;ide2".into()),
+                (slot, self.empty_boot_disk(spec).to_string()),
+                ("boot", format!("order={slot}")),
                 ("memory", "2048".into()),
-            ];
-            return Ok((
-                format!("nodes/{node}/qemu"),
-                NEW_HARDWARE.map(|(key, value)| (key, value.into())).into_iter().chain(own).chain(installer).collect(),
-            ));
-        };
-        let inventory = self.inventory(&self.listing().await?, &[reference.as_str()].into()).await?;
-        let template =
-            inventory.template(reference, node).ok_or_else(|| Failed(format!("the template {reference} is gone")))?;
+            ]);
+            return Ok((format!("nodes/{node}/qemu"), parameters));
+        }
+        let (inventory, template) = self.find_template(vm, listing).await?;
         let mut parameters = vec![("newid", vmid.to_string()), ("full", u8::from(!spec.linked).to_string())];
-        parameters.extend(self.site.storage.clone().filter(|_| !spec.linked).map(|storage| ("storage", storage)));
+        let declared = spec.boot_disk.storage.as_ref().or(self.site.storage.as_ref());
+        let storage = if node == template.node { declared } else { inventory.shared_storage_for(spec).flatten() };
+        if !spec.linked {
+            parameters.extend(storage.map(|storage| ("storage", storage.clone())));
+            let format = spec.boot_disk.format.filter(|_| storage == declared);
+            parameters.extend(format.map(|format| ("format", format.to_string())));
+        }
         parameters.extend((node != template.node).then(|| ("target", node.into())));
         Ok((format!("nodes/{}/qemu/{}/clone", template.node, vmid_of(template.guest_id)), parameters))
     }
@@ -115,21 +161,52 @@ impl Proxmox {
         match located.config.get("description").unwrap_or_default() {
             notes if located.config.uuid() != vm.uuid || self.fleet.is_rival_of(notes) => Err(changed()),
             notes if notes.contains(&self.fleet.mark(vm)) => Ok(()),
-            notes => self.write(&located, vec![("description".into(), self.fleet.described(notes, vm))]).await,
+            notes => self.write(&located, Writes::of("description", self.fleet.described(notes, vm))).await,
         }
     }
 
     pub(super) async fn guard(&self, vm: &Vm) -> Result<()> {
         match self.settled(vm).await? {
-            Found::Ours(located) if located.config.settings().protected => {
+            Found::Ours(located) if located.in_force.is_protected() => {
                 Err(Failed("the VM is protected in Proxmox; switch its protection off to destroy it".into()))
             }
             _ => Ok(()),
         }
     }
 
-    /// Someone else's VM that has taken over the id is left alone.
-    pub(super) async fn remove(&self, vm: &mut Vm, force: bool) -> Result<()> {
+    pub(super) async fn register(&self, vm: &mut Vm, StepInput { wanted, dropped, .. }: &StepInput) -> Result<()> {
+        match &wanted.ha {
+            Some(ha) => self.set_ha(vm, ha).await?,
+            None if dropped.ha => self.remove_ha(vm).await?,
+            None => {}
+        }
+        if !wanted.backups.is_empty() || !dropped.backups.is_empty() {
+            self.ours(vm).await?;
+            self.set_backups(vm, &wanted.backups).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn deregister(&self, vm: &Vm) -> Result<()> {
+        if vm.spec.ha.is_some() {
+            self.remove_ha(vm).await?;
+        }
+        if !vm.spec.backups.is_empty() {
+            self.set_backups(vm, &Default::default()).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn remove(&self, vm: &Vm, force: bool) -> Result<()> {
+        if !vm.noted.old_system.is_empty() {
+            self.remove_template_copy(vm).await?;
+        }
+        self.destroy(vm, force).await
+    }
+
+    /// Someone else's VM that has taken over the id is left alone. `purge` takes the id out of everyone's jobs, which would
+    /// otherwise fail, or take the next VM that gets it.
+    pub(super) async fn destroy(&self, vm: &Vm, force: bool) -> Result<()> {
         self.stop(vm, force).await?;
         let Found::Ours(located) = self.settled(vm).await? else { return Ok(()) };
         match self.client.run(Method::DELETE, &located.path, &[("purge", "1".into())]).await {
@@ -166,16 +243,5 @@ impl Proxmox {
         };
         vm.node = Some(located.node.clone());
         Ok(located)
-    }
-
-    /// The digest makes Proxmox refuse the write if the VM has changed since it was checked to be ours.
-    pub(super) async fn write(&self, located: &Located, settings: Vec<(String, String)>) -> Result<()> {
-        if settings.is_empty() {
-            return Ok(());
-        }
-        let digest = located.config.get("digest").map(|digest| ("digest", digest.into()));
-        let parameters: Vec<(&str, String)> =
-            settings.iter().map(|(key, value)| (key.as_str(), value.clone())).chain(digest).collect();
-        self.client.run(Method::POST, &format!("{}/config", located.path), &parameters).await
     }
 }

@@ -8,7 +8,7 @@ use reqwest::Method;
 use serde_json::Value;
 
 use super::client::{Client, Parameters, escape, failure};
-use crate::providers::{ProviderError, Result};
+use crate::providers::{ProviderError, Result, transcript};
 
 tokio::task_local! {
     static WARNING: RefCell<Option<String>>;
@@ -17,6 +17,12 @@ tokio::task_local! {
 /// Does the work, and also returns the last warning of its tasks.
 pub(super) async fn noting_warnings<T>(work: impl Future<Output = T>) -> (T, Option<String>) {
     WARNING.scope(RefCell::default(), async { (work.await, WARNING.with(RefCell::take)) }).await
+}
+
+/// For what went wrong in a step that succeeds all the same.
+pub(super) fn warn(warning: String) {
+    log::warn!("{warning}");
+    let _ = WARNING.try_with(|last| last.replace(Some(warning)));
 }
 
 /// What a task's id says about it.
@@ -33,6 +39,11 @@ impl Task {
     fn of(upid: &str) -> Self {
         let part = |index| upid.split(':').nth(index).unwrap_or_default().to_owned();
         Self { node: part(1), kind: part(5), subject: part(6) }
+    }
+
+    /// Whether this answer is a task that only files a request with the HA manager.
+    pub fn is_ha_request(started: &Value) -> bool {
+        Self::of(started.as_str().unwrap_or_default()).kind.starts_with("ha")
     }
 }
 
@@ -52,19 +63,31 @@ impl Client {
         let mut poll = Poll::lasting(format!("the task {upid}"), time);
         loop {
             let status = self.get(&format!("nodes/{node}/tasks/{}/status", escape(upid))).await?;
-            match status["exitstatus"].as_str().filter(|_| status["status"] == "stopped") {
+            let ending = status["exitstatus"].as_str().filter(|_| status["status"] == "stopped");
+            ending.into_iter().for_each(|ending| transcript::note(|| format!("task {kind} on {node}: {ending}")));
+            match ending {
                 None => poll.pause().await?,
                 Some("OK") => return Ok(()),
                 Some(warnings) if warnings.starts_with("WARNINGS") => {
-                    let warning =
-                        format!("the Proxmox task {kind} on {node} ended with {warnings}; see its log in Proxmox");
-                    log::warn!("{warning}");
-                    let _ = WARNING.try_with(|last| last.replace(Some(warning)));
+                    warn(format!("the Proxmox task {kind} on {node} ended with {warnings}; see its log in Proxmox"));
                     return Ok(());
                 }
-                Some(error) => return Err(failure(format!("the Proxmox task {kind} on {node} failed: {error}"))),
+                Some(error) => {
+                    let cause = if kind == "qmigrate" { self.errors_in_log(&node, upid).await } else { String::new() };
+                    return Err(failure(format!("the Proxmox task {kind} on {node} failed: {error}{cause}")));
+                }
             }
         }
+    }
+
+    /// A migration's exit status says only that it has failed.
+    async fn errors_in_log(&self, node: &str, upid: &str) -> String {
+        let log =
+            self.get_list(format!("nodes/{node}/tasks/{}/log?limit=10000", escape(upid))).await.unwrap_or_default();
+        let lines = log.iter().filter_map(|line| line["t"].as_str()).filter(|line| !line.starts_with("TASK "));
+        let errors =
+            lines.filter_map(|line| line.find("ERROR: ").or(line.find("can't migrate")).map(|start| &line[start..]));
+        errors.take(3).map(|error| format!("; {error}")).collect()
     }
 
     pub async fn active_tasks(&self, node: &str) -> Result<Vec<Task>> {

@@ -8,7 +8,7 @@ pub struct ApiToken {
     /// With its realm.
     pub user: String,
     pub name: String,
-    secret: Secret,
+    pub(super) secret: Secret,
 }
 
 impl ApiToken {

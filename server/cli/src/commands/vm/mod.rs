@@ -1,19 +1,23 @@
 //! `fleetd vm`: what is done to one VM, besides declaring it.
 
-use anyhow::Result;
-use fleetd_daemon::api::{Stage, VmOrder, routes};
+mod rebuild;
+mod snapshots;
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use fleetd_daemon::api::{MachineStatus, Stage, VmOrder, routes};
 use fleetd_daemon::names::{declared_name, id_of_vm};
 use fleetd_shared::names::NodeId;
 
-use super::apply::{self, DataLoss, Scope};
 use super::flags::{ConfirmFlags, WaitFlags};
 use super::status::place;
-use super::{declare, plan};
+use super::{apply, declare};
 use crate::client::Client;
 use crate::exit::{self, bad_input};
 use crate::output::progress;
 use crate::output::stages::describe;
-use crate::watch::machines::{is_linked, wait_for, wait_for_link};
+use crate::watch::machines::{is_linked, wait_for, wait_for_link, wait_for_operation};
 use crate::{Context, block_on, names, terminal};
 
 #[derive(clap::Subcommand)]
@@ -32,13 +36,26 @@ pub enum Operation {
     Stop(Shutdown),
     /// Shut a VM down and start it again, which also makes its pending changes
     Reboot(Shutdown),
-    /// Destroy VMs and create them again, each with a new key
-    Rebuild {
-        /// The VMs' names
-        #[arg(required = true)]
-        names: Vec<NodeId>,
+    /// Give VMs a new system and a new key, and keep their further disks
+    Rebuild(rebuild::Args),
+    /// Take a snapshot of a VM's disks, or delete one
+    Snapshot(snapshots::TakeArgs),
+    /// List a VM's snapshots
+    Snapshots {
+        /// The VM's name
+        name: NodeId,
+    },
+    /// Put a VM's disks back as a snapshot has them, and wait until it is ready
+    Restore(snapshots::RestoreArgs),
+    /// Move a VM to another node of its cluster
+    #[command(mut_arg("timeout", WaitFlags::without_batches))]
+    Migrate {
+        /// The VM's name
+        name: NodeId,
+        /// The node that it is to be on
+        node: String,
         #[command(flatten)]
-        confirm: ConfirmFlags,
+        wait: WaitFlags,
     },
     /// Go on with a VM whose first boot failed, or that cannot fill a disk, and wait until it is ready
     Continue(Switch),
@@ -104,7 +121,15 @@ async fn operate(context: &Context, operation: Operation) -> Result<()> {
             let order = if args.force { VmOrder::ForceReboot } else { VmOrder::Reboot };
             switch(context, &client, args.switch, order).await
         }
-        Operation::Rebuild { names, confirm } => rebuild(context, &client, &names, confirm).await,
+        Operation::Rebuild(args) => rebuild::run(context, &client, args).await,
+        Operation::Snapshot(args) => snapshots::take(context, &client, args).await,
+        Operation::Snapshots { name } => snapshots::list(context, &client, &name).await,
+        Operation::Restore(args) => snapshots::restore(context, &client, args).await,
+        Operation::Migrate { name, node, wait } => {
+            let machine = carry_out(&client, &name, &VmOrder::Migrate(node.clone()), wait.timeout).await?;
+            context.out.print(&machine, |machine| format!("{} is on {node}.", machine.id));
+            Ok(())
+        }
         Operation::Rename { name, new_name, confirm } => rename(context, &client, &name, &new_name, confirm).await,
         Operation::Forget { name, yes } => {
             let name = client.call(routes::RESOLVE_NAME, &name).await?;
@@ -127,9 +152,7 @@ async fn operate(context: &Context, operation: Operation) -> Result<()> {
 async fn switch(context: &Context, client: &Client, Switch { name, wait }: Switch, order: VmOrder) -> Result<()> {
     let vm = client.call(routes::ORDER_VM, (&name, &order)).await?;
     let machines = wait_for(client, vm.id, wait.timeout).await?;
-    context.out.print(&machines, |machines| {
-        machines.iter().map(|machine| format!("{}: {}\n", machine.id, describe(machine))).collect()
-    });
+    report(context, &machines);
     let stops = matches!(order, VmOrder::Stop | VmOrder::ForceStop);
     let wanted = if stops { Stage::Stopped } else { Stage::Ready };
     let succeeded = machines.iter().all(|machine| machine.stage == wanted);
@@ -139,18 +162,22 @@ async fn switch(context: &Context, client: &Client, Switch { name, wait }: Switc
     exit::unless(succeeded)
 }
 
-async fn rebuild(context: &Context, client: &Client, names: &[NodeId], confirm: ConfirmFlags) -> Result<()> {
-    let fleet = context.fleet()?;
-    let names: Vec<NodeId> = names.iter().map(|name| names::in_files(&fleet, name)).collect::<Result<_>>()?;
-    let mut change = apply::send_directory(context, client, Scope::of(&names)).await?;
-    change.vm_options.rebuild = true;
-    let plan = plan::make(client, &change).await?;
-    if let Some(name) = names.iter().find(|name| {
-        !plan.vms.iter().any(|vm| vm.id == **name && (vm.unknown || vm.node.is_some() || vm.changes.len() > 1))
-    }) {
-        return Err(bad_input(format!("the files declare no VM {name}; see `fleetd status`")));
+fn report(context: &Context, machines: &Vec<MachineStatus>) {
+    context.out.print(machines, |machines| {
+        machines.iter().map(|machine| format!("{}: {}\n", machine.id, describe(machine))).collect()
+    });
+}
+
+/// For an order that may fail and leave the guest as it was.
+async fn carry_out(client: &Client, name: &NodeId, order: &VmOrder, timeout: Duration) -> Result<MachineStatus> {
+    let vm = client.call(routes::ORDER_VM, (name, order)).await?;
+    let Some(machine) = wait_for_operation(client, vm.id, timeout).await? else {
+        bail!("stopped waiting; the server carries on, and `fleetd status {name}` shows how far it is");
+    };
+    match &machine.failed_order {
+        Some(error) => bail!("{name} is as it was: {error}"),
+        None => Ok(machine),
     }
-    apply::carry_out(context, client, change, plan, confirm, DataLoss::Allowed).await
 }
 
 async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, confirm: ConfirmFlags) -> Result<()> {

@@ -1,0 +1,124 @@
+//! `fleetd vm rebuild` for a VM that exists: what it loses, and what it keeps.
+
+use std::collections::BTreeMap;
+
+use fleetd_shared::diagnostic::Diagnostic;
+
+use super::{Change, Impact, Planner, Settings, VmPlan, cluster, disks};
+use crate::fleet::DeclaredVm;
+use crate::providers::GuestId;
+use crate::vm::{Disk, Operation, Vm};
+
+impl Planner<'_> {
+    pub(super) fn reinstall(
+        &mut self,
+        plan: VmPlan,
+        declared: &DeclaredVm,
+        vm: &Vm,
+        settings: &Settings,
+    ) -> Result<VmPlan, Diagnostic> {
+        if declared.spec.guest_id.is_some_and(|wanted| Some(wanted) != vm.guest_id) {
+            return self.make_under_another_id(plan, declared, vm, settings);
+        }
+        refuse_to_erase_data(declared, vm, settings)?;
+        cluster::check_owner(declared, settings)?;
+        let further = further_disks(vm, settings);
+        let wipes = self.options.wipe;
+        if !wipes {
+            disks::check_further_growth(declared, &vm.spec, settings)?;
+        }
+
+        // It is rebuilt where it is, and a later plan moves it.
+        let mut here = declared.clone();
+        here.spec.node = settings.node.clone();
+        let mut plan = self.make(plan, &here, Some(vm), Some(settings))?;
+        let Some(spec) = &mut plan.spec else { return Ok(plan) };
+        spec.node_was_chosen = declared.spec.node != spec.node;
+        plan.changes.retain(|change| change.field != "node" && (wipes || !is_about(change, &further)));
+
+        let boot_disk = settings.boot_slot.as_ref().zip(settings.disk).map(|(slot, size)| format!(" ({slot}, {size})"));
+        let system = format!("its boot disk{} and any snapshots", boot_disk.unwrap_or_default());
+        let mut fates = vec![Change::loss("system", &system, "erased")];
+        for (name, disk) in &further {
+            let (field, size) = (format!("disks.{name}"), disk.size.to_string());
+            if wipes {
+                fates.push(Change::loss(&field, &size, "erased"));
+                continue;
+            }
+            fates.push(Change { field, from: Some(size), to: "kept".into(), impact: Impact::Live });
+            // One that has left the files is erased only by an `apply`, which asks about that.
+            if let Some(applied) = vm.spec.disks.get(name) {
+                spec.disks.entry(name.clone()).or_insert_with(|| applied.clone());
+            }
+        }
+        plan.erases_tpm = settings.tpm == Some(true) && (wipes || spec.tpm == Some(false));
+        fates.extend(plan.erases_tpm.then(|| Change::loss("tpm", "with its keys", "erased")));
+        plan.changes.splice(0..0, fates);
+        plan.disks_to_erase = if wipes { further } else { BTreeMap::new() };
+        Ok(VmPlan { operation: Some(Operation::Reinstall), observed: Some(settings.clone()), ..plan })
+    }
+
+    /// Nothing that belongs to an id can be kept.
+    fn make_under_another_id(
+        &mut self,
+        plan: VmPlan,
+        declared: &DeclaredVm,
+        vm: &Vm,
+        settings: &Settings,
+    ) -> Result<VmPlan, Diagnostic> {
+        let (field, id) = (GuestId::NAME, &vm.id);
+        if !self.options.wipe && !further_disks(vm, settings).is_empty() {
+            let cause = format!("with another {field}, {id} is another VM, and cannot keep its further disks");
+            let hint = format!("put the old {field} back, or erase them with `fleetd vm rebuild --wipe {id}`");
+            return Err(declared.place_of(field).error(cause).hint(hint));
+        }
+        let mut plan = self.destroy_and_create(plan, declared, vm)?;
+        plan.note = Some(format!(
+            "its firewall rules, its permissions and its place in others' backup jobs go with its {field}"
+        ));
+        Ok(plan)
+    }
+
+    pub(super) fn destroy_and_create(
+        &mut self,
+        plan: VmPlan,
+        declared: &DeclaredVm,
+        vm: &Vm,
+    ) -> Result<VmPlan, Diagnostic> {
+        let mut plan = self.create_again(plan, declared, vm)?;
+        if !plan.unknown {
+            plan.changes.insert(0, Change::loss("VM", "with all its disks", "made again"));
+        }
+        Ok(plan)
+    }
+
+    /// What is left of the old VM goes first.
+    pub(super) fn create_again(&mut self, plan: VmPlan, declared: &DeclaredVm, vm: &Vm) -> Result<VmPlan, Diagnostic> {
+        let plan = self.create(plan, declared, Some(vm))?;
+        Ok(VmPlan { operation: plan.operation.and(Some(Operation::Rebuild)), ..plan })
+    }
+}
+
+/// All that it has besides its boot disk. One that is not declared goes by its slot.
+fn further_disks(vm: &Vm, settings: &Settings) -> BTreeMap<String, Disk> {
+    let named = |(slot, size): (&String, &_)| {
+        let declared = vm.spec.disks.iter().find(|(_, disk)| disk.slot.as_ref() == Some(slot));
+        (declared.map_or(slot, |(name, _)| name).clone(), Disk { slot: Some(slot.clone()), ..Disk::of_size(*size) })
+    };
+    settings.disks.iter().flatten().map(named).collect()
+}
+
+fn is_about(change: &Change, disks: &BTreeMap<String, Disk>) -> bool {
+    change.field.strip_prefix("disks.").is_some_and(|name| disks.contains_key(name))
+}
+
+/// The boot order can be changed by hand, and must not make a rebuild take a further disk for the system.
+fn refuse_to_erase_data(declared: &DeclaredVm, vm: &Vm, settings: &Settings) -> Result<(), Diagnostic> {
+    match vm.spec.disks.iter().find(|(_, disk)| disk.slot.is_some() && disk.slot == settings.boot_slot) {
+        Some((name, _)) => Err(declared
+            .place_of("disks")
+            .error(format!("{} starts from its disk {name}, which a rebuild must keep", vm.id))
+            .hint("put its system's disk first in its boot order, on the hypervisor")),
+        None => Ok(()),
+    }
+}

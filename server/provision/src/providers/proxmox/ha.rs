@@ -1,0 +1,210 @@
+//! A VM's HA resource, and the group or the rule that names its nodes. Only what has the VM's mark is changed.
+
+use std::collections::BTreeSet;
+
+use reqwest::Method;
+use serde_json::Value;
+
+use super::client::escape;
+use super::config::{number, text, words};
+use super::{Proxmox, vmid_of};
+use crate::plan::HaStatus;
+use crate::providers::ProviderError::Failed;
+use crate::providers::Result;
+use crate::vm::{Ha, Vm};
+
+const RESOURCES: &str = "cluster/ha/resources";
+
+/// How the cluster keeps a VM's nodes. Version 9 has groups too, until all of its nodes are upgraded.
+#[derive(Clone, Copy, PartialEq)]
+enum Scheme {
+    Groups,
+    Rules,
+}
+
+impl Scheme {
+    fn path(self) -> &'static str {
+        if self == Self::Groups { "cluster/ha/groups" } else { "cluster/ha/rules" }
+    }
+
+    fn id_key(self) -> &'static str {
+        if self == Self::Groups { "group" } else { "rule" }
+    }
+
+    fn strict_key(self) -> &'static str {
+        if self == Self::Groups { "restricted" } else { "strict" }
+    }
+}
+
+pub(super) struct HaConfig {
+    scheme: Scheme,
+    resources: Vec<Value>,
+    /// The groups, or the rules of node affinity.
+    placements: Vec<Value>,
+}
+
+fn sid(vm: &Vm) -> String {
+    format!("vm:{}", vmid_of(vm.guest_id))
+}
+
+fn has_mark(entry: &Value, mark: &str) -> bool {
+    text(&entry["comment"]).is_some_and(|comment| comment.split_whitespace().any(|word| word == mark))
+}
+
+/// Without the priorities, as in `pve-01:2`.
+fn nodes_of(placement: &Value) -> BTreeSet<String> {
+    words(&placement["nodes"]).iter().filter_map(|node| node.split(':').next()).map(String::from).collect()
+}
+
+impl HaConfig {
+    fn resource(&self, vm: &Vm) -> Option<&Value> {
+        self.resources.iter().find(|resource| resource["sid"] == sid(vm))
+    }
+
+    /// The one that holds for the VM, whoever made it.
+    fn placement(&self, vm: &Vm) -> Option<&Value> {
+        let group = &self.resource(vm)?["group"];
+        self.placements.iter().find(|placement| match self.scheme {
+            Scheme::Groups => placement["group"] == *group,
+            Scheme::Rules => {
+                words(&placement["resources"]).contains(&sid(vm)) && number(&placement["disable"]) != Some(1)
+            }
+        })
+    }
+
+    /// By its mark, because an upgrade turns a group into a rule of another name.
+    fn own_placement(&self, mark: &str) -> Option<(&Value, String)> {
+        let placement = self.placements.iter().find(|placement| has_mark(placement, mark))?;
+        Some((placement, text(&placement[self.scheme.id_key()])?))
+    }
+
+    pub fn status(&self, vm: &Vm, mark: &str) -> HaStatus {
+        let Some(resource) = self.resource(vm) else { return HaStatus::Absent };
+        let (placement, usual) = (self.placement(vm), Ha::default());
+        let ha = Ha {
+            is_ignored: resource["state"] == "ignored",
+            nodes: placement.map(nodes_of).unwrap_or_default(),
+            is_strict: placement.is_some_and(|placement| number(&placement[self.scheme.strict_key()]) == Some(1)),
+            max_restart: number(&resource["max_restart"]).unwrap_or(usual.max_restart),
+            max_relocate: number(&resource["max_relocate"]).unwrap_or(usual.max_relocate),
+        };
+        let is_ours = has_mark(resource, mark) && placement.is_none_or(|placement| has_mark(placement, mark));
+        if is_ours { HaStatus::Ours(ha) } else { HaStatus::Theirs(ha) }
+    }
+}
+
+impl Proxmox {
+    pub(super) async fn ha_config(&self) -> Result<HaConfig> {
+        let resources = self.client.get_list(RESOURCES.into()).await?;
+        let (scheme, placements) = match self.client.get_list(Scheme::Groups.path().into()).await {
+            Err(Failed(reason)) if reason.contains("migrated to rules") => {
+                (Scheme::Rules, self.client.get_list(format!("{}?type=node-affinity", Scheme::Rules.path())).await?)
+            }
+            groups => (Scheme::Groups, groups?),
+        };
+        Ok(HaConfig { scheme, resources, placements })
+    }
+
+    pub(super) async fn set_ha(&self, vm: &mut Vm, wanted: &Ha) -> Result<()> {
+        let (config, mark) = (self.ha_config().await?, self.fleet.mark(vm));
+        let present = match config.status(vm, &mark) {
+            HaStatus::Theirs(present) if present == *wanted => return Ok(()),
+            HaStatus::Theirs(present) => {
+                return Err(Failed(format!("someone else has set up HA for it, and that differs: {present}")));
+            }
+            HaStatus::Ours(present) => Some(present),
+            HaStatus::Absent => None,
+        };
+        // A resource can name only a group that exists, and a rule only a resource that does.
+        let mut group = None;
+        if config.scheme == Scheme::Groups && !wanted.nodes.is_empty() {
+            group = Some(self.set_placement(&config, vm, wanted).await?);
+        }
+        if present.as_ref() != Some(wanted) {
+            self.set_resource(&config, vm, wanted, present.as_ref(), group).await?;
+        }
+        match config.scheme {
+            _ if wanted.nodes.is_empty() => self.delete_placement(&config, &mark).await,
+            Scheme::Rules => self.set_placement(&config, vm, wanted).await.map(drop),
+            Scheme::Groups => Ok(()),
+        }
+    }
+
+    async fn set_resource(
+        &self,
+        config: &HaConfig,
+        vm: &mut Vm,
+        wanted: &Ha,
+        present: Option<&Ha>,
+        group: Option<String>,
+    ) -> Result<()> {
+        let located = self.ours(vm).await?;
+        let mut parameters =
+            vec![("max_restart", wanted.max_restart.to_string()), ("max_relocate", wanted.max_relocate.to_string())];
+        if present.is_none_or(|present| present.is_ignored != wanted.is_ignored) {
+            // Any other state than the one that it is in would switch it.
+            let state = match wanted.is_ignored {
+                true => "ignored",
+                false if self.is_running(&located).await? => "started",
+                false => "stopped",
+            };
+            parameters.push(("state", state.into()));
+        }
+        match group {
+            Some(group) => parameters.push(("group", group)),
+            None if config.resource(vm).is_some_and(|it| !it["group"].is_null()) => {
+                parameters.push(("delete", "group".into()))
+            }
+            None => {}
+        }
+        if present.is_some() {
+            return self.client.run(Method::PUT, &format!("{RESOURCES}/{}", escape(&sid(vm))), &parameters).await;
+        }
+        parameters.extend([("sid", sid(vm)), ("comment", self.fleet.mark(vm))]);
+        self.client.run(Method::POST, RESOURCES, &parameters).await
+    }
+
+    /// Each VM has one of its own, so that no two operations ever write the same. Gives its id.
+    async fn set_placement(&self, config: &HaConfig, vm: &Vm, wanted: &Ha) -> Result<String> {
+        let (scheme, mark) = (config.scheme, self.fleet.mark(vm));
+        let mut parameters = vec![
+            ("nodes", Vec::from_iter(wanted.nodes.iter().cloned()).join(",")),
+            (scheme.strict_key(), u8::from(wanted.is_strict).to_string()),
+        ];
+        if scheme == Scheme::Rules {
+            parameters.extend([("type", "node-affinity".into()), ("resources", sid(vm))]);
+        }
+        let Some((placement, id)) = config.own_placement(&mark) else {
+            let id = format!("{:.13}-{}", vm.identity(), vmid_of(vm.guest_id));
+            parameters.extend([(scheme.id_key(), id.clone()), ("comment", mark)]);
+            return self.client.run(Method::POST, scheme.path(), &parameters).await.map(|()| id);
+        };
+        let is_disabled = number(&placement["disable"]) == Some(1);
+        let is_strict = number(&placement[scheme.strict_key()]) == Some(1);
+        if is_disabled || nodes_of(placement) != wanted.nodes || is_strict != wanted.is_strict {
+            parameters.extend(is_disabled.then(|| ("delete", "disable".into())));
+            self.client.run(Method::PUT, &format!("{}/{}", scheme.path(), escape(&id)), &parameters).await?;
+        }
+        Ok(id)
+    }
+
+    async fn delete_placement(&self, config: &HaConfig, mark: &str) -> Result<()> {
+        let Some((_, id)) = config.own_placement(mark) else { return Ok(()) };
+        self.client.run(Method::DELETE, &format!("{}/{}", config.scheme.path(), escape(&id)), &[]).await
+    }
+
+    /// The VM stays as it is, running or not. It need not exist any more.
+    pub(super) async fn remove_ha(&self, vm: &Vm) -> Result<()> {
+        let (config, mark) = (self.ha_config().await?, self.fleet.mark(vm));
+        if config.scheme == Scheme::Rules {
+            self.delete_placement(&config, &mark).await?;
+        }
+        if config.resource(vm).is_some_and(|resource| has_mark(resource, &mark)) {
+            self.client.run(Method::DELETE, &format!("{RESOURCES}/{}", escape(&sid(vm))), &[]).await?;
+        }
+        if config.scheme == Scheme::Groups {
+            self.delete_placement(&config, &mark).await?;
+        }
+        Ok(())
+    }
+}

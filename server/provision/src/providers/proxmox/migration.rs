@@ -1,0 +1,96 @@
+//! Moving a VM to another node of the cluster.
+
+use std::time::{Duration, Instant};
+
+use fleetd_shared::diagnostic::Problem;
+use reqwest::Method;
+
+use super::Proxmox;
+use super::config::Config;
+use super::listing::Listing;
+use super::tasks::{Poll, Task};
+use crate::providers::ProviderError::{Failed, Transient};
+use crate::providers::Result;
+use crate::vm::Vm;
+
+/// The HA manager looks at its requests every ten seconds, and the node at its orders as often.
+pub(super) const HA_TIME: Duration = Duration::from_secs(120);
+
+/// What keeps a VM on its node. Proxmox would find most of it too, but moves a VM whose snippets stay behind.
+pub(super) fn obstacles(config: &Config, is_running: bool, listing: &Listing) -> Vec<Problem> {
+    let storages = listing.storages();
+    let local = |volume: &str| storages.get(volume.split_once(':')?.0).filter(|storage| !storage.is_shared);
+    let mut obstacles = Vec::new();
+    for (_, drive) in config.drives().filter(|(_, drive)| drive.is_cdrom() && !drive.is_cloud_init()) {
+        if local(drive.volume()).is_some() {
+            let cause = format!("only its own node has its ISO {}", drive.volume());
+            obstacles.push(Problem::new(cause).next("keep ISOs on a shared `iso_storage`, or take that one out"));
+        }
+    }
+    let snippets = config.properties("cicustom").filter(|_| config.cloud_init_drive().is_some()).unwrap_or_default();
+    if let Some((_, snippet)) = snippets.pairs().find(|(_, snippet)| local(snippet).is_some()) {
+        let cause = format!("every start reads its snippet {snippet}, which only its own node has");
+        obstacles
+            .push(Problem::new(cause).next("keep `snippets` on a shared storage, or do without them, and rebuild it"));
+    }
+    if !is_running {
+        return obstacles;
+    }
+    let stop_first = "stop it first, with `fleetd vm stop` or `power: stopped`";
+    let mut devices = config.numbered("hostpci").chain(config.numbered("usb")).map(|(_, device)| device);
+    if devices.any(|device| device.get("mdev").is_none() && device.main("host") != Some("spice")) {
+        obstacles.push(Problem::new("it runs, and has a device of its node").next(stop_first));
+    }
+    let is_copied_live = |volume: &str| local(volume).is_some_and(|storage| !storage.can_replicate);
+    if config.settings().has_snapshots && config.disks().any(|(_, disk)| is_copied_live(disk.volume())) {
+        let cause = "it runs, and has snapshots of a disk on its node's own storage";
+        obstacles.push(Problem::new(cause).next(format!("delete those, or {stop_first}")));
+    }
+    obstacles
+}
+
+impl Proxmox {
+    pub(super) async fn migrate(&self, vm: &mut Vm, destination: Option<&str>) -> Result<()> {
+        let Some(destination) = destination else { return Ok(()) };
+        let located = self.at_rest(self.ours(vm).await?).await?;
+        if located.node == destination {
+            return Ok(());
+        }
+        let is_running = self.is_running(&located).await?;
+        if let Some(obstacle) = obstacles(&located.in_force, is_running, &self.listing().await?).first() {
+            return Err(Failed(format!("it cannot move to {destination}: {obstacle}")));
+        }
+        let mut parameters = vec![("target", destination.to_owned())];
+        if is_running {
+            parameters.extend([("online", "1".into()), ("with-local-disks", "1".into())]);
+        }
+        let task = self.client.request(Method::POST, &format!("{}/migrate", located.path), &parameters).await?;
+        self.client.follow(&task).await?;
+        if Task::is_ha_request(&task) {
+            return self.await_move(vm, destination).await;
+        }
+        vm.node = Some(destination.into());
+        Ok(())
+    }
+
+    /// The HA manager reports nothing back, so a move that has not begun in time, or has ended elsewhere, has failed.
+    async fn await_move(&self, vm: &mut Vm, destination: &str) -> Result<()> {
+        let (mut poll, mut deadline) = (Poll::new(format!("the move to {destination}")), Instant::now() + HA_TIME);
+        loop {
+            match self.ours(vm).await {
+                Ok(located) if located.config.get("lock").is_some() => deadline = Instant::now() + HA_TIME,
+                Ok(located) if located.node == destination => return Ok(()),
+                Ok(located) if Instant::now() >= deadline => {
+                    return Err(Failed(format!(
+                        "HA has not moved it to {destination}; the reason is in the tasks of {} in Proxmox",
+                        located.node
+                    )));
+                }
+                // It has changed nodes between two requests.
+                Ok(_) | Err(Transient(_)) => {}
+                Err(error) => return Err(error),
+            }
+            poll.pause().await?;
+        }
+    }
+}
