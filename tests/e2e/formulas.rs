@@ -68,7 +68,7 @@ fn no_formula_answers_or_trusts_more_than_it_must() {
 
 #[test]
 fn the_examples_are_formatted_and_have_no_mistakes() {
-    for example in ["homelab", "docker-host", "laptop"] {
+    for example in ["homelab", "cluster", "docker-host", "laptop"] {
         let fleet = TestFleet::start();
         fleet.copy_example(example);
         fleet.write("debian.qcow2", "");

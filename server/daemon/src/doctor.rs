@@ -29,12 +29,7 @@ pub(crate) async fn examine(
     let fleet = &revision.fleet;
     let has_agent = !agent_binaries.list().await.is_empty();
     let examine = async |name: &String| {
-        let specs: Vec<&VmSpec> = fleet
-            .machines
-            .values()
-            .filter_map(|machine| Some(&machine.vm.as_ref()?.spec))
-            .filter(|spec| spec.site == *name)
-            .collect();
+        let specs = fleet.specs_on(name);
         let mut report = match vms.sites.provider(&revision, name) {
             Ok(provider) => provider.examine(&specs, &fleet.own_networks(name)).await,
             Err(mistake) => SiteReport {

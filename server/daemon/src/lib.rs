@@ -16,6 +16,7 @@ mod deploy;
 mod doctor;
 mod enrolment;
 mod error;
+mod exercises;
 mod facts;
 mod http;
 mod inventory;

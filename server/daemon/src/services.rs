@@ -20,6 +20,7 @@ use crate::config::Config;
 use crate::deploy::Deployer;
 use crate::enrolment::Enrolments;
 use crate::error::{Error, Result};
+use crate::exercises::Exercises;
 use crate::jobs::Jobs;
 use crate::keyring::Keyring;
 use crate::keys::AgentKeys;
@@ -59,6 +60,7 @@ pub(crate) struct Services {
     pub calls: Arc<Calls>,
     pub schedules: Schedules,
     pub overview: Overview,
+    pub exercises: Exercises,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -157,6 +159,7 @@ impl Services {
         Ok(Self {
             tokens: Tokens::load(&store, audit.clone(), &trust).await?,
             schedules: Schedules::load(&store, revisions, jobs.clone(), calls.clone()).await?,
+            exercises: Exercises::load(&store, registry.clone(), audit.clone()).await?,
             backups: Arc::new(backups),
             config,
             store,
@@ -212,7 +215,9 @@ impl Services {
             let migrate =
                 async { report("copy earlier jobs into the machines' histories", self.jobs.migrate_history().await) };
             self.cluster
-                .while_leading(async { tokio::join!(self.rollouts.drive(), self.schedules.keep(), migrate) })
+                .while_leading(async {
+                    tokio::join!(self.rollouts.drive(), self.schedules.keep(), self.exercises.drive(), migrate)
+                })
                 .await;
             log::warn!("this server no longer leads");
         }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use proxmox_stand_in::Effect;
+use proxmox_stand_in::{Effect, Version};
 
+use super::cluster::three_nodes;
 use crate::harness::site::Site;
 use crate::harness::wait_for;
 
@@ -87,6 +88,51 @@ fn slow_a_server_that_is_killed_at_any_request_leaves_no_iso() {
         wait_for("its agent is back", stage, |stage| ["ready", "declared"].contains(&stage.as_str()));
     });
     assert!(interruptions > 60, "{interruptions}");
+}
+
+#[test]
+#[ignore = "takes minutes: run tests/lab/run slow"]
+fn slow_a_server_that_is_killed_at_any_request_of_a_cluster_operation_loses_no_disk() {
+    let mut site = three_nodes(Version::Pve9);
+    site.proxmox.with(|cluster| cluster.task_time = Duration::ZERO);
+    let plain = "vm-01: {profile: bare, node: pve-01, disks: {data: {size: 1G, storage: local-lvm}}}";
+    let clustered = "vm-01: {profile: bare, node: pve-02, disks: {data: {size: 1G, storage: ceph}}, ha: {nodes: [pve-02]}, backup: nightly}";
+    let round: [(&str, &[&str]); 6] = [
+        (clustered, APPLY),
+        (clustered, &["vm", "snapshot", "vm-01", "first"]),
+        (clustered, &["vm", "restore", "-y", "vm-01", "first"]),
+        (clustered, REBUILD),
+        (plain, APPLY),
+        (plain, &["vm", "migrate", "vm-01", "pve-03"]),
+    ];
+    site.declare(plain);
+    site.fleet.apply();
+    site.proxmox.with(|cluster| cluster.write_disk(100, "scsi1", "rows"));
+    for request in 0.. {
+        let mut was_reached = false;
+        for (declared, command) in round {
+            site.declare(declared);
+            site.proxmox.with(|cluster| cluster.tripwire = Some((request, Effect::Hang)));
+            kill_the_server(&mut site, command);
+            was_reached |= site.proxmox.with(|cluster| cluster.tripwire.take().is_none());
+            site.fleet.wait_for_stage("vm-01", "ready");
+            site.fleet.ok(APPLY);
+            site.fleet.ok(&["plan", "--check"]);
+            site.proxmox.with(|cluster| {
+                let place = format!("request {request} of {command:?}: {:#?}", cluster.vms);
+                assert_eq!((cluster.vms.len(), cluster.strays()), (2, vec![]), "{place}");
+                assert!(cluster.vms[&100].config.keys().all(|key| !key.starts_with("unused")), "{place}");
+                assert_eq!(cluster.disk(100, "scsi1").unwrap().data, "rows", "{place}");
+            });
+            // A rebuild that never began has left the snapshot, which would keep the disk from moving.
+            if command == REBUILD && !site.vm(100).snapshots.is_empty() {
+                site.fleet.ok(&["vm", "snapshot", "--delete", "-y", "vm-01", "first"]);
+            }
+        }
+        if !was_reached {
+            return assert!(request > 80, "{request}");
+        }
+    }
 }
 
 #[test]

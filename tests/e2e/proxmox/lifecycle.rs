@@ -45,7 +45,7 @@ fn a_vm_with_no_node_goes_where_most_memory_is_free() {
         cluster.storages.get_mut("local-lvm").unwrap().shared = true;
         cluster.memory.insert("pve-02".into(), (2 << 30, 64 << 30));
     });
-    site.declare("vm-[1:3]: {profile: bare, memory: 4G}");
+    site.declare("a: {profile: bare, memory: 4G}\nb: {profile: bare, memory: 4G}\nc: {profile: bare, memory: 4G}");
     let plan = site.fleet.json(&["plan"]);
     assert_eq!(
         [0, 1, 2].map(|index| plan["vms"][index]["node"].clone()),
@@ -150,7 +150,7 @@ fn a_rebuild_retires_the_old_key_and_admits_the_new_one() {
     let before = site.vm(100).config;
     site.fleet.ok(&["vm", "rebuild", "-y", "vm-01"]).says("± vm-01 on pve: rebuild").says("1 machine ready");
     let after = site.vm(100).config;
-    assert!(after["smbios1"] != before["smbios1"] && after["ipconfig0"] == before["ipconfig0"]);
+    assert!(after["cicustom"] != before["cicustom"] && after["ipconfig0"] == before["ipconfig0"]);
     site.fleet.wait_for_key("minions_revoked", "vm-01");
     assert_eq!((site.snippets().len(), site.fleet.targets("").len()), (2, 1));
 }

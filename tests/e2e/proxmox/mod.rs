@@ -1,17 +1,24 @@
 //! VMs on the Proxmox stand-in. Their guests are agent processes; `lab` has real ones.
 
+mod appliances;
 mod bench;
+mod cluster;
+mod exercise;
 mod first_boot;
 mod guests;
+mod hardware;
+mod interrupted_steps;
 mod interruptions;
 mod leaving;
 mod lifecycle;
 mod mismatches;
 mod order;
 mod property;
+mod rebuild;
 mod reported;
 mod shutdown;
 mod sites;
+mod snapshots;
 
 use proxmox_stand_in::{Effect, Fault, TOKEN, Version, Vm};
 use serde_json::json;

@@ -6,6 +6,7 @@ use anyhow::Result;
 use fleetd_daemon::api::{SiteQuery, routes};
 use fleetd_provision::providers::{Finding, SiteReport, Verdict};
 
+use super::exercise;
 use crate::client::Client;
 use crate::output::{indent, word};
 use crate::{Context, exit};
@@ -15,6 +16,8 @@ pub struct Args {
     /// Only this site
     #[arg(long)]
     site: Option<String>,
+    #[command(flatten)]
+    exercise: exercise::Args,
 }
 
 /// The server does the looking, since it is the one that must reach the sites.
@@ -28,6 +31,9 @@ pub(super) async fn examine(
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
+    if args.exercise.exercise {
+        return exercise::run(context, args.site, args.exercise).await;
+    }
     let sites = examine(context, &context.client()?, args.site).await?;
     if sites.is_empty() {
         return Err(exit::bad_input("there is no site to examine; declare one under `sites` in fleet.yaml"));

@@ -11,6 +11,7 @@ pub mod declare;
 pub mod destroy;
 pub mod dev;
 pub mod doctor;
+mod exercise;
 mod flags;
 pub mod fmt;
 pub mod history;

@@ -118,6 +118,7 @@ pub enum Action {
     /// A rollout was paused, resumed or aborted.
     Rollout,
     Destroy,
+    Exercise,
     /// An order for one VM.
     Vm,
     Run,

@@ -12,6 +12,7 @@ pub mod words;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
+use fleetd_provision::exercise::Trial;
 use fleetd_provision::plan::{Settings, UnmanagedGuest};
 use fleetd_provision::providers::GuestId;
 use fleetd_provision::vm::{Snapshot, SnapshotName};
@@ -231,6 +232,33 @@ pub struct SnapshotInfo {
     pub snapshot: Snapshot,
     /// That of the last run before it, if that is known.
     pub revision: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ExerciseRequest {
+    /// The working copy that declares the site.
+    pub snapshot: Digest,
+    pub template: Option<String>,
+    /// Without it, the answer only says what would be created.
+    #[serde(default)]
+    pub start: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExerciseQuery {
+    /// How many trials an earlier answer had, to wait a moment for another.
+    pub after: Option<usize>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ExerciseInfo {
+    pub creates: Vec<String>,
+    /// Those that have ended.
+    pub trials: Vec<Trial>,
+    pub is_over: bool,
+    /// Whether the scratch guest may still exist.
+    pub has_guest: bool,
 }
 
 /// The sites of a working copy, or else of the published revision.

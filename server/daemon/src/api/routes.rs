@@ -90,6 +90,12 @@ pub const UNMANAGED: Endpoint<Json<SiteQuery>, Json<Vec<Unmanaged>>> =
     route(Method::POST, "/v1/unmanaged", VIEWER, "The sites' VMs that fleetd did not make");
 pub const DOCTOR: Endpoint<Json<SiteQuery>, Json<BTreeMap<String, SiteReport>>> =
     route(Method::POST, "/v1/doctor", OPERATOR, "Test the sites");
+pub const EXERCISE: Endpoint<(Path<String>, Json<ExerciseRequest>), Json<ExerciseInfo>> =
+    route(Method::POST, "/v1/exercises/{site}", OPERATOR, "Take a scratch guest through every operation at a site");
+pub const SHOW_EXERCISE: Endpoint<(Path<String>, Query<ExerciseQuery>), Json<ExerciseInfo>> =
+    route(Method::GET, "/v1/exercises/{site}", OPERATOR, "A site's latest exercise");
+pub const CANCEL_EXERCISE: Endpoint<Path<String>, Json<ExerciseInfo>> =
+    route(Method::DELETE, "/v1/exercises/{site}", OPERATOR, "End an exercise early, and remove its guest");
 
 // Jobs.
 pub const CALL: Endpoint<Json<CallRequest>, Lines<CallEvent>> =

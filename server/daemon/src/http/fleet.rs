@@ -9,7 +9,9 @@ use fleetd_shared::names::NodeId;
 use super::route::bind;
 use super::server::{Server, to_the_end};
 use super::{Route, uploads};
-use crate::api::{Caller, Cause, JobDetails, JobInfo, JobQuery, JobScope, RolloutQuery, StatusQuery, routes};
+use crate::api::{
+    Caller, Cause, ExerciseQuery, JobDetails, JobInfo, JobQuery, JobScope, RolloutQuery, StatusQuery, routes,
+};
 use crate::error::Result;
 use crate::viewers::HasContent;
 use crate::{doctor, inventory};
@@ -99,6 +101,24 @@ fn vms() -> Vec<Route> {
         bind(routes::DOCTOR, async |server, query, caller| {
             let listen = server.config.listen;
             doctor::examine(&server.registry.vms, &server.links, &server.agent_binaries, listen, query, &caller).await
+        }),
+        bind(routes::EXERCISE, |server, (site, request), caller| {
+            to_the_end(async move { server.exercises.request(&site, request, &caller).await })
+        }),
+        bind(routes::SHOW_EXERCISE, async |server, (site, query): (_, ExerciseQuery), _: Caller| {
+            let mut changes = server.store.changes.subscribe();
+            let has_news = |_: &u64| {
+                server
+                    .exercises
+                    .show(&site)
+                    .ok()
+                    .is_none_or(|info| info.is_over || Some(info.trials.len()) != query.after)
+            };
+            let _ = tokio::time::timeout(LONG_POLL, changes.wait_for(has_news)).await;
+            server.exercises.show(&site)
+        }),
+        bind(routes::CANCEL_EXERCISE, |server, site, _: Caller| {
+            to_the_end(async move { server.exercises.cancel(&site).await })
         }),
     ]
 }

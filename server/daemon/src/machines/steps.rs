@@ -178,7 +178,7 @@ impl Machines {
         };
         match progress.step {
             Step::Image | Step::Reserve | Step::Clone => {
-                input.reserved = self.registry.vms.reserved_ids(&revision, &vm.spec.site, &vm.id);
+                input.reserved = self.registry.vms.reserved_ids(&revision, &vm.spec.site, Some(&vm.id));
             }
             Step::Seed if !vm.spec.lacks_cloud_init => {
                 input.invitation = self.invite(&revision, vm).await?;

@@ -93,9 +93,9 @@ impl Vms {
     }
 
     /// The ids that the VMs other than `own` have or ask for, though they may not exist yet.
-    pub fn reserved_ids(&self, revision: &Revision, site: &str, own: &NodeId) -> BTreeSet<GuestId> {
+    pub fn reserved_ids(&self, revision: &Revision, site: &str, own: Option<&NodeId>) -> BTreeSet<GuestId> {
         let records = self.all();
-        let others = records.iter().filter(|(id, record)| id != own && record.vm.spec.site == site);
+        let others = records.iter().filter(|(id, record)| Some(id) != own && record.vm.spec.site == site);
         let declared = revision.fleet.machines.values().filter_map(|machine| machine.vm.as_ref()?.spec.guest_id);
         others.filter_map(|(_, record)| record.vm.guest_id).chain(declared).collect()
     }

@@ -124,10 +124,22 @@ impl Progress {
     }
 
     pub fn next(&self, spec: &VmSpec) -> Option<Self> {
-        let step = self.operation.steps().iter().skip_while(|step| **step != self.step).nth(1)?;
+        let mut later = self.operation.steps().iter().skip_while(|step| **step != self.step).skip(1);
+        let step = later.find(|step| self.has_work_for(**step, spec))?;
         // A change that switches the machine off gives it its states first.
         let stops = *step == Step::Power && self.wanted(spec).power == Some(Power::Stopped);
         Some(Self { step: *step, yields: stops && self.operation == Operation::Update, ..self.clone() })
+    }
+
+    /// Most VMs have no part in HA or backup jobs, and stay where they are.
+    fn has_work_for(&self, step: Step, spec: &VmSpec) -> bool {
+        let is_registered = spec.ha.is_some() || !spec.backups.is_empty();
+        match step {
+            Step::Register => is_registered || self.dropped.ha || !self.dropped.backups.is_empty(),
+            Step::Deregister => is_registered,
+            Step::Migrate => self.destination.is_some(),
+            _ => true,
+        }
     }
 
     /// What the VM is to be given. Only creation sets what is ignored.

@@ -58,6 +58,11 @@ pub struct DeclaredVm {
 }
 
 impl DeclaredVm {
+    /// For a VM that no file declares.
+    pub(crate) fn of(spec: VmSpec) -> Self {
+        Self { spec, range: None, at: Node::from_json(&serde_json::Value::Null).at, places: Arc::default() }
+    }
+
     /// Where a field got its value, or else where the VM is declared.
     pub fn place_of(&self, field: &str) -> &Location {
         self.places.get(field).unwrap_or(&self.at)

@@ -48,6 +48,7 @@ pub use self::site::certificate_files;
 pub use self::spec::VmFields;
 pub(crate) use self::values::{plain_name, pool_name, whole_number};
 use crate::providers::Site;
+use crate::vm::VmSpec;
 
 pub const FLEET_FILE: &str = "fleet.yaml";
 
@@ -107,6 +108,11 @@ impl Fleet {
         mistakes.0.extend(cloud_init_files.into_variables().unclaimed());
         mistakes.stop()?;
         Ok(Self { settings, sites, networks, machines, schedules })
+    }
+
+    pub fn specs_on(&self, site: &str) -> Vec<&VmSpec> {
+        let specs = self.machines.values().filter_map(|machine| Some(&machine.vm.as_ref()?.spec));
+        specs.filter(|spec| spec.site == site).collect()
     }
 
     /// The networks that fleetd is to create on a site.

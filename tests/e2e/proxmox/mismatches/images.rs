@@ -6,12 +6,14 @@ use fleetd_shared::digest::Digest;
 use proxmox_stand_in::V2_CPU_FLAGS;
 
 use crate::harness::site::Site;
+use crate::harness::{http, write};
 
 pub(super) const QCOW2: &[u8] = b"QFI\xfb an image";
 const RAW: &[u8] = b"a boot sector";
 
 pub(super) fn declare_vm_from(site: &Site, file: &str, image: &[u8]) {
-    let url = format!("https://images.example/{file}");
+    write(&site.fleet.path(&format!("www/{file}")), image);
+    let url = format!("http://{}/{file}", http::serve(site.fleet.address.ip(), site.fleet.path("www")));
     site.proxmox.with(|cluster| cluster.urls.insert(url.clone(), image.into()));
     site.fleet.write("vms/images.yaml", format!("templates: {{own: {{url: '{url}', sha256: {}}}}}", Digest::of(image)));
     site.declare("vm-01: {profile: bare, template: own, disk: 2G}");
@@ -56,11 +58,12 @@ fn a_template_is_built_where_the_token_may_set_no_tag() {
 
 /// RHEL 10 and its rebuilds need `x86-64-v3`, and an older node cannot start a VM that has it.
 #[test]
-fn a_built_template_has_the_newest_processor_level_that_its_node_runs() {
+fn a_red_hat_template_has_the_newest_processor_level_that_its_node_runs() {
     let (new, old) = (Site::start(), Site::start());
     old.proxmox.with(|cluster| cluster.cpu_flags.insert("pve-01".into(), V2_CPU_FLAGS));
     for (site, level) in [(old, "x86-64-v2-AES"), (new, "x86-64-v3")] {
         declare_vm_from(&site, "disk.qcow2", QCOW2);
+        site.fleet.edit("vms/all.yaml", "disk: 2G", "family: redhat");
         site.fleet.apply();
         assert_boots(&site);
         assert_eq!(site.vm(100).config["cpu"], level);
