@@ -136,6 +136,11 @@ fn a_vm_is_not_moved_away_from_its_snippets() {
     site.fleet.run(&["plan"]).exits(2).says("every start reads a file on local");
     site.fleet.edit("vms/all.yaml", "storage: ceph", "storage: local-lvm");
     site.fleet.run(&["plan"]).exits(2).says("only its own node has its disk on local-lvm");
+
+    site.declare(
+        "vm-01: {profile: bare}\ntalos: {cdrom: 'local:iso/a.iso', ha: true, disk: {size: 1G, storage: ceph}}",
+    );
+    site.fleet.run(&["plan"]).exits(2).says("cannot restart talos elsewhere, since every start reads a file on local");
 }
 
 #[test]
@@ -169,6 +174,42 @@ fn ha_follows_the_files_through_an_upgrade_and_never_switches_a_vm() {
             (Some(&1), None, true)
         );
     });
+}
+
+#[test]
+fn ha_gets_a_request_only_when_it_would_take_it() {
+    let site = three_nodes(Version::Pve9);
+    site.declare("vm-01: {profile: bare, node: pve-01}");
+    site.fleet.apply();
+    site.proxmox.with(|cluster| cluster.ha.delay = Duration::from_millis(500));
+    site.declare("vm-01: {profile: bare, node: pve-02, ha: true}");
+    site.fleet.apply();
+    assert_eq!(node_of(&site, "vm-01"), "pve-02");
+    site.fleet.ok(&["vm", "reboot", "vm-01"]);
+    assert_eq!(site.proxmox.with(|cluster| (cluster.starts[&100], cluster.vms[&100].running)), (2, true));
+
+    site.proxmox.with(|cluster| cluster.ha.in_error.insert(100));
+    site.fleet.run(&["vm", "stop", "vm-01"]).exits(1).says("`ha-manager set vm:100 --state disabled`");
+}
+
+#[test]
+fn another_owners_rule_is_neither_changed_nor_set_off() {
+    let site = three_nodes(Version::Pve9);
+    site.declare(
+        "a: {profile: bare, vmid: 100, node: pve-01, ha: true}\nb: {profile: bare, vmid: 101, node: pve-01, ha: true}",
+    );
+    site.fleet.apply();
+    let rule = values(&[("type", "resource-affinity"), ("affinity", "positive"), ("resources", "vm:100,vm:101")]);
+    site.proxmox.with(|cluster| cluster.ha.rules.insert("pair".into(), rule.clone()));
+    site.fleet.run(&["vm", "migrate", "a", "pve-02"]).exits(1).says("the HA rule pair keeps it with other VMs");
+    site.fleet.edit("vms/all.yaml", "100, node: pve-01, ha: true", "100, node: pve-01");
+    site.fleet.run(&["apply", "-y"]).exits(1).says("it is in the HA rule pair");
+    assert_eq!(site.proxmox.with(|cluster| cluster.ha.rules["pair"].clone()), rule);
+
+    let rule = values(&[("type", "node-affinity"), ("nodes", "pve-01"), ("resources", "vm:101")]);
+    site.proxmox.with(|cluster| cluster.ha.rules = [("theirs".into(), rule.clone())].into());
+    site.fleet.edit("vms/all.yaml", ", ha: true", "");
+    site.fleet.run(&["apply", "-y", "b"]).exits(1).says("it is in the HA rule theirs");
 }
 
 #[test]
@@ -214,12 +255,13 @@ fn doctor_asks_for_a_privilege_only_when_the_files_need_it() {
     site.declare("vm-01: {profile: bare}");
     site.fleet.ok(&["doctor"]);
     site.fleet.apply();
-    site.fleet.run(&["vm", "snapshot", "vm-01"]).exits(1).says("--privs 'VM.Snapshot'; pveum acl modify /vms/100 ");
+    site.fleet.run(&["vm", "snapshot", "vm-01"]).exits(1).says("role modify Fleetd --append 1 --privs VM.Snapshot");
 
     site.declare("vm-01: {profile: bare, ha: true, backup: nightly, pool: prod, pci: gpu}");
     let report = site.fleet.run(&["doctor"]).exits(1).never_says("Sys.AccessNetwork").never_says("VM.Snapshot");
-    report
-        .says("Sys.Console is missing, which is for `ha`")
-        .says("modify /pool/prod ")
-        .says("modify /mapping/pci/gpu ");
+    report.says("Sys.Console is missing, which is for `ha`").says(" Pool.Allocate'; pveum acl modify / ");
+
+    // A role on a deeper path replaces those above it, so it must repeat what the login has there.
+    site.proxmox.with(|cluster| cluster.grant("/mapping", "Mapping.Audit"));
+    site.fleet.run(&["doctor"]).says("--privs 'Mapping.Audit Mapping.Use'; pveum acl modify /mapping/pci/gpu ");
 }

@@ -13,7 +13,8 @@ const EXERCISE: &[&str] = &["doctor", "--exercise", "-y"];
 /// All that an exercise could leave or touch.
 fn contents(site: &Site) -> String {
     let cluster = site.proxmox.with(|it| {
-        format!("{:#?}", (&it.vms, it.volumes(), &it.backup_jobs, &it.ha.resources, &it.ha.groups, &it.ha.rules))
+        let vms: Vec<_> = it.vms.iter().map(|(vmid, vm)| (vmid, &vm.node, &vm.config, vm.running)).collect();
+        format!("{:#?}", (vms, &it.pools, it.volumes(), &it.backup_jobs, &it.ha.resources, &it.ha.groups, &it.ha.rules))
     });
     format!("{cluster} {:?}", site.snippets())
 }

@@ -189,3 +189,16 @@ fn the_last_nic_goes_only_once_that_is_confirmed() {
     site.fleet.ok(&["apply", "-y", "--allow-destroy"]);
     assert!(!site.vm(100).config.contains_key("net0"));
 }
+
+#[test]
+fn a_nic_is_not_taken_out_of_the_middle() {
+    let site = Site::start();
+    site.declare(
+        "vm-01: {profile: bare, nics: [{network: lan, ip: dhcp, vlan: 7}, {network: lan, ip: dhcp, vlan: 8}]}",
+    );
+    site.fleet.apply();
+    site.fleet.edit("vms/all.yaml", "{network: lan, ip: dhcp, vlan: 7}, ", "");
+    site.fleet.run(&["apply", "-y"]).exits(2).says("only the last NIC of vm-01 can be taken out");
+    site.fleet.ok(&["vm", "rebuild", "-y", "vm-01"]);
+    assert!(site.vm(100).config["net1"].contains("tag=8") && !site.vm(100).config.contains_key("net2"));
+}

@@ -18,6 +18,9 @@ fn fill(site: &Site, slots: &[&str]) {
 fn a_rebuild_keeps_the_further_disks_the_macs_and_all_that_refers_to_the_vm() {
     for (version, site) in [(Version::Pve8, Site::start()), (Version::Pve9, Site::start().without_snippets())] {
         site.proxmox.with(|cluster| cluster.version = version);
+        if version == Version::Pve9 {
+            site.proxmox.run("POST qemu/9000/config?bios=ovmf&efidisk0=local-lvm:1").unwrap();
+        }
         site.declare("vm-01: {profile: auto, firmware: uefi, tpm: true, disks: {data: 1G, logs: 1G}, tags: [a]}");
         site.fleet.apply();
         site.fleet.edit("vms/all.yaml", "tags: [a]", "nics: [{network: lan, ip: dhcp}]");
@@ -38,7 +41,8 @@ fn a_rebuild_keeps_the_further_disks_the_macs_and_all_that_refers_to_the_vm() {
         site.fleet.edit("vms/all.yaml", "data: 1G, logs: 1G", "data: {size: 1G, bus: virtio}");
         let rebuilt =
             site.fleet.ok(&["vm", "rebuild", "-y", "vm-01"]).says("its boot disk (scsi0, 3 GiB) and any snapshots");
-        rebuilt.says("disks.logs 1 GiB → kept").says("disks.scsi9 1 GiB → kept").says("1 machine ready");
+        let rebuilt = rebuilt.says("disks.logs 1 GiB → kept").says("disks.scsi9 1 GiB → kept").says("1 machine ready");
+        rebuilt.says("disks.data.bus scsi → virtio");
         let after = site.vm(100);
         let data = ["scsi0", "virtio1", "scsi2", "scsi9", "tpmstate0"].map(|slot| data_of(&site, slot).unwrap());
         assert_eq!(data, ["", "scsi1", "scsi2", "scsi9", "tpmstate0"]);
@@ -102,9 +106,23 @@ fn a_rebuild_never_takes_a_further_disk_for_the_system_or_cuts_its_power() {
         .with(|cluster| cluster.faults.push(Fault::once("POST /config", Effect::FailTask("no space left".into()))));
     rebuild().exits(1).says("no space left");
     assert_eq!(["scsi0", "scsi1"].map(|slot| data_of(&site, slot).unwrap()), ["scsi0", "scsi1"]);
-    site.fleet.apply().says("not finished");
+    site.fleet.run(&["apply", "-y"]).exits(1).says("its old boot disk → erased");
+    assert_eq!(data_of(&site, "scsi0").unwrap(), "scsi0");
+    site.fleet.ok(&["apply", "-y", "--allow-destroy"]).says("not finished");
     assert_eq!(["scsi0", "scsi1"].map(|slot| data_of(&site, slot).unwrap()), ["", "scsi1"]);
     site.is_quiet();
+}
+
+#[test]
+fn a_rebuild_after_a_destruction_that_failed_still_keeps_the_disks() {
+    let site = Site::start();
+    site.declare("vm-01: {profile: bare, disks: {data: 1G}}");
+    site.fleet.apply();
+    fill(&site, &["scsi1"]);
+    site.proxmox.with(|it| it.faults.push(Fault::once("DELETE /qemu/100", Effect::Refuse(400, "not now".into()))));
+    site.fleet.run(&["destroy", "-y", "vm-01"]).exits(1);
+    site.fleet.ok(&["vm", "rebuild", "-y", "vm-01"]);
+    assert_eq!(data_of(&site, "scsi1").unwrap(), "scsi1");
 }
 
 #[test]

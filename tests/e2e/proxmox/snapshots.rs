@@ -65,6 +65,24 @@ fn a_restore_brings_back_the_disks_the_revision_and_the_link() {
 }
 
 #[test]
+fn a_restore_keeps_a_disk_that_was_added_by_hand_and_the_plan_sees_what_came_back() {
+    let site = Site::start();
+    site.declare("vm-01: {profile: bare, tags: [old], nics: [{network: lan, ip: dhcp}]}");
+    site.fleet.apply();
+    site.fleet.ok(&["vm", "snapshot", "vm-01", "first"]);
+    site.declare("vm-01: {profile: bare}");
+    site.fleet.apply();
+    site.proxmox.run("POST qemu/100/config?scsi9=local-lvm:1").unwrap();
+    site.proxmox.with(|cluster| cluster.write_disk(100, "scsi9", "theirs"));
+
+    site.fleet.ok(&["vm", "restore", "-y", "vm-01", "first"]);
+    let (data, cuts) = site.proxmox.with(|it| (it.disk(100, "scsi9").unwrap().data, it.power_cuts.len()));
+    assert_eq!((data.as_str(), cuts), ("theirs", 0));
+    site.fleet.apply().says("old → none");
+    assert!(!site.vm(100).config.contains_key("net1"));
+}
+
+#[test]
 fn a_snapshot_that_was_taken_by_hand_has_the_revision_of_its_time() {
     let site = ready_vm("");
     site.proxmox.run("POST qemu/100/snapshot?snapname=manual").unwrap();
@@ -75,6 +93,9 @@ fn a_snapshot_that_was_taken_by_hand_has_the_revision_of_its_time() {
     assert_is_on(&site, 1, "one");
     site.fleet.ok(&["vm", "snapshot", "--delete", "-y", "vm-01", "manual"]);
     site.fleet.ok(&["vm", "snapshots", "vm-01"]).says("has no snapshots");
+
+    site.proxmox.run("POST qemu/100/snapshot?snapname=awake&vmstate=1").unwrap();
+    site.fleet.run(&["vm", "restore", "-y", "vm-01", "awake"]).exits(1).says("holds the guest's memory");
 }
 
 #[test]

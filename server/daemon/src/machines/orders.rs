@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleetd_provision::plan::Observed;
+use fleetd_provision::plan::{Inventory, Observed, Settings};
 use fleetd_provision::providers::{Capabilities, Provider};
 use fleetd_provision::vm::{Operation, Power};
 use fleetd_shared::limits;
@@ -60,7 +60,7 @@ impl Machines {
 
     async fn start_operation(&self, id: &NodeId, progress: Progress) -> Result<()> {
         let start = |record: &mut VmRecord| {
-            record.progress = Some(progress.clone());
+            record.progress = Some(Progress { is_one_off: true, ..progress.clone() });
             record.retrying = None;
         };
         self.registry.vms.edit(id, start).await?;
@@ -113,23 +113,29 @@ impl Machines {
         Ok((revision.fleet.sites[site].capabilities(), provider))
     }
 
+    /// The VM as its site has it now, and the rest of that site.
+    pub(super) async fn look_at(&self, record: &VmRecord) -> Result<(Settings, Inventory)> {
+        let (vm, (_, provider)) = (&record.vm, self.site_of(record)?);
+        let mut survey =
+            provider.survey(&[vm], &[&vm.spec]).await.map_err(|error| Error::Unavailable(error.to_string().into()))?;
+        match survey.vms.remove(&vm.id) {
+            Some(Observed::Present(settings)) => Ok((*settings, survey.inventory.unwrap_or_default())),
+            Some(Observed::Unknown(reason)) => Err(Error::Unavailable(reason.into())),
+            _ => Err(Error::conflict(format!("{} is gone from its site", vm.id), "see `fleetd plan`")),
+        }
+    }
+
     async fn to_migrate(&self, record: &VmRecord, node: &str, author: &str) -> Result<Progress> {
-        let (vm, (capabilities, provider)) = (&record.vm, self.site_of(record)?);
+        let (vm, (capabilities, _)) = (&record.vm, self.site_of(record)?);
         if !capabilities.migrates {
             return Err(Error::invalid(
                 format!("the site {} has no other node", vm.spec.site),
                 "only a cluster migrates VMs",
             ));
         }
-        let survey =
-            provider.survey(&[vm], &[&vm.spec]).await.map_err(|error| Error::Unavailable(error.to_string().into()))?;
-        let settings = match survey.vms.get(&vm.id) {
-            Some(Observed::Present(settings)) => settings,
-            Some(Observed::Unknown(reason)) => return Err(Error::Unavailable(reason.as_str().into())),
-            _ => return Err(Error::conflict(format!("{} is gone from its site", vm.id), "see `fleetd plan`")),
-        };
+        let (settings, inventory) = self.look_at(record).await?;
         if settings.node.as_deref() != Some(node) {
-            survey.inventory.unwrap_or_default().check_migration(&vm.spec, settings, node).map_err(Error::Invalid)?;
+            inventory.check_migration(&vm.spec, &settings, node).map_err(Error::Invalid)?;
         }
         Ok(Progress { destination: Some(node.into()), ..Progress::new(Operation::Migrate, author) })
     }

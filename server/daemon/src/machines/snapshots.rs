@@ -9,7 +9,7 @@ use fleetd_shared::text::did_you_mean;
 use super::Machines;
 use crate::api::{KeyState, RunSummary, SnapshotInfo};
 use crate::error::{Error, Result};
-use crate::vms::{AgentKey, DiskSizes, FirstBoot, Progress, SnapshotNote, VmRecord};
+use crate::vms::{AgentKey, FirstBoot, Progress, SnapshotNote, VmRecord};
 
 impl Machines {
     pub async fn snapshots(&self, id: &NodeId) -> Result<Vec<SnapshotInfo>> {
@@ -87,10 +87,11 @@ impl Machines {
         let snapshot = self.find_snapshot(record, name).await?;
         // A restore that failed has stopped it, and was to start it again.
         let earlier = record.progress.as_ref().filter(|progress| progress.operation == Operation::Restore);
-        let power = if record.stopped { Power::Stopped } else { Power::Running };
+        let (settings, _) = self.look_at(record).await?;
+        let power = if settings.running { Power::Running } else { Power::Stopped };
         Ok(Progress {
             power: earlier.and_then(|progress| progress.power).or(Some(power)),
-            force: !record.may_keep_a_disk_after(&snapshot),
+            force: !settings.has_other_storage && !record.may_keep_a_disk_after(&snapshot),
             snapshot: Some(snapshot),
             ..Progress::new(Operation::Restore, author)
         })
@@ -112,7 +113,7 @@ impl Machines {
             last_run: self.jobs.runs.get(&vm.id).and_then(|runs| Some(runs.last.as_ref()?.summary.clone())),
             key: self.accepted_key(&vm.id),
             server_key: self.registry.facts.get(&vm.id).and_then(|facts| facts.pinned),
-            sizes: DiskSizes::of(&vm.spec),
+            spec: Box::new(vm.spec.clone()),
         };
         let keep = |record: &mut VmRecord| {
             record.snapshots.insert(name.into(), note.clone());
@@ -136,7 +137,7 @@ impl Machines {
         }
         self.jobs.runs.go_back_to(id, run).await?;
         let Some(note) = record.note_on(snapshot) else { return Ok(()) };
-        self.registry.vms.edit(id, |record| note.sizes.put_back(&mut record.vm.spec)).await?;
+        self.registry.vms.edit(id, |record| note.put_back(&mut record.vm.spec)).await?;
 
         // A key that was only rotated away is let in again. One that was revoked or deleted is not.
         let was_rotated = |(then, now): &(AgentKey, AgentKey)| then.first_seen == now.first_seen && then != now;

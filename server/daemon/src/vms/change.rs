@@ -135,6 +135,10 @@ impl VmChange {
                 }
                 let dropped_earlier = old.progress.map(|earlier| earlier.dropped).unwrap_or_default();
                 progress.dropped = dropped_earlier.between(&old.vm.spec, &spec);
+                // A slot that the plan saw empty may have been given another disk since.
+                let is_confirmed =
+                    |slot: &String| self.disks_to_erase.values().any(|it| it.slot.as_ref() == Some(slot));
+                progress.dropped.disks.retain(is_confirmed);
                 progress.disks_to_erase = self.disks_to_erase;
                 let disk_growth = DiskGrowth::between(old.disk_growth, &old.vm.spec, &spec);
                 let mut vm = old.vm.with_spec(spec);

@@ -29,7 +29,7 @@ pub use self::protection::own_addresses;
 pub(crate) use self::record::{Progress, VmRecord};
 use self::site_locks::SiteHolders;
 pub(crate) use self::sites::Sites;
-pub(crate) use self::snapshots::{AgentKey, DiskSizes, SnapshotNote};
+pub(crate) use self::snapshots::{AgentKey, SnapshotNote};
 pub(crate) use self::unmanaged::identity;
 use crate::agent_binaries::AgentBinaries;
 use crate::error::{Error, Result};

@@ -76,6 +76,9 @@ pub(crate) struct Progress {
     /// Set while a run that is due may go before the step.
     #[serde(default)]
     pub yields: bool,
+    /// Set if only a new command may try it again after a failure, and not a rollout that is resumed.
+    #[serde(default)]
+    pub is_one_off: bool,
 }
 
 impl Progress {
@@ -94,6 +97,7 @@ impl Progress {
             snapshot: None,
             force: false,
             yields: operation == Operation::Tidy,
+            is_one_off: false,
         }
     }
 
@@ -207,7 +211,9 @@ impl VmRecord {
         let is_owed = |progress: &&Progress| match (progress.operation, progress.step) {
             (Operation::Switch | Operation::Restore, _) => false,
             _ if progress.leaves_guest_alone() => false,
-            (operation, Step::Guard | Step::Image | Step::Stop) if operation.ends_system() => progress.error.is_none(),
+            (operation, Step::Guard | Step::Image | Step::Stop | Step::Deregister) if operation.ends_system() => {
+                progress.error.is_none()
+            }
             _ => true,
         };
         self.progress
@@ -232,7 +238,7 @@ impl VmRecord {
     /// Has the step that failed in this rollout taken again, and gives the VM its time to call home anew.
     pub fn retry(&mut self, rollout: RolloutId, now: Timestamp) {
         if self.rollout == Some(rollout) {
-            self.progress.iter_mut().for_each(|progress| progress.error = None);
+            self.progress.iter_mut().filter(|progress| !progress.is_one_off).for_each(|progress| progress.error = None);
             self.awaited_since = self.awaited_since.map(|_| now);
         }
         self.disk_growth.iter_mut().for_each(|growth| growth.last_try = None);
@@ -262,6 +268,8 @@ impl VmRecord {
     /// A confirmation does not outlive a failure: disks that may not be erased yet are the VM's own again.
     pub fn keep_unerased_disks(&mut self) {
         if let Some(progress) = self.progress.as_mut().filter(|progress| progress.error.is_some()) {
+            // A rebuild that was to wipe them must not go on as one that keeps them.
+            progress.is_one_off |= progress.operation == Operation::Reinstall && !progress.dropped.disks.is_empty();
             progress.dropped.disks.clear();
             progress.dropped.tpm = false;
             self.vm.spec.disks.append(&mut progress.disks_to_erase);
@@ -271,10 +279,16 @@ impl VmRecord {
     /// The record with which a rebuild goes on, once the old system is gone. It has a first boot of its own.
     pub fn succeeded_by(&self, spec: VmSpec, ended: &Progress) -> Self {
         let mut progress = Progress::new(Operation::Create, &ended.author);
+        let mut disk_growth = None;
         let vm = if ended.operation == Operation::Reinstall {
             // A disk that has another slot now has only changed its bus.
             progress.dropped =
                 Dropped { disks: Default::default(), ..Dropped::default().between(&self.vm.spec, &spec) };
+            if ended.dropped.disks.is_empty() {
+                disk_growth = DiskGrowth::between(self.disk_growth.clone(), &self.vm.spec, &spec)
+                    .filter(|growth| !growth.further_disks.is_empty())
+                    .map(|growth| DiskGrowth { further_disks: growth.further_disks, ..DiskGrowth::default() });
+            }
             self.vm.with_new_system(spec)
         } else {
             let guest_id = self.vm.guest_id.filter(|_| spec.guest_id.is_none());
@@ -282,7 +296,7 @@ impl VmRecord {
             vm.guest_id = guest_id;
             vm
         };
-        Self { rollout: self.rollout, ..Self::new(vm, self.revision, Some(progress)) }
+        Self { rollout: self.rollout, disk_growth, ..Self::new(vm, self.revision, Some(progress)) }
     }
 }
 
@@ -300,5 +314,22 @@ mod tests {
         assert_eq!(failed(Operation::Destroy, Step::Guard, false).unfinished(), Some(Operation::Create));
         assert_eq!(failed(Operation::Destroy, Step::Stop, true).unfinished(), None);
         assert_eq!(failed(Operation::Destroy, Step::Remove, true).unfinished(), Some(Operation::Destroy));
+        assert_eq!(failed(Operation::Destroy, Step::Deregister, true).unfinished(), None);
+    }
+
+    #[test]
+    fn resuming_a_rollout_revives_neither_an_order_nor_a_wipe() {
+        let rollout: RolloutId = serde_json::from_str("7").unwrap();
+        let is_revived = |mut record: VmRecord, edit: fn(&mut Progress)| {
+            record.rollout = Some(rollout);
+            record.progress.iter_mut().for_each(edit);
+            record.keep_unerased_disks();
+            record.retry(rollout, Timestamp::now());
+            record.under_way().is_some()
+        };
+        let rebuild = failed(Operation::Reinstall, Step::Stop, true);
+        assert!(is_revived(rebuild.clone(), |_| {}));
+        assert!(!is_revived(rebuild, |progress| progress.dropped.disks = ["a".into()].into()));
+        assert!(!is_revived(failed(Operation::Restore, Step::Stop, true), |progress| progress.is_one_off = true));
     }
 }

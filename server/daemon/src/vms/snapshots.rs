@@ -1,10 +1,7 @@
 //! What the server knew of a machine when a snapshot was taken, and so must know again after a restore.
 
-use std::collections::BTreeMap;
-
 use fleetd_provision::vm::{Snapshot, VmSpec};
 use fleetd_shared::identity::Fingerprint;
-use fleetd_shared::units::Size;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +16,7 @@ pub(crate) struct SnapshotNote {
     pub key: Option<AgentKey>,
     /// The one that its agent pinned.
     pub server_key: Option<Fingerprint>,
-    pub sizes: DiskSizes,
+    pub spec: Box<VmSpec>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -29,26 +26,21 @@ pub(crate) struct AgentKey {
     pub first_seen: Timestamp,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct DiskSizes {
-    boot_disk: Option<Size>,
-    further_disks: BTreeMap<String, Size>,
-}
-
-impl DiskSizes {
-    pub fn of(spec: &VmSpec) -> Self {
-        Self {
-            boot_disk: spec.disk,
-            further_disks: spec.disks.iter().map(|(name, it)| (name.clone(), it.size)).collect(),
+impl SnapshotNote {
+    /// Makes what was applied say what a restore brings back, so that the next `apply` grows the file systems again, and
+    /// takes away again what has left the files since.
+    pub fn put_back(&self, applied: &mut VmSpec) {
+        let then = (*self.spec).clone();
+        applied.disk = then.disk;
+        for (name, disk) in &mut applied.disks {
+            disk.size = then.disks.get(name).map_or(disk.size, |then| then.size);
         }
-    }
-
-    /// A file system that grew after the snapshot is small again, and the next `apply` is to see that.
-    pub fn put_back(&self, spec: &mut VmSpec) {
-        spec.disk = self.boot_disk;
-        for (name, disk) in &mut spec.disks {
-            disk.size = self.further_disks.get(name).copied().unwrap_or(disk.size);
-        }
+        applied.nics.extend(then.nics.into_iter().skip(applied.nics.len()));
+        applied.lists_first_nic |= then.lists_first_nic;
+        applied.tags.extend(then.tags);
+        applied.pci.extend(then.pci);
+        applied.usb.extend(then.usb);
+        applied.cdrom = then.cdrom;
     }
 }
 
@@ -60,8 +52,7 @@ impl VmRecord {
 
     /// Whether a disk may be newer than the snapshot, and so keep what the guest has written to it.
     pub fn may_keep_a_disk_after(&self, snapshot: &Snapshot) -> bool {
-        let is_in_it =
-            |name: &String| self.note_on(snapshot).is_some_and(|note| note.sizes.further_disks.contains_key(name));
+        let is_in_it = |name: &String| self.note_on(snapshot).is_some_and(|note| note.spec.disks.contains_key(name));
         !self.vm.spec.disks.keys().all(is_in_it)
     }
 

@@ -143,7 +143,7 @@ fn first_spec(declared: &Declared<'_>, inventory: &Inventory, template: Option<&
         disks: [(DATA_DISK.into(), Disk::of_size(Size(GIB)))].into(),
         nics: link.map(unplugged).into_iter().collect(),
         // A login may have its privileges only in a pool.
-        pool: vms.iter().filter_map(|vm| vm.pool.clone()).next(),
+        pool: vms.iter().filter_map(|vm| vm.pool.clone()).find(|pool| !inventory.pools_to_create.contains(pool)),
         start_at_boot: Some(false),
         power: Some(Power::Stopped),
         shutdown_timeout: Some(Duration::from_secs(10)),

@@ -138,6 +138,10 @@ impl Exercise {
     }
 
     async fn destroy(&self, guest: &mut Guest<'_>) -> Tried {
+        // It never got as far as a plan.
+        if guest.vm.node.is_none() {
+            return guest.journal.keep(None).await.map(|()| None).map_err(Stop::Failed);
+        }
         // A trial that failed may have set up a part of these.
         guest.vm.spec.ha = self.uses_ha.then(Ha::default);
         guest.vm.spec.backups = self.backup.iter().map(|job| (NAME.into(), job.clone())).collect();

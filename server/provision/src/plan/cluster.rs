@@ -13,7 +13,9 @@ pub(super) fn changes(wanted: &VmSpec, dropped: &Dropped, settings: &Settings) -
     changes.extend(match (&settings.ha, &wanted.ha) {
         (Some(HaStatus::Absent), Some(ha)) => live("ha", None, ha.to_string()),
         (Some(HaStatus::Ours(present)), Some(ha)) => live("ha", Some(present.to_string()), ha.to_string()),
-        (Some(HaStatus::Ours(present)), None) if dropped.ha => live("ha", Some(present.to_string()), "removed".into()),
+        (Some(HaStatus::Ours(present) | HaStatus::PartlyOurs(present)), None) if dropped.ha => {
+            live("ha", Some(present.to_string()), "removed".into())
+        }
         _ => None,
     });
     let Some(jobs) = &settings.backups else { return changes };
@@ -29,10 +31,12 @@ pub(super) fn changes(wanted: &VmSpec, dropped: &Dropped, settings: &Settings) -
 /// What someone else has set up is never changed, so it must already be as it is declared.
 pub(super) fn check_owner(declared: &DeclaredVm, settings: &Settings) -> Result<(), Diagnostic> {
     match (&settings.ha, &declared.spec.ha) {
-        (Some(HaStatus::Theirs(present)), Some(wanted)) if present != wanted => Err(declared
-            .place_of("ha")
-            .error(format!("someone else has set up HA for {}, and it differs: {present}", declared.spec.name))
-            .hint("declare the same, or remove that in Proxmox, so that fleetd can set up its own")),
+        (Some(HaStatus::Theirs(present) | HaStatus::PartlyOurs(present)), Some(wanted)) if present != wanted => {
+            Err(declared
+                .place_of("ha")
+                .error(format!("someone else has set up HA for {}, and it differs: {present}", declared.spec.name))
+                .hint("declare the same, or remove that in Proxmox, so that fleetd can set up its own"))
+        }
         _ => Ok(()),
     }
 }

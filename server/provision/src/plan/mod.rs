@@ -27,6 +27,9 @@ pub use self::survey::{HaStatus, Inventory, Observed, Settings, Storage, Survey,
 use crate::fleet::DeclaredVm;
 use crate::vm::{Disk, Nic, Operation, Vm, VmSpec};
 
+/// The field of the change that erases a boot disk.
+const SYSTEM: &str = "system";
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VmPlan {
     pub id: NodeId,
@@ -130,6 +133,9 @@ impl<'a> Planner<'a> {
         };
         let is_half_destroyed = matches!(unfinished, Some(Operation::Destroy | Operation::Rebuild));
         let gets_new_system = self.options.rebuild || unfinished.is_some_and(Operation::ends_system);
+        let keeps_disks = |settings: &Settings| {
+            self.options.rebuild && !self.options.wipe && settings.disks.as_ref().is_some_and(|disks| !disks.is_empty())
+        };
         match observed {
             Some(Observed::Unknown(reason)) => Ok(VmPlan::unknown(id, &plan.site, reason)),
             Some(Observed::Present(settings)) if !gets_new_system => {
@@ -145,7 +151,7 @@ impl<'a> Planner<'a> {
                     declared.place_of("site").error(format!("{id} is still recorded on the site {}", vm.spec.site));
                 Err(moved.hint(format!("run `fleetd destroy {id}`, then apply again")))
             }
-            Some(Observed::Present(_)) if is_half_destroyed => {
+            Some(Observed::Present(settings)) if is_half_destroyed && !keeps_disks(settings) => {
                 self.destroy_and_create(noted(plan, "it is partly destroyed"), declared, vm)
             }
             Some(Observed::Present(settings)) if !self.options.rebuild => {
@@ -196,7 +202,8 @@ impl VmPlan {
 
     /// What is left of this plan if its destructive part is not confirmed.
     pub fn spared(mut self) -> Self {
-        if self.is_destructive() && self.operation.is_some_and(Operation::ends_system) {
+        let erases_system = self.changes.iter().any(|change| change.field == SYSTEM);
+        if self.is_destructive() && (erases_system || self.operation.is_some_and(Operation::ends_system)) {
             return Self::idle(&self.id, &self.site, None);
         }
         if let Some(spec) = &mut self.spec {

@@ -168,10 +168,11 @@ impl Inventory {
     /// Those of the ISOs and snippets that the VM reads at every start.
     fn lasting_media_storages(&self, spec: &VmSpec) -> Vec<&String> {
         let has_seed = !spec.lacks_cloud_init && !spec.imported;
-        let keeps_iso =
-            spec.cdrom.iter().chain(spec.installer.iter().filter(|_| spec.agentless)).any(|iso| iso.volume.is_none());
+        let kept = || spec.cdrom.iter().chain(spec.installer.iter().filter(|_| spec.agentless));
+        let keeps_iso = kept().any(|iso| iso.volume.is_none());
+        let named = kept().filter_map(|iso| self.storages.get_key_value(iso.volume.as_ref()?.split_once(':')?.0));
         let keeps_seed_iso = has_seed && spec.agentless && self.snippet_storage.is_none();
         let isos = self.iso_storage.iter().filter(|_| keeps_iso || keeps_seed_iso);
-        isos.chain(self.snippet_storage.iter().filter(|_| has_seed)).collect()
+        isos.chain(named.map(|(name, _)| name)).chain(self.snippet_storage.iter().filter(|_| has_seed)).collect()
     }
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use fleetd_shared::diagnostic::Diagnostic;
 
-use super::{Change, Impact, Planner, Settings, VmPlan, cluster, disks};
+use super::{Change, Impact, Planner, SYSTEM, Settings, VmPlan, cluster, disks, hardware};
 use crate::fleet::DeclaredVm;
 use crate::providers::GuestId;
-use crate::vm::{Disk, Operation, Vm};
+use crate::vm::{Disk, Dropped, Operation, Vm, VmSpec};
 
 impl Planner<'_> {
     pub(super) fn reinstall(
@@ -34,11 +34,15 @@ impl Planner<'_> {
         let mut plan = self.make(plan, &here, Some(vm), Some(settings))?;
         let Some(spec) = &mut plan.spec else { return Ok(plan) };
         spec.node_was_chosen = declared.spec.node != spec.node;
-        plan.changes.retain(|change| change.field != "node" && (wipes || !is_about(change, &further)));
+        plan.changes.retain(|change| change.field != "node" && change.field != "clone");
+        if !wipes {
+            plan.changes.retain(|change| !is_about(change, &further));
+            plan.changes.extend(changes_to_kept_disks(spec, &further, settings));
+        }
 
         let boot_disk = settings.boot_slot.as_ref().zip(settings.disk).map(|(slot, size)| format!(" ({slot}, {size})"));
         let system = format!("its boot disk{} and any snapshots", boot_disk.unwrap_or_default());
-        let mut fates = vec![Change::loss("system", &system, "erased")];
+        let mut fates = vec![Change::loss(SYSTEM, &system, "erased")];
         for (name, disk) in &further {
             let (field, size) = (format!("disks.{name}"), disk.size.to_string());
             if wipes {
@@ -109,7 +113,17 @@ fn further_disks(vm: &Vm, settings: &Settings) -> BTreeMap<String, Disk> {
 }
 
 fn is_about(change: &Change, disks: &BTreeMap<String, Disk>) -> bool {
-    change.field.strip_prefix("disks.").is_some_and(|name| disks.contains_key(name))
+    let mut parts = change.field.split('.');
+    parts.next() == Some("disks") && parts.next().is_some_and(|name| disks.contains_key(name))
+}
+
+fn changes_to_kept_disks(spec: &VmSpec, kept: &BTreeMap<String, Disk>, settings: &Settings) -> Vec<Change> {
+    let mut in_present_slots = spec.clone();
+    for (name, disk) in &mut in_present_slots.disks {
+        disk.slot = kept.get(name).and_then(|present| present.slot.clone());
+    }
+    let changes = hardware::changes(&in_present_slots, &Dropped::default(), settings, Impact::Live).into_iter();
+    changes.filter(|change| is_about(change, kept)).map(|change| Change { impact: Impact::Live, ..change }).collect()
 }
 
 /// The boot order can be changed by hand, and must not make a rebuild take a further disk for the system.

@@ -38,8 +38,10 @@ pub struct Inventory {
     pub iso_storage: Option<String>,
     /// Set if first-boot data goes there, and is read at every start.
     pub snippet_storage: Option<String>,
-    /// Those that exist or would be created. This and the next two are `None` unless a VM names one.
+    /// Those that exist or would be created. Like the mappings, this is `None` unless a VM names one.
     pub pools: Option<BTreeSet<String>>,
+    /// Those of `pools` that do not exist yet.
+    pub pools_to_create: BTreeSet<String>,
     /// The nodes that have a device for each mapping.
     pub pci_mappings: Option<BTreeMap<String, BTreeSet<String>>>,
     pub usb_mappings: Option<BTreeMap<String, BTreeSet<String>>>,
@@ -173,6 +175,8 @@ pub enum HaStatus {
     Absent,
     /// It carries this fleet's mark.
     Ours(Ha),
+    /// The entry is ours, and someone else says which nodes it has.
+    PartlyOurs(Ha),
     Theirs(Ha),
 }
 
@@ -180,7 +184,7 @@ impl HaStatus {
     pub fn ha(&self) -> Option<&Ha> {
         match self {
             Self::Absent => None,
-            Self::Ours(ha) | Self::Theirs(ha) => Some(ha),
+            Self::Ours(ha) | Self::PartlyOurs(ha) | Self::Theirs(ha) => Some(ha),
         }
     }
 }

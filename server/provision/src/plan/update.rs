@@ -5,9 +5,10 @@ use fleetd_shared::diagnostic::Diagnostic;
 use super::compare::{change, in_place, updated};
 use super::disks::{self, Slots};
 use super::needs::planned_disks;
-use super::{Applied, Change, Impact, Observed, Planner, Settings, VmPlan, cluster, needs_rebuild};
+use super::rebuild::keeps_address;
+use super::{Applied, Change, Impact, Observed, Planner, SYSTEM, Settings, VmPlan, cluster, needs_rebuild};
 use crate::fleet::DeclaredVm;
-use crate::vm::{Operation, Power, Vm, VmSpec};
+use crate::vm::{Nic, Operation, Power, Vm, VmSpec};
 
 impl Planner<'_> {
     pub(super) fn import(
@@ -44,6 +45,7 @@ impl Planner<'_> {
     ) -> Result<VmPlan, Diagnostic> {
         let mut spec = updated(&declared.spec, &vm.spec);
         self.check_new_name(declared, settings)?;
+        check_nic_order(declared, &vm.spec)?;
         disks::check_growth(declared, &vm.spec, settings)?;
         cluster::check_owner(declared, settings)?;
         let offered = self.survey.inventory.as_ref().map_or(&[][..], |inventory| &inventory.disk_slots);
@@ -65,6 +67,9 @@ impl Planner<'_> {
         // So far, only the loss of its first NIC is destructive.
         plan.last_nic = vm.spec.nics.first().filter(|_| plan.is_destructive()).cloned();
         plan.erase_dropped_disks(&vm.spec, &spec, settings);
+        if unfinished == Some(Operation::Create) && !vm.noted.old_system.is_empty() {
+            plan.changes.insert(0, Change::loss(SYSTEM, "its old boot disk", "erased"));
+        }
         let is_waiting = settings.running && wanted.power != Some(Power::Stopped) && !settings.pending.is_empty();
         let restarts = self.options.reboot
             && (is_waiting || plan.changes.iter().any(|change| change.impact == Impact::NeedsReboot));
@@ -132,6 +137,23 @@ impl Planner<'_> {
         }
         Ok(())
     }
+}
+
+/// NICs go by their position. Taking one out of the middle would unplug the last, which the guest still needs.
+fn check_nic_order(declared: &DeclaredVm, applied: &VmSpec) -> Result<(), Diagnostic> {
+    let wanted = &declared.spec.nics;
+    let is_same = |nic: &Nic, given: &Nic| {
+        (&nic.link.bridge, nic.link.vlan) == (&given.link.bridge, given.link.vlan) && keeps_address(nic, Some(given))
+    };
+    let dropped = applied.nics.get(wanted.len()..).unwrap_or_default();
+    let has_moved_up = |(nic, given): (&Nic, &Nic)| !is_same(nic, given) && dropped.iter().any(|it| is_same(nic, it));
+    if declared.spec.ignore.contains("nics") || !wanted.iter().zip(&applied.nics).any(has_moved_up) {
+        return Ok(());
+    }
+    let name = &declared.spec.name;
+    let cause = format!("only the last NIC of {name} can be taken out, because the guest knows each by its position");
+    let hint = format!("put the other back with `link_down: true`, or run `fleetd vm rebuild {name}`");
+    Err(declared.place_of("nics").error(cause).hint(hint))
 }
 
 /// A VM moves when its `node` changes in the files. One that HA or a person has moved since stays where it is.

@@ -33,11 +33,13 @@ pub(crate) fn file(target: &Target<'_>, kind: &'static str, command: Command) ->
 }
 
 /// A start is written to the resource at once, and a stop only when the manager gets to it. So a start that follows a
-/// stop too soon is lost.
+/// stop too soon is lost, and so is a stop or a move of a VM that the manager has not seen yet.
 pub(crate) fn request(shared: &Arc<Shared>, vmid: u32, command: Command) {
     let mut cluster = shared.cluster();
-    if let Command::Start = command {
-        set_state(&mut cluster, vmid, "started");
+    match command {
+        Command::Start => set_state(&mut cluster, vmid, "started"),
+        Command::Stop(_) | Command::Migrate(_) if cluster.ha.unseen.contains(&vmid) => return,
+        _ => {}
     }
     cluster.ha.open_requests += 1;
     let (shared, delay) = (Arc::clone(shared), cluster.ha.delay);
@@ -58,9 +60,12 @@ fn set_state(cluster: &mut Cluster, vmid: u32, state: &str) {
 }
 
 fn act(shared: &Shared, vmid: u32, command: Command) -> Result<(), String> {
-    if !shared.cluster().ha.manages(vmid) {
+    let mut cluster = shared.cluster();
+    cluster.ha.unseen.remove(&vmid);
+    if !cluster.ha.manages(vmid) || cluster.ha.in_error.contains(&vmid) {
         return Ok(());
     }
+    drop(cluster);
     let mut seconds = SHUTDOWN_SECONDS;
     match command {
         Command::Stop(given) => {
@@ -111,6 +116,8 @@ impl Cluster {
     /// What the manager says that a VM is doing.
     pub(crate) fn ha_state(&self, vmid: u32) -> Option<&str> {
         Some(match (self.ha.state(vmid)?, self.vms.get(&vmid)?.running) {
+            _ if self.ha.unseen.contains(&vmid) => return None,
+            _ if self.ha.in_error.contains(&vmid) => "error",
             ("stopped" | "disabled", true) => "request_stop",
             ("disabled", false) => "stopped",
             (state, _) => state,

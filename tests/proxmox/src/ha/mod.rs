@@ -5,6 +5,7 @@ mod manager;
 mod resources;
 mod rules;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,6 +24,10 @@ pub struct Ha {
     pub rules: Sections,
     /// How long the manager takes to act on a request. With `ha` in `Cluster::held` it does not act at all.
     pub delay: Duration,
+    /// The VMs that it has given up on.
+    pub in_error: BTreeSet<u32>,
+    /// New resources that it has not seen yet.
+    pub(crate) unseen: BTreeSet<u32>,
     /// The requests that it has not finished.
     pub(crate) open_requests: usize,
 }
@@ -30,7 +35,8 @@ pub struct Ha {
 impl Default for Ha {
     fn default() -> Self {
         let [resources, groups, rules] = Default::default();
-        Self { resources, groups, rules, delay: Duration::from_millis(400), open_requests: 0 }
+        let [in_error, unseen] = Default::default();
+        Self { resources, groups, rules, in_error, unseen, delay: Duration::from_millis(400), open_requests: 0 }
     }
 }
 

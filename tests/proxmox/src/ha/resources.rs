@@ -50,6 +50,7 @@ fn create(cluster: &mut Cluster, request: &Request, sid: String) -> Result<(), S
     if cluster.ha.resources.contains_key(&sid) {
         return Err(format!("create resource failed: resource ID '{sid}' already defined"));
     }
+    cluster.ha.unseen.extend(vmid);
     cluster.ha.resources.insert(sid, sections::updated(&Values::new(), request, "sid"));
     Ok(())
 }

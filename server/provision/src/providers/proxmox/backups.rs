@@ -78,9 +78,9 @@ impl Proxmox {
         Ok(self.client.get_list(JOBS.into()).await?.iter().filter_map(own).collect())
     }
 
-    /// Puts the VM into these jobs, and takes it out of this fleet's others. Proxmox cannot refuse a write that rests on
-    /// an old list of members, so the server takes this step for one VM at a time.
-    pub(super) async fn set_backups(&self, vm: &Vm, wanted: &BTreeMap<String, BackupJob>) -> Result<()> {
+    /// Proxmox cannot refuse a write that rests on an old list of members, so the server does this and the next for one
+    /// VM at a time.
+    pub(super) async fn join_backups(&self, vm: &Vm, wanted: &BTreeMap<String, BackupJob>) -> Result<()> {
         let (present, vmid) = (self.own_jobs().await?, vmid_of(vm.guest_id));
         for (name, settings) in wanted {
             match present.get(name) {
@@ -89,8 +89,15 @@ impl Proxmox {
                 None => self.create_job(name, settings, vmid).await?,
             }
         }
-        for (_, job) in present.iter().filter(|(name, job)| !wanted.contains_key(*name) && job.members.contains(&vmid))
-        {
+        Ok(())
+    }
+
+    pub(super) async fn leave_backups(&self, vm: &Vm, names: &BTreeSet<String>) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
+        let (present, vmid) = (self.own_jobs().await?, vmid_of(vm.guest_id));
+        for job in names.iter().filter_map(|name| present.get(name)).filter(|job| job.members.contains(&vmid)) {
             self.update_job(job, &job.members - &[vmid].into(), None).await?;
         }
         Ok(())

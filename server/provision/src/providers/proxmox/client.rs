@@ -28,7 +28,7 @@ const PASSING: &[&str] = &[
     "got timeout",
     "can't lock file",
     "is locked",
-    "file change by other user",
+    "by other user",
     "no quorum",
     "got lock request timeout",
     LOCKED_WORK_TIMED_OUT,

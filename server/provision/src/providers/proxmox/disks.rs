@@ -84,15 +84,26 @@ impl Proxmox {
             return Ok(located);
         }
         let located = self.without_pending(located, &disk.slot).await?;
-        let present = located.in_force.drive(&disk.slot).and_then(|drive| drive.storage().map(String::from));
+        let (slot, drive) = (&disk.slot, located.in_force.drive(&disk.slot));
+        if let Some(owner) = drive.as_ref().and_then(Drive::owner).filter(|owner| *owner != located.vmid) {
+            return Err(Failed(format!(
+                "the disk {slot} belongs to VM {owner}, and a move would delete it there; move it in Proxmox, or declare it as it is"
+            )));
+        }
+        let present = drive.and_then(|drive| drive.storage().map(String::from));
         let storage = disk.options.storage.clone().or(present).unwrap_or_default();
         let mut parameters = vec![("disk", disk.slot.clone()), ("storage", storage.clone()), ("delete", "1".into())];
         parameters.extend(disk.options.format.map(|format| ("format", format.to_string())));
         parameters.extend(located.digest());
         let path = format!("{}/move_disk", located.path);
-        let shared = &located.shared_storages & &[storage].into();
+        let shared = &located.shared_storages & &[storage.clone()].into();
         self.allocating(&located.node, located.vmid, shared, self.client.run(Method::POST, &path, &parameters)).await?;
-        self.read_again(located).await
+        let located = self.read_again(located).await?;
+        // Proxmox takes the storage's own format in place of one that it cannot hold.
+        if disk.needs_move(&located.in_force) {
+            return Err(Failed(format!("{storage} cannot hold the disk {slot} in that format; leave `format` out")));
+        }
+        Ok(located)
     }
 
     pub(super) async fn erase_disks(&self, located: Located, dropped: &Dropped) -> Result<Located> {
@@ -100,10 +111,17 @@ impl Proxmox {
         let is_there =
             |slot: &&String| further.contains_key(*slot) || located.config.drive(slot).is_some_and(|it| !it.is_cdrom());
         let slots: Vec<String> = dropped.disks.iter().filter(is_there).cloned().collect();
-        if !slots.is_empty() && located.config.settings().has_snapshots {
+        if !slots.is_empty() {
             self.refuse_if_in_a_snapshot(&located, &slots).await?;
         }
-        self.change(located, Writes::erasing(slots)).await
+        let erased: Vec<Drive> = slots.iter().filter_map(|slot| located.config.drive(slot)).collect();
+        let located = self.change(located, Writes::erasing(slots)).await?;
+
+        // One that was still waiting to be attached is only set aside.
+        let is_erased = |drive: &Drive| erased.iter().any(|disk| disk.volume() == drive.volume());
+        let set_aside = located.config.volumes().filter(|(key, drive)| key.starts_with("unused") && is_erased(drive));
+        let writes = Writes::erasing(set_aside.map(|(key, _)| key.into()).collect());
+        self.change(located, writes).await
     }
 
     /// For a VM that is off. The volume is attached at its new slot before it leaves its old one, so it is never in none.

@@ -71,7 +71,7 @@ impl Proxmox {
             Err(ProviderError::Misconfigured { problem, .. }) => {
                 let required = needs(&Inventory::default()).into_iter().filter(|need| need.is_required);
                 let all = Vec::from_iter(required.map(|need| need.privilege).collect::<BTreeSet<_>>());
-                let fix = self.client.login.grant("Fleetd", &all.join(" "), &["/"]);
+                let fix = self.client.login.grant("Fleetd", &all.join(" "), "/");
                 seen.findings.push(Finding { fix: Some(fix), ..Finding::explained("privileges", problem) });
                 return Ok(());
             }

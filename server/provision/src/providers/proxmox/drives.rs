@@ -64,6 +64,25 @@ impl Drive {
         self.volume().split_once(':').map(|(storage, _)| storage).filter(|storage| !storage.starts_with('/'))
     }
 
+    /// Like `vm-100-disk-0.qcow2`.
+    fn name(&self) -> &str {
+        self.volume().rsplit([':', '/']).next().unwrap_or_default()
+    }
+
+    /// The id of the VM that the volume was made for.
+    pub fn owner(&self) -> Option<u32> {
+        self.name().strip_prefix("vm-")?.split('-').next()?.parse().ok()
+    }
+
+    /// Proxmox copies an EFI disk only if these are spelled out.
+    pub fn with_efi_defaults(mut self) -> Self {
+        for (key, default) in [("efitype", "2m"), ("pre-enrolled-keys", "0")] {
+            let value = self.0.get(key).unwrap_or(default).to_owned();
+            self.0.set(key, Some(value));
+        }
+        self
+    }
+
     /// Whether writing it makes a volume.
     pub fn allocates(&self) -> bool {
         self.volume().split_once(':').is_some_and(|(_, size)| size == "cloudinit" || size.parse::<u32>().is_ok())
@@ -74,8 +93,8 @@ impl Drive {
     }
 
     pub fn is_cloud_init(&self) -> bool {
-        let volume = self.volume();
-        volume.contains("cloudinit") && !volume.contains(":iso/")
+        let name = self.name().split('.').next().unwrap_or_default();
+        self.volume().ends_with(":cloudinit") || (name.starts_with("vm-") && name.ends_with("-cloudinit"))
     }
 
     pub fn is_cdrom(&self) -> bool {

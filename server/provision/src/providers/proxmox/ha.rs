@@ -39,7 +39,7 @@ impl Scheme {
 pub(super) struct HaConfig {
     scheme: Scheme,
     resources: Vec<Value>,
-    /// The groups, or the rules of node affinity.
+    /// The groups, or the rules of every type.
     placements: Vec<Value>,
 }
 
@@ -49,6 +49,10 @@ fn sid(vm: &Vm) -> String {
 
 fn has_mark(entry: &Value, mark: &str) -> bool {
     text(&entry["comment"]).is_some_and(|comment| comment.split_whitespace().any(|word| word == mark))
+}
+
+fn holds_for(rule: &Value, vm: &Vm) -> bool {
+    words(&rule["resources"]).contains(&sid(vm)) && number(&rule["disable"]) != Some(1)
 }
 
 /// Without the priorities, as in `pve-01:2`.
@@ -66,15 +70,44 @@ impl HaConfig {
         let group = &self.resource(vm)?["group"];
         self.placements.iter().find(|placement| match self.scheme {
             Scheme::Groups => placement["group"] == *group,
-            Scheme::Rules => {
-                words(&placement["resources"]).contains(&sid(vm)) && number(&placement["disable"]) != Some(1)
-            }
+            Scheme::Rules => placement["type"] == "node-affinity" && holds_for(placement, vm),
         })
     }
 
+    /// One that someone has given other VMs too is no longer this VM's alone.
+    fn is_own(&self, placement: &Value, vm: &Vm, mark: &str) -> bool {
+        let in_group = self.resources.iter().filter(|it| !it["group"].is_null() && it["group"] == placement["group"]);
+        let mut members = in_group.filter_map(|resource| text(&resource["sid"])).chain(words(&placement["resources"]));
+        has_mark(placement, mark) && members.all(|member| member == sid(vm))
+    }
+
+    /// HA moves all the VMs of such a rule when one of them moves.
+    pub fn refuse_to_move_others(&self, vm: &Vm) -> Result<()> {
+        match self.placements.iter().find(|rule| rule["affinity"] == "positive" && holds_for(rule, vm)) {
+            Some(rule) => Err(Failed(format!(
+                "the HA rule {} keeps it with other VMs, which would move too; do this in Proxmox",
+                text(&rule["rule"]).unwrap_or_default()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Proxmox takes a resource that is deleted out of every rule.
+    fn refuse_to_change_others_rules(&self, vm: &Vm, mark: &str) -> Result<()> {
+        let names_it = |rule: &&Value| words(&rule["resources"]).contains(&sid(vm));
+        let is_ours = self.resource(vm).is_some_and(|resource| has_mark(resource, mark));
+        match self.placements.iter().filter(names_it).find(|rule| is_ours && !self.is_own(rule, vm, mark)) {
+            Some(rule) => Err(Failed(format!(
+                "it is in the HA rule {}, which is not fleetd's alone; take it out of that in Proxmox, or declare `ha` again",
+                text(&rule["rule"]).unwrap_or_default()
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// By its mark, because an upgrade turns a group into a rule of another name.
-    fn own_placement(&self, mark: &str) -> Option<(&Value, String)> {
-        let placement = self.placements.iter().find(|placement| has_mark(placement, mark))?;
+    fn own_placement(&self, vm: &Vm, mark: &str) -> Option<(&Value, String)> {
+        let placement = self.placements.iter().find(|placement| self.is_own(placement, vm, mark))?;
         Some((placement, text(&placement[self.scheme.id_key()])?))
     }
 
@@ -88,8 +121,11 @@ impl HaConfig {
             max_restart: number(&resource["max_restart"]).unwrap_or(usual.max_restart),
             max_relocate: number(&resource["max_relocate"]).unwrap_or(usual.max_relocate),
         };
-        let is_ours = has_mark(resource, mark) && placement.is_none_or(|placement| has_mark(placement, mark));
-        if is_ours { HaStatus::Ours(ha) } else { HaStatus::Theirs(ha) }
+        match has_mark(resource, mark) {
+            true if placement.is_none_or(|placement| self.is_own(placement, vm, mark)) => HaStatus::Ours(ha),
+            true => HaStatus::PartlyOurs(ha),
+            false => HaStatus::Theirs(ha),
+        }
     }
 }
 
@@ -98,7 +134,7 @@ impl Proxmox {
         let resources = self.client.get_list(RESOURCES.into()).await?;
         let (scheme, placements) = match self.client.get_list(Scheme::Groups.path().into()).await {
             Err(Failed(reason)) if reason.contains("migrated to rules") => {
-                (Scheme::Rules, self.client.get_list(format!("{}?type=node-affinity", Scheme::Rules.path())).await?)
+                (Scheme::Rules, self.client.get_list(Scheme::Rules.path().into()).await?)
             }
             groups => (Scheme::Groups, groups?),
         };
@@ -108,13 +144,16 @@ impl Proxmox {
     pub(super) async fn set_ha(&self, vm: &mut Vm, wanted: &Ha) -> Result<()> {
         let (config, mark) = (self.ha_config().await?, self.fleet.mark(vm));
         let present = match config.status(vm, &mark) {
-            HaStatus::Theirs(present) if present == *wanted => return Ok(()),
-            HaStatus::Theirs(present) => {
+            HaStatus::Theirs(present) | HaStatus::PartlyOurs(present) if present == *wanted => return Ok(()),
+            HaStatus::Theirs(present) | HaStatus::PartlyOurs(present) => {
                 return Err(Failed(format!("someone else has set up HA for it, and that differs: {present}")));
             }
             HaStatus::Ours(present) => Some(present),
             HaStatus::Absent => None,
         };
+        if present.as_ref().is_some_and(|present| present.nodes != wanted.nodes) {
+            config.refuse_to_move_others(vm)?;
+        }
         // A resource can name only a group that exists, and a rule only a resource that does.
         let mut group = None;
         if config.scheme == Scheme::Groups && !wanted.nodes.is_empty() {
@@ -124,7 +163,7 @@ impl Proxmox {
             self.set_resource(&config, vm, wanted, present.as_ref(), group).await?;
         }
         match config.scheme {
-            _ if wanted.nodes.is_empty() => self.delete_placement(&config, &mark).await,
+            _ if wanted.nodes.is_empty() => self.delete_placement(&config, vm, &mark).await,
             Scheme::Rules => self.set_placement(&config, vm, wanted).await.map(drop),
             Scheme::Groups => Ok(()),
         }
@@ -172,11 +211,12 @@ impl Proxmox {
             (scheme.strict_key(), u8::from(wanted.is_strict).to_string()),
         ];
         if scheme == Scheme::Rules {
-            parameters.extend([("type", "node-affinity".into()), ("resources", sid(vm))]);
+            parameters.push(("type", "node-affinity".into()));
         }
-        let Some((placement, id)) = config.own_placement(&mark) else {
+        let Some((placement, id)) = config.own_placement(vm, &mark) else {
             let id = format!("{:.13}-{}", vm.identity(), vmid_of(vm.guest_id));
             parameters.extend([(scheme.id_key(), id.clone()), ("comment", mark)]);
+            parameters.extend((scheme == Scheme::Rules).then(|| ("resources", sid(vm))));
             return self.client.run(Method::POST, scheme.path(), &parameters).await.map(|()| id);
         };
         let is_disabled = number(&placement["disable"]) == Some(1);
@@ -188,22 +228,28 @@ impl Proxmox {
         Ok(id)
     }
 
-    async fn delete_placement(&self, config: &HaConfig, mark: &str) -> Result<()> {
-        let Some((_, id)) = config.own_placement(mark) else { return Ok(()) };
+    async fn delete_placement(&self, config: &HaConfig, vm: &Vm, mark: &str) -> Result<()> {
+        let Some((_, id)) = config.own_placement(vm, mark) else { return Ok(()) };
         self.client.run(Method::DELETE, &format!("{}/{}", config.scheme.path(), escape(&id)), &[]).await
     }
 
-    /// The VM stays as it is, running or not. It need not exist any more.
+    /// The VM stays as it is, running or not.
+    pub(super) async fn drop_ha(&self, vm: &Vm) -> Result<()> {
+        self.ha_config().await?.refuse_to_change_others_rules(vm, &self.fleet.mark(vm))?;
+        self.remove_ha(vm).await
+    }
+
+    /// The VM need not exist any more.
     pub(super) async fn remove_ha(&self, vm: &Vm) -> Result<()> {
         let (config, mark) = (self.ha_config().await?, self.fleet.mark(vm));
         if config.scheme == Scheme::Rules {
-            self.delete_placement(&config, &mark).await?;
+            self.delete_placement(&config, vm, &mark).await?;
         }
         if config.resource(vm).is_some_and(|resource| has_mark(resource, &mark)) {
             self.client.run(Method::DELETE, &format!("{RESOURCES}/{}", escape(&sid(vm))), &[]).await?;
         }
         if config.scheme == Scheme::Groups {
-            self.delete_placement(&config, &mark).await?;
+            self.delete_placement(&config, vm, &mark).await?;
         }
         Ok(())
     }

@@ -66,6 +66,11 @@ impl Listing {
             .is_some_and(|entry| ["zfspool", "zfs", "lvm"].iter().any(|kind| entry["plugintype"] == *kind))
     }
 
+    /// Such a storage cannot send a volume's snapshots to another node.
+    pub fn is_lvm(&self, storage: &str) -> bool {
+        self.storage(storage).is_some_and(|entry| entry["plugintype"] == "lvmthin" || entry["plugintype"] == "lvm")
+    }
+
     /// Set if the storage is seen not to hold this kind of content.
     pub fn lacks_content(&self, storage: &str, kind: &str) -> Option<Problem> {
         let content = text(&self.storage(storage)?["content"])?;

@@ -39,14 +39,12 @@ impl Login {
     }
 
     /// The command that grants these privileges on these paths. A token needs them itself, and through its user.
-    pub(super) fn grant(&self, role: &str, privileges: &str, paths: &[&str]) -> String {
+    pub(super) fn grant(&self, role: &str, privileges: &str, path: &str) -> String {
         let whom = match self {
             Self::Token(ApiToken { user, name, .. }) => format!("--users '{user}' --tokens '{user}!{name}'"),
             Self::Password { user, .. } => format!("--users '{user}'"),
         };
-        let grants: String =
-            paths.iter().map(|path| format!("; pveum acl modify {path} {whom} --roles {role}")).collect();
-        format!("pveum role add {role} --privs '{privileges}'{grants}")
+        format!("pveum role add {role} --privs '{privileges}'; pveum acl modify {path} {whom} --roles {role}")
     }
 
     /// For a 403, whose reason is like `Permission check failed (/vms/100, VM.Snapshot)`.
@@ -54,9 +52,9 @@ impl Login {
         let is_plain = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
         let checked = reason.split_once('(').and_then(|(_, rest)| rest.split([')', '|']).next()?.split_once(", "));
         let next_step = match checked.filter(|(path, privilege)| is_plain(path) && is_plain(privilege)) {
-            Some((path, privilege)) => {
-                format!("on a node, run: {}", self.grant(&format!("Fleetd.{privilege}"), privilege, &[path]))
-            }
+            Some((path, privilege)) => format!(
+                "add it to the role that the login has on {path}, as in `pveum role modify Fleetd --append 1 --privs {privilege}`"
+            ),
             None => "`fleetd doctor` prints the command that grants it".into(),
         };
         Problem::new(format!("{} lacks a privilege: {reason}", self.described())).next(next_step)

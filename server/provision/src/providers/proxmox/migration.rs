@@ -1,6 +1,6 @@
 //! Moving a VM to another node of the cluster.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fleetd_shared::diagnostic::Problem;
 use reqwest::Method;
@@ -8,13 +8,11 @@ use reqwest::Method;
 use super::Proxmox;
 use super::config::Config;
 use super::listing::Listing;
+use super::status::{HA_TIME, HaState};
 use super::tasks::{Poll, Task};
 use crate::providers::ProviderError::{Failed, Transient};
 use crate::providers::Result;
 use crate::vm::Vm;
-
-/// The HA manager looks at its requests every ten seconds, and the node at its orders as often.
-pub(super) const HA_TIME: Duration = Duration::from_secs(120);
 
 /// What keeps a VM on its node. Proxmox would find most of it too, but moves a VM whose snippets stay behind.
 pub(super) fn obstacles(config: &Config, is_running: bool, listing: &Listing) -> Vec<Problem> {
@@ -33,6 +31,12 @@ pub(super) fn obstacles(config: &Config, is_running: bool, listing: &Listing) ->
         obstacles
             .push(Problem::new(cause).next("keep `snippets` on a shared storage, or do without them, and rebuild it"));
     }
+    let has_snapshots = config.settings().has_snapshots;
+    let is_on_lvm = |volume: &str| volume.split_once(':').is_some_and(|(storage, _)| listing.is_lvm(storage));
+    if has_snapshots && config.disks().any(|(_, disk)| local(disk.volume()).is_some() && is_on_lvm(disk.volume())) {
+        let cause = "it has snapshots of a disk on its node's own LVM";
+        obstacles.push(Problem::new(cause).next("delete those with `fleetd vm snapshot --delete`"));
+    }
     if !is_running {
         return obstacles;
     }
@@ -42,7 +46,7 @@ pub(super) fn obstacles(config: &Config, is_running: bool, listing: &Listing) ->
         obstacles.push(Problem::new("it runs, and has a device of its node").next(stop_first));
     }
     let is_copied_live = |volume: &str| local(volume).is_some_and(|storage| !storage.can_replicate);
-    if config.settings().has_snapshots && config.disks().any(|(_, disk)| is_copied_live(disk.volume())) {
+    if has_snapshots && config.disks().any(|(_, disk)| is_copied_live(disk.volume())) {
         let cause = "it runs, and has snapshots of a disk on its node's own storage";
         obstacles.push(Problem::new(cause).next(format!("delete those, or {stop_first}")));
     }
@@ -56,7 +60,11 @@ impl Proxmox {
         if located.node == destination {
             return Ok(());
         }
-        let is_running = self.is_running(&located).await?;
+        let status = self.ready_for_requests(&located, self.status(&located).await?).await?;
+        let is_running = status.is_running;
+        if status.ha != HaState::Unmanaged {
+            self.ha_config().await?.refuse_to_move_others(vm)?;
+        }
         if let Some(obstacle) = obstacles(&located.in_force, is_running, &self.listing().await?).first() {
             return Err(Failed(format!("it cannot move to {destination}: {obstacle}")));
         }
@@ -77,10 +85,16 @@ impl Proxmox {
     async fn await_move(&self, vm: &mut Vm, destination: &str) -> Result<()> {
         let (mut poll, mut deadline) = (Poll::new(format!("the move to {destination}")), Instant::now() + HA_TIME);
         loop {
-            match self.ours(vm).await {
-                Ok(located) if located.config.get("lock").is_some() => deadline = Instant::now() + HA_TIME,
-                Ok(located) if located.node == destination => return Ok(()),
-                Ok(located) if Instant::now() >= deadline => {
+            let look = async {
+                let located = self.ours(vm).await?;
+                let is_moving =
+                    located.config.get("lock").is_some() || self.status(&located).await?.ha == HaState::Moving;
+                Ok((located, is_moving))
+            };
+            match look.await {
+                Ok((_, true)) => deadline = Instant::now() + HA_TIME,
+                Ok((located, _)) if located.node == destination => return Ok(()),
+                Ok((located, _)) if Instant::now() >= deadline => {
                     return Err(Failed(format!(
                         "HA has not moved it to {destination}; the reason is in the tasks of {} in Proxmox",
                         located.node

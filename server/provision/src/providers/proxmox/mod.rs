@@ -30,6 +30,7 @@ mod settings;
 mod site;
 mod snapshots;
 mod snippets;
+mod status;
 mod steps;
 mod strays;
 mod tasks;
@@ -89,6 +90,10 @@ impl Provider for Proxmox {
                 Step::Mark => self.mark(vm).await,
                 Step::InstallAgent => self.install_agent(vm, input.invitation.as_ref()).await,
                 Step::Guard => self.guard(vm).await,
+                // A disk that is newer than the snapshot keeps what the guest has written to it.
+                Step::Stop if !input.snapshot.name.is_empty() && !vm.noted.disks.is_empty() => {
+                    self.stop(vm, false).await
+                }
                 Step::Stop => self.stop(vm, input.force).await,
                 Step::Retire => self.retire(vm, input).await,
                 Step::Deregister => self.deregister(vm).await,

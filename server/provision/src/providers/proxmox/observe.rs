@@ -173,10 +173,6 @@ impl Proxmox {
         })
     }
 
-    pub(super) async fn is_running(&self, located: &Located) -> Result<bool> {
-        Ok(self.client.get(&format!("{}/status/current", located.path)).await?["status"] == "running")
-    }
-
     /// It takes one request for each VM, and one for each node, whose own list has the power states as they are now.
     pub(super) async fn observe(&self, vms: &[&Vm], declared: &[&VmSpec]) -> Result<Survey> {
         let sees_pools = self.privileges().await?.contains("Pool.Audit");
@@ -241,7 +237,9 @@ impl Proxmox {
         sees_pools: bool,
     ) -> Result<()> {
         if sees_pools && declared.iter().any(|spec| spec.pool.is_some()) {
-            inventory.pools = Some(&self.pools().await? | &self.site.pools);
+            let present = self.pools().await?;
+            inventory.pools_to_create = &self.site.pools - &present;
+            inventory.pools = Some(&present | &self.site.pools);
         }
         if declared.iter().any(|spec| !spec.pci.is_empty()) {
             inventory.pci_mappings = Some(self.mappings("pci").await?);

@@ -35,7 +35,8 @@ pub(super) fn check_option(key: &str) -> Result<(), Problem> {
 pub(super) fn is_for_root(key: &str, value: &str) -> bool {
     match stem(key) {
         "args" | "hookscript" | "affinity" | "arch" | "hugepages" | "keephugepages" | "vmgenid" | "ivshmem"
-        | "parallel" => true,
+        | "parallel" | "spice_enhancements" | "amd-sev" | "intel-tdx" => true,
+        "hostpci" if value.contains("romfile=") => true,
         "serial" => value != "socket",
         "hostpci" | "usb" => !value.contains("mapping=") && !value.contains("spice"),
         _ => false,

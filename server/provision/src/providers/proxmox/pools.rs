@@ -19,18 +19,23 @@ impl Proxmox {
 
     /// With the pools above it, if it is one that the site lists.
     pub(super) async fn create_pool(&self, pool: &str) -> Result<()> {
-        if !self.site.pools.contains(pool) {
+        if !self.site.pools.contains(pool) || self.pools().await?.contains(pool) {
             return Ok(());
         }
-        let present = self.pools().await?;
-        let above = pool.match_indices('/').map(|(end, _)| &pool[..end]);
-        for name in above.chain([pool]).filter(|name| !present.contains(*name)) {
+        // The login may have no right to see or to make those above, so they are made only when Proxmox misses them.
+        let mut missing = vec![pool];
+        while let Some(&name) = missing.last() {
             let parameters = [("poolid", name.into()), ("comment", format!("fleetd:{}:pool", self.fleet))];
-            match self.client.run(Method::POST, "pools", &parameters).await {
+            match (self.client.run(Method::POST, "pools", &parameters).await, name.rsplit_once('/')) {
+                (Err(Failed(reason)), Some((parent, _))) if reason.contains(&format!("parent '{parent}' of pool")) => {
+                    missing.push(parent);
+                    continue;
+                }
                 // Another VM's step has got there first.
-                Err(Failed(reason)) if reason.contains(&format!("pool '{name}' already exists")) => {}
-                outcome => outcome?,
+                (Err(Failed(reason)), _) if reason.contains(&format!("pool '{name}' already exists")) => {}
+                (outcome, _) => outcome?,
             }
+            missing.pop();
         }
         Ok(())
     }

@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 use reqwest::Method;
 
 use super::Proxmox;
-use super::config::number;
-use super::migration::HA_TIME;
 use super::observe::{Found, Located};
+use super::status::{HA_TIME, HaState, given_up};
 use super::tasks::{Poll, Task};
 use crate::providers::ProviderError::{Failed, Transient};
 use crate::providers::{Result, StepInput, still_running};
@@ -21,12 +20,14 @@ const REPORTING_TIME: Duration = Duration::from_secs(60);
 impl Proxmox {
     pub(super) async fn switch(&self, vm: &mut Vm, input: &StepInput) -> Result<()> {
         let located = self.ours(vm).await?;
-        match (input.wanted.power, self.is_running(&located).await?) {
-            (Some(Power::Stopped), true) => {
+        let status = self.status(&located).await?;
+        match input.wanted.power {
+            Some(Power::Stopped) if status.is_running || status.ha == HaState::Started => {
                 self.stop(vm, input.force).await?;
                 self.catch_up_links(&self.read_again(located).await?, &input.wanted).await
             }
-            (Some(Power::Running), false) => {
+            Some(Power::Running) if !status.is_running => {
+                self.ready_for_requests(&located, status).await?;
                 self.catch_up_links(&located, &input.wanted).await?;
                 self.start(&located).await
             }
@@ -48,14 +49,14 @@ impl Proxmox {
         let (vmid, deadline) = (located.vmid, Instant::now() + HA_TIME);
         let mut poll = Poll::new(format!("the start of VM {vmid}"));
         loop {
-            let status = match self.client.get(&format!("{}/status/current", located.path)).await {
-                Err(refusal) if refusal.status == Some(500) => return Err(Transient(refusal.error.to_string())),
-                status => status?,
-            };
-            if status["status"] == "running" {
+            let status = self.status(located).await?;
+            if status.is_running {
                 return Ok(());
             }
-            if status["ha"]["state"] == "error" || Instant::now() >= deadline {
+            if status.ha == HaState::Error {
+                return Err(given_up(vmid));
+            }
+            if Instant::now() >= deadline {
                 return Err(Failed(format!(
                     "HA has not started VM {vmid}; the reason is in the tasks of {} in Proxmox",
                     located.node
@@ -67,14 +68,17 @@ impl Proxmox {
 
     pub(super) async fn stop(&self, vm: &Vm, force: bool) -> Result<()> {
         let Found::Ours(located) = self.settled(vm).await? else { return Ok(()) };
-        let status = self.client.get(&format!("{}/status/current", located.path)).await?;
-        let is_under_ha = number(&status["ha"]["managed"]) == Some(1);
-        match status["status"] == "running" {
-            true if force => self.cut_power(&located, is_under_ha).await,
-            true => self.shut_down(vm, &located).await,
+        let status = self.status(&located).await?;
+        if status.stays_off() {
+            return Ok(());
+        }
+        let status = self.ready_for_requests(&located, status).await?;
+        let is_under_ha = status.ha != HaState::Unmanaged;
+        match status.is_running {
+            true if !force => self.shut_down(vm, &located).await,
+            false if status.stays_off() => Ok(()),
             // HA would start a guest again that has switched itself off.
-            false if status["ha"]["state"] == "started" => self.cut_power(&located, true).await,
-            false => Ok(()),
+            _ => self.cut_power(&located, is_under_ha).await,
         }
     }
 
@@ -86,7 +90,6 @@ impl Proxmox {
         }
 
         let timeout = vm.spec.time_to_shut_down();
-        let deadline = Instant::now() + timeout;
         let path = format!("{}/status/shutdown", located.path);
         let task = self.client.request(Method::POST, &path, &[("timeout", timeout.as_secs().to_string())]).await?;
         match self.client.follow_for(&task, timeout + REPORTING_TIME).await {
@@ -97,12 +100,16 @@ impl Proxmox {
             other => other?,
         }
 
-        // For a VM under HA, the task has only filed a request.
-        let mut poll = Poll::lasting(format!("the shutdown of VM {}", located.vmid), timeout + REPORTING_TIME);
-        while self.is_running(located).await? {
-            if Instant::now() >= deadline {
-                return Err(still_running(vm));
-            }
+        if Task::is_ha_request(&task) {
+            return self.await_stop(located, timeout).await;
+        }
+        if self.is_running(located).await? { Err(still_running(vm)) } else { Ok(()) }
+    }
+
+    /// A start that is asked for before the HA manager has noted the stop would be lost.
+    async fn await_stop(&self, located: &Located, timeout: Duration) -> Result<()> {
+        let mut poll = Poll::lasting(format!("HA's stop of VM {}", located.vmid), timeout + HA_TIME);
+        while !self.status(located).await?.stays_off() {
             poll.pause().await?;
         }
         Ok(())
@@ -116,13 +123,7 @@ impl Proxmox {
             parameters.push(("overrule-shutdown", "1".into()));
         }
         self.client.run(Method::POST, &format!("{}/status/stop", located.path), &parameters).await?;
-
-        // For a VM under HA, the task has only filed a request.
-        let mut poll = Poll::new(format!("switching off VM {}", located.vmid));
-        while self.is_running(located).await? {
-            poll.pause().await?;
-        }
-        Ok(())
+        if is_under_ha { self.await_stop(located, Duration::ZERO).await } else { Ok(()) }
     }
 
     async fn is_shutting_down(&self, located: &Located) -> Result<bool> {

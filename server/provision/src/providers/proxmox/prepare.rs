@@ -8,7 +8,7 @@ use super::settings::Snippets;
 use super::writes::Writes;
 use super::{Proxmox, nics, snippets, tasks};
 use crate::providers::Result;
-use crate::vm::{Bus, Firmware, Link, Vm, VmSpec};
+use crate::vm::{Bus, DiskFormat, Firmware, Link, Vm, VmSpec};
 
 impl Proxmox {
     pub(super) async fn prepare(&self, vm: &mut Vm) -> Result<()> {
@@ -69,7 +69,14 @@ impl Proxmox {
             writes.set_if_changed(config, "bios", if firmware == Firmware::Uefi { "ovmf" } else { "seabios" });
         }
         if spec.firmware.or(config.settings().firmware) == Some(Firmware::Uefi) && config.get("efidisk0").is_none() {
-            writes.set("efidisk0", format!("{}:1,efitype=4m", self.system_storage(config, spec)?));
+            // One raw volume among files would stand in the way of every snapshot.
+            let storage = self.system_storage(config, spec)?;
+            let boot = config
+                .boot_disk()
+                .map(|(slot, disk)| disk.options(slot))
+                .filter(|it| it.storage.as_ref() == Some(&storage));
+            let is_qcow2 = spec.boot_disk.format.or(boot.and_then(|it| it.format)) == Some(DiskFormat::Qcow2);
+            writes.set("efidisk0", format!("{storage}:1,efitype=4m{}", if is_qcow2 { ",format=qcow2" } else { "" }));
         }
         if needs_other_controller(config, spec) {
             writes.set("scsihw", "virtio-scsi-single");

@@ -6,6 +6,7 @@ use reqwest::Method;
 use serde_json::Value;
 
 use super::config::number;
+use super::properties::Properties;
 use super::settings::ProxmoxSite;
 use super::{Proxmox, vmid_of};
 use crate::plan::Inventory;
@@ -48,6 +49,11 @@ impl Needs {
     fn on(&mut self, privileges: &'static str, path: String, purpose: &'static str) {
         self.add(privileges, &[path], purpose);
     }
+
+    fn add_optional(&mut self, privileges: &'static str, paths: &[String], purpose: &'static str) {
+        let need = |privilege| Need { privilege, paths: paths.into(), purpose, is_required: false };
+        self.0.extend(privileges.split_whitespace().map(need));
+    }
 }
 
 impl Context<'_> {
@@ -77,13 +83,10 @@ impl Context<'_> {
         } else {
             "VM.GuestAgent.Audit VM.GuestAgent.Unrestricted"
         };
-        let purpose = "guests' own addresses, and `import --agent`";
-        needs.0.extend(guest_agent.split(' ').map(|privilege| Need {
-            privilege,
-            paths: paths.clone(),
-            purpose,
-            is_required: false,
-        }));
+        needs.add_optional(guest_agent, &paths, "guests' own addresses, and `import --agent`");
+        if vm.node.is_some() && self.inventory.nodes.len() > 1 {
+            needs.add_optional("VM.Migrate", &paths, "a change of `node`");
+        }
         if vm.template.is_none() {
             return;
         }
@@ -136,6 +139,13 @@ impl Context<'_> {
         }
         vm.pci.keys().for_each(|name| needs.on("Mapping.Use", format!("/mapping/pci/{name}"), "`pci`"));
         vm.usb.iter().for_each(|name| needs.on("Mapping.Use", format!("/mapping/usb/{name}"), "`usb`"));
+        for (key, value) in &vm.options {
+            let kind = if key.starts_with("hostpci") { "pci" } else { "usb" };
+            let mapping = Properties::parse(value).get("mapping").map(|name| format!("/mapping/{kind}/{name}"));
+            if let Some(path) = mapping.filter(|_| key.starts_with("hostpci") || key.starts_with("usb")) {
+                needs.on("Mapping.Use", path, "a mapping in `options`");
+            }
+        }
     }
 }
 
@@ -176,17 +186,32 @@ impl Proxmox {
                 missing.entry(need.privilege).or_default().push(need);
             }
         }
-        Ok(missing.into_iter().map(|(privilege, needs)| self.finding(privilege, &needs)).collect())
+        Ok(missing
+            .into_iter()
+            .map(|(privilege, needs)| self.finding(privilege, &needs, &answers, &everywhere["/"]))
+            .collect())
     }
 
-    fn finding(&self, privilege: &str, needs: &[Need]) -> Finding {
+    fn finding(&self, privilege: &str, needs: &[Need], held: &BTreeMap<String, Value>, at_root: &Value) -> Finding {
         let paths: BTreeSet<&str> = needs.iter().map(|need| need.paths[0].as_str()).collect();
         let purposes: BTreeSet<&str> = needs.iter().map(|need| need.purpose).collect();
         let (paths, purposes) = (Vec::from_iter(paths), Vec::from_iter(purposes).join(", and "));
         let detail = format!("{privilege} is missing, which is for {purposes}; it is checked on {}", paths.join(", "));
-        let fix = self.client.login.grant(&format!("Fleetd.{privilege}"), privilege, &paths);
+        let grants: BTreeSet<String> =
+            paths.iter().map(|path| self.grant(privilege, path, &held[*path], at_root)).collect();
+        let fix = Vec::from_iter(grants).join("; ");
         let finding = if needs.iter().any(|need| need.is_required) { Finding::failed } else { Finding::warning };
         finding("privileges", detail, fix)
+    }
+
+    /// A role on a path takes the place of all that the login has there from above or from its groups, so the new one must lose none of that.
+    fn grant(&self, privilege: &str, path: &str, held: &Value, at_root: &Value) -> String {
+        let names = |held: &Value| Vec::from_iter(held.as_object().into_iter().flatten().map(|(name, _)| name.clone()));
+        let mut privileges = names(held);
+        let path = if !privileges.is_empty() && privileges == names(at_root) { "/" } else { path };
+        privileges.push(privilege.into());
+        let role = format!("Fleetd.{privilege}{}", path.trim_end_matches('/').replace('/', "-"));
+        self.client.login.grant(&role, &privileges.join(" "), path)
     }
 }
 
@@ -194,6 +219,7 @@ fn is_held_another_way(need: &Need, everywhere: &Value) -> bool {
     let holds = |path: &str, privilege: &str| !everywhere[path][privilege].is_null();
     match need.privilege {
         "Sys.AccessNetwork" => holds("/", "Sys.Audit") && holds("/", "Sys.Modify"),
+        "SDN.Use" if need.paths[0].contains("/vmbr") => false,
         // A vnet's path has its zone, which a login that may only use it cannot look up.
         "SDN.Use" => everywhere.as_object().into_iter().flatten().any(|(path, _)| {
             let parts: Vec<&str> = path.split('/').collect();

@@ -97,7 +97,8 @@ impl Proxmox {
         };
         let others = source.disks().chain(source.drive(EFI_DISK).map(|drive| (EFI_DISK, drive)));
         for (other, drive) in others.filter(|(other, _)| *other != source_slot && is_free(other)) {
-            writes.set(other, drive.copy_onto(storage, None));
+            let drive = if other == EFI_DISK { drive.with_efi_defaults() } else { drive };
+            writes.set(other, drive.copy_onto(storage, spec.boot_disk.format));
         }
         let located = self.change(located, writes).await?;
         let system = system.copy_onto(storage, spec.boot_disk.format).fitted_to(&slot);
@@ -131,13 +132,14 @@ impl Proxmox {
     /// Puts each further disk into the slot that the spec has for it, from another slot or from among the unused.
     pub(super) async fn attach_noted_disks(&self, mut located: Located, vm: &Vm) -> Result<()> {
         for (name, volume) in &vm.noted.disks {
-            let Some((disk, slot)) = vm.spec.disks.get(name).and_then(|disk| Some((disk, disk.slot.as_ref()?))) else {
-                continue;
-            };
+            let Some(slot) = slot_of(name, &vm.spec) else { continue };
             let holding = || located.config.volumes().filter(|(_, drive)| drive.volume() == volume);
             let drive = match holding().find(|(key, _)| bus_of(key).is_some()).or(holding().next()) {
                 Some((key, drive)) if bus_of(key).is_some() => drive,
-                Some((_, unused)) => unused.with_serial(name).with_options(&disk.options),
+                Some((_, unused)) => match vm.spec.disks.get(name) {
+                    Some(disk) => unused.with_serial(name).with_options(&disk.options),
+                    None => unused,
+                },
                 None => continue,
             };
             located = self.attach_only_at(located, slot, drive).await?;
@@ -190,6 +192,14 @@ fn system_slot(config: &Config, spec: &VmSpec) -> Result<String> {
     match config.boot_disk() {
         Some((slot, _)) => Ok(slot.into()),
         None => boot_slot(config, spec.boot_disk.bus.unwrap_or(Bus::Scsi), spec),
+    }
+}
+
+/// A disk that is not declared goes by its slot.
+pub(super) fn slot_of<'a>(name: &'a str, spec: &'a VmSpec) -> Option<&'a str> {
+    match spec.disks.get(name) {
+        Some(disk) => disk.slot.as_deref(),
+        None => bus_of(name).map(|_| name),
     }
 }
 

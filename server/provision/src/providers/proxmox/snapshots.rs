@@ -9,7 +9,7 @@ use super::client::escape;
 use super::config::{Config, number, text};
 use super::drives::{Drive, EMPTY_CDROM};
 use super::observe::Located;
-use super::rebuild::further_volumes;
+use super::rebuild::{further_volumes, slot_of};
 use super::writes::Writes;
 use crate::providers::ProviderError::Failed;
 use crate::providers::Result;
@@ -54,9 +54,10 @@ impl Proxmox {
         }
         let feature = self.client.get(&format!("{}/feature?feature=snapshot", located.path)).await?;
         if number(&feature["hasFeature"]) != Some(1) {
-            let storages = Vec::from_iter(
-                located.in_force.disks().filter_map(|(slot, disk)| Some(format!("{slot} on {}", disk.storage()?))),
-            );
+            let disks =
+                located.in_force.volumes().filter(|(key, drive)| !drive.is_cdrom() && !key.starts_with("unused"));
+            let storages =
+                Vec::from_iter(disks.filter_map(|(key, disk)| Some(format!("{key} on {}", disk.storage()?))));
             return Err(Failed(format!(
                 "Proxmox cannot take a snapshot of all of its disks ({}); each must be on ZFS, LVM-thin, Ceph or Btrfs, or have \
                  `format: qcow2`",
@@ -104,6 +105,10 @@ impl Proxmox {
         let position = entries.iter().position(|entry| entry["name"] == name);
         let position = position.ok_or_else(|| Failed(format!("the snapshot {name} is gone")))?;
         refuse_if_unfinished(&located, &entries[position])?;
+        // Proxmox would resume the guest at once, before the server knows what it has gone back to.
+        if number(&entries[position]["vmstate"]) == Some(1) {
+            return Err(Failed(format!("the snapshot {name} holds the guest's memory; roll back to it in Proxmox")));
+        }
         let then = self.snapshot_config(&located, name).await?;
         if then.uuid() != located.config.uuid() {
             return Err(Failed(format!(
@@ -121,9 +126,14 @@ impl Proxmox {
             }
         }
         vm.noted.disks = further_volumes(&located.in_force, vm);
+        for (slot, disk) in located.in_force.disks() {
+            if vm.noted.disks.values().all(|volume| volume != disk.volume()) {
+                vm.noted.disks.entry(slot.into()).or_insert(disk.volume().into());
+            }
+        }
         // Those that the snapshot has come back by themselves, and so does any older disk in the same slot.
         let is_newer = |name: &String, volume: &String| {
-            let slot = vm.spec.disks.get(name).and_then(|disk| disk.slot.as_ref());
+            let slot = slot_of(name, &vm.spec);
             !then.disks().any(|(_, disk)| disk.volume() == volume) && slot.is_some_and(|slot| then.get(slot).is_none())
         };
         vm.noted.disks.retain(|name, volume| is_newer(name, volume));

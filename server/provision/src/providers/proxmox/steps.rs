@@ -177,12 +177,13 @@ impl Proxmox {
     pub(super) async fn register(&self, vm: &mut Vm, StepInput { wanted, dropped, .. }: &StepInput) -> Result<()> {
         match &wanted.ha {
             Some(ha) => self.set_ha(vm, ha).await?,
-            None if dropped.ha => self.remove_ha(vm).await?,
+            None if dropped.ha => self.drop_ha(vm).await?,
             None => {}
         }
         if !wanted.backups.is_empty() || !dropped.backups.is_empty() {
             self.ours(vm).await?;
-            self.set_backups(vm, &wanted.backups).await?;
+            self.join_backups(vm, &wanted.backups).await?;
+            self.leave_backups(vm, &dropped.backups).await?;
         }
         Ok(())
     }
@@ -191,10 +192,7 @@ impl Proxmox {
         if vm.spec.ha.is_some() {
             self.remove_ha(vm).await?;
         }
-        if !vm.spec.backups.is_empty() {
-            self.set_backups(vm, &Default::default()).await?;
-        }
-        Ok(())
+        self.leave_backups(vm, &vm.spec.backups.keys().cloned().collect()).await
     }
 
     pub(super) async fn remove(&self, vm: &Vm, force: bool) -> Result<()> {

@@ -28,7 +28,8 @@ impl Proxmox {
     ) -> Result<()> {
         let mut before = Vec::new();
         for storage in &storages {
-            before.push((storage, self.volumes_of(node, storage, vmid).await?));
+            // One that cannot be listed may play no part in the work.
+            before.extend(self.volumes_of(node, storage, vmid).await.map(|known| (storage, known)));
         }
         let outcome = work.await;
         if outcome.as_ref().is_err_and(|error| error.to_string().contains(LOCKED_WORK_TIMED_OUT)) {
@@ -64,9 +65,9 @@ impl Proxmox {
         for (name, storage) in listing.storages().iter().filter(|(_, storage)| !storage.formats.is_empty()) {
             let nodes = storage.nodes.iter().filter(|node| listing.is_online(node));
             for node in nodes.take(if storage.is_shared { 1 } else { usize::MAX }) {
-                remains.extend(
-                    self.volumes_of(node, name, vmid).await?.iter().map(|volume| format!("the volume {volume}")),
-                );
+                // A storage that is switched off or out of reach has had no volume of the VM's either.
+                let volumes = self.volumes_of(node, name, vmid).await.unwrap_or_default();
+                remains.extend(volumes.iter().map(|volume| format!("the volume {volume}")));
             }
         }
         Ok(Vec::from_iter(remains))
