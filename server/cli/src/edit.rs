@@ -18,6 +18,9 @@ use crate::directory::FleetDirectory;
 use crate::exit::{bad_input, mistakes};
 use crate::{Context, saved_text};
 
+/// An entry that is longer than this as JSON gets a line for each field.
+const LONGEST_INLINE: usize = 110;
+
 /// Gives a VM's declaration another name.
 pub fn rename(context: &Context, from: &str, to: &str) -> Result<Edit> {
     let files = Files::read(context)?;
@@ -27,7 +30,7 @@ pub fn rename(context: &Context, from: &str, to: &str) -> Result<Edit> {
     draft.check()
 }
 
-/// Adds a line for each section, name and fields to `file`, which need not exist. Text in them is taken literally.
+/// Adds an entry for each section, name and fields to `file`, which need not exist. Text in them is taken literally.
 pub fn add_all(context: &Context, file: &str, entries: &[(&str, String, Value)]) -> Result<Edit> {
     let files = Files::read(context)?;
     for (section, name, _) in entries {
@@ -40,7 +43,8 @@ pub fn add_all(context: &Context, file: &str, entries: &[(&str, String, Value)])
     let mut draft = files.draft(&path)?;
     for (section, name, fields) in entries {
         let literal: Value = serde_json::from_str(&fields.to_string().replace("${", "$${"))?;
-        draft.change(&[section, name], Change::SetInline(&Node::from_json(&literal)))?;
+        let (value, is_long) = (Node::from_json(&literal), literal.to_string().len() > LONGEST_INLINE);
+        draft.change(&[section, name], if is_long { Change::SetBlock(&value) } else { Change::SetInline(&value) })?;
     }
     draft.check()
 }
@@ -194,6 +198,27 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn any_text_comes_through_a_long_entry_and_its_variables_unchanged() {
+        const PIECES: &[&str] = &[
+            "${x}", "$${", "$", "{", "\"", "'", "\\", "\n", "\n\n", "\r", "\t", " ", "# a", "a: b", "- ", "---", "é",
+            "\u{2028}",
+        ];
+        let folder = tempfile::tempdir().unwrap();
+        let context = Context { directory: Some(folder.path().into()), ..Context::default() };
+        let mut dice = fleetd_fuzz::Dice::default();
+        for vms in ["", "vms:\n", "vms: {a: {}}\n", "vms:\r\n    a: {}\r\n"].repeat(40) {
+            std::fs::write(folder.path().join(FLEET_FILE), format!("sites: {{dev: {{local: {{}}}}}}\n{vms}")).unwrap();
+            let middle = String::from_iter((0..5).map(|_| PIECES[dice.below(PIECES.len())]));
+            let text = fleetd_provision::vm::own_text(&format!("{}{middle}", "a".repeat(LONGEST_INLINE)));
+            let entries = ["b", "c"].map(|name| ("vms", name.to_owned(), json!({"cores": 2, "description": text})));
+            add_all(&context, FLEET_FILE, &entries).unwrap().write().unwrap();
+            for machine in context.fleet().unwrap().machines.into_values().rev().take(2) {
+                assert_eq!(machine.vm.unwrap().spec.description.as_ref(), Some(&text));
+            }
+        }
+    }
 
     #[test]
     fn entries_are_added_to_a_new_file_and_renamed_only_when_written() {

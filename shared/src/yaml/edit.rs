@@ -15,6 +15,8 @@ pub enum Change<'a> {
     Set(&'a Node),
     /// As `Set`, but always on one line.
     SetInline(&'a Node),
+    /// As `Set`, but a new mapping gets a line for each entry, unless it goes into a mapping in braces.
+    SetBlock(&'a Node),
     /// For a key that its mapping lacks. Both are written as they were read, and as a block where the mapping is one.
     Add {
         key: &'a Node,
@@ -69,7 +71,7 @@ fn change_tree(node: &mut Node, path: &[&str], depth: usize, change: Change<'_>)
     let is_taken = matches!(change, Change::Rename(new) if position(new).is_some());
     let index = match (position(name), change) {
         (Some(index), _) => index,
-        (None, Change::Set(_) | Change::SetInline(_) | Change::Add { .. }) => {
+        (None, Change::Set(_) | Change::SetInline(_) | Change::SetBlock(_) | Change::Add { .. }) => {
             entries.push((node(Kind::Quoted((*name).into())), node(Kind::Plain(String::new()))));
             entries.len() - 1
         }
@@ -82,7 +84,9 @@ fn change_tree(node: &mut Node, path: &[&str], depth: usize, change: Change<'_>)
         _ if depth + 1 < path.len() => {
             change_tree(&mut entries[index].1, path, depth + 1, change)?;
         }
-        Change::Set(value) | Change::SetInline(value) | Change::Add { value, .. } => entries[index].1 = value.clone(),
+        Change::Set(value) | Change::SetInline(value) | Change::SetBlock(value) | Change::Add { value, .. } => {
+            entries[index].1 = value.clone()
+        }
         Change::Remove => drop(entries.remove(index)),
         Change::Rename(new) if is_taken => {
             return Err(at.error(format!("`{new}` is here already")).hint("choose another name"));
@@ -114,13 +118,15 @@ impl Editor<'_> {
             {
                 return self.change(inner, end, path, depth + 1, change);
             }
-            (Change::Set(value) | Change::SetInline(value), _) if depth == 0 && !map.is_flow && !rest.is_empty() => {
+            (Change::Set(value) | Change::SetInline(value) | Change::SetBlock(value), _)
+                if depth == 0 && !map.is_flow && !rest.is_empty() =>
+            {
                 // An empty section gets a line for each entry, below any comment on its own line.
                 self.replace_value(entry.key.end..end, "");
                 let indent = " ".repeat(self.column(entry.key.start) + 2);
-                self.add_line(end, &format!("{indent}{}", pair(rest, value)));
+                self.add_line(end, &laid_out(rest, value, &indent, change));
             }
-            (Change::Set(value) | Change::SetInline(value), _) => {
+            (Change::Set(value) | Change::SetInline(value) | Change::SetBlock(value), _) => {
                 self.replace_value(entry.key.end..end, &nested(rest, value));
             }
             (Change::Add { .. }, _) => return None,
@@ -140,15 +146,19 @@ impl Editor<'_> {
     }
 
     fn start_document(&mut self, path: &[&str], change: Change<'_>) -> Option<()> {
-        let (Change::Set(value) | Change::SetInline(value)) = change else { return None };
+        let (Change::Set(value) | Change::SetInline(value) | Change::SetBlock(value)) = change else { return None };
         let separator = if self.text.is_empty() || self.text.ends_with('\n') { "" } else { "\n" };
         let end = self.text.len();
-        self.splices.push((end..end, format!("{separator}{}\n", section(path, value, ""))));
+        self.splices.push((end..end, format!("{separator}{}\n", section(path, value, "", change))));
         Some(())
     }
 
     fn insert(&mut self, map: &Mapping, limit: usize, path: &[&str], depth: usize, change: Change<'_>) -> Option<()> {
-        let (Change::Set(value) | Change::SetInline(value) | Change::Add { value, .. }) = change else { return None };
+        let (Change::Set(value) | Change::SetInline(value) | Change::SetBlock(value) | Change::Add { value, .. }) =
+            change
+        else {
+            return None;
+        };
         let path = &path[depth..];
         let entry = match change {
             Change::Add { key, .. } => flow_pair(key, value),
@@ -176,8 +186,8 @@ impl Editor<'_> {
                     let block = emit(&Node { kind: Kind::Map(vec![(key.clone(), value.clone())]), ..key.clone() });
                     block.lines().map(|line| format!("{indent}{line}")).collect::<Vec<_>>().join("\n")
                 }
-                _ if depth == 0 => section(path, value, &indent),
-                _ => format!("{indent}{entry}"),
+                _ if depth == 0 => section(path, value, &indent, change),
+                _ => laid_out(path, value, &indent, change),
             };
             self.add_line(end, &lines);
         } else if self.starts_line(last.key.start) && self.line_end(end) < limit {
@@ -293,12 +303,32 @@ fn pair(path: &[&str], value: &Node) -> String {
     format!("{}: {}", flow_key(path[0]), nested(&path[1..], value))
 }
 
+/// A new entry of a block mapping.
+fn laid_out(path: &[&str], value: &Node, indent: &str, change: Change<'_>) -> String {
+    let (Change::SetBlock(_), [name], Kind::Map(fields), None) = (change, path, &value.kind, &value.tag) else {
+        return format!("{indent}{}", pair(path, value));
+    };
+    let mut out = format!("{indent}{}:{}", flow_key(name), if fields.is_empty() { " {}" } else { "" });
+    for (key, field) in fields {
+        let written = match field.as_text() {
+            Some(text) if text.contains('\n') => {
+                emit(&Node { kind: Kind::Map(vec![(key.clone(), field.clone())]), ..value.clone() })
+            }
+            _ => flow_pair(key, field),
+        };
+        for line in written.lines() {
+            out += &if line.is_empty() { "\n".into() } else { format!("\n{indent}  {line}") };
+        }
+    }
+    out
+}
+
 /// A top-level key, whose entry goes on a line of its own.
-fn section(path: &[&str], value: &Node, indent: &str) -> String {
+fn section(path: &[&str], value: &Node, indent: &str, change: Change<'_>) -> String {
     match path {
         [name, rest @ ..] if !rest.is_empty() => {
-            format!("{indent}{}:\n{indent}  {}", flow_key(name), pair(rest, value))
+            format!("{indent}{}:\n{}", flow_key(name), laid_out(rest, value, &format!("{indent}  "), change))
         }
-        _ => format!("{indent}{}", pair(path, value)),
+        _ => laid_out(path, value, indent, change),
     }
 }
