@@ -81,7 +81,11 @@ impl Inventory {
             return fail("pool", format!("the site {} has no pool `{pool}` that fleetd can see", spec.site), hint);
         }
         for (field, mapping, known) in self.mappings_of(spec) {
-            if !known.contains_key(mapping) {
+            let is_in_place = settings.is_some_and(|settings| match field {
+                "pci" => settings.pci.as_ref().is_some_and(|present| present.contains_key(mapping)),
+                _ => settings.usb.as_ref().is_some_and(|present| present.contains(mapping)),
+            });
+            if !is_in_place && !known.contains_key(mapping) {
                 let cause = format!("the site {} has no {field} mapping `{mapping}` that fleetd may use", spec.site);
                 return fail(field, cause, did_you_mean(mapping, known.keys()));
             }
