@@ -74,6 +74,8 @@ limits! {
     REVISIONS: usize = 100 => count;
     /// A YAML file or a template, before and after rendering
     TEXT: usize = 16 * MIB => bytes;
+    /// A Terraform state that is imported
+    TERRAFORM_STATE: usize = 64 * MIB => bytes;
     /// Nesting of YAML, data and expressions
     DEPTH: usize = 100 => count;
     /// Values in one YAML document or template value, with aliases expanded

@@ -18,6 +18,7 @@ mod formulas;
 mod harness;
 mod health;
 mod history;
+mod importing;
 mod interrupted_runs;
 mod inventory;
 mod jobs;

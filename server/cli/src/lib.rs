@@ -45,7 +45,7 @@ struct Fleetd {
 }
 
 /// What every command may need.
-#[derive(Default, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Common options")]
 struct Context {
     /// The server's socket or URL [default: one that runs here, else that of the last `fleetd login`]
@@ -118,7 +118,7 @@ enum Command {
     /// Declare, start, stop, rebuild, rename or forget a VM
     #[command(subcommand)]
     Vm(commands::vm::Command),
-    /// Adopt VMs and networks that were made by hand
+    /// Adopt VMs and networks that were made by hand or by Terraform
     Import(commands::import::Args),
     /// Test each site's connection, privileges, storages, bridges and templates
     Doctor(commands::doctor::Args),

@@ -19,6 +19,13 @@ pub fn is_interactive() -> bool {
     stdin().is_terminal() && stderr().is_terminal()
 }
 
+/// For a command that has read all of a pipe, and has a question yet to ask. Without a terminal, nothing changes.
+pub fn take_answers_from_terminal() {
+    if let Ok(terminal) = std::fs::File::open("/dev/tty") {
+        let _ = nix::unistd::dup2_stdin(terminal);
+    }
+}
+
 pub fn is_yes(answer: &str) -> bool {
     ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
 }

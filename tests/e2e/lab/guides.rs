@@ -29,6 +29,7 @@ const ELSEWHERE: &[(&str, &str)] = &[
     ("sudo fleetd backup", "lab::packages"),
     ("sudo fleetd token", "api.md has the same"),
     ("tests/bench/run", "a benchmark"),
+    ("tofu state pull", "lab::terraform"),
 ];
 
 /// Each `sh` block, and the commands of each `console` block.

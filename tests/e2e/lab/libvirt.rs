@@ -1,5 +1,7 @@
 //! Real libvirtd, which `tests/lab/libvirtd` runs. Most of these VMs have an empty disk, and so need no time to boot.
 
+mod terraform;
+
 use std::process::Command;
 
 use fleetd_shared::digest::Digest;

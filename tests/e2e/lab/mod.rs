@@ -21,6 +21,7 @@ mod packages;
 mod postgres;
 mod prometheus;
 mod rollouts;
+mod terraform;
 mod twins;
 
 use std::net::Ipv4Addr;

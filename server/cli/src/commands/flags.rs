@@ -30,7 +30,7 @@ impl RolloutFlags {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, Copy, clap::Args)]
 pub struct WaitFlags {
     /// Stop waiting after this long, counted anew for each batch; the server carries on
     #[arg(short, long, value_name = "TIME", default_value = "30m", value_parser = parse_duration)]
@@ -45,7 +45,7 @@ impl WaitFlags {
 }
 
 /// For a command that asks, starts a rollout, and follows it.
-#[derive(clap::Args)]
+#[derive(Clone, Copy, clap::Args)]
 pub struct ConfirmFlags {
     /// Do not ask before changing things
     #[arg(short, long)]

@@ -23,6 +23,9 @@ pub enum Format {
     Json,
     /// Salt's layout for state runs, and text for the rest
     Highstate,
+    /// Text on stderr, for a step of a command that has other data for stdout
+    #[value(skip)]
+    Progress,
 }
 
 impl Format {
@@ -31,13 +34,14 @@ impl Format {
         match self {
             Self::Json => json(value),
             Self::Text | Self::Highstate => data(&text(value)),
+            Self::Progress => progress(&text(value)),
         }
     }
 
     /// Prints a plan that is about to be carried out. With JSON, stdout is kept for the result.
     pub fn preview(self, text: &str) {
         match self {
-            Self::Json => progress(text),
+            Self::Json | Self::Progress => progress(text),
             Self::Text | Self::Highstate => data(text),
         }
     }

@@ -19,6 +19,7 @@ pub(crate) mod schema;
 mod settings;
 mod site;
 mod spec;
+mod trial;
 mod users;
 mod values;
 mod variables;

@@ -11,6 +11,7 @@ pub mod local;
 mod proxmox;
 mod site;
 mod ssh;
+pub mod terraform;
 pub mod transcript;
 
 use std::collections::{BTreeMap, BTreeSet};

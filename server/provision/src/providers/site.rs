@@ -10,7 +10,7 @@ use fleetd_shared::tree::Tree;
 use fleetd_shared::yaml::{Fields, Node};
 use serde_json::Value;
 
-use super::{Credential, Finding, GuestId, Provider, Setting, SshKey};
+use super::{Credential, Finding, GuestId, Provider, Setting, SshKey, terraform};
 use crate::fleet::schema::Key;
 use crate::fleet::{Fleet, VmFields};
 use crate::vm::{BackupJob, FleetId, VmSpec};
@@ -29,6 +29,8 @@ pub(crate) struct ProviderKind {
     pub read: ReadSite,
     /// For `fleetd init`: a first declaration, if the address is one of this provider's.
     pub draft: fn(address: &str) -> Option<SiteDraft>,
+    /// For `fleetd import`: what an object in a Terraform state is, if its type is for this hypervisor.
+    pub read_terraform: fn(resource_type: &str, attributes: &Value) -> Option<terraform::Object>,
 }
 
 /// Reads a provider's settings, whose keys have been checked.

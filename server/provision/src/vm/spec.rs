@@ -137,6 +137,10 @@ impl VmSpec {
         self.nics.iter().flat_map(move |nic| of(nic).map(move |address| (address, &nic.link)))
     }
 
+    pub fn macs(&self) -> impl Iterator<Item = &String> {
+        self.nics.iter().filter_map(|nic| nic.link.mac.as_ref())
+    }
+
     /// The first NIC's own.
     pub fn address(&self) -> Option<IpAddr> {
         self.nics.first()?.addressing.address()

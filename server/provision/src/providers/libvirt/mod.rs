@@ -12,6 +12,7 @@ mod observe;
 mod power;
 mod site;
 mod steps;
+mod terraform;
 mod virsh;
 mod volumes;
 mod xml;

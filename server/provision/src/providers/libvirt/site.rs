@@ -29,6 +29,7 @@ pub(in crate::providers) const KIND: ProviderKind = ProviderKind {
     credential_settings: &[],
     read,
     draft,
+    read_terraform: super::terraform::read,
 };
 
 /// The fields of a VM that mean nothing here.

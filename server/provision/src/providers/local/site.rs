@@ -15,6 +15,7 @@ pub(in crate::providers) const KIND: ProviderKind = ProviderKind {
     credential_settings: &[],
     read: |node, _| Ok(Box::new(LocalSite { at: node.at.clone() })),
     draft: |_| None,
+    read_terraform: |_, _| None,
 };
 
 #[derive(Debug)]

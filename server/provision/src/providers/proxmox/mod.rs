@@ -35,6 +35,7 @@ mod steps;
 mod strays;
 mod tasks;
 mod templates;
+mod terraform;
 mod token;
 mod writes;
 

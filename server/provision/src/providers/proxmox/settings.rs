@@ -26,6 +26,7 @@ pub(in crate::providers) const KIND: ProviderKind = ProviderKind {
     credential_settings: &["token", "password"],
     read: |node, fields| Ok(Box::new(ProxmoxSite::read(node, fields)?)),
     draft,
+    read_terraform: super::terraform::read,
 };
 
 const SETTINGS: &[Key] = &[
