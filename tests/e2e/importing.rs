@@ -26,6 +26,7 @@ pub fn site_of_the_fixtures() -> Site {
     {
         configure(&site, vmid, &[("memory", memory), ("tags", tags)]);
     }
+    configure(&site, 207, &[("description", "root: planted-in-the-notes")]);
     site
 }
 

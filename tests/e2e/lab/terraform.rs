@@ -52,10 +52,10 @@ fn opentofu_hands_its_vms_over_and_forgets_exactly_those() {
     shell(fleet, "telmate", &format!("{from_the_manual}\ntofu fmt -check; tofu validate"))
         .exits(0)
         .never_says("planted");
-    assert!(read(&fleet.path("fleet/telmate/removed.tf")).contains("from = proxmox_vm_qemu.worker\n"));
+    assert!(read(&fleet.path("fleet/telmate/fleetd-removed.tf")).contains("from = proxmox_vm_qemu.worker\n"));
 
     push(fleet, "bpg");
-    shell(fleet, "bpg", "tofu state pull | fleetd import --terraform-state - -y >removed.tf").exits(1);
+    shell(fleet, "bpg", "tofu state pull | fleetd import --terraform-state - -y >fleetd-removed.tf").exits(1);
     site.is_quiet();
     let report = fleet.json(&["import", "--terraform-state", "bpg/terraform.tfstate"]);
     let listed = || {
@@ -67,7 +67,7 @@ fn opentofu_hands_its_vms_over_and_forgets_exactly_those() {
     let before = listed();
     assert_eq!(before, &given_up | &texts(&report["not_taken"]));
 
-    shell(fleet, "bpg", "tofu fmt -check; tofu validate; sed -n 's/^#   //p' removed.tf | bash -e").exits(0);
+    shell(fleet, "bpg", "tofu fmt -check; tofu validate; sed -n 's/^#   //p' fleetd-removed.tf | bash -e").exits(0);
     let by_commands = &before - &listed();
     assert!(by_commands.len() == 2 && by_commands.is_subset(&given_up), "{by_commands:?}");
     let by_blocks = forgotten_by_blocks(fleet);
@@ -95,8 +95,8 @@ fn forgotten_by_blocks(fleet: &TestFleet) -> BTreeSet<String> {
         }
     }
     fleet.write("twin/terraform.tfstate", state.to_string());
-    let blocks = read(&fleet.path("fleet/bpg/removed.tf"));
-    fleet.write("twin/removed.tf", String::from_iter(blocks.lines().map(|line| without_provider(line) + "\n")));
+    let blocks = read(&fleet.path("fleet/bpg/fleetd-removed.tf"));
+    fleet.write("twin/fleetd-removed.tf", String::from_iter(blocks.lines().map(|line| without_provider(line) + "\n")));
 
     let plan =
         shell(fleet, "twin", "{ tofu plan -out=plan; tofu apply plan; } >&2; tofu show -json plan").exits(0).json();

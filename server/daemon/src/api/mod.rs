@@ -312,6 +312,8 @@ pub struct VmInfo {
     pub node: Option<String>,
     #[serde(rename = "vmid")]
     pub guest_id: Option<GuestId>,
+    /// The hypervisor's own identity for it.
+    pub uuid: Option<String>,
     pub instance: String,
 }
 

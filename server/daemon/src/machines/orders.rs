@@ -114,7 +114,7 @@ impl Machines {
     }
 
     /// The VM as its site has it now, and the rest of that site.
-    pub(super) async fn look_at(&self, record: &VmRecord) -> Result<(Settings, Inventory)> {
+    pub(super) async fn observe(&self, record: &VmRecord) -> Result<(Settings, Inventory)> {
         let (vm, (_, provider)) = (&record.vm, self.site_of(record)?);
         let mut survey =
             provider.survey(&[vm], &[&vm.spec]).await.map_err(|error| Error::Unavailable(error.to_string().into()))?;
@@ -133,7 +133,7 @@ impl Machines {
                 "only a cluster migrates VMs",
             ));
         }
-        let (settings, inventory) = self.look_at(record).await?;
+        let (settings, inventory) = self.observe(record).await?;
         if settings.node.as_deref() != Some(node) {
             inventory.check_migration(&vm.spec, &settings, node).map_err(Error::Invalid)?;
         }

@@ -87,7 +87,7 @@ impl Machines {
         let snapshot = self.find_snapshot(record, name).await?;
         // A restore that failed has stopped it, and was to start it again.
         let earlier = record.progress.as_ref().filter(|progress| progress.operation == Operation::Restore);
-        let (settings, _) = self.look_at(record).await?;
+        let (settings, _) = self.observe(record).await?;
         let power = if settings.running { Power::Running } else { Power::Stopped };
         Ok(Progress {
             power: earlier.and_then(|progress| progress.power).or(Some(power)),

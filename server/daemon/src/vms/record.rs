@@ -173,12 +173,13 @@ impl VmRecord {
     }
 
     pub fn info(&self) -> VmInfo {
-        let Vm { id, spec, instance, node, guest_id, .. } = &self.vm;
+        let Vm { id, spec, instance, node, guest_id, uuid, .. } = &self.vm;
         VmInfo {
             id: id.clone(),
             site: spec.site.clone(),
             node: node.clone(),
             guest_id: *guest_id,
+            uuid: uuid.clone(),
             instance: instance.clone(),
         }
     }

@@ -8,12 +8,14 @@ use crate::providers::terraform::{Identity, Kind, Object, Reference, macs, text,
 const VOLUMES_OF_A_DOMAIN: &[&str] = &[
     "disk.volume_id",
     "disk.file",
+    "disk.block_device",
     "cloudinit",
     "coreos_ignition",
     "kernel",
     "initrd",
     "devices.disks.source.volume",
     "devices.disks.source.file",
+    "devices.disks.source.block",
     "devices.disks.source.volume.volume",
     "devices.disks.source.file.file",
     "devices.disks.source.block.dev",
@@ -23,7 +25,10 @@ const VOLUMES_OF_A_DOMAIN: &[&str] = &[
 const NETWORKS_OF_A_DOMAIN: &[&str] = &[
     "network_interface.network_id",
     "network_interface.network_name",
+    "network_interface.bridge",
     "devices.interfaces.source.network",
+    "devices.interfaces.source.bridge",
+    "devices.interfaces.source.bridge.bridge",
     "devices.interfaces.source.network.network",
 ];
 const POOLS_OF_A_DOMAIN: &[&str] = &["devices.disks.source.pool", "devices.disks.source.volume.pool"];
@@ -50,7 +55,7 @@ pub(super) fn read(resource_type: &str, attributes: &Value) -> Option<Object> {
             (Kind::Part, at(&["id", "name", "path"], Reference::Volume), needs)
         }
         "libvirt_pool" => (Kind::Part, at(&["name"], Reference::Pool), Vec::new()),
-        "libvirt_network" => (Kind::Part, at(&["id", "name"], Reference::Network), Vec::new()),
+        "libvirt_network" => (Kind::Part, at(&["id", "name", "bridge", "bridge.name"], Reference::Network), Vec::new()),
         _ => return None,
     };
     Some(Object { kind, names, needs })

@@ -12,6 +12,8 @@ const PLAIN_NAMES: &[&str] =
 #[derive(Debug, Clone, PartialEq)]
 pub struct Address {
     whole: String,
+    /// With its keys. Empty in the root module.
+    pub module: String,
     /// Without any key, which is how a `removed` block must name it.
     pub resource: String,
     /// Those of its modules, the outermost first, and then its own.
@@ -36,6 +38,7 @@ impl Address {
         names.push(name.into());
         Some(Self {
             whole: format!("{module}{separator}{resource_type}.{name}{key}"),
+            module: module.into(),
             resource: format!("{modules}{resource_type}.{name}"),
             names,
         })

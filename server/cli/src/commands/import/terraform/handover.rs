@@ -12,6 +12,11 @@ use super::state::Instance;
 const BLOCKS_INTRODUCTION: &str = "\
 # Put these in the root module, delete the resource blocks that they name, and apply. That plan must destroy nothing.
 # They need Terraform 1.7 or OpenTofu 1.10.";
+const MODULES_ADVICE: &str = "\
+# For a resource in a module, delete the call of that module. Its source may make other VMs too, so leave that alone.";
+const SHARED_INTRODUCTION: &str = "\
+# Adopted VMs need these, and so does something that stays with Terraform. Never let Terraform destroy them.";
+const SHARED: &str = "an adopted VM needs it, but so does what stays with Terraform; never let Terraform destroy it";
 const COMMANDS_INTRODUCTION: &str = "\
 # A `removed` block cannot name single instances, and Terraform keeps others of these resources. So run these commands,
 # or the same with `terraform`, and take the instances out of their `for_each` or `count`. A smaller `count` drops the
@@ -48,9 +53,17 @@ pub struct NotTaken {
 impl Handover {
     pub fn new(instances: &[Instance], outcomes: &Outcomes) -> Self {
         let adopted = BTreeSet::from_iter(outcomes.iter().filter(|(_, id)| id.is_ok()).map(|(index, _)| *index));
+        let modules = BTreeSet::from_iter(adopted.iter().map(|index| instances[*index].address.module.as_str()));
         let ours = with_needs(instances, adopted);
         let others = (0..instances.len()).filter(|index| !ours.contains(index) && !instances[*index].is_deposed);
-        let theirs = with_needs(instances, others.collect());
+        let mut theirs = with_needs(instances, others.collect());
+        // It would be destroyed when its VM's instance of the module leaves the configuration.
+        let leaves_with_its_module = |index: &usize| {
+            let module = instances[*index].address.module.as_str();
+            let has_other_vm = |(other, id): (&usize, &Result<_, _>)| id.is_err() && instances[*other].address.module == module;
+            !module.is_empty() && ours.contains(index) && modules.contains(module) && !outcomes.iter().any(has_other_vm)
+        };
+        theirs.retain(|index| !leaves_with_its_module(index));
 
         let mut handover = Self::default();
         for (index, instance) in instances.iter().enumerate() {
@@ -62,9 +75,7 @@ impl Handover {
                 }
                 Some(Err(reason)) => reason,
                 None if !ours.contains(&index) => reason_to_leave(instance),
-                None if theirs.contains(&index) => {
-                    "an adopted VM needs it, but so does what stays with Terraform; never let Terraform destroy it"
-                }
+                None if theirs.contains(&index) => SHARED,
                 None => {
                     handover.parts.push(address);
                     continue;
@@ -81,10 +92,12 @@ impl Handover {
     }
 
     fn forget(&mut self, address: &Address, keeps_siblings: bool) {
-        if keeps_siblings {
-            self.commands.push(format!("tofu state rm {}", address.for_shell()));
-        } else if !self.removed.contains(&address.resource) {
-            self.removed.push(address.resource.clone());
+        let (list, entry) = match keeps_siblings {
+            true => (&mut self.commands, format!("tofu state rm {}", address.for_shell())),
+            false => (&mut self.removed, address.resource.clone()),
+        };
+        if !list.contains(&entry) {
+            list.push(entry);
         }
     }
 
@@ -95,12 +108,16 @@ impl Handover {
         let mut paragraphs = Vec::new();
         if !self.removed.is_empty() {
             paragraphs.push(BLOCKS_INTRODUCTION.into());
+            paragraphs.extend(self.removed.iter().any(|it| it.starts_with("module.")).then(|| MODULES_ADVICE.into()));
             paragraphs.extend(self.removed.iter().map(block));
         }
         if !self.commands.is_empty() {
             let commands = String::from_iter(self.commands.iter().map(|command| format!("\n#   {command}")));
             paragraphs.push(format!("{COMMANDS_INTRODUCTION}{commands}"));
         }
+        let shared = self.not_taken.iter().filter(|it| it.reason == SHARED);
+        let shared = String::from_iter(shared.map(|it| format!("\n# - {}", it.address)));
+        paragraphs.extend((!shared.is_empty()).then(|| format!("{SHARED_INTRODUCTION}{shared}")));
         paragraphs.join("\n\n")
     }
 
@@ -117,7 +134,8 @@ impl Handover {
 /// These instances, with all that they need, directly or not.
 fn with_needs(instances: &[Instance], mut found: BTreeSet<usize>) -> BTreeSet<usize> {
     let mut by_name: BTreeMap<&Reference, Vec<usize>> = BTreeMap::new();
-    for (index, instance) in instances.iter().enumerate().filter(|(_, instance)| !instance.is_deposed) {
+    // A VM may still use a volume that is deposed, if the apply that was to replace both has failed.
+    for (index, instance) in instances.iter().enumerate() {
         for name in &instance.object.names {
             by_name.entry(name).or_default().push(index);
         }

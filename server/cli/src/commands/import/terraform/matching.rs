@@ -6,6 +6,8 @@ use fleetd_provision::providers::GuestId;
 use fleetd_provision::providers::terraform::Identity;
 use fleetd_shared::names::NodeId;
 
+pub const FORGET: &str = "have Terraform forget it and its parts with `tofu state rm`";
+
 /// A guest that is on a site now.
 pub struct Candidate<'a> {
     pub site: &'a str,
@@ -39,7 +41,8 @@ pub fn candidates<'a>(sites: &'a [Unmanaged], managed: &'a [VmInfo], fleet: &Fle
         }));
         for vm in managed.iter().filter(|vm| vm.site == *site) {
             let declared = fleet.machines.get(&vm.id).and_then(|machine| machine.vm.as_ref());
-            let mut identity = Identity { guest_id: vm.guest_id, name: Some(vm.id.to_string()), ..Identity::default() };
+            let (name, uuid) = (Some(vm.id.to_string()), vm.uuid.as_ref().map(|uuid| uuid.to_lowercase()));
+            let mut identity = Identity { guest_id: vm.guest_id, name, uuid, ..Identity::default() };
             let Some(spec) = declared.map(|vm| &vm.spec).filter(|spec| spec.imported) else {
                 all.push(Candidate { site, identity, standing: Standing::Other(&vm.id) });
                 continue;
@@ -123,17 +126,20 @@ fn objection(wanted: &Identity, Candidate { site, identity: found, standing }: &
             return Some(format!("its {what} on {site} belongs to {id}, which fleetd manages"));
         }
         _ if shares_uuid(wanted, found) => return None,
-        _ if wanted.uuid.is_some() && found.uuid.is_some() => "uuid",
+        _ if wanted.uuid.is_some() && found.uuid.is_some() => "has another uuid than the state has",
         // `fleetd vm rename` may have renamed it since.
         Standing::Imported(_) if shares_mac(wanted, found) => return None,
-        _ if is_renamed => "name",
-        _ if !wanted.macs.is_empty() && !found.macs.is_empty() && !shares_mac(wanted, found) => "MAC",
+        _ if is_renamed => "has another name than the state has",
+        _ if !wanted.macs.is_empty() && !found.macs.is_empty() && !shares_mac(wanted, found) => "has another MAC than the state has",
+        Standing::Unmanaged(_) if wanted.name.is_none() && !shares_mac(wanted, found) => {
+            "has the id, but the state has nothing else to know it by"
+        }
         _ => return None,
     };
     let shown = if found.guest_id.is_some() { format!("VM {word} ({name})") } else { word.clone() };
     let next_step = match standing {
         Standing::Unmanaged(_) => format!("if it is the same VM, run `fleetd import {word}`"),
-        _ => "fleetd manages it already".into(),
+        _ => "fleetd manages it already; see whether it is the same VM".into(),
     };
-    Some(format!("{shown} on {site} has another {difference} than the state has; {next_step}"))
+    Some(format!("{shown} on {site} {difference}; {next_step}, and {FORGET}"))
 }

@@ -151,7 +151,7 @@ fn choose(
     let mut due = Vec::new();
     for (index, candidate) in &found {
         let is_named_twice = found.iter().filter(|(_, other)| std::ptr::eq(*other, *candidate)).count() > 1;
-        let outcome = if is_named_twice { Err(NAMED_TWICE.into()) } else { declare(candidate, declarations) };
+        let outcome = if is_named_twice { Err(format!("{NAMED_TWICE}, and {}", matching::FORGET)) } else { declare(candidate, &instances[*index], declarations) };
         if let (Ok(id), Standing::Unmanaged(_)) = (&outcome, &candidate.standing) {
             due.push(id.clone());
         }
@@ -160,17 +160,20 @@ fn choose(
     Ok((outcomes, due))
 }
 
-fn declare(candidate: &Candidate<'_>, declarations: &mut Declarations) -> Result<NodeId, String> {
+fn declare(candidate: &Candidate<'_>, instance: &Instance, declarations: &mut Declarations) -> Result<NodeId, String> {
     let vm = match candidate.standing {
         Standing::Unmanaged(vm) => vm,
         Standing::Imported(id) | Standing::Other(id) => return Ok(id.clone()),
     };
-    let Some(settings) = &vm.settings else {
+    let Some(mut settings) = vm.settings.clone() else {
         return Err(vm.obstacle.clone().unwrap_or("it has only just appeared; run this command again".into()));
     };
+    if instance.has_secret_notes {
+        settings.description.clear();
+    }
     match declarations.declared_as(candidate.site, &vm.guest) {
         Some(id) => Ok(id.clone()),
-        None => declarations.add_vm(candidate.site, &vm.guest, settings),
+        None => declarations.add_vm(candidate.site, &vm.guest, &settings),
     }
 }
 

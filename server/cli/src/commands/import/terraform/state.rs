@@ -20,6 +20,8 @@ pub struct Instance {
     pub is_tainted: bool,
     /// It has been replaced, and the next apply destroys it. It has the address of its successor.
     pub is_deposed: bool,
+    /// Its description was made from a sensitive value.
+    pub has_secret_notes: bool,
 }
 
 /// A problem's cause goes after the file's name.
@@ -101,7 +103,10 @@ fn instances(resource: &Value) -> Option<Vec<Instance>> {
     let instance = |instance: &Value| {
         // What Terraform 0.11 made has flat attributes, until its provider has seen it again.
         let attributes = instance.get("attributes").or(instance.get("attributes_flat")).filter(|it| it.is_object())?;
+        let paths = instance["sensitive_attributes"].as_array().into_iter().flatten();
+        let mut sensitive = paths.filter_map(|path| path[0]["value"].as_str());
         Some(Instance {
+            has_secret_notes: sensitive.any(|attribute| attribute == "description" || attribute == "desc"),
             address: Address::new(module, resource_type, name, &instance["index_key"])?,
             object: Object::read(resource_type, attributes),
             is_tainted: instance["status"] == "tainted",

@@ -126,3 +126,29 @@ fn terraform_forgets_what_only_an_adopted_domain_needs() {
         assert_eq!((refused.configuration().as_str(), refused.not_taken.len()), ("", instances.len()));
     }
 }
+
+fn state_of(resources: &[(&str, &str, &str, Value)]) -> Vec<Instance> {
+    let resource = |(module, kind, name, instance): &(&str, &str, &str, Value)| {
+        json!({"mode": "managed", "module": module, "type": kind, "name": name, "instances": [instance]})
+    };
+    let state = json!({"version": 4, "resources": Vec::from_iter(resources.iter().map(resource))});
+    state::read(state.to_string().as_bytes()).unwrap()
+}
+
+#[test]
+fn terraform_is_never_left_to_destroy_a_volume_that_is_in_use() {
+    let domain = json!({"attributes": {"name": "a", "disk": [{"block_device": "/dev/vg/data"}]}});
+    let volume = json!({"attributes": {"id": "/dev/vg/data"}});
+    let adopted = Outcomes::from([(0, Ok("a".parse().unwrap()))]);
+
+    let deposed = json!({"deposed": "0a", "attributes": volume["attributes"]});
+    let instances = state_of(&[("", "libvirt_domain", "a", domain.clone()), ("", "libvirt_volume", "a", deposed)]);
+    assert_eq!(Handover::new(&instances, &adopted).removed, ["libvirt_domain.a", "libvirt_volume.a"]);
+
+    let both = ["module.vm[0]", "module.vm[1]"]
+        .map(|module| [(module, "libvirt_domain", "a", domain.clone()), (module, "libvirt_volume", "a", volume.clone())]);
+    let handover = Handover::new(&state_of(&both.concat()), &adopted);
+    let forgotten = ["domain", "volume"].map(|kind| format!("tofu state rm 'module.vm[0].libvirt_{kind}.a'"));
+    assert_eq!(handover.commands, forgotten);
+    assert!(handover.configuration().ends_with("destroy them.\n# - module.vm[1].libvirt_volume.a"));
+}
