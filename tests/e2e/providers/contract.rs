@@ -1,4 +1,4 @@
-//! What the server relies on from any provider. libvirt's turn is in `lab/libvirt.rs`.
+//! What the server relies on from any provider. libvirt's turn is in `lab/libvirt`.
 
 use fleetd_provision::providers::Verdict;
 use fleetd_provision::vm::{Operation, Power};

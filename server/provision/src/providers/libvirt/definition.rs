@@ -1,20 +1,20 @@
-//! Writes a domain's XML: a new one, and what is declared and differs. There is no I/O here.
+//! Writes what is declared and differs into a domain's XML. There is no I/O here.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use fleetd_shared::diagnostic::Problem;
 use roxmltree::{Document, Node};
 
-use super::domain::{Domain, EXTRA_ALIAS, NAMESPACE, Note, USER_NETWORK, is_extra};
-use super::volumes::Volume;
-use super::xml::{self, Edits, Element, element, escape};
+use super::devices::{EXTRA_ALIAS, is_extra};
+use super::domain::{Domain, Note};
+use super::drives::{flags_differ, new_disk};
+use super::names::usual_bus_of;
+use super::xml::{Edits, Element, element};
 use crate::providers::ProviderError::Failed;
 use crate::providers::Result;
-use crate::vm::{Dropped, Firmware, Link, Vm, VmSpec};
+use crate::vm::{DiskFormat, Dropped, FleetId, Vm, VmSpec, own_text};
 
-pub(super) const BOOT_SLOT: &str = "vda";
-/// A q35 machine takes a device while it runs only on a port that it was started with.
-const PORTS: usize = 14;
+const TPM: &str = "<tpm model='tpm-crb'><backend type='emulator' version='2.0'/></tpm>";
 
 /// The short names are QEMU's and Proxmox's.
 pub fn check_option(key: &str, value: &str) -> Result<(), Problem> {
@@ -43,96 +43,50 @@ fn extra_devices(text: &str) -> Result<String, Problem> {
     Ok(root.children().filter(Node::is_element).enumerate().map(aliased).collect())
 }
 
-pub(super) struct Hardware<'a> {
-    pub uuid: &'a str,
-    pub description: &'a str,
-    pub has_kvm: bool,
-    pub disk: &'a Volume,
-    pub installer: Option<&'a Volume>,
-    pub seed: &'a Volume,
-}
-
-/// What only creation sets. The CD-ROMs are SCSI, because cloud kernels have no driver for q35's SATA.
-pub(super) fn new(vm: &Vm, Hardware { uuid, description, has_kvm, disk, installer, seed }: &Hardware<'_>) -> String {
-    let cdrom = |slot: &str, volume: &Volume, boot: &str| {
-        let source = escape(&volume.path);
-        format!(
-            "<disk type='file' device='cdrom'><driver name='qemu' type='raw'/><source file='{source}'/>\
-             <target dev='{slot}' bus='scsi'/><readonly/>{boot}</disk>"
-        )
-    };
-    let (kind, cpu) = if *has_kvm { ("kvm", "host-passthrough") } else { ("qemu", "maximum") };
-    let firmware = if vm.spec.firmware == Some(Firmware::Uefi) { " firmware='efi'" } else { "" };
-    let (name, description) = (element("name", &vm.spec.name), element("description", description));
-    let drives = [
-        disk_xml(BOOT_SLOT, disk, "<boot order='1'/>"),
-        cdrom("sda", seed, ""),
-        // The firmware passes over the disk for as long as that is empty.
-        installer.map(|iso| cdrom("sdb", iso, "<boot order='2'/>")).unwrap_or_default(),
-    ];
-    let (drives, ports) = (drives.concat(), "<controller type='pci' model='pcie-root-port'/>".repeat(PORTS));
-    format!(
-        "<domain type='{kind}'>{name}<uuid>{uuid}</uuid>{description}
-           <memory unit='MiB'>2048</memory><vcpu>1</vcpu><cpu mode='{cpu}'/>
-           <os{firmware}><type arch='x86_64' machine='q35'>hvm</type></os>
-           <features><acpi/><apic/></features><clock offset='utc'/>
-           <devices>{drives}
-             <controller type='pci' model='pcie-root'/>{ports}
-             <controller type='scsi' model='virtio-scsi'/><controller type='usb' model='none'/>
-             <serial type='pty'/><console type='pty'/>
-             <channel type='unix'><target type='virtio' name='org.qemu.guest_agent.0'/></channel>
-             <video><model type='vga'/></video>
-             <rng model='virtio'><backend model='random'>/dev/urandom</backend></rng>
-           </devices>
-         </domain>"
-    )
-}
-
-fn disk_xml(slot: &str, volume: &Volume, more: &str) -> String {
-    format!(
-        "<disk type='file' device='disk'><driver name='qemu' type='qcow2' discard='unmap'/><source file='{}'/>\
-         <target dev='{}' bus='virtio'/>{more}</disk>",
-        escape(&volume.path),
-        escape(slot)
-    )
-}
-
 /// What is to be changed in a domain.
 pub(super) struct Revision<'a> {
+    pub fleet: &'a FleetId,
     pub vm: &'a Vm,
     pub wanted: &'a VmSpec,
     pub dropped: &'a Dropped,
-    /// The volumes of the disks that it lacks, by the disks' names.
-    pub volumes: &'a BTreeMap<String, Volume>,
-    /// libvirt's own networks. Any other `bridge` is one of the host's.
+    /// The path and the format of each disk that it lacks, by the disk's name.
+    pub volumes: &'a BTreeMap<String, (String, DiskFormat)>,
+    /// libvirt's own networks.
     pub networks: &'a BTreeSet<String>,
 }
 
 impl Revision<'_> {
     /// `None` if nothing differs.
-    pub fn of(&self, domain: &Domain) -> Result<Option<String>> {
-        let document = xml::parse(&domain.xml)?;
-        let (root, mut edits, mut note) = (document.root_element(), Edits::default(), domain.note.clone());
-        let devices = root.at("devices").ok_or_else(|| Failed(format!("{} has no devices", domain.name)))?;
+    pub fn of(&self, old: &Domain) -> Result<Option<String>> {
+        let mut domain = self.extras(&self.disks(self.machine(old)?)?)?;
+        for (number, nic) in self.wanted.nics.iter().enumerate() {
+            domain = domain.with_nic(number, &nic.link, self.vm, self.networks)?;
+        }
+        domain = domain.without_nics(&self.dropped.nics)?;
+        Ok((domain.xml != old.xml).then_some(domain.xml))
+    }
+
+    fn machine(&self, domain: &Domain) -> Result<Domain> {
+        let mut note = domain.note.clone();
         if !self.wanted.ignore.contains("name") {
             note.name = Some(self.wanted.name.clone()).filter(|name| *name != domain.name);
         }
-        if let Some(memory) = self.wanted.memory.filter(|memory| Some(*memory) != domain.memory) {
-            for name in ["memory", "currentMemory"] {
-                edits.put(root, name, format!("<{name} unit='KiB'>{}</{name}>", memory.0 / 1024));
+        let edited = domain.edited(|root, devices, edits| {
+            if let Some(text) = self.wanted.description.as_ref().filter(|text| **text != own_text(&domain.description))
+            {
+                edits.put(root, "description", element("description", self.fleet.described(text, self.vm)));
             }
-        }
-        self.processors(domain, root, &mut edits, &mut note);
-        self.disks(domain, devices, &mut edits);
-        self.nics(domain, devices, &mut edits, &mut note);
-        self.extras(devices, &mut edits, &mut note)?;
-        if note != domain.note {
-            let others = root.at("metadata").into_iter().flat_map(|metadata| metadata.children());
-            let others: String =
-                others.filter(|node| !node.has_tag_name((NAMESPACE, "vm"))).map(Element::source).collect();
-            edits.put(root, "metadata", format!("<metadata>{others}{}</metadata>", note.to_xml()));
-        }
-        Ok((!edits.is_empty()).then(|| edits.applied_to(&domain.xml)))
+            if let Some(memory) = self.wanted.memory.filter(|memory| Some(*memory) != domain.memory) {
+                for name in ["memory", "currentMemory"] {
+                    edits.put(root, name, format!("<{name} unit='KiB'>{}</{name}>", memory.0 / 1024));
+                }
+            }
+            if self.wanted.tpm == Some(true) && domain.tpm.is_none() {
+                edits.append(devices, TPM);
+            }
+            self.processors(domain, root, edits, &mut note);
+        })?;
+        edited.with_note(&note)
     }
 
     fn processors<'a>(&self, domain: &Domain, root: Node<'a, 'a>, edits: &mut Edits, note: &mut Note) {
@@ -163,74 +117,39 @@ impl Revision<'_> {
         edits.put(root, "cpu", format!("<cpu{attributes}>{model}{topology}{kept}</cpu>"));
     }
 
-    fn disks(&self, domain: &Domain, devices: Node<'_, '_>, edits: &mut Edits) {
-        for (name, volume) in self.volumes {
-            let slot = self.wanted.disks.get(name).and_then(|disk| disk.slot.as_deref()).unwrap_or_default();
-            edits.append(devices, disk_xml(slot, volume, &element("serial", name)));
+    fn disks(&self, mut domain: Domain) -> Result<Domain> {
+        if let Some(disk) = domain.boot_disk().filter(|disk| flags_differ(&self.wanted.boot_disk, &disk.options)) {
+            domain = domain.with_drive(disk.tag.clone(), &self.wanted.boot_disk)?;
         }
-        let gone = domain.disks().filter(|disk| self.dropped.disks.contains(&disk.slot));
-        gone.for_each(|disk| edits.replace(disk.place.clone(), ""));
-    }
-
-    fn nics<'a>(&self, domain: &Domain, devices: Node<'a, 'a>, edits: &mut Edits, note: &mut Note) {
-        for (number, nic) in self.wanted.nics.iter().enumerate() {
-            let Some(present) = domain.nics.get(&number) else {
-                let mac = nic.link.mac.clone().unwrap_or_else(|| self.vm.mac(number));
-                let new = self.interface(&nic.link, Some(&mac), "<model type='virtio'/>");
-                match domain.nics.range(number..).next() {
-                    Some((_, later)) => edits.replace(later.place.start..later.place.start, new),
-                    None => edits.append(devices, new),
+        for (name, wanted) in &self.wanted.disks {
+            let (slot, options) = (wanted.slot.as_deref().unwrap_or_default(), &wanted.options);
+            let disk = match (domain.disk(slot), self.volumes.get(name)) {
+                (Some(disk), _) if flags_differ(options, &disk.options) => disk.tag.clone(),
+                (None, Some((path, format))) => {
+                    new_disk(slot, options.bus.unwrap_or(usual_bus_of(slot)), path, *format).with("serial", name)
                 }
-                note.gaps.remove(&number);
-                continue;
+                _ => continue,
             };
-            let old = devices.all("interface").find(|old| old.range() == present.place);
-            if let Some(old) = old.filter(|_| !nic.link.is_met_by(&present.link)) {
-                let mac = nic.link.mac.as_ref().or(present.link.mac.as_ref());
-                edits.replace(
-                    old.range(),
-                    self.interface(&nic.link, mac, &old.children_except(&["mac", "source", "vlan"])),
-                );
-            }
+            domain = domain.with_drive(disk, options)?;
         }
-        for (number, nic) in domain.nics.iter().filter(|(number, _)| self.dropped.nics.contains(number)) {
-            edits.replace(nic.place.clone(), "");
-            note.gaps.extend(
-                domain.nics.keys().any(|later| later > number && !self.dropped.nics.contains(later)).then_some(*number),
-            );
-        }
+        Ok(domain)
     }
 
-    fn interface(&self, link: &Link, mac: Option<&String>, rest: &str) -> String {
-        let (kind, source) = match escape(&link.bridge) {
-            name if self.networks.contains(&link.bridge) => ("network", format!("<source network='{name}'/>")),
-            name if name == USER_NETWORK => ("user", String::new()),
-            name => ("bridge", format!("<source bridge='{name}'/>")),
+    fn extras(&self, domain: &Domain) -> Result<Domain> {
+        let applied = domain.note.devices.as_ref();
+        let Some(text) = self.wanted.options.get("devices").filter(|text| Some(*text) != applied) else {
+            return Ok(domain.clone());
         };
-        let mac = mac.map(|mac| format!("<mac address='{}'/>", escape(mac))).unwrap_or_default();
-        let vlan = link.vlan.map(|vlan| format!("<vlan><tag id='{vlan}'/></vlan>")).unwrap_or_default();
-        format!("<interface type='{kind}'>{mac}{source}{vlan}{rest}</interface>")
-    }
-
-    fn extras<'a>(&self, devices: Node<'a, 'a>, edits: &mut Edits, note: &mut Note) -> Result<()> {
-        let Some(text) = self.wanted.options.get("devices").filter(|text| Some(*text) != note.devices.as_ref()) else {
-            return Ok(());
-        };
+        let new = extra_devices(text).map_err(|problem| Failed(problem.into()))?;
         // libvirt keeps no alias for a display.
-        let had_display = note.devices.as_ref().is_some_and(|old| old.contains("<graphics"));
-        let stale =
-            devices.children().filter(|device| is_extra(*device) || (had_display && device.has_tag_name("graphics")));
-        stale.for_each(|device| edits.replace(device.range(), ""));
-        edits.append(devices, extra_devices(text).map_err(|problem| Failed(problem.into()))?);
-        note.devices = Some(text.clone());
-        Ok(())
+        let had_display = applied.is_some_and(|old| old.contains("<graphics"));
+        let edited = domain.edited(|_, devices, edits| {
+            let stale = devices.children().filter(|it| is_extra(*it) || (had_display && it.has_tag_name("graphics")));
+            stale.for_each(|device| edits.replace(device.range(), ""));
+            edits.append(devices, new);
+        })?;
+        edited.with_note(&Note { devices: Some(text.clone()), ..domain.note.clone() })
     }
-}
-
-pub(super) fn with_description(domain: &Domain, description: &str) -> Result<String> {
-    let mut edits = Edits::default();
-    edits.put(xml::parse(&domain.xml)?.root_element(), "description", element("description", description));
-    Ok(edits.applied_to(&domain.xml))
 }
 
 #[cfg(test)]
@@ -238,7 +157,7 @@ mod tests {
     use fleetd_shared::units::{GIB, Size};
 
     use super::*;
-    use crate::vm::{Addressing, Nic};
+    use crate::vm::{Addressing, Disk, DiskOptions, Link, Nic};
 
     const HAND_MADE: &str = "<domain type='kvm' xmlns:qemu='urn:q'><name>old</name>
         <metadata><os:id xmlns:os='urn:os' os:kind='debian'/></metadata><memory unit='KiB'>1024</memory>
@@ -252,7 +171,8 @@ mod tests {
 
     fn revised(domain: &Domain, wanted: &VmSpec, dropped: &Dropped) -> Option<Domain> {
         let (vm, networks) = (&Vm::new("old".parse().unwrap(), wanted.clone()), &["inner".into()].into());
-        let revision = Revision { vm, wanted, dropped, volumes: &BTreeMap::new(), networks };
+        let revision =
+            Revision { fleet: &FleetId::generate(), vm, wanted, dropped, volumes: &BTreeMap::new(), networks };
         revision.of(domain).unwrap().map(|text| Domain::parse(&text).unwrap())
     }
 
@@ -295,6 +215,32 @@ mod tests {
         assert_eq!(bridges(&fewer), ["0a", "2theirs"]);
         assert!(revised(&fewer, &on(&["a"]), &dropped).is_none());
         assert_eq!(bridges(&revised(&fewer, &on(&["a", "c"]), &Dropped::default()).unwrap()), ["0a", "1c", "2theirs"]);
+    }
+
+    #[test]
+    fn a_disk_gets_a_thread_that_no_other_device_has() {
+        let disk = |slot: &str, bus: &str, more: &str| {
+            format!("<disk device='disk'><target dev='{slot}' bus='{bus}'/>{more}</disk>")
+        };
+        let old = Domain::parse(&format!(
+            "<domain><name>old</name><iothreads>1</iothreads><iothreadids><iothread id='2'/></iothreadids><devices>
+             {}{}<controller type='scsi' index='0' model='lsilogic'/></devices></domain>",
+            disk("vda", "virtio", "<driver iothread='2'/>"),
+            disk("sda", "scsi", "<address type='drive' controller='0' unit='0'/>"),
+        ))
+        .unwrap();
+        let with_thread = |iothread| {
+            let options = DiskOptions { iothread: Some(iothread), ..DiskOptions::default() };
+            let disks = [("data".into(), Disk { size: Size(GIB), slot: Some("sda".into()), options })].into();
+            VmSpec { disks, ..on(&[]) }
+        };
+        let nothing = Dropped::default();
+        assert!(revised(&old, &with_thread(false), &nothing).is_none());
+        let new = revised(&old, &with_thread(true), &nothing).unwrap();
+        assert_eq!(new.io_threads, [1, 2].into());
+        assert_eq!(new.scsi_controllers[1].get("driver/@iothread"), Some("1"));
+        assert_eq!(new.disk("sda").unwrap().tag.get("address/@controller"), Some("1"));
+        assert!(revised(&new, &with_thread(true), &nothing).is_none());
     }
 
     #[test]

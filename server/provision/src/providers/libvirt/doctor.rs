@@ -1,13 +1,13 @@
 //! What `fleetd doctor` tests on a libvirt host.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use fleetd_shared::text::did_you_mean;
 
-use super::domain::USER_NETWORK;
+use super::devices::USER_NETWORK;
 use super::{Libvirt, images};
-use crate::providers::{Finding, OwnNetwork, Result, SiteReport};
+use crate::providers::{Finding, OwnNetwork, ProviderError, Result, SiteReport};
 use crate::vm::{Firmware, VmSpec};
 
 impl Libvirt {
@@ -16,6 +16,7 @@ impl Libvirt {
         let look = async {
             self.examine_host(vms, &mut seen).await?;
             self.examine_storage(vms, &mut seen).await?;
+            self.examine_volumes(vms, &mut seen).await;
             self.examine_links(vms, networks, &mut seen).await
         };
         if let Err(error) = look.await {
@@ -35,8 +36,13 @@ impl Libvirt {
             (None, false) => Finding::warning("KVM", "the host lacks it, so guests are emulated and slow", enable),
             (Some(false), false) => Finding::failed("KVM", "the host lacks it", enable),
         });
-        if vms.iter().any(|vm| vm.firmware == Some(Firmware::Uefi)) {
-            let abilities = self.virsh.run(&["domcapabilities", "--arch", "x86_64", "--machine", "q35"]).await?;
+        let needs_uefi = vms.iter().any(|vm| vm.firmware == Some(Firmware::Uefi));
+        let needs_tpm = vms.iter().any(|vm| vm.tpm == Some(true));
+        if !needs_uefi && !needs_tpm {
+            return Ok(());
+        }
+        let abilities = self.virsh.run(&["domcapabilities", "--arch", "x86_64", "--machine", "q35"]).await?;
+        if needs_uefi {
             seen.findings.push(match abilities.contains("<value>efi</value>") {
                 true => Finding::ok("UEFI", "the host has its firmware"),
                 false => {
@@ -44,13 +50,20 @@ impl Libvirt {
                 }
             });
         }
+        if needs_tpm {
+            seen.findings.push(match abilities.contains("<value>emulator</value>") {
+                true => Finding::ok("TPM", "the host has swtpm"),
+                false => Finding::failed("TPM", "the host lacks swtpm", "install the packages swtpm and swtpm-tools"),
+            });
+        }
         Ok(())
     }
 
     async fn examine_storage(&self, vms: &[&VmSpec], seen: &mut SiteReport) -> Result<()> {
         seen.storages = self.pools().await?;
-        let further = vms.iter().flat_map(|vm| vm.disks.values()).flat_map(|disk| &disk.options.storage);
-        for name in further.chain([&self.site.pool]).collect::<BTreeSet<_>>() {
+        let further = vms.iter().flat_map(|vm| vm.disks.values()).map(|disk| &disk.options);
+        let named = further.chain(vms.iter().map(|vm| &vm.boot_disk)).flat_map(|disk| &disk.storage);
+        for name in named.chain([&self.site.pool]).collect::<BTreeSet<_>>() {
             let check = format!("pool {name}");
             let pool = match self.pool(name).await {
                 Ok(pool) => pool,
@@ -66,7 +79,8 @@ impl Libvirt {
             let usable = images::usable(&pool, &self.domains().await?);
             seen.templates =
                 usable.iter().map(|(name, _)| name.to_string()).collect::<BTreeSet<_>>().into_iter().collect();
-            let named = vms.iter().filter_map(|vm| Some((vm.template.as_ref()?, vm.image.is_some())));
+            let uploaded = vms.iter().filter(|vm| vm.image.as_ref().is_none_or(|image| image.volume.is_none()));
+            let named = uploaded.filter_map(|vm| Some((vm.template.as_ref()?, vm.image.is_some())));
             for (template, is_declared) in named.collect::<BTreeSet<_>>() {
                 let check = format!("template {template}");
                 seen.findings.push(match images::called(&usable, template) {
@@ -84,6 +98,21 @@ impl Libvirt {
             }
         }
         Ok(())
+    }
+
+    /// The images that fleetd does not upload.
+    async fn examine_volumes(&self, vms: &[&VmSpec], seen: &mut SiteReport) {
+        let images = vms.iter().flat_map(|vm| vm.images()).filter_map(|image| Some((image.volume.as_ref()?, image)));
+        for (name, image) in images.collect::<BTreeMap<_, _>>() {
+            let check = format!("volume {name}");
+            seen.findings.push(match self.volume_of(image, None).await {
+                Ok(volume) => Finding::ok(&check, volume.path),
+                Err(ProviderError::Failed(cause)) => {
+                    Finding::failed(&check, cause, "write it as VOLUME or POOL/VOLUME")
+                }
+                Err(error) => Finding::of_error(&check, error),
+            });
+        }
     }
 
     async fn examine_links(&self, vms: &[&VmSpec], own: &[OwnNetwork], seen: &mut SiteReport) -> Result<()> {

@@ -1,21 +1,20 @@
-//! What a domain's XML says. There is no I/O here.
+//! What a domain's XML says, and the simplest changes to it. There is no I/O here.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::ops::Range;
 
 use fleetd_shared::units::Size;
 use roxmltree::Node;
 
-use super::xml::{self, Element, escape};
-use crate::plan::Settings;
+use super::devices::{Drive, Interface, is_extra, path_of};
+use super::tag::Tag;
+use super::xml::{self, Edits, Element, escape};
+use crate::providers::ProviderError::Failed;
 use crate::providers::Result;
-use crate::vm::{Firmware, Link};
+use crate::vm::Firmware;
 
 pub(super) const NAMESPACE: &str = "urn:fleetd:vm";
-/// How the alias of a device from `options.devices` starts.
-pub(super) const EXTRA_ALIAS: &str = "ua-fleetd-";
-/// The `bridge` that stands for QEMU's own network, which needs no privilege.
-pub(super) const USER_NETWORK: &str = "user";
 
 #[derive(Debug, Clone)]
 pub(super) struct Domain {
@@ -31,27 +30,14 @@ pub(super) struct Domain {
     pub cpu: String,
     pub memory: Option<Size>,
     pub drives: Vec<Drive>,
+    pub scsi_controllers: Vec<Tag>,
+    /// The ids of the threads that it has for disks.
+    pub io_threads: BTreeSet<u32>,
     pub nics: BTreeMap<usize, Interface>,
+    pub tpm: Option<Range<usize>>,
     /// Every file or device that it reads, backing files too.
     pub paths: BTreeSet<String>,
     pub note: Note,
-}
-
-#[derive(Debug, Clone)]
-pub(super) struct Drive {
-    pub slot: String,
-    /// `None` for an empty drive, or one on the network.
-    pub path: Option<String>,
-    /// False for a CD-ROM, for what is shared or read-only, and for what `options.devices` added.
-    pub is_own_disk: bool,
-    boot_order: Option<u32>,
-    pub place: Range<usize>,
-}
-
-#[derive(Debug, Clone)]
-pub(super) struct Interface {
-    pub link: Link,
-    pub place: Range<usize>,
 }
 
 /// What fleetd keeps in a domain's metadata. A running domain has the note that it was started with.
@@ -65,29 +51,51 @@ pub(super) struct Note {
     pub gaps: BTreeSet<usize>,
     /// `options.devices`, as it was last applied.
     pub devices: Option<String>,
+    /// The disks that an imported VM kept through a rebuild. They are its own, though they have no name of ours.
+    pub adopted: BTreeSet<String>,
+    /// The two volumes of a disk that is being moved. The one that the domain does not end up with is deleted.
+    pub moving: BTreeSet<String>,
 }
 
 impl Note {
     fn read<'a>(note: Node<'a, 'a>) -> Self {
         let text = |path| note.get(path).map(String::from);
+        let texts = |name| note.all(name).filter_map(|child| child.text()).map(String::from).collect();
         let gaps = note.get("@gaps").unwrap_or_default().split(' ').filter_map(|gap| gap.parse().ok()).collect();
         let devices = note.at("devices").map(|devices| devices.text().unwrap_or_default().into());
-        Self { name: text("@name"), cpu: text("@cpu"), gaps, devices }
+        Self {
+            name: text("@name"),
+            cpu: text("@cpu"),
+            gaps,
+            devices,
+            adopted: texts("adopted"),
+            moving: texts("moving"),
+        }
     }
 
-    pub fn to_xml(&self) -> String {
+    fn to_xml(&self) -> String {
         let gaps = self.gaps.iter().map(usize::to_string).reduce(|gaps, gap| format!("{gaps} {gap}"));
         let attributes: String = [("name", &self.name), ("cpu", &self.cpu), ("gaps", &gaps)]
             .iter()
             .filter_map(|(name, value)| Some(format!(" {name}='{}'", escape(value.as_ref()?))))
             .collect();
-        let devices = self.devices.as_ref().map(|text| xml::element("fleetd:devices", text)).unwrap_or_default();
-        format!("<fleetd:vm xmlns:fleetd='{NAMESPACE}'{attributes}>{devices}</fleetd:vm>")
+        let devices = self.devices.iter().map(|text| xml::element("fleetd:devices", text));
+        let adopted = self.adopted.iter().map(|path| xml::element("fleetd:adopted", path));
+        let moving = self.moving.iter().map(|path| xml::element("fleetd:moving", path));
+        let children: String = devices.chain(adopted).chain(moving).collect();
+        format!("<fleetd:vm xmlns:fleetd='{NAMESPACE}'{attributes}>{children}</fleetd:vm>")
     }
 }
 
-pub(super) fn is_extra<'a>(device: Node<'a, 'a>) -> bool {
-    device.get("alias/@name").is_some_and(|alias| alias.starts_with(EXTRA_ALIAS))
+/// Those that are not listed get the lowest ids that are free.
+fn io_threads<'a>(root: Node<'a, 'a>) -> BTreeSet<u32> {
+    let listed = root.at("iothreadids").into_iter().flat_map(|ids| ids.all("iothread"));
+    let mut ids: BTreeSet<u32> = listed.filter_map(|thread| thread.get("@id")?.parse().ok()).collect();
+    let count: u16 = root.get("iothreads").and_then(|count| count.parse().ok()).unwrap_or(0);
+    let unlisted = usize::from(count).saturating_sub(ids.len());
+    let free: Vec<u32> = (1..).filter(|id| !ids.contains(id)).take(unlisted).collect();
+    ids.extend(free);
+    ids
 }
 
 impl Domain {
@@ -106,6 +114,8 @@ impl Domain {
             _ => root.get("cpu/model").unwrap_or("default"),
         };
         let sources = devices("disk").flat_map(|disk| disk.descendants()).filter(|node| node.has_tag_name("source"));
+        let scsi_controllers: Vec<Tag> =
+            devices("controller").filter(|it| it.get("@type") == Some("scsi")).map(Tag::copy_of).collect();
         Ok(Self {
             name: string("name"),
             uuid: string("uuid"),
@@ -116,8 +126,11 @@ impl Domain {
             cores: number("vcpu") / number("cpu/topology/@sockets"),
             cpu: cpu.into(),
             memory: root.size("memory"),
-            drives: devices("disk").map(Drive::read).collect(),
+            drives: devices("disk").map(|disk| Drive::read(disk, &scsi_controllers)).collect(),
+            scsi_controllers,
+            io_threads: io_threads(root),
             nics: numbers.zip(devices("interface").filter(|nic| !is_extra(*nic)).map(Interface::read)).collect(),
+            tpm: devices("tpm").find(|tpm| !is_extra(*tpm)).map(|tpm| tpm.range()),
             paths: sources.filter_map(path_of).collect(),
             note,
             xml: text.into(),
@@ -129,6 +142,14 @@ impl Domain {
         self.note.name.as_ref().unwrap_or(&self.name)
     }
 
+    pub fn drive(&self, slot: &str) -> Option<&Drive> {
+        self.drives.iter().find(|drive| drive.slot == slot)
+    }
+
+    pub fn cdroms(&self) -> impl Iterator<Item = &Drive> {
+        self.drives.iter().filter(|drive| drive.is_cdrom)
+    }
+
     pub fn disks(&self) -> impl Iterator<Item = &Drive> {
         self.drives.iter().filter(|drive| drive.is_own_disk)
     }
@@ -138,106 +159,75 @@ impl Domain {
     }
 
     pub fn boot_disk(&self) -> Option<&Drive> {
-        self.disks().min_by_key(|disk| disk.boot_order.unwrap_or(u32::MAX))
+        self.disks().min_by_key(|disk| disk.boot_order().unwrap_or(u32::MAX))
+    }
+
+    pub fn further_disks(&self) -> impl Iterator<Item = &Drive> {
+        let boot_slot = self.boot_disk().map(|disk| &disk.slot);
+        self.disks().filter(move |disk| Some(&disk.slot) != boot_slot)
     }
 
     pub fn nic_with(&self, mac: &Option<String>) -> Option<&Interface> {
         self.nics.values().find(|nic| nic.link.mac == *mac)
     }
 
-    pub fn text_at(&self, place: &Range<usize>) -> &str {
-        &self.xml[place.clone()]
+    /// The domain after some edits, which are given its root element and its `<devices>`.
+    pub fn edited(&self, edit: impl for<'a> FnOnce(Node<'a, 'a>, Node<'a, 'a>, &mut Edits)) -> Result<Self> {
+        let document = xml::parse(&self.xml)?;
+        let (root, mut edits) = (document.root_element(), Edits::default());
+        let devices = root.at("devices").ok_or_else(|| Failed(format!("{} has no devices", self.name)))?;
+        edit(root, devices, &mut edits);
+        Self::parse(&edits.applied_to(&self.xml))
     }
 
-    /// `live` is the same domain as it runs, and `sizes` has each disk's by its slot.
-    pub fn settings(&self, live: &Self, sizes: &BTreeMap<String, Size>, start_at_boot: bool) -> Settings {
-        let boot = self.boot_disk().map(|disk| &disk.slot);
-        let further = self.disks().map(|disk| &disk.slot).filter(|slot| Some(*slot) != boot);
-        let sized = |slot: &String| (slot.clone(), sizes.get(slot).copied().unwrap_or(Size(0)));
-        Settings {
-            running: live.is_running,
-            name: Some(self.called().clone()),
-            uuid: Some(self.uuid.clone()),
-            description: self.description.clone(),
-            firmware: Some(self.firmware),
-            cores: Some(self.cores),
-            sockets: Some(self.sockets),
-            cpu: Some(self.cpu.clone()),
-            memory: self.memory,
-            disk: boot.and_then(|slot| sizes.get(slot).copied()),
-            disks: Some(further.map(sized).collect()),
-            slots: self.drives.iter().chain(&live.drives).map(|drive| drive.slot.clone()).collect(),
-            nics: Some(self.nics.iter().map(|(number, nic)| (*number, nic.link.clone())).collect()),
-            start_at_boot: Some(start_at_boot),
-            options: Some(self.note.devices.iter().map(|text| ("devices".into(), text.clone())).collect()),
-            pending: if live.is_running { self.ahead_of(live) } else { Vec::new() },
-            ..Settings::default()
+    pub fn with_device(&self, device: impl Display) -> Result<Self> {
+        self.edited(|_, devices, edits| edits.append(devices, device.to_string()))
+    }
+
+    pub fn with_replaced(&self, place: &Range<usize>, text: impl Display) -> Result<Self> {
+        self.edited(|_, _, edits| edits.replace(place.clone(), text.to_string()))
+    }
+
+    pub fn without_drives(&self, goes: impl Fn(&Drive) -> bool) -> Result<Self> {
+        let gone = self.drives.iter().filter(|drive| goes(drive));
+        self.edited(|_, _, edits| gone.for_each(|drive| edits.replace(drive.place.clone(), "")))
+    }
+
+    /// With this text in a child of its root, like `description`.
+    pub fn with_text(&self, name: &'static str, text: impl Display) -> Result<Self> {
+        self.edited(|root, _, edits| edits.put(root, name, xml::element(name, text)))
+    }
+
+    pub fn with_note(&self, note: &Note) -> Result<Self> {
+        if *note == self.note {
+            return Ok(self.clone());
         }
-    }
-
-    fn ahead_of(&self, live: &Self) -> Vec<String> {
-        let runs_with = |nic: &Interface| live.nic_with(&nic.link.mac).is_some_and(|own| own.link == nic.link);
-        let differences = [
-            ("name", *self.called() != self.name),
-            ("cores", self.cores != live.cores),
-            ("sockets", self.sockets != live.sockets),
-            ("cpu", self.note.cpu != live.note.cpu),
-            ("memory", self.memory != live.memory),
-            ("disks", self.disks().any(|disk| live.disk(&disk.slot).is_none())),
-            ("nics", self.nics.len() != live.nics.len() || !self.nics.values().all(runs_with)),
-            ("options", self.note.devices != live.note.devices),
-        ];
-        differences.into_iter().filter(|(_, differs)| *differs).map(|(field, _)| field.into()).collect()
-    }
-}
-
-/// A volume that is named by its pool comes out as `pool/volume`, which no absolute path looks like.
-fn path_of<'a>(source: Node<'a, 'a>) -> Option<String> {
-    let in_pool = || Some(format!("{}/{}", source.get("@pool")?, source.get("@volume")?));
-    source.get("@file").or(source.get("@dev")).map(String::from).or_else(in_pool)
-}
-
-impl Drive {
-    fn read<'a>(disk: Node<'a, 'a>) -> Self {
-        let is_shared = disk.at("readonly").or(disk.at("shareable")).is_some();
-        Self {
-            slot: disk.get("target/@dev").unwrap_or_default().into(),
-            path: disk.at("source").and_then(path_of),
-            is_own_disk: disk.get("@device") == Some("disk") && !is_shared && !is_extra(disk),
-            boot_order: disk.get("boot/@order").and_then(|order| order.parse().ok()),
-            place: disk.range(),
-        }
-    }
-}
-
-impl Interface {
-    fn read<'a>(nic: Node<'a, 'a>) -> Self {
-        let source =
-            ["source/@network", "source/@bridge", "source/@dev", "@type"].into_iter().find_map(|path| nic.get(path));
-        let link = Link {
-            bridge: source.unwrap_or_default().into(),
-            vlan: nic.get("vlan/tag/@id").and_then(|id| id.parse().ok()),
-            mac: nic.get("mac/@address").map(str::to_lowercase),
-            ..Link::default()
-        };
-        Self { link, place: nic.range() }
+        self.edited(|root, _, edits| {
+            let all = root.at("metadata").into_iter().flat_map(|metadata| metadata.children());
+            let others: String =
+                all.filter(|node| !node.has_tag_name((NAMESPACE, "vm"))).map(Element::source).collect();
+            edits.put(root, "metadata", format!("<metadata>{others}{}</metadata>", note.to_xml()));
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::settings::Located;
     use super::*;
 
     #[test]
     fn fuzzing_domains() {
         let sample = format!(
             "<domain id='1'><name>a</name><metadata><f:vm xmlns:f='{NAMESPACE}' gaps='0 2'/></metadata><vcpu>4</vcpu>\
-             <memory unit='KiB'>1048576</memory><cpu mode='host-model'><topology sockets='2'/></cpu><devices>\
-             <disk device='disk'><source file='/a'/><target dev='vda'/></disk><interface type='bridge'>\
-             <mac address='52:54:00:00:00:01'/><source bridge='b'/><vlan><tag id='7'/></vlan></interface></devices></domain>"
+             <memory unit='KiB'>1048576</memory><cpu mode='host-model'><topology sockets='2'/></cpu>\
+             <iothreads>2</iothreads><devices><disk device='disk'><source file='/a'/><target dev='vda'/>\
+             <iotune><read_iops_sec>5</read_iops_sec></iotune></disk><interface type='bridge'>\
+             <mac address='52:54:00:00:00:01'/><source bridge='b'/><vlan><tag id='7'/></vlan>\
+             <bandwidth><outbound average='9'/></bandwidth></interface></devices></domain>"
         );
         fleetd_fuzz::texts(&[&sample], |text| {
-            Domain::parse(text).map(|it| it.settings(&it, &BTreeMap::new(), true)).is_ok()
+            Domain::parse(text).map(|it| Located::new(it.clone(), it).settings("default", true)).is_ok()
         });
     }
 }

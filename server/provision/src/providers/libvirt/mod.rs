@@ -3,16 +3,32 @@
 
 mod configure;
 mod definition;
+mod devices;
+mod disks;
 mod doctor;
 mod domain;
+mod drives;
 mod guest;
 mod images;
+mod live;
+mod media;
+mod moves;
+mod names;
 mod networks;
+mod nics;
 mod observe;
 mod power;
+mod refusals;
+mod retire;
+mod settings;
 mod site;
+mod snapshot_images;
+mod snapshot_record;
+mod snapshots;
 mod steps;
 mod terraform;
+mod system;
+mod tag;
 mod virsh;
 mod volumes;
 mod xml;
@@ -26,7 +42,7 @@ use self::site::LibvirtSite;
 use self::virsh::Virsh;
 use super::{Guest, GuestAccess, OwnNetwork, Provider, Result, SiteReport, StepInput};
 use crate::plan::{Settings, Survey, UnmanagedGuest};
-use crate::vm::{FleetId, Step, Vm, VmSpec};
+use crate::vm::{FleetId, Snapshot, Step, Vm, VmSpec};
 
 struct Libvirt {
     virsh: Virsh,
@@ -37,21 +53,24 @@ struct Libvirt {
 #[async_trait]
 impl Provider for Libvirt {
     async fn survey(&self, vms: &[&Vm], declared: &[&VmSpec]) -> Result<Survey> {
-        self.observe(vms, &super::templates_of(declared)).await
+        self.observe(vms, declared).await
     }
 
     async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()> {
         match step {
-            Step::Image => self.fetch_origin(vm, input).await,
+            Step::Image => self.provide_images(&vm.spec, input).await,
             // The uuid follows from the instance, and the first definition is whole.
             Step::Reserve | Step::Prepare => Ok(()),
+            // It has no HA, no backup jobs and no other node.
             Step::Register | Step::Deregister | Step::Migrate => Ok(()),
-            Step::Retire | Step::Snapshot | Step::DeleteSnapshot | Step::CheckRestore | Step::Restore => {
-                Err(super::ProviderError::Failed(format!("libvirt cannot take the step {step:?}")))
-            }
+            Step::Retire => self.retire(vm, &input.dropped).await,
+            Step::Snapshot => self.take_snapshot(vm, &input.snapshot).await,
+            Step::DeleteSnapshot => self.delete_snapshot(vm, &input.snapshot.name).await,
+            Step::CheckRestore => self.check_restore(vm, &input.snapshot.name).await,
+            Step::Restore => self.restore(vm, &input.snapshot.name).await,
             Step::Seed => self.seed(vm, &input.user_data).await,
             Step::Clone => self.make(vm).await,
-            Step::Configure => self.configure(vm, &input.wanted, &input.dropped).await,
+            Step::Configure => self.configure(vm, input).await,
             Step::Power => self.switch(vm, input).await,
             Step::Eject => self.eject(vm).await,
             Step::Mark => self.mark(vm).await,
@@ -61,6 +80,15 @@ impl Provider for Libvirt {
             Step::Remove => self.remove(vm, input.force).await,
             Step::Unseed => self.delete_own_volumes(vm).await,
         }
+    }
+
+    async fn snapshots(&self, vm: &Vm) -> Result<Vec<Snapshot>> {
+        let records = self.snapshot_records(&self.ours(vm).await?.lasting.uuid).await?;
+        Ok(records.into_iter().map(|record| record.snapshot).collect())
+    }
+
+    async fn remains(&self, vm: &Vm) -> Result<Vec<String>> {
+        self.list_remains(vm).await
     }
 
     async fn inspect(&self, guest: &UnmanagedGuest) -> Result<Settings> {

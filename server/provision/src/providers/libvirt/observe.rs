@@ -1,33 +1,18 @@
 //! Looking at a host's domains.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use fleetd_shared::digest::Digest;
 use fleetd_shared::units::Size;
 
 use super::Libvirt;
-use super::domain::{Domain, Drive};
-use super::volumes::{about, seed_name};
-use crate::plan::{Inventory, Observed, Settings, Survey, UnmanagedGuest};
+use super::domain::Domain;
+use super::names::{is_helper, seed_name, slots_for_further_disks, uuid_of};
+use super::settings::Located;
+use super::volumes::about;
+use crate::plan::{Inventory, Observed, Settings, Storage, Survey, UnmanagedGuest};
 use crate::providers::ProviderError::{Failed, Transient};
 use crate::providers::Result;
-use crate::vm::Vm;
-
-/// A domain's lasting definition, and the one that it runs with. They are the same for one that is switched off.
-pub(super) struct Located {
-    pub lasting: Domain,
-    pub live: Domain,
-    /// Each disk's, by its slot.
-    pub sizes: BTreeMap<String, Size>,
-}
-
-/// That of a VM that fleetd makes is known before the VM exists, so a crash can never leave two.
-pub(super) fn uuid_of(vm: &Vm) -> String {
-    vm.uuid.clone().unwrap_or_else(|| {
-        let hex = Digest::of(&vm.instance).to_string();
-        format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..32])
-    })
-}
+use crate::vm::{DiskFormat, Vm, VmSpec};
 
 /// The password of a display is in the definition only if it is asked for, and would be lost on the way back.
 fn dump_lasting(uuid: &str) -> Vec<&str> {
@@ -39,7 +24,7 @@ impl Libvirt {
         self.virsh.list(&[&["list", "--all", "--uuid"], filters].concat()).await
     }
 
-    /// Every domain's lasting definition.
+    /// Every domain's lasting definition, but for the helpers of snapshots.
     pub(super) async fn domains(&self) -> Result<Vec<Domain>> {
         let uuids = self.uuids(&[]).await?;
         let answers = self.virsh.batch(&uuids.iter().map(|uuid| dump_lasting(uuid)).collect::<Vec<_>>()).await?;
@@ -53,7 +38,8 @@ impl Libvirt {
                 return Err(Transient(format!("libvirt did not show the domain {uuid}")));
             }
         }
-        answers.iter().filter(|xml| !xml.is_empty()).map(|xml| Domain::parse(xml)).collect()
+        let parsed = answers.iter().filter(|xml| !xml.is_empty()).map(|xml| Domain::parse(xml));
+        parsed.filter(|domain| !domain.as_ref().is_ok_and(|domain| is_helper(&domain.name))).collect()
     }
 
     /// Adds what the lasting definitions do not show.
@@ -61,6 +47,9 @@ impl Libvirt {
         let mut questions = Vec::new();
         for domain in &domains {
             questions.push(vec!["dumpxml", "--domain", &domain.uuid]);
+            questions.push(vec!["snapshot-list", "--name", "--domain", &domain.uuid]);
+            let paths = domain.drives.iter().flat_map(|drive| &drive.path);
+            questions.extend(paths.map(|path| vec!["vol-pool", "--vol", path]));
             for disk in domain.disks() {
                 questions.push(vec!["domblkinfo", "--domain", &domain.uuid, "--device", &disk.slot]);
                 questions.push(about(&["vol-info", "--bytes"], disk.path.as_deref().unwrap_or("/")));
@@ -70,12 +59,20 @@ impl Libvirt {
         let locate = |lasting: Domain| {
             let live = answers.next().filter(|xml| !xml.is_empty());
             let live = live.ok_or_else(|| Transient(format!("{} went away while fleetd looked", lasting.name)))?;
-            // A disk may be in no pool, or not be in the running domain yet, so either answer will do.
-            let sized = |disk: &Drive| {
-                let both = [answers.next()?, answers.next()?];
-                Some((disk.slot.clone(), both.iter().find_map(|answer| capacity(answer))?))
-            };
-            Ok(Located { sizes: lasting.disks().filter_map(sized).collect(), live: Domain::parse(&live)?, lasting })
+            let mut located = Located::new(lasting, Domain::parse(&live)?);
+            located.has_snapshots = answers.next().is_some_and(|names| !names.is_empty());
+            for drive in &located.lasting.drives {
+                let Some(path) = &drive.path else { continue };
+                let named = path.split_once('/').map(|(pool, _)| pool.to_owned());
+                let pool = [answers.next(), named].into_iter().flatten().find(|pool| !pool.is_empty());
+                located.pools.extend(pool.map(|pool| (drive.slot.clone(), pool)));
+            }
+            for disk in located.lasting.disks() {
+                // A disk may be in no pool, or not be in the running domain yet, so either answer will do.
+                let size = [answers.next(), answers.next()].iter().flatten().find_map(|answer| capacity(answer));
+                located.sizes.extend(size.map(|size| (disk.slot.clone(), size)));
+            }
+            Ok(located)
         };
         domains.into_iter().map(locate).collect()
     }
@@ -114,16 +111,16 @@ impl Libvirt {
 
     async fn settings(&self, domains: Vec<Domain>) -> Result<Vec<Settings>> {
         let at_boot = if domains.is_empty() { Vec::new() } else { self.starts_at_boot().await? };
-        let settings = |Located { lasting, live, sizes }: Located| Settings {
+        let settings = |located: Located| Settings {
             node: Some(self.node()),
-            ..lasting.settings(&live, &sizes, at_boot.contains(&lasting.uuid))
+            ..located.settings(&self.site.pool, at_boot.contains(&located.lasting.uuid))
         };
         Ok(self.locate(domains).await?.into_iter().map(settings).collect())
     }
 
-    pub(super) async fn observe(&self, vms: &[&Vm], templates: &BTreeSet<&str>) -> Result<Survey> {
+    pub(super) async fn observe(&self, vms: &[&Vm], declared: &[&VmSpec]) -> Result<Survey> {
         let domains = self.domains().await?;
-        let templates = if templates.is_empty() { Vec::new() } else { self.templates(&domains, templates).await? };
+        let templates = self.templates(&domains, declared).await?;
         let by_uuid: BTreeMap<String, &Vm> = vms.iter().map(|vm| (uuid_of(vm), *vm)).collect();
         let (ours, others): (Vec<_>, Vec<_>) =
             domains.into_iter().partition(|domain| by_uuid.contains_key(&domain.uuid));
@@ -146,11 +143,18 @@ impl Libvirt {
             node: self.node(),
             is_vm: true,
         };
+        let storage = Storage {
+            nodes: [self.node()].into(),
+            formats: vec![DiskFormat::Qcow2, DiskFormat::Raw],
+            ..Storage::default()
+        };
         let inventory = Inventory {
             nodes: [(self.node(), Some(Size(0)))].into(),
             templates,
             unmanaged: others.iter().map(guest).collect(),
-            disk_slots: ('b'..='z').map(|letter| (crate::vm::Bus::Virtio, format!("vd{letter}"))).collect(),
+            disk_slots: slots_for_further_disks(),
+            storages: self.usable_pools().await?.into_iter().map(|pool| (pool, storage.clone())).collect(),
+            default_storage: Some(self.site.pool.clone()),
             ..Inventory::default()
         };
         Ok(Survey { vms: observed, inventory: Some(inventory) })

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Libvirt;
-use super::observe::Located;
+use super::settings::Located;
 use super::steps::POLL;
 use crate::providers::{Result, StepInput, still_running};
 use crate::vm::{Power, Vm};

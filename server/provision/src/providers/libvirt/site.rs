@@ -9,12 +9,10 @@ use reqwest::Url;
 use serde_json::json;
 
 use super::virsh::Virsh;
-use super::{Libvirt, definition};
+use super::{Libvirt, definition, refusals};
 use crate::fleet::schema::Shape::{Flag, Text};
 use crate::fleet::{VmFields, plain_name};
-use crate::providers::{
-    Capabilities, GuestId, Provider, ProviderKind, SecretLookup, Setting, Site, SiteContext, SiteDraft,
-};
+use crate::providers::{Capabilities, Provider, ProviderKind, SecretLookup, Setting, Site, SiteContext, SiteDraft};
 use crate::vm::VmSpec;
 
 pub(in crate::providers) const KIND: ProviderKind = ProviderKind {
@@ -32,8 +30,6 @@ pub(in crate::providers) const KIND: ProviderKind = ProviderKind {
     read_terraform: super::terraform::read,
 };
 
-/// The fields of a VM that mean nothing here.
-const UNSUPPORTED_FIELDS: [&str; 4] = ["node", GuestId::NAME, "pool", "balloon"];
 const SCHEMES: [&str; 4] = ["qemu", "qemu+unix", "qemu+ssh", "qemu+tls"];
 /// These parameters of a URI name a program to run on the server.
 const PROGRAM_PARAMETERS: [&str; 3] = ["command", "netcat", "argv"];
@@ -77,9 +73,8 @@ impl Site for LibvirtSite {
         definition::check_option(key, value)
     }
 
-    fn check_vm(&self, _: &VmSpec, fields: &VmFields<'_>) -> Result<(), Diagnostic> {
-        let Some(field) = UNSUPPORTED_FIELDS.into_iter().find(|field| fields.has(field)) else { return Ok(()) };
-        Err(fields.error(field, format!("libvirt has no `{field}`")).hint("remove it, or set it to null for this VM"))
+    fn check_vm(&self, spec: &VmSpec, fields: &VmFields<'_>) -> Result<(), Diagnostic> {
+        refusals::check(spec, fields, &self.pool)
     }
 }
 

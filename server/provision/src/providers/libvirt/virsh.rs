@@ -14,7 +14,7 @@ use reqwest::Url;
 use tokio::process::Command;
 
 use crate::providers::ProviderError::{self, Failed, Transient};
-use crate::providers::{Result, Setting, SshKey};
+use crate::providers::{Result, Setting, SshKey, transcript};
 
 /// What a command calls the file that it is given.
 pub(super) const INPUT: &str = "/dev/stdin";
@@ -29,6 +29,21 @@ const PASSING: &[&str] = &[
     "still in use",
     "state change lock",
     "End of file while reading",
+];
+
+/// The commands that change nothing, and so are in a transcript only if they fail.
+const QUESTIONS: &[&str] = &[
+    "capabilities",
+    "domcapabilities",
+    "dumpxml",
+    "list",
+    "net-list",
+    "pool-list",
+    "snapshot-list",
+    "version",
+    "vol-dumpxml",
+    "vol-list",
+    "vol-path",
 ];
 
 pub(super) struct Virsh {
@@ -87,6 +102,25 @@ impl Virsh {
         self.answer(words, input.into(), limits::PROVIDER_TASK_TIME).await.map(drop)
     }
 
+    /// For a command that goes through a whole disk.
+    pub async fn run_long(&self, words: &[&str]) -> Result<()> {
+        self.answer(words, Stdio::null(), limits::PROVIDER_TASK_TIME).await.map(drop)
+    }
+
+    /// Runs commands in one process, which outlives a server that dies. One of them reads [`INPUT`].
+    pub async fn feed_together(&self, commands: &[Vec<&str>], text: &str) -> Result<()> {
+        let script = commands.iter().map(|words| line(words)).collect::<Vec<_>>().join("; ");
+        let names = commands.iter().map(|words| words[0]).collect::<Vec<_>>().join(", ");
+        let input = self.scratch_file(text.as_bytes())?.into();
+        let output = self.spawn(self.command().arg(script), input, COMMAND_TIME).await?;
+        // The exit status is only that of the last.
+        if !output.status.success() || String::from_utf8_lossy(&output.stderr).contains("error: ") {
+            return Err(self.noted_failure(&names, &output));
+        }
+        transcript::note(|| format!("virsh {names}: done"));
+        Ok(())
+    }
+
     /// Runs many commands over one connection. One that fails has an empty answer.
     pub async fn batch(&self, commands: &[Vec<&str>]) -> Result<Vec<String>> {
         let mut answers = Vec::new();
@@ -96,7 +130,7 @@ impl Virsh {
             let (printed, said) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
             let parts: Vec<&str> = printed.split(SEPARATOR).collect();
             if parts.len() != commands.len() + 1 || said.contains("failed to connect") {
-                return Err(self.failure("to answer", &output));
+                return Err(self.noted_failure("to answer", &output));
             }
             answers.extend(parts[..commands.len()].iter().map(|answer| answer.trim().to_owned()));
         }
@@ -113,15 +147,19 @@ impl Virsh {
         let output = self.spawn(command.env("XDG_CACHE_HOME", "/dev/null"), input.into(), COMMAND_TIME).await?;
         let printed = String::from_utf8_lossy(&output.stdout);
         let answer = printed.lines().find_map(|line| Some(&line[line.find("{\"return\"")?..]));
+        transcript::note(|| format!("virsh {}: {}", words[0], if answer.is_some() { "done" } else { "failed" }));
         answer.map(String::from).ok_or_else(|| self.failure(words[0], &output))
     }
 
     async fn answer(&self, words: &[&str], input: Stdio, time: Duration) -> Result<String> {
         let output = self.spawn(self.command().args(words), input, time).await?;
-        match output.status.success() {
-            true => Ok(String::from_utf8_lossy(&output.stdout).trim().into()),
-            false => Err(self.failure(words[0], &output)),
+        if !output.status.success() {
+            return Err(self.noted_failure(words[0], &output));
         }
+        if !QUESTIONS.contains(&words[0]) {
+            transcript::note(|| format!("virsh {}: done", words[0]));
+        }
+        Ok(String::from_utf8_lossy(&output.stdout).trim().into())
     }
 
     fn command(&self) -> Command {
@@ -145,10 +183,14 @@ impl Virsh {
         })
     }
 
+    fn noted_failure(&self, action: &str, output: &Output) -> ProviderError {
+        // A parser's complaint quotes the XML that it was given.
+        transcript::note(|| format!("virsh {action}: {}", complaint(output).split('<').next().unwrap_or_default()));
+        self.failure(action, output)
+    }
+
     fn failure(&self, action: &str, output: &Output) -> ProviderError {
-        let said = String::from_utf8_lossy(&output.stderr);
-        let lines = said.lines().map(|line| line.trim().trim_start_matches("error: ")).filter(|line| !line.is_empty());
-        let (said, uri) = (lines.collect::<Vec<_>>().join(": "), &self.uri);
+        let (said, uri) = (complaint(output), &self.uri);
         let is_shut_out = said.contains("failed to connect") && said.contains("Permission denied");
         if is_shut_out && said.contains("publickey") {
             misconfigured(format!("{uri} refused the server's SSH key"), self.ssh_key.how_to_admit())
@@ -166,6 +208,13 @@ impl Virsh {
             Failed(format!("libvirt refused {action}: {said}"))
         }
     }
+}
+
+/// What libvirt said, on one line.
+fn complaint(output: &Output) -> String {
+    let said = String::from_utf8_lossy(&output.stderr);
+    let lines = said.lines().map(|line| line.trim().trim_start_matches("error: ")).filter(|line| !line.is_empty());
+    lines.collect::<Vec<_>>().join(": ")
 }
 
 pub(super) fn misconfigured(cause: String, next_step: impl Into<String>) -> ProviderError {

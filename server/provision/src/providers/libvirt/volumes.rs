@@ -1,4 +1,4 @@
-//! Storage pools. The name of each of a VM's volumes starts with its instance, so none can be lost track of.
+//! Storage pools and their volumes.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -6,12 +6,16 @@ use std::fs::File;
 use fleetd_shared::units::Size;
 
 use super::Libvirt;
+use super::devices::file_name;
 use super::domain::Domain;
+use super::names::is_volume_of;
 use super::virsh::{INPUT, misconfigured};
 use super::xml::{self, Element, element, escape};
-use crate::first_boot;
 use crate::providers::Result;
-use crate::vm::Vm;
+use crate::vm::{DiskFormat, Vm};
+
+/// The kinds of pool whose volumes are files.
+const POOL_TYPES: [&str; 3] = ["dir", "fs", "netfs"];
 
 #[derive(Debug, Clone)]
 pub(super) struct Volume {
@@ -37,12 +41,12 @@ impl Pool {
     }
 }
 
-pub(super) fn seed_name(vm: &Vm) -> String {
-    format!("{}-cidata.iso", vm.instance)
-}
-
-pub(super) fn disk_name(vm: &Vm, slot: &str) -> String {
-    format!("{}-{slot}.qcow2", vm.instance)
+/// A volume that another is made from.
+pub(super) struct Base {
+    path: String,
+    pub format: String,
+    /// What a guest sees.
+    pub size: Size,
 }
 
 /// A command about the volume at a path, or at `pool/volume`.
@@ -54,6 +58,11 @@ pub(super) fn about<'a>(command: &[&'a str], path: &'a str) -> Vec<&'a str> {
 }
 
 impl Libvirt {
+    /// The pools that are active and can hold disks.
+    pub(super) async fn usable_pools(&self) -> Result<Vec<String>> {
+        self.virsh.list(&["pool-list", "--name", "--type", &POOL_TYPES.join(",")]).await
+    }
+
     /// The pools that are active.
     pub(super) async fn pools(&self) -> Result<Vec<String>> {
         self.virsh.list(&["pool-list", "--name"]).await
@@ -78,7 +87,7 @@ impl Libvirt {
         }
         let document = xml::parse(&described)?;
         let root = document.root_element();
-        if let Some(kind) = root.get("@type").filter(|kind| !["dir", "fs", "netfs"].contains(kind)) {
+        if let Some(kind) = root.get("@type").filter(|kind| !POOL_TYPES.contains(kind)) {
             return Err(misconfigured(
                 format!("the pool `{name}` is of the type {kind}"),
                 "use a dir, fs or netfs pool",
@@ -88,79 +97,76 @@ impl Libvirt {
             let fix = self.virsh.shown(&[format!("pool-start {name}"), format!("pool-autostart {name}")]);
             return Err(misconfigured(format!("the pool `{name}` is not active"), format!("run: {fix}")));
         }
-        let rows = self.virsh.list(&["vol-list", "--pool", name]).await?;
-        let volume = |row: &String| {
-            row.split_once("  /").map(|(name, path)| Volume { name: name.trim().into(), path: format!("/{path}") })
-        };
+        let listing = self.virsh.run(&["vol-list", "--pool", name]).await?;
         Ok(Pool {
             name: name.into(),
             folder: root.get("target/path").unwrap_or_default().into(),
             free: root.size("available").unwrap_or(Size(0)),
-            volumes: rows.iter().filter_map(volume).collect(),
+            volumes: volumes_in(&listing).collect(),
         })
     }
 
-    /// Its format, and the size that a guest sees.
-    pub(super) async fn describe(&self, volume: &Volume) -> Result<(String, Size)> {
-        let described = self.virsh.run(&about(&["vol-dumpxml"], &volume.path)).await?;
+    pub(super) async fn describe(&self, path: &str) -> Result<Base> {
+        let described = self.virsh.run(&about(&["vol-dumpxml"], path)).await?;
         let document = xml::parse(&described)?;
         let root = document.root_element();
-        Ok((root.get("target/format/@type").unwrap_or("raw").into(), root.size("capacity").unwrap_or(Size(0))))
+        Ok(Base {
+            path: root.get("target/path").unwrap_or(path).into(),
+            format: root.get("target/format/@type").filter(|format| *format != "iso").unwrap_or("raw").into(),
+            size: root.size("capacity").unwrap_or(Size(0)),
+        })
     }
 
-    pub(super) async fn create_volume(&self, pool: &Pool, name: &str, format: &str, size: Size) -> Result<Volume> {
+    pub(super) async fn create_volume(&self, pool: &Pool, name: &str, format: DiskFormat, size: Size) -> Result<()> {
         self.virsh
             .feed(&["vol-create", "--pool", &pool.name, "--file", INPUT], &volume_xml(name, format, size, ""))
-            .await?;
-        Ok(pool.place(name))
+            .await
     }
 
-    /// A qcow2 volume with the content of `base`: a copy, or with `is_linked` only the differences.
-    pub(super) async fn derive_volume(
-        &self,
-        pool: &Pool,
-        name: &str,
-        base: &Volume,
-        is_linked: bool,
-    ) -> Result<Volume> {
-        let (format, size) = self.describe(base).await?;
-        let backing =
-            format!("<backingStore>{}<format type='{}'/></backingStore>", element("path", &base.path), escape(format));
-        let description = volume_xml(name, "qcow2", size, if is_linked { &backing } else { "" });
-        let command: &[&str] = if is_linked { &["vol-create"] } else { &["vol-create-from", "--vol", &base.path] };
-        let input = self.virsh.scratch_file(description.as_bytes())?;
-        self.virsh.transfer(&[command, &["--pool", &pool.name, "--file", INPUT]].concat(), input).await?;
-        Ok(pool.place(name))
+    /// A qcow2 volume that holds only its differences from `base`.
+    pub(super) async fn link_volume(&self, pool: &Pool, name: &str, base: &Base) -> Result<()> {
+        let (path, format) = (element("path", &base.path), escape(&base.format));
+        let backing = format!("<backingStore>{path}<format type='{format}'/></backingStore>");
+        let description = volume_xml(name, DiskFormat::Qcow2, base.size, &backing);
+        self.virsh.feed(&["vol-create", "--pool", &pool.name, "--file", INPUT], &description).await
+    }
+
+    pub(super) async fn copy_volume(&self, pool: &Pool, name: &str, format: DiskFormat, base: &Base) -> Result<()> {
+        let input = self.virsh.scratch_file(volume_xml(name, format, base.size, "").as_bytes())?;
+        self.virsh
+            .transfer(&["vol-create-from", "--vol", &base.path, "--pool", &pool.name, "--file", INPUT], input)
+            .await
     }
 
     /// Replaces any volume of that name.
-    pub(super) async fn upload(&self, pool: &Pool, name: &str, format: &str, content: File) -> Result<()> {
+    pub(super) async fn upload(&self, pool: &Pool, name: &str, format: DiskFormat, content: File) -> Result<()> {
         self.delete_volume(pool, name).await?;
-        let volume = self.create_volume(pool, name, format, Size(0)).await?;
-        self.virsh.transfer(&about(&["vol-upload", "--file", INPUT], &volume.path), content).await
+        self.create_volume(pool, name, format, Size(0)).await?;
+        self.virsh.transfer(&about(&["vol-upload", "--file", INPUT], &pool.place(name).path), content).await
     }
 
     pub(super) async fn delete_volume(&self, pool: &Pool, name: &str) -> Result<()> {
         let Some(volume) = pool.get(name) else { return Ok(()) };
-        self.virsh.run(&about(&["vol-delete"], &volume.path)).await.map(drop)
+        self.delete_at(&volume.path).await
     }
 
-    pub(super) async fn seed(&self, vm: &mut Vm, user_data: &str) -> Result<()> {
-        vm.has_media = true;
-        let iso = self.virsh.scratch_file(&first_boot::cidata(vm, user_data))?;
-        self.upload(&self.pool(&self.site.pool).await?, &seed_name(vm), "raw", iso).await
+    pub(super) async fn delete_at(&self, path: &str) -> Result<()> {
+        self.virsh.run(&about(&["vol-delete"], path)).await.map(drop)
     }
 
     /// Deletes those of these disks that no other domain reads. One that is in no pool stays, with a warning.
     pub(super) async fn delete_disks(&self, vm: &mut Vm, uuid: &str, paths: &[&str]) -> Result<()> {
+        if paths.is_empty() {
+            return Ok(());
+        }
         let used = self.paths_in_use(uuid).await?;
         let questions: Vec<_> = paths.iter().map(|path| about(&["vol-path"], path)).collect();
         for (path, resolved) in paths.iter().zip(self.virsh.batch(&questions).await?) {
             if used.contains(*path) || used.contains(&resolved) {
                 vm.warning = Some(format!("{path} was kept, because another domain uses it"));
             } else if !resolved.is_empty() {
-                self.virsh.run(&about(&["vol-delete"], path)).await?;
-            } else if !path.contains(&vm.instance) {
+                self.delete_at(path).await?;
+            } else if !file_name(path).starts_with("fleetd-") {
                 vm.warning = Some(format!("{path} is in no storage pool; if it still exists, delete it by hand"));
             }
         }
@@ -175,7 +181,12 @@ impl Libvirt {
         let questions: Vec<_> = dumps.chain(pools.iter().map(|pool| vec!["pool-refresh", "--pool", pool])).collect();
         let live = self.virsh.batch(&questions).await?.into_iter().filter_map(|xml| Domain::parse(&xml).ok());
         let others = self.domains().await?.into_iter().chain(live).filter(|domain| domain.uuid != except);
-        let (mut used, mut new) = (BTreeSet::new(), others.flat_map(|domain| domain.paths).collect::<BTreeSet<_>>());
+        self.with_their_bases(others.flat_map(|domain| domain.paths).collect()).await
+    }
+
+    /// These volumes, and all that they are based on.
+    pub(super) async fn with_their_bases(&self, paths: BTreeSet<String>) -> Result<BTreeSet<String>> {
+        let (mut used, mut new) = (BTreeSet::new(), paths);
         while !new.is_empty() {
             let answers =
                 self.virsh.batch(&new.iter().map(|path| about(&["vol-dumpxml"], path)).collect::<Vec<_>>()).await?;
@@ -188,29 +199,25 @@ impl Libvirt {
         Ok(used)
     }
 
-    /// Those that fleetd made for the VM. A copy that someone keeps beside one is not among them.
+    /// Those that fleetd made for the VM, in any pool.
     pub(super) async fn own_volumes(&self, vm: &Vm) -> Result<Vec<Volume>> {
-        let declared = vm.spec.disks.values().filter_map(|disk| disk.options.storage.clone());
-        let pools: BTreeSet<String> = declared.chain([self.site.pool.clone()]).collect();
-        let disks = ('a'..='z').map(|letter| disk_name(vm, &format!("vd{letter}")));
-        let names: BTreeSet<String> = disks.chain([seed_name(vm)]).collect();
-        let mut own = Vec::new();
-        for pool in self.pools().await?.iter().filter(|pool| pools.contains(*pool)) {
-            own.extend(self.pool(pool).await?.volumes.into_iter().filter(|volume| names.contains(&volume.name)));
-        }
+        let pools = self.usable_pools().await?;
+        let questions = pools.iter().flat_map(|pool| ["pool-refresh", "vol-list"].map(|it| vec![it, "--pool", pool]));
+        let listings = self.virsh.batch(&questions.collect::<Vec<_>>()).await?;
+        let mut own: Vec<Volume> = listings.iter().flat_map(|listing| volumes_in(listing)).collect();
+        own.retain(|volume| is_volume_of(vm, &volume.name));
         Ok(own)
-    }
-
-    /// For a VM whose domain is gone, or was never defined.
-    pub(super) async fn delete_own_volumes(&self, vm: &mut Vm) -> Result<()> {
-        let own = self.own_volumes(vm).await?;
-        self.delete_disks(vm, "", &own.iter().map(|volume| volume.path.as_str()).collect::<Vec<_>>()).await
     }
 }
 
-fn volume_xml(name: &str, format: &str, size: Size, more: &str) -> String {
+fn volumes_in(listing: &str) -> impl Iterator<Item = Volume> {
+    let rows = listing.lines().filter_map(|row| row.split_once("  /"));
+    rows.map(|(name, path)| Volume { name: name.trim().into(), path: format!("/{}", path.trim_end()) })
+}
+
+fn volume_xml(name: &str, format: DiskFormat, size: Size, more: &str) -> String {
     let (name, size) = (element("name", name), element("capacity", size.0));
-    let version = if format == "qcow2" { "<compat>1.1</compat>" } else { "" };
+    let version = if format == DiskFormat::Qcow2 { "<compat>1.1</compat>" } else { "" };
     format!(
         "<volume>{name}{size}<allocation>0</allocation><target><format type='{format}'/>{version}</target>{more}</volume>"
     )

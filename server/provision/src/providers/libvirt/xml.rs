@@ -98,10 +98,6 @@ impl Edits {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub fn applied_to(mut self, text: &str) -> String {
         self.0.sort_by_key(|(place, _)| (place.start, place.end));
         let mut text = text.to_owned();

@@ -1,6 +1,10 @@
 //! Real libvirtd, which `tests/lab/libvirtd` runs. Most of these VMs have an empty disk, and so need no time to boot.
 
 mod terraform;
+mod hardware;
+mod interruptions;
+mod rebuild;
+mod snapshots;
 
 use std::process::Command;
 
@@ -53,11 +57,13 @@ profiles:
         let is_settled =
             || host.try_virsh("version").code == Some(0) || host.libvirtd.child.try_wait().unwrap().is_some();
         wait_for("libvirtd answers, or ends", is_settled, |is_settled| *is_settled);
-        host.virsh(&format!(
-            "pool-define-as default dir --target {}; pool-start --build default",
-            host.fleet.path("pool").display()
-        ));
+        host.add_pool("default", "pool");
         host
+    }
+
+    fn add_pool(&self, name: &str, folder: &str) {
+        let folder = self.fleet.path(folder);
+        self.virsh(&format!("pool-define-as {name} dir --target {}; pool-start --build {name}", folder.display()));
     }
 
     fn try_virsh(&self, commands: &str) -> Ran {
@@ -86,9 +92,13 @@ profiles:
         self.virsh("list --all --name").stdout.split_whitespace().map(String::from).collect()
     }
 
-    /// Like `cidata.iso empty vda.qcow2`: without instances and checksums.
     fn volumes(&self) -> String {
-        let files = std::fs::read_dir(self.fleet.path("pool")).unwrap();
+        self.volumes_in("pool")
+    }
+
+    /// Like `cidata.iso empty vda.qcow2`: without instances and checksums.
+    fn volumes_in(&self, folder: &str) -> String {
+        let files = std::fs::read_dir(self.fleet.path(folder)).unwrap();
         let short = |name: String| match name.strip_prefix("fleetd-") {
             Some(rest) if rest.starts_with("installer") => "installer".into(),
             Some(rest) => rest.split_once('-').unwrap().1.to_owned(),
@@ -97,6 +107,43 @@ profiles:
         let mut names: Vec<_> = files.map(|file| short(file.unwrap().file_name().into_string().unwrap())).collect();
         names.sort();
         names.join(" ")
+    }
+
+    /// The file that the domain's lasting definition has in a slot.
+    #[track_caller]
+    fn image(&self, domain: &str, slot: &str) -> String {
+        let drives = self.virsh(&format!("domblklist --inactive {domain}")).stdout;
+        let source = drives.lines().find_map(|row| row.trim().strip_prefix(slot)).expect(&drives).trim();
+        self.fleet.path("pool").join(source).display().to_string()
+    }
+
+    /// Fills the start of a stopped domain's disk with one byte, as its guest might.
+    #[track_caller]
+    fn fill(&self, domain: &str, slot: &str, byte: u8) {
+        self.qemu_io(&[&self.image(domain, slot), "-c", &format!("write -P {byte} 0 64k")]);
+    }
+
+    #[track_caller]
+    fn holds(&self, domain: &str, slot: &str, byte: u8) {
+        self.qemu_io(&["-r", "-U", &self.image(domain, slot), "-c", &format!("read -P {byte} 0 64k")]);
+    }
+
+    #[track_caller]
+    fn qemu_io(&self, arguments: &[&str]) {
+        Ran::of(&mut self.fleet.command("qemu-io", arguments), "").exits(0).never_says("verification failed");
+    }
+
+    /// The names of the snapshots inside a disk's image, whatever libvirt has on record.
+    fn snapshots_in(&self, domain: &str, slot: &str) -> Vec<String> {
+        let mut info = self.fleet.command("qemu-img", &["info", "-U", "--output=json", &self.image(domain, slot)]);
+        let info = Ran::of(&mut info, "").exits(0).json();
+        info["snapshots"].as_array().into_iter().flatten().map(|it| it["name"].as_str().unwrap().into()).collect()
+    }
+
+    /// A domain's uuid and MACs.
+    fn identity(&self, domain: &str) -> Vec<String> {
+        let xml = self.virsh(&format!("dumpxml --inactive {domain}")).stdout;
+        xml.lines().filter(|line| line.contains("<uuid>") || line.contains("<mac ")).map(String::from).collect()
     }
 
     #[track_caller]
@@ -273,20 +320,22 @@ fn images_are_downloaded_and_checked() {
     for (template, complaint) in [
         (source("packed.qcow2").replace("packed", "empty"), "checksum mismatch"),
         (source("packed.qcow2").replace("packed", "absent"), "404"),
-        (source("packed.qcow2"), "compressed"),
+        (source("packed.qcow2"), "cannot be unpacked"),
         (source("overlay.qcow2"), "depends on another file"),
     ] {
         fleet.write("vms/templates.yaml", format!("templates: {{web: {template}}}"));
         fleet.run(&["apply", "-y"]).exits(1).says(complaint);
         assert_eq!(host.volumes(), "");
     }
-    fleet.write("vms/templates.yaml", format!("templates: {{web: {}}}", source("empty.qcow2")));
+    Ran::of(&mut fleet.command("gzip", &["--keep", "empty.qcow2"]), "").exits(0);
+    fleet.write("vms/templates.yaml", format!("templates: {{web: {}}}", source("empty.qcow2.gz")));
     let installed =
         format!("b: {{profile: bare, template: null, iso: {}, disk: 32MiB, power: stopped}}", source("setup.iso"));
     host.declare(&format!("a: {{profile: bare, template: web, clone: linked, power: stopped}}, {installed}"));
     fleet.apply();
     host.virsh("dumpxml b").says("fleetd-installer").says("<boot order='2'/>");
     host.virsh("start a; dumpxml a").says("web.fleetd-");
+    host.virsh("domblkinfo a vda").says("67108864");
     host.virsh("destroy a");
     host.is_quiet();
     fleet.ok(&["destroy", "-y", "*"]);
@@ -387,55 +436,6 @@ fn slow_a_guest_of_a_users_session_enrols_through_qemus_own_network() {
     host.is_quiet();
     fleet.ok(&["destroy", "-y", "vm-01"]);
     assert_eq!(host.volumes(), "debian.raw");
-}
-
-/// The server's `virsh` is a script that kills the server when a countdown of calls runs out.
-#[test]
-#[ignore = "needs root and the lab: run tests/lab/run slow"]
-fn slow_a_server_that_is_killed_at_any_call_leaves_one_domain_and_nothing_stray() {
-    let mut host = Host::start();
-    let countdown = host.fleet.path("countdown");
-    let left = format!("left=$(cat {0}); echo $((left - 1)) >{0}", countdown.display());
-    let is_write = "case \"$*\" in *' vol-create'*|*' vol-upload'*|*' vol-delete'*|*' vol-resize'*|*define*) ;; *) exit $code;; esac";
-    host.wrap_virsh(&format!(
-        "/usr/bin/virsh \"$@\"; code=$?\n{is_write}\n{left}\n[ $left != 0 ] || kill -9 $PPID\nexit $code"
-    ));
-    for calls in 0.. {
-        let mut was_killed = false;
-        for (vms, volumes) in [
-            ("a: {profile: bare, power: stopped, disks: {old: 8MiB}}", "cidata.iso empty vda.qcow2 vdb.qcow2"),
-            (
-                "a: {profile: bare, power: stopped, disk: 96MiB, disks: {new: 8MiB}}",
-                "cidata.iso empty vda.qcow2 vdc.qcow2",
-            ),
-            ("", "empty"),
-        ] {
-            write(&countdown, calls.to_string());
-            host.declare(vms);
-            let mut apply = host.fleet.in_background(&["apply", "-y", "--allow-destroy"]);
-            let has_died = || read(&countdown).starts_with('-');
-            wait_for(
-                "the server dies, or the work ends",
-                || has_died() || apply.child.try_wait().unwrap().is_some(),
-                |over| *over,
-            );
-            was_killed |= has_died();
-            write(&countdown, "-1");
-            host.fleet.crash_server();
-            host.fleet.ok(&["apply", "-y", "--allow-destroy"]);
-            wait_for(
-                &format!("all is in order after {calls} calls"),
-                || (host.domains().len(), host.volumes()),
-                |seen| *seen == (usize::from(!vms.is_empty()), volumes.into()),
-            );
-        }
-        std::fs::read_dir(host.fleet.path("pool"))
-            .unwrap()
-            .for_each(|file| std::fs::remove_file(file.unwrap().path()).unwrap());
-        if !was_killed {
-            return assert!(calls > 8);
-        }
-    }
 }
 
 #[test]
