@@ -14,7 +14,7 @@ use super::{cache, shell};
 use crate::compatibility::still_has;
 use crate::harness::{FLEETD, TestFleet, column, wait_for};
 
-fn released(program: &str) -> PathBuf {
+pub(super) fn released(program: &str) -> PathBuf {
     let path = cache().join("fleetd-0.1.0").join(program);
     assert!(path.exists(), "tests/lab/run has not built {}", path.display());
     path

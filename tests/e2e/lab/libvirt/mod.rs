@@ -1,6 +1,7 @@
 //! Real libvirtd, which `tests/lab/libvirtd` runs. Most of these VMs have an empty disk, and so need no time to boot.
 
 mod terraform;
+mod first_release;
 mod hardware;
 mod interruptions;
 mod rebuild;
@@ -33,7 +34,10 @@ struct Host {
 impl Host {
     /// Its pool is empty, and the template `empty` is a local file.
     fn start() -> Self {
-        let fleet = super::fleet();
+        Self::beside(super::fleet())
+    }
+
+    fn beside(fleet: TestFleet) -> Self {
         std::fs::create_dir(fleet.path("libvirt")).unwrap();
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/lab/libvirtd"));
         let libvirtd = Process::start(command.current_dir(fleet.path("libvirt")), fleet.path("libvirtd.log"));

@@ -121,7 +121,7 @@ mod tests {
             "sites: {{kvm: {{libvirt: {{uri: 'qemu:///system'}}}}}}\nnetworks: {{lan: {{bridge: br0}}, own: {{bridge: user}}}}\n\
              vms: {{a: {{template: t, agent: false, {fields}}}}}"
         );
-        Fleet::load(&MemoryTree::new(&[(FLEET_FILE, &text)])).map(drop).map_err(|error| error.to_string())
+        Fleet::load(&MemoryTree::new(&[(FLEET_FILE, &text)])).map(drop).map_err(|errors| errors[0].to_string())
     }
 
     #[test]
