@@ -80,8 +80,8 @@ fn a_disk_moves_with_its_content_whether_or_not_the_guest_runs() {
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn appliances_get_no_first_boot_data_and_keep_their_isos() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_appliances_get_no_first_boot_data_and_keep_their_isos() {
     let host = Host::start();
     let fleet = &host.fleet;
     host.add_pool("isos", "isos");

@@ -241,6 +241,19 @@ fn libvirt_keeps_the_contract() {
 
 #[test]
 #[ignore = "needs root and the lab: run tests/lab/run"]
+fn the_exercise_passes_and_leaves_nothing() {
+    let host = Host::start();
+    host.add_pool("other", "other");
+    host.declare("a: {profile: bare, disks: {data: {size: 8MiB, storage: other}}}");
+    let report = host.fleet.ok(&["doctor", "--exercise", "-y"]);
+    println!("{}", report.stdout);
+    report.says("virsh define: done").says("snapshot-revert").never_says("<domain");
+    assert_eq!((host.domains(), host.volumes_in("other")), (Vec::new(), String::new()));
+    assert!(["", "empty"].contains(&host.volumes().as_str()), "{}", host.volumes());
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run"]
 fn a_guest_that_does_not_shut_down_keeps_its_power() {
     let host = Host::start();
     // With an empty disk, it has no system that could hear the request.

@@ -45,8 +45,8 @@ fn a_rebuild_erases_only_the_system_unless_it_wipes() {
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn an_imported_domain_is_moved_restored_and_rebuilt_and_its_disks_stay_its_own() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_an_imported_domain_is_moved_restored_and_rebuilt_and_its_disks_stay_its_own() {
     let host = Host::start();
     let fleet = &host.fleet;
     host.add_pool("other", "other");
@@ -72,13 +72,13 @@ fn an_imported_domain_is_moved_restored_and_rebuilt_and_its_disks_stay_its_own()
     for file in std::fs::read_dir(fleet.path("fleet/vms")).unwrap() {
         std::fs::remove_file(file.unwrap().path()).unwrap();
     }
-    host.declare("own: {imported: true, agent: false, disk: {storage: other}}");
+    host.declare("own: {imported: true, agent: false, network: lan, disk: {storage: other}, disks: {sdb: 8MiB}}");
     fleet.apply();
     assert_eq!([host.volumes(), host.volumes_in("other")], ["data.qcow2", "sda.qcow2"]);
     host.holds("own", "sda", 1);
 
     host.virsh("destroy own");
-    host.declare("own: {profile: bare}");
+    host.declare("own: {profile: bare, disks: {sdb: 8MiB}}");
     fleet.ok(&["vm", "rebuild", "-y", "own"]);
     assert_eq!([host.volumes(), host.volumes_in("other")], ["cidata.iso data.qcow2 empty vda.qcow2", ""]);
     assert_eq!(host.identity("own"), identity);

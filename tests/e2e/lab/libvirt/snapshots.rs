@@ -48,8 +48,8 @@ fn a_restore_puts_back_the_disks_and_leaves_the_definition() {
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn snapshots_made_with_virsh_are_listed_and_what_cannot_work_is_refused() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_snapshots_made_with_virsh_are_listed_and_what_cannot_work_is_refused() {
     let host = Host::start();
     let fleet = &host.fleet;
     host.declare("a: {profile: bare, power: stopped}, raw: {profile: bare, power: stopped, disk: {format: raw}}");

@@ -110,7 +110,7 @@ impl Libvirt {
         }
         let helper = self.define_helper(vm, disks).await?;
         let ask = async {
-            let record = new_record(&Snapshot { name: name.into(), ..Snapshot::default() }, None, &helper);
+            let record = new_record(&Snapshot { name: name.into(), ..Snapshot::default() }, None, &helper)?;
             self.virsh
                 .feed(&["snapshot-create", "--domain", &helper.uuid, "--xmlfile", INPUT, "--redefine"], &record)
                 .await?;

@@ -5,6 +5,7 @@ use roxmltree::Node;
 
 use super::devices::Drive;
 use super::domain::Domain;
+use super::tag::Tag;
 use super::xml::{self, Edits, Element, element, escape};
 use crate::providers::Result;
 use crate::vm::Snapshot;
@@ -27,17 +28,25 @@ fn entry(slot: &str, is_held: bool) -> String {
     format!("<disk name='{}' snapshot='{}'/>", escape(slot), if is_held { "internal" } else { "no" })
 }
 
+/// libvirt takes a record that leaves a disk out only if the disk's own definition there says so too.
+fn left_out(disk: &Tag) -> String {
+    disk.clone().with("@snapshot", "no").to_string()
+}
+
 /// The record of a snapshot in all of a domain's own disks. It is that of a stopped domain, so it has no memory.
-pub(super) fn new_record(snapshot: &Snapshot, parent: Option<&str>, domain: &Domain) -> String {
+pub(super) fn new_record(snapshot: &Snapshot, parent: Option<&str>, domain: &Domain) -> Result<String> {
     let (name, description) = (element("name", &snapshot.name), element("description", &snapshot.description));
     let time = element("creationTime", snapshot.taken.unwrap_or_else(Timestamp::now).as_second());
     let parent = parent.map(|name| format!("<parent>{}</parent>", element("name", name))).unwrap_or_default();
     let disks: String = domain.drives.iter().map(|drive| entry(&drive.slot, drive.is_own_disk)).collect();
-    format!(
+    let others = domain.drives.iter().filter(|drive| !drive.is_own_disk);
+    let domain =
+        domain.edited(|_, _, edits| others.for_each(|it| edits.replace(it.place.clone(), left_out(&it.tag))))?;
+    Ok(format!(
         "<domainsnapshot>{name}{description}<state>shutoff</state>{parent}{time}<memory snapshot='no'/>\
          <disks>{disks}</disks>{}</domainsnapshot>",
         domain.xml
-    )
+    ))
 }
 
 impl SnapshotRecord {
@@ -66,6 +75,10 @@ impl SnapshotRecord {
         };
         let mut edits = Edits::default();
         edits.replace(held.range(), entry(slot, false));
+        let disks = document.root_element().at("domain/devices").into_iter().flat_map(|devices| devices.all("disk"));
+        for disk in disks.filter(|disk| disk.get("target/@dev") == Some(slot)) {
+            edits.replace(disk.range(), left_out(&Tag::copy_of(disk)));
+        }
         Ok(Some(edits.applied_to(&self.xml)))
     }
 }
@@ -78,7 +91,7 @@ mod tests {
     fn fuzzing_snapshot_records() {
         let domain = "<domain><devices><disk device='disk'><target dev='vda'/></disk></devices></domain>";
         let snapshot = Snapshot { name: "a".into(), description: "<b>".into(), taken: Some(Timestamp::UNIX_EPOCH) };
-        let sample = new_record(&snapshot, Some("c"), &Domain::parse(domain).unwrap());
+        let sample = new_record(&snapshot, Some("c"), &Domain::parse(domain).unwrap()).unwrap();
         assert_eq!(SnapshotRecord::parse(&sample).unwrap().snapshot, snapshot);
         fleetd_fuzz::texts(&[&sample], |text| {
             SnapshotRecord::parse(text).and_then(|it| it.without_disk("vda")).is_ok()

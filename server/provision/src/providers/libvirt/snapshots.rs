@@ -52,7 +52,7 @@ impl Libvirt {
         let parent = records.last().filter(|last| !last.is_external).map(|last| last.snapshot.name.as_str());
         let take = async {
             self.add_to_images(vm, &located, &disks, &snapshot.name).await?;
-            self.write_record(lasting, &new_record(snapshot, parent, lasting)).await
+            self.write_record(lasting, &new_record(snapshot, parent, lasting)?).await
         };
         let taken = take.await;
         if matches!(taken, Err(Failed(_))) {
