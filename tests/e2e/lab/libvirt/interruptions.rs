@@ -1,7 +1,10 @@
-//! A server that is killed after each call of `virsh` that changes something.
+//! A server that is killed after each call of `virsh` that changes something, and steps that are taken again.
+
+use fleetd_provision::vm::{Operation, Power, Step, Vm};
 
 use super::Host;
 use crate::harness::{read, wait_for, write};
+use crate::providers::direct::Driver;
 
 const CHANGES: &str = "*' vol-create'*|*' vol-upload'*|*' vol-delete'*|*' vol-resize'*|*define*|*blockcopy*|\
                        *snapshot-create*|*snapshot-revert*|*snapshot-delete*|*qemu-monitor-command*";
@@ -161,4 +164,45 @@ fn slow_an_interrupted_snapshot_or_restore_is_finished_on_all_disks() {
             return assert!(calls > 6);
         }
     }
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_each_step_can_be_taken_again_with_or_without_what_it_noted() {
+    let host = Host::start();
+    host.qemu_img(&format!("create -q -f qcow2 {} 64M", host.fleet.path("pool/gold.qcow2").display()));
+    let site = format!("libvirt: {{uri: '{}', emulate: true}}", host.uri);
+    let driver = Driver::new(&site, "template: gold, memory: 128MiB, tpm: true, disks: {data: 8MiB}");
+    let operate = |operation: Operation, vm: &mut Vm| {
+        let mut input = driver.input(vm, Power::Stopped, true);
+        input.snapshot.name = "first".into();
+        input.dropped.tpm = operation == Operation::Reinstall;
+        for &step in operation.steps() {
+            driver.take(step, &mut vm.clone(), &input).unwrap();
+            driver.take(step, vm, &input).unwrap();
+            driver.take(step, vm, &input).unwrap();
+        }
+    };
+    let mut vm = driver.planned_vm();
+    operate(Operation::Create, &mut vm);
+    host.fill("a", "vdb", 1);
+    operate(Operation::Snapshot, &mut vm);
+    host.fill("a", "vdb", 2);
+    operate(Operation::Restore, &mut vm);
+    assert_eq!(host.snapshots_in("a", "vdb"), ["first"]);
+
+    // The first new system gets no further than its first-boot data.
+    operate(Operation::Reinstall, &mut vm);
+    vm = vm.with_new_system(vm.spec.clone());
+    driver.take(Step::Seed, &mut vm.clone(), &driver.input(&vm, Power::Stopped, true)).unwrap();
+    operate(Operation::Reinstall, &mut vm);
+    vm = vm.with_new_system(vm.spec.clone());
+    operate(Operation::Create, &mut vm);
+    assert_eq!(host.volumes(), "cidata.iso gold.qcow2 vda.qcow2 vdb.qcow2");
+    host.holds("a", "vdb", 1);
+
+    let remains = |vm: &Vm| driver.runtime.block_on(driver.provider.remains(vm)).unwrap();
+    assert_eq!(remains(&vm).len(), 4, "the domain, and three volumes");
+    operate(Operation::Destroy, &mut vm);
+    assert_eq!((remains(&vm), host.volumes()), (Vec::new(), "gold.qcow2".into()));
 }

@@ -246,8 +246,7 @@ fn the_exercise_passes_and_leaves_nothing() {
     host.add_pool("other", "other");
     host.declare("a: {profile: bare, disks: {data: {size: 8MiB, storage: other}}}");
     let report = host.fleet.ok(&["doctor", "--exercise", "-y"]);
-    println!("{}", report.stdout);
-    report.says("virsh define: done").says("snapshot-revert").never_says("<domain");
+    report.says("virsh blockcopy: done").says("virsh snapshot-revert: done").never_says("<domain").never_says("Failed");
     assert_eq!((host.domains(), host.volumes_in("other")), (Vec::new(), String::new()));
     assert!(["", "empty"].contains(&host.volumes().as_str()), "{}", host.volumes());
 }

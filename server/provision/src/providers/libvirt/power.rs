@@ -27,6 +27,9 @@ impl Libvirt {
 
     pub(super) async fn stop(&self, vm: &Vm, force: bool) -> Result<()> {
         let Some(located) = self.find(vm).await? else { return Ok(()) };
+        if !located.live.is_running {
+            return Ok(());
+        }
         let uuid = &located.lasting.uuid;
         if force { self.cut_power(uuid).await } else { self.shut_down(vm, uuid).await }
     }
@@ -50,7 +53,7 @@ impl Libvirt {
 
     async fn cut_power(&self, uuid: &str) -> Result<()> {
         match self.virsh.run(&["destroy", "--domain", uuid]).await {
-            // libvirt also refuses a domain that is off already.
+            // libvirt also refuses a domain that has stopped just now.
             Err(error) if self.is_running(uuid).await? => Err(error),
             _ => Ok(()),
         }
