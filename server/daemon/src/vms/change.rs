@@ -37,6 +37,8 @@ struct Found {
     uuid: Option<String>,
     #[serde(default)]
     further_disks: usize,
+    #[serde(default)]
+    has_other_storage: bool,
 }
 
 impl VmChange {
@@ -60,6 +62,7 @@ impl VmChange {
                 node: seen.node,
                 uuid: seen.uuid,
                 further_disks: seen.disks.map_or(0, |disks| disks.len()),
+                has_other_storage: seen.has_other_storage,
             }),
             spec: plan.spec,
             disks_to_erase: plan.disks_to_erase,
@@ -119,7 +122,9 @@ impl VmChange {
                     progress.dropped.disks = self.disks_to_erase.into_values().filter_map(|disk| disk.slot).collect();
                     progress.dropped.tpm = self.erases_tpm;
                     // A disk that stays needs the guest to shut down.
-                    progress.force = found.is_some_and(|found| found.further_disks == progress.dropped.disks.len());
+                    progress.force = found.is_some_and(|found| {
+                        !found.has_other_storage && found.further_disks == progress.dropped.disks.len()
+                    });
                 }
                 Some(VmRecord {
                     revision: if successor.is_some() { revision } else { old.revision },

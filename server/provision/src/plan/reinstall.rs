@@ -128,6 +128,10 @@ fn changes_to_kept_disks(spec: &VmSpec, kept: &BTreeMap<String, Disk>, settings:
 
 /// The boot order can be changed by hand, and must not make a rebuild take a further disk for the system.
 fn refuse_to_erase_data(declared: &DeclaredVm, vm: &Vm, settings: &Settings) -> Result<(), Diagnostic> {
+    if settings.boots_foreign_volume {
+        let cause = format!("{} starts from a disk that fleetd did not make, which a rebuild must keep", vm.id);
+        return Err(declared.place_of("name").error(cause).hint("put its own system's disk first in its boot order"));
+    }
     match vm.spec.disks.iter().find(|(_, disk)| disk.slot.is_some() && disk.slot == settings.boot_slot) {
         Some((name, _)) => Err(declared
             .place_of("disks")

@@ -151,6 +151,12 @@ pub struct Settings {
     /// This fleet's jobs that take it, by name.
     pub backups: Option<BTreeMap<String, BackupJob>>,
     pub has_snapshots: bool,
+    /// Whether it may write to anything but its own disks, such as a device that is passed through.
+    #[serde(default)]
+    pub has_other_storage: bool,
+    /// Whether its boot disk is a volume that someone else has attached.
+    #[serde(default)]
+    pub boots_foreign_volume: bool,
     /// What keeps it from moving to any other node.
     #[serde(skip)]
     pub obstacles_to_moving: Vec<Problem>,

@@ -1,11 +1,11 @@
 //! Real libvirtd, which `tests/lab/libvirtd` runs. Most of these VMs have an empty disk, and so need no time to boot.
 
-mod terraform;
 mod first_release;
 mod hardware;
 mod interruptions;
 mod rebuild;
 mod snapshots;
+mod terraform;
 
 use std::process::Command;
 

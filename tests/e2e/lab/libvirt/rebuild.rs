@@ -46,6 +46,48 @@ fn a_rebuild_erases_only_the_system_unless_it_wipes() {
 
 #[test]
 #[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_a_volume_that_something_else_needs_is_neither_erased_nor_used_again() {
+    let host = Host::start();
+    let fleet = &host.fleet;
+    host.add_pool("other", "other");
+    let declare = |disks: &str| host.declare(&format!("a: {{profile: bare, power: stopped, disks: {{{disks}}}}}"));
+    let erase = || fleet.run(&["apply", "-y", "--allow-destroy"]);
+    declare("data: 8MiB, far: {size: 8MiB, storage: other}");
+    fleet.apply();
+    host.fill("a", "vdb", 2);
+
+    let rescue = fleet.path("pool/rescue.qcow2").display().to_string();
+    host.qemu_img(&format!("create -q -f qcow2 {rescue} 8M"));
+    let before = host.virsh("dumpxml a").stdout;
+    let define = |xml: &str| {
+        fleet.write("domain.xml", xml);
+        host.virsh("define domain.xml");
+    };
+    let first = format!("<disk type='file'><source file='{rescue}'/><target dev='vdz'/><boot order='1'/></disk>");
+    let without_order = before.replace("<boot order='1'/>", "").replace("<boot dev='hd'/>", "");
+    define(&without_order.replace("</devices>", &format!("{first}</devices>")));
+    fleet.run(&["vm", "rebuild", "-y", "a"]).exits(2).says("starts from a disk that fleetd did not make");
+    define(&before);
+
+    declare("data: 8MiB");
+    host.virsh("start a --paused; managedsave a");
+    erase().exits(1).says("has saved memory");
+    host.virsh("managedsave-remove a; pool-destroy other");
+    erase().exits(1).says("pool-start other");
+    host.virsh("pool-start other");
+    erase().exits(0);
+    assert_eq!(host.volumes_in("other"), "");
+
+    let data = before.split('\'').find(|part| part.ends_with("-vdb.qcow2")).unwrap();
+    host.make_by_hand("theirs", "rescue.qcow2");
+    host.virsh(&format!("attach-disk theirs {data} sdb --targetbus sata --subdriver qcow2 --config"));
+    fleet.ok(&["vm", "rebuild", "-y", "--wipe", "--allow-destroy", "a"]);
+    host.holds("a", "vdb", 0);
+    host.holds("theirs", "sdb", 2);
+}
+
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
 fn slow_an_imported_domain_is_moved_restored_and_rebuilt_and_its_disks_stay_its_own() {
     let host = Host::start();
     let fleet = &host.fleet;
@@ -73,6 +115,8 @@ fn slow_an_imported_domain_is_moved_restored_and_rebuilt_and_its_disks_stay_its_
         std::fs::remove_file(file.unwrap().path()).unwrap();
     }
     host.declare("own: {imported: true, agent: false, network: lan, disk: {storage: other}, disks: {sdb: 8MiB}}");
+    fleet.run(&["apply", "-y"]).exits(1).says("moves only while the VM is off");
+    host.virsh("destroy own");
     fleet.apply();
     assert_eq!([host.volumes(), host.volumes_in("other")], ["data.qcow2", "sda.qcow2"]);
     host.holds("own", "sda", 1);

@@ -24,11 +24,15 @@ impl Libvirt {
             let Some(slot) = disk.slot.as_ref().filter(|slot| lasting.disk(slot).is_none()) else { continue };
             let pool = self.pool(disk.options.storage.as_ref().unwrap_or(&self.site.pool)).await?;
             let format = disk.options.format.unwrap_or(DiskFormat::Qcow2);
-            let is_in_another_slot = |path: &String| {
+            // A volume of that name may have been spared, because another domain uses it.
+            let used_by_others = self.paths_in_use(&lasting.uuid).await?;
+            let is_taken = |path: &String| {
                 let mut others = live.drives.iter().filter(|drive| drive.slot != *slot);
-                lasting.paths.contains(path) || others.any(|drive| drive.path.as_ref() == Some(path))
+                used_by_others.contains(path)
+                    || lasting.paths.contains(path)
+                    || others.any(|drive| drive.path.as_ref() == Some(path))
             };
-            let volume = disk_name(vm.identity(), slot, format, |name| !is_in_another_slot(&pool.place(name).path));
+            let volume = disk_name(vm.identity(), slot, format, |name| !is_taken(&pool.place(name).path));
             if pool.get(&volume).is_none() {
                 self.create_volume(&pool, &volume, format, disk.size).await?;
             }
@@ -44,16 +48,20 @@ impl Libvirt {
         if disks.is_empty() {
             return Ok(located);
         }
+        self.refuse_if_saved(&located).await?;
+        for disk in disks.iter().filter(|disk| located.running_drive(&disk.slot).is_some()) {
+            self.unplug_disk(vm, live, disk).await?;
+        }
+        let mut remaining = lasting.clone();
         for disk in &disks {
-            if located.running_drive(&disk.slot).is_some() {
-                self.unplug_disk(vm, live, disk).await?;
-            }
             if located.has_snapshots {
                 self.leave_out_of_snapshots(lasting, &disk.slot).await?;
             }
             self.delete_disks(vm, &lasting.uuid, &Vec::from_iter(disk.path.as_deref())).await?;
+            remaining = remaining.without_drives(|drive| drive.slot == disk.slot)?;
+            self.define(&remaining.xml).await?;
         }
-        self.redefine(vm, &lasting.without_drives(|drive| disks.iter().any(|disk| disk.slot == drive.slot))?).await
+        self.ours(vm).await
     }
 
     pub(super) async fn grow_disks(&self, located: &Located, wanted: &VmSpec) -> Result<()> {

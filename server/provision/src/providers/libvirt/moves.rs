@@ -58,6 +58,13 @@ impl Libvirt {
         if located.running_drive(&disk.slot).is_some_and(|running| running.path != disk.path) {
             return Err(refuse("the running guest has another volume in that slot; restart it first"));
         }
+        // libvirt would not tell the lasting definition of the change, so a crash could bring the old volume back.
+        if located.running_drive(&disk.slot).is_some() && !old_path.starts_with('/') {
+            return Err(refuse(
+                "it is attached by its pool and name, so it moves only while the VM is off; stop it first",
+            ));
+        }
+        self.refuse_if_saved(located).await?;
         let pool = self.pool(wanted.storage.as_ref().unwrap_or(old_pool)).await?;
         let kept_format = disk.options.format.filter(|format| *format != DiskFormat::Vmdk);
         let format = wanted.format.or(kept_format).unwrap_or(DiskFormat::Qcow2);
@@ -140,7 +147,11 @@ impl Libvirt {
         }
         let lasting = &located.lasting;
         let unused: Vec<&str> = moving.difference(&lasting.paths).map(String::as_str).collect();
-        self.delete_disks(vm, &lasting.uuid, &unused).await?;
+        if unused.len() < moving.len() {
+            self.delete_disks(vm, &lasting.uuid, &unused).await?;
+        } else {
+            vm.warning = Some(format!("a disk was detached while it moved, so these stay: {}", unused.join(", ")));
+        }
         self.redefine(vm, &lasting.with_note(&Note { moving: Default::default(), ..lasting.note.clone() })?).await
     }
 }

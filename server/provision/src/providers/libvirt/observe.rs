@@ -7,6 +7,7 @@ use fleetd_shared::units::Size;
 use super::Libvirt;
 use super::domain::Domain;
 use super::names::{is_helper, seed_name, slots_for_further_disks, uuid_of};
+use super::retire::boots_foreign_volume;
 use super::settings::Located;
 use super::volumes::about;
 use crate::plan::{Inventory, Observed, Settings, Storage, Survey, UnmanagedGuest};
@@ -105,6 +106,17 @@ impl Libvirt {
         self.uuids(&["--autostart"]).await
     }
 
+    /// Memory that `virsh managedsave` has saved names the volumes of that time, and needs them to go on.
+    pub(super) async fn refuse_if_saved(&self, Located { lasting, live, .. }: &Located) -> Result<()> {
+        if !live.is_running && self.uuids(&["--with-managed-save"]).await?.contains(&lasting.uuid) {
+            return Err(Failed(format!(
+                "{} has saved memory, which needs its disks as they are; start it first",
+                lasting.name
+            )));
+        }
+        Ok(())
+    }
+
     pub(super) fn node(&self) -> String {
         self.virsh.host().unwrap_or("localhost".into())
     }
@@ -119,18 +131,25 @@ impl Libvirt {
     }
 
     pub(super) async fn observe(&self, vms: &[&Vm], declared: &[&VmSpec]) -> Result<Survey> {
-        let domains = self.domains().await?;
+        let mut domains = self.domains().await?;
+        let is_missing =
+            |vm: &&&Vm| self.kept_definition(vm).exists() && domains.iter().all(|it| it.uuid != uuid_of(vm));
+        for vm in Vec::from_iter(vms.iter().filter(is_missing)) {
+            self.recover_definition(vm).await?;
+            domains = self.domains().await?;
+        }
         let templates = self.templates(&domains, declared).await?;
         let by_uuid: BTreeMap<String, &Vm> = vms.iter().map(|vm| (uuid_of(vm), *vm)).collect();
         let (ours, others): (Vec<_>, Vec<_>) =
             domains.into_iter().partition(|domain| by_uuid.contains_key(&domain.uuid));
-        let owners: Vec<_> =
-            ours.iter().map(|domain| (by_uuid[&domain.uuid], self.lost_mark(by_uuid[&domain.uuid], domain))).collect();
         let mut observed: BTreeMap<_, _> = vms.iter().map(|vm| (vm.id.clone(), Observed::Absent)).collect();
-        for ((vm, lost), settings) in owners.into_iter().zip(self.settings(ours).await?) {
-            observed.insert(vm.id.clone(), lost.map_or(Observed::Present(Box::new(settings)), Observed::Unknown));
+        for (domain, mut settings) in ours.iter().zip(self.settings(ours.clone()).await?) {
+            let vm = by_uuid[&domain.uuid];
+            settings.boots_foreign_volume = boots_foreign_volume(vm, domain);
+            let seen = self.lost_mark(vm, domain).map_or(Observed::Present(Box::new(settings)), Observed::Unknown);
+            observed.insert(vm.id.clone(), seen);
         }
-        for vm in vms.iter().filter(|vm| !vm.spec.imported) {
+        for vm in vms {
             if matches!(observed[&vm.id], Observed::Absent)
                 && self.own_volumes(vm).await?.iter().any(|volume| volume.name != seed_name(vm))
             {

@@ -27,12 +27,21 @@ fn note_volumes(vm: &Vm, domain: &Domain) -> Noted {
     Noted { old_system, disks }
 }
 
+/// Whether someone has put a volume of their own first in the boot order, which a rebuild must not take for the system.
+pub(super) fn boots_foreign_volume(vm: &Vm, domain: &Domain) -> bool {
+    let is_foreign = |path: &String| !is_named_after(vm, path) && !vm.noted.old_system.contains(path);
+    !vm.spec.imported && domain.boot_disk().and_then(|disk| disk.path.as_ref()).is_some_and(is_foreign)
+}
+
 impl Libvirt {
     pub(super) async fn retire(&self, vm: &mut Vm, dropped: &Dropped) -> Result<()> {
         self.recover_definition(vm).await?;
         let located = self.finish_move(vm, self.ours(vm).await?).await?;
         if located.live.is_running {
             return Err(Failed(format!("{} was started again; run `fleetd vm rebuild {0}` once more", vm.id)));
+        }
+        if boots_foreign_volume(vm, &located.lasting) {
+            return Err(Failed(format!("{} starts from a disk that fleetd did not make; put its own first", vm.id)));
         }
         self.forget_memory(&located.lasting).await?;
         self.delete_all_snapshots(vm, &located).await?;
@@ -82,11 +91,11 @@ impl Libvirt {
         if self.starts_at_boot().await?.contains(&domain.uuid) {
             commands.push(vec!["autostart", "--domain", uuid]);
         }
-        self.virsh.feed_together(&commands, &xml).await?;
-        self.recover_definition(vm).await
+        let erased = self.virsh.feed_together(&commands, &xml).await;
+        self.recover_definition(vm).await.and(erased)
     }
 
-    fn kept_definition(&self, vm: &Vm) -> std::path::PathBuf {
+    pub(super) fn kept_definition(&self, vm: &Vm) -> std::path::PathBuf {
         self.virsh.scratch_folder().join(format!("{}.xml", vm.identity()))
     }
 
@@ -99,6 +108,7 @@ impl Libvirt {
         if self.read(&uuid_of(vm)).await?.is_none() {
             self.define(&std::fs::read_to_string(&path)?).await?;
         }
-        Ok(std::fs::remove_file(path)?)
+        // A plan may have got there first.
+        std::fs::remove_file(&path).or_else(|error| if path.exists() { Err(error.into()) } else { Ok(()) })
     }
 }

@@ -69,6 +69,8 @@ impl Located {
             nics: Some(lasting.nics.iter().map(|(number, nic)| (*number, nic.link.clone())).collect()),
             tpm: Some(lasting.tpm.is_some()),
             has_snapshots: self.has_snapshots,
+            has_other_storage: live.xml.contains("<hostdev")
+                || live.drives.iter().any(|it| !it.is_cdrom && !it.is_own_disk),
             start_at_boot: Some(start_at_boot),
             options: Some(lasting.note.devices.iter().map(|text| ("devices".into(), text.clone())).collect()),
             pending: if live.is_running { self.pending() } else { Vec::new() },

@@ -64,7 +64,12 @@ impl Libvirt {
         if answers.is_err() {
             let _ = self.virsh.run(&thaw).await;
         }
-        let refusal = refusal_in(&answers?[1]);
+        let answers = answers?;
+        let is_still_frozen = !answers[0].is_empty() && answers[2].is_empty();
+        if is_still_frozen {
+            self.virsh.run(&thaw).await?;
+        }
+        let refusal = refusal_in(&answers[1]);
         transcript::note(|| {
             format!("virsh qemu-monitor-command transaction: {}", refusal.as_deref().unwrap_or("done"))
         });

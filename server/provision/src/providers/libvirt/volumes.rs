@@ -166,6 +166,12 @@ impl Libvirt {
                 vm.warning = Some(format!("{path} was kept, because another domain uses it"));
             } else if !resolved.is_empty() {
                 self.delete_at(path).await?;
+            } else if let Some(pool) = self.inactive_pool_of(path).await? {
+                let fix = self.virsh.shown(&[format!("pool-start {pool}")]);
+                return Err(misconfigured(
+                    format!("{path} is in the pool `{pool}`, which is not active"),
+                    format!("run: {fix}"),
+                ));
             } else if !file_name(path).starts_with("fleetd-") {
                 vm.warning = Some(format!("{path} is in no storage pool; if it still exists, delete it by hand"));
             }
@@ -173,8 +179,20 @@ impl Libvirt {
         Ok(())
     }
 
+    /// A volume in such a pool looks as if it were gone.
+    async fn inactive_pool_of(&self, path: &str) -> Result<Option<String>> {
+        let place = path.rsplit_once('/').map(|(place, _)| place);
+        for pool in self.virsh.list(&["pool-list", "--name", "--inactive"]).await? {
+            let described = self.virsh.run(&["pool-dumpxml", "--pool", &pool]).await?;
+            if place == Some(&pool) || place == xml::parse(&described)?.root_element().get("target/path") {
+                return Ok(Some(pool));
+            }
+        }
+        Ok(None)
+    }
+
     /// What the domains other than this one read, with all that those volumes are based on.
-    async fn paths_in_use(&self, except: &str) -> Result<BTreeSet<String>> {
+    pub(super) async fn paths_in_use(&self, except: &str) -> Result<BTreeSet<String>> {
         // A running domain may have a disk that its lasting definition lacks, and a pool a file that was copied in.
         let (running, pools) = (self.virsh.list(&["list", "--uuid"]).await?, self.pools().await?);
         let dumps = running.iter().map(|uuid| vec!["dumpxml", "--domain", uuid]);

@@ -91,6 +91,7 @@ impl Config {
             pci: Some(devices::pci(self)),
             usb: Some(devices::usb(self)),
             has_snapshots: self.get("parent").is_some(),
+            has_other_storage: self.numbered("hostpci").chain(self.numbered("usb")).next().is_some(),
             addressing: self
                 .numbered("ipconfig")
                 .filter_map(|(number, given)| Some((number, Addressing::Static(given.get("ip")?.parse().ok()?))))

@@ -60,7 +60,8 @@ impl Handover {
         // It would be destroyed when its VM's instance of the module leaves the configuration.
         let leaves_with_its_module = |index: &usize| {
             let module = instances[*index].address.module.as_str();
-            let has_other_vm = |(other, id): (&usize, &Result<_, _>)| id.is_err() && instances[*other].address.module == module;
+            let has_other_vm =
+                |(other, id): (&usize, &Result<_, _>)| id.is_err() && instances[*other].address.module == module;
             !module.is_empty() && ours.contains(index) && modules.contains(module) && !outcomes.iter().any(has_other_vm)
         };
         theirs.retain(|index| !leaves_with_its_module(index));

@@ -130,7 +130,9 @@ fn objection(wanted: &Identity, Candidate { site, identity: found, standing }: &
         // `fleetd vm rename` may have renamed it since.
         Standing::Imported(_) if shares_mac(wanted, found) => return None,
         _ if is_renamed => "has another name than the state has",
-        _ if !wanted.macs.is_empty() && !found.macs.is_empty() && !shares_mac(wanted, found) => "has another MAC than the state has",
+        _ if !wanted.macs.is_empty() && !found.macs.is_empty() && !shares_mac(wanted, found) => {
+            "has another MAC than the state has"
+        }
         Standing::Unmanaged(_) if wanted.name.is_none() && !shares_mac(wanted, found) => {
             "has the id, but the state has nothing else to know it by"
         }

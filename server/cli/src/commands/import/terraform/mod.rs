@@ -151,7 +151,11 @@ fn choose(
     let mut due = Vec::new();
     for (index, candidate) in &found {
         let is_named_twice = found.iter().filter(|(_, other)| std::ptr::eq(*other, *candidate)).count() > 1;
-        let outcome = if is_named_twice { Err(format!("{NAMED_TWICE}, and {}", matching::FORGET)) } else { declare(candidate, &instances[*index], declarations) };
+        let outcome = if is_named_twice {
+            Err(format!("{NAMED_TWICE}, and {}", matching::FORGET))
+        } else {
+            declare(candidate, &instances[*index], declarations)
+        };
         if let (Ok(id), Standing::Unmanaged(_)) = (&outcome, &candidate.standing) {
             due.push(id.clone());
         }

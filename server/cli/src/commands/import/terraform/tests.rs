@@ -128,9 +128,7 @@ fn terraform_forgets_what_only_an_adopted_domain_needs() {
 }
 
 fn state_of(resources: &[(&str, &str, &str, Value)]) -> Vec<Instance> {
-    let resource = |(module, kind, name, instance): &(&str, &str, &str, Value)| {
-        json!({"mode": "managed", "module": module, "type": kind, "name": name, "instances": [instance]})
-    };
+    let resource = |(module, kind, name, instance): &(&str, &str, &str, Value)| json!({"mode": "managed", "module": module, "type": kind, "name": name, "instances": [instance]});
     let state = json!({"version": 4, "resources": Vec::from_iter(resources.iter().map(resource))});
     state::read(state.to_string().as_bytes()).unwrap()
 }
@@ -145,8 +143,9 @@ fn terraform_is_never_left_to_destroy_a_volume_that_is_in_use() {
     let instances = state_of(&[("", "libvirt_domain", "a", domain.clone()), ("", "libvirt_volume", "a", deposed)]);
     assert_eq!(Handover::new(&instances, &adopted).removed, ["libvirt_domain.a", "libvirt_volume.a"]);
 
-    let both = ["module.vm[0]", "module.vm[1]"]
-        .map(|module| [(module, "libvirt_domain", "a", domain.clone()), (module, "libvirt_volume", "a", volume.clone())]);
+    let both = ["module.vm[0]", "module.vm[1]"].map(|module| {
+        [(module, "libvirt_domain", "a", domain.clone()), (module, "libvirt_volume", "a", volume.clone())]
+    });
     let handover = Handover::new(&state_of(&both.concat()), &adopted);
     let forgotten = ["domain", "volume"].map(|kind| format!("tofu state rm 'module.vm[0].libvirt_{kind}.a'"));
     assert_eq!(handover.commands, forgotten);
