@@ -123,9 +123,11 @@ fn a_terraform_state_gives_exactly_its_vms_and_none_of_its_secrets() {
     site.is_quiet();
 
     let file = imported_file(fleet);
-    for line in
-        ["  base:\n", "  web: {extends: base, memory: 1GiB, tags: [web]}\n", "  database: {extends: base, memory: 4GiB"]
-    {
+    for line in [
+        "  base:\n",
+        "  web: {extends: base, description: Ask Sam, memory: 1GiB, tags: [web]}\n",
+        "  database: {extends: base, description: Ask Sam, memory: 4GiB",
+    ] {
         assert!(file.contains(line), "{line} in:\n{file}");
     }
     let removed = Vec::from_iter(first.stdout.lines().filter_map(|line| line.strip_prefix("  from = ")));

@@ -159,6 +159,15 @@ impl Ran {
         self
     }
 
+    /// Like `says`, however far apart the columns stand.
+    #[track_caller]
+    pub fn has_row(self, text: &str) -> Self {
+        let words = |line: &str| Vec::from_iter(line.split_whitespace()).join(" ");
+        let is_there = self.stdout.lines().chain(self.stderr.lines()).any(|line| words(line).contains(text));
+        assert!(is_there, "no `{text}` in:\n{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
         assert!(

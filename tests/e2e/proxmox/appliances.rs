@@ -34,7 +34,7 @@ fn an_appliance_starts_from_a_compressed_or_an_uploaded_image() {
         "a: {profile: debian, template: haos, cloud_init: false, vmid: 100, firmware: uefi}
 b: {profile: debian, template: fw, cloud_init: false, vmid: 101}",
     );
-    site.fleet.apply().says("2 machines ready").says("ip        dhcp");
+    site.fleet.apply().says("2 machines ready").has_row("ip dhcp");
     for vmid in [100, 101] {
         let disk = site.proxmox.with(|cluster| cluster.disk(vmid, "scsi0")).unwrap();
         assert!(site.vm(vmid).running && !disk.is_blank && media(&site, vmid).is_empty(), "{:?}", site.vm(vmid));

@@ -258,8 +258,9 @@ fn doctor_asks_for_a_privilege_only_when_the_files_need_it() {
     site.fleet.run(&["vm", "snapshot", "vm-01"]).exits(1).says("role modify Fleetd --append 1 --privs VM.Snapshot");
 
     site.declare("vm-01: {profile: bare, ha: true, backup: nightly, pool: prod, pci: gpu}");
-    let report = site.fleet.run(&["doctor"]).exits(1).never_says("Sys.AccessNetwork").never_says("VM.Snapshot");
-    report.says("Sys.Console is missing, which is for `ha`").says(" Pool.Allocate'; pveum acl modify / ");
+    let report =
+        site.fleet.run(&["doctor"]).exits(1).never_says("Sys.AccessNetwork").never_says("VM.Snapshot is missing");
+    report.says("Sys.Console is missing, which is for `ha`").says(" Sys.Audit Sys.Console Sys.Modify VM.Allocate ");
 
     // A role on a deeper path replaces those above it, so it must repeat what the login has there.
     site.proxmox.with(|cluster| cluster.grant("/mapping", "Mapping.Audit"));

@@ -13,12 +13,12 @@ const CHANGED: &str = "vm-01: {profile: auto, cores: 2, disk: 4G, disks: {data: 
 const APPLY: &[&str] = &["apply", "-y", "--allow-destroy", "--reboot"];
 const REBUILD: &[&str] = &["vm", "rebuild", "-y", "vm-01"];
 
-/// Goes round the VM's life, one request further each time. Gives the number of interruptions.
-fn in_turn(mut site: Site, effect: Effect, interrupt: impl Fn(&mut Site, &[&str])) -> usize {
+/// Goes round the VM's life, `stride` requests further each time. Gives the number of interruptions.
+fn in_turn(mut site: Site, stride: usize, effect: Effect, interrupt: impl Fn(&mut Site, &[&str])) -> usize {
     site.proxmox.with(|cluster| cluster.task_time = Duration::ZERO);
     let (template, has_snippets) = (site.volumes(), site.fleet_file().contains("snippets: {"));
     let mut interruptions = 0;
-    for request in 0.. {
+    for request in (0..).step_by(stride) {
         let before = interruptions;
         for (declared, command) in [(SMALL, APPLY), (CHANGED, APPLY), (CHANGED, REBUILD), ("", APPLY)] {
             site.declare(declared);
@@ -74,15 +74,22 @@ fn without_agents(site: Site) -> Site {
 }
 
 #[test]
-fn a_server_that_is_killed_at_any_request_leaves_one_vm_and_nothing_stray() {
-    let interruptions = in_turn(without_agents(Site::start()), Effect::Hang, kill_the_server);
+fn a_server_that_is_killed_leaves_one_vm_and_nothing_stray() {
+    let interruptions = in_turn(without_agents(Site::start()), 5, Effect::Hang, kill_the_server);
+    assert!(interruptions > 12, "{interruptions}");
+}
+
+#[test]
+#[ignore = "takes minutes: run tests/lab/run slow"]
+fn slow_a_server_that_is_killed_at_any_request_leaves_one_vm_and_nothing_stray() {
+    let interruptions = in_turn(without_agents(Site::start()), 1, Effect::Hang, kill_the_server);
     assert!(interruptions > 60, "{interruptions}");
 }
 
 #[test]
 #[ignore = "takes minutes: run tests/lab/run slow"]
 fn slow_a_server_that_is_killed_at_any_request_leaves_no_iso() {
-    let interruptions = in_turn(Site::start().without_snippets(), Effect::Hang, |site, command| {
+    let interruptions = in_turn(Site::start().without_snippets(), 1, Effect::Hang, |site, command| {
         kill_the_server(site, command);
         let stage = || site.fleet.status("vm-01")["stage"].as_str().unwrap_or("declared").to_owned();
         wait_for("its agent is back", stage, |stage| ["ready", "declared"].contains(&stage.as_str()));
@@ -135,10 +142,20 @@ fn slow_a_server_that_is_killed_at_any_request_of_a_cluster_operation_loses_no_d
     }
 }
 
-#[test]
-fn any_request_that_fails_leaves_one_vm_and_nothing_stray() {
+fn refuse_in_turn(site: Site, stride: usize) -> usize {
     let refusal = Effect::Refuse(400, "refused for the test".into());
-    let interruptions =
-        in_turn(Site::start().without_snippets(), refusal, |site, command| drop(site.fleet.run(command)));
+    in_turn(site, stride, refusal, |site, command| drop(site.fleet.run(command)))
+}
+
+#[test]
+fn a_request_that_fails_leaves_one_vm_and_nothing_stray() {
+    let interruptions = refuse_in_turn(Site::start().without_snippets(), 7);
+    assert!(interruptions > 9, "{interruptions}");
+}
+
+#[test]
+#[ignore = "takes minutes: run tests/lab/run slow"]
+fn slow_any_request_that_fails_leaves_one_vm_and_nothing_stray() {
+    let interruptions = refuse_in_turn(Site::start().without_snippets(), 1);
     assert!(interruptions > 60, "{interruptions}");
 }

@@ -206,7 +206,7 @@ fn changes_are_made_in_place_and_what_needs_a_rebuild_is_only_shown() {
     site.proxmox.with(|cluster| cluster.vms.get_mut(&100).unwrap().config.insert("tags".into(), "a;backup;web".into()));
     site.declare("vm-01: {profile: auto, cores: 4, memory: 2048, disk: 10G, tags: [web], users: [{name: ops}]}");
     fleet.edit("fleet.yaml", "bridge: br0", "bridge: br1, vlan: 7");
-    fleet.apply().says("cores     2 → 4  (needs reboot)").says("8 GiB → 10 GiB  (live)").says("needs rebuild");
+    fleet.apply().has_row("cores 2 → 4 (needs reboot)").says("8 GiB → 10 GiB  (live)").says("needs rebuild");
 
     let after = site.vm(100);
     assert_eq!((after.pending["cores"].as_str(), after.config["tags"].as_str()), ("4", "backup;web"));

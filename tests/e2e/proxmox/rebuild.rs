@@ -41,8 +41,9 @@ fn a_rebuild_keeps_the_further_disks_the_macs_and_all_that_refers_to_the_vm() {
         site.fleet.edit("vms/all.yaml", "data: 1G, logs: 1G", "data: {size: 1G, bus: virtio}");
         let rebuilt =
             site.fleet.ok(&["vm", "rebuild", "-y", "vm-01"]).says("its boot disk (scsi0, 3 GiB) and any snapshots");
-        let rebuilt = rebuilt.says("disks.logs 1 GiB → kept").says("disks.scsi9 1 GiB → kept").says("1 machine ready");
-        rebuilt.says("disks.data.bus scsi → virtio");
+        let rebuilt =
+            rebuilt.has_row("disks.logs 1 GiB → kept").has_row("disks.scsi9 1 GiB → kept").says("1 machine ready");
+        rebuilt.has_row("disks.data.bus scsi → virtio");
         let after = site.vm(100);
         let data = ["scsi0", "virtio1", "scsi2", "scsi9", "tpmstate0"].map(|slot| data_of(&site, slot).unwrap());
         assert_eq!(data, ["", "scsi1", "scsi2", "scsi9", "tpmstate0"]);
@@ -57,7 +58,7 @@ fn a_rebuild_keeps_the_further_disks_the_macs_and_all_that_refers_to_the_vm() {
             assert_eq!((cluster.strays(), &cluster.power_cuts), (vec![], &vec![]));
         });
         assert!(after.config.keys().all(|key| !key.starts_with("unused")), "{after:?}");
-        site.fleet.run(&["plan"]).says("disks.logs 1 GiB → erased");
+        site.fleet.run(&["plan"]).has_row("disks.logs 1 GiB → erased");
     }
 }
 

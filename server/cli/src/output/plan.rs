@@ -39,6 +39,7 @@ pub fn left_undone(plan: &Plan, spared: &[NodeId]) -> String {
 
 fn vm(plan: &VmPlan) -> String {
     let (mark, what) = vm_change(plan);
+    let width = plan.changes.iter().map(|change| change.field.len()).fold(9, usize::max);
     let change = |Change { field, from, to, impact }: &Change| {
         let from = from.as_ref().map(|from| format!("{from} → ")).unwrap_or_default();
         let label = match impact {
@@ -46,7 +47,7 @@ fn vm(plan: &VmPlan) -> String {
             Impact::NeedsRebuild => format!("  (needs rebuild: `fleetd vm rebuild {}`)", plan.id),
             impact => format!("  ({})", word(impact)),
         };
-        format!("{field:<9} {from}{to}{label}")
+        format!("{field:<width$} {from}{to}{label}")
     };
     let lines: Vec<String> = plan.note.iter().cloned().chain(plan.changes.iter().map(change)).collect();
     format!("{mark} {} on {}: {what}\n{}", plan.id, plan.site, indent(&lines.join("\n"), 4))

@@ -164,9 +164,7 @@ impl Reviewer<'_> {
         planner: &mut Planner<'_>,
         Subject { id, declared, record }: &Subject<'_>,
     ) -> Result<Option<VmPlan>, Diagnostic> {
-        if let Some(record) =
-            record.as_ref().filter(|record| record.under_way().is_some_and(|progress| progress.operation.ends_system()))
-        {
+        if let Some(record) = record.as_ref().filter(|record| record.is_losing_its_system()) {
             return Ok(Some(VmPlan::idle(id, &record.vm.spec.site, Some(BUSY.into()))));
         }
         let objection = || self.own.objection(&record.as_ref()?.vm, Some(self.revision));

@@ -202,6 +202,12 @@ impl VmRecord {
         self.under_way().is_some_and(|progress| progress.operation != Operation::Tidy)
     }
 
+    /// Whether a destruction is under way, or a rebuild that has yet to erase the old boot disk.
+    pub fn is_losing_its_system(&self) -> bool {
+        self.under_way()
+            .is_some_and(|progress| progress.operation.ends_system() || !self.vm.noted.old_system.is_empty())
+    }
+
     /// An import that has not marked its VM has no hold on it.
     pub fn holds_its_vm(&self) -> bool {
         self.prepared || !self.vm.spec.imported

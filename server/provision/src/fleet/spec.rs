@@ -219,9 +219,8 @@ impl Resolver<'_> {
     /// What no single field shows.
     fn check_whole(&self, spec: &VmSpec, fields: &VmFields<'_>) -> Result<(), Diagnostic> {
         let site = &self.sites[&spec.site];
-        site.check_vm(spec, fields)?;
         if !site.capabilities().boots_images {
-            return Ok(());
+            return site.check_vm(spec, fields);
         }
         if spec.template.is_some() && spec.installer.is_some() {
             let both = fields.error("iso", "this VM has both a `template` and an `iso`");
@@ -233,6 +232,7 @@ impl Resolver<'_> {
                 "name a template, give an `iso` or a `cdrom`, or set `cloud_init: false` to start from an empty disk";
             return Err(missing(fields.key, "template", hint));
         }
+        site.check_vm(spec, fields)?;
         if (starts_empty || spec.installer.is_some()) && spec.disk.is_none() {
             return Err(missing(fields.key, "disk", "give the size of the disk to install on"));
         }

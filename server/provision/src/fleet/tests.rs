@@ -161,7 +161,7 @@ fn mistakes_have_a_place_and_a_hint() {
         ("a: {profile: debian, cores: two}", "`two`", "whole number"),
         ("a: {profile: debian, ip: 192.0.3.1}", "outside 192.0.2.0/24", "choose"),
         ("a: {profile: debian, ip: 192.0.2.1}", "gateway", "another"),
-        ("a-[1:2]: {profile: debian, ip: 192.0.2.9}", "both have the ip", "its own"),
+        ("{a: {profile: debian, ip: 192.0.2.9}, b: {profile: debian, ip: 192.0.2.9}}", "both have the ip", "its own"),
         ("a_b: {profile: debian}", "not a DNS name", "letters"),
         ("a-[1:999999999]: {profile: debian}", "limit", "fewer"),
         ("a: {profile: debian, tags: ['a b']}", "not a valid tag", "list"),

@@ -95,8 +95,8 @@ fn each_change_is_labelled_and_a_rebuild_is_never_planned() {
     let plan = edit("tags: [web]", "cores: 4, disk: 9G, tags: [db]", running()).unwrap();
     let expected = vec![
         ("cores", "4", Impact::NeedsReboot),
-        ("disk", "9 GiB", Impact::Live),
         ("tags", "by-hand, db", Impact::Live),
+        ("disk", "9 GiB", Impact::Live),
     ];
     assert_eq!((plan.operation, summary(&plan)), (Some(Operation::Update), expected));
     let plan = edit("", "ip: 192.0.2.9", running()).unwrap();

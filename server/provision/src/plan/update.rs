@@ -147,7 +147,8 @@ fn check_nic_order(declared: &DeclaredVm, applied: &VmSpec) -> Result<(), Diagno
     };
     let dropped = applied.nics.get(wanted.len()..).unwrap_or_default();
     let has_moved_up = |(nic, given): (&Nic, &Nic)| !is_same(nic, given) && dropped.iter().any(|it| is_same(nic, it));
-    if declared.spec.ignore.contains("nics") || !wanted.iter().zip(&applied.nics).any(has_moved_up) {
+    let mut listed = wanted.iter().zip(&applied.nics).skip(usize::from(!declared.spec.lists_first_nic));
+    if declared.spec.ignore.contains("nics") || !listed.any(has_moved_up) {
         return Ok(());
     }
     let name = &declared.spec.name;

@@ -166,11 +166,12 @@ fn for_the_cluster(vm: &VmSpec, needs: &mut Needs) {
 }
 
 impl Proxmox {
-    /// One finding for each privilege that is missing somewhere.
+    /// One finding for each privilege that is missing somewhere. The last that is required has the commands that grant
+    /// them all, and so has the last of the others.
     pub(super) async fn missing_privileges(&self, needs: BTreeSet<Need>) -> Result<Vec<Finding>> {
         let everywhere = self.client.get("access/permissions").await?;
         let mut answers: BTreeMap<String, Value> = BTreeMap::new();
-        let mut missing: BTreeMap<&str, Vec<Need>> = BTreeMap::new();
+        let mut missing = Vec::new();
         for need in needs {
             let mut is_held = is_held_another_way(&need, &everywhere);
             for path in need.paths.iter().map(String::as_str) {
@@ -183,36 +184,46 @@ impl Proxmox {
                 is_held |= propagates == Some(1) || (propagates.is_some() && !PARENTS.contains(&path));
             }
             if !is_held {
-                missing.entry(need.privilege).or_default().push(need);
+                missing.push(need);
             }
         }
-        Ok(missing
-            .into_iter()
-            .map(|(privilege, needs)| self.finding(privilege, &needs, &answers, &everywhere["/"]))
-            .collect())
+        let (required, optional): (Vec<Need>, Vec<Need>) = missing.into_iter().partition(|need| need.is_required);
+        let mut findings = Vec::new();
+        for needs in [required, optional].iter().filter(|needs| !needs.is_empty()) {
+            findings.extend(needs.chunk_by(|one, next| one.privilege == next.privilege).map(finding));
+            if let Some(last) = findings.last_mut() {
+                last.fix = Some(self.grants(needs, &answers, &everywhere["/"]));
+            }
+        }
+        Ok(findings)
     }
 
-    fn finding(&self, privilege: &str, needs: &[Need], held: &BTreeMap<String, Value>, at_root: &Value) -> Finding {
-        let paths: BTreeSet<&str> = needs.iter().map(|need| need.paths[0].as_str()).collect();
-        let purposes: BTreeSet<&str> = needs.iter().map(|need| need.purpose).collect();
-        let (paths, purposes) = (Vec::from_iter(paths), Vec::from_iter(purposes).join(", and "));
-        let detail = format!("{privilege} is missing, which is for {purposes}; it is checked on {}", paths.join(", "));
-        let grants: BTreeSet<String> =
-            paths.iter().map(|path| self.grant(privilege, path, &held[*path], at_root)).collect();
-        let fix = Vec::from_iter(grants).join("; ");
-        let finding = if needs.iter().any(|need| need.is_required) { Finding::failed } else { Finding::warning };
-        finding("privileges", detail, fix)
+    /// A role on a path replaces all that the login has there from above or from its groups, so it must repeat that.
+    fn grants(&self, needs: &[Need], held: &BTreeMap<String, Value>, at_root: &Value) -> String {
+        let names =
+            |held: &Value| BTreeSet::from_iter(held.as_object().into_iter().flatten().map(|(it, _)| it.clone()));
+        let mut roles: BTreeMap<&str, (&str, BTreeSet<String>)> = BTreeMap::new();
+        for need in needs {
+            let present = names(&held[&need.paths[0]]);
+            let path = if !present.is_empty() && present == names(at_root) { "/" } else { &need.paths[0] };
+            roles.entry(path).or_insert((need.privilege, present)).1.insert(need.privilege.into());
+        }
+        let grant = |(path, (first, privileges)): (&str, (&str, BTreeSet<String>))| {
+            let role = format!("Fleetd.{first}{}", path.trim_end_matches('/').replace('/', "-"));
+            self.client.login.grant(&role, &Vec::from_iter(privileges).join(" "), path)
+        };
+        Vec::from_iter(roles.into_iter().map(grant)).join("; ")
     }
+}
 
-    /// A role on a path takes the place of all that the login has there from above or from its groups, so the new one must lose none of that.
-    fn grant(&self, privilege: &str, path: &str, held: &Value, at_root: &Value) -> String {
-        let names = |held: &Value| Vec::from_iter(held.as_object().into_iter().flatten().map(|(name, _)| name.clone()));
-        let mut privileges = names(held);
-        let path = if !privileges.is_empty() && privileges == names(at_root) { "/" } else { path };
-        privileges.push(privilege.into());
-        let role = format!("Fleetd.{privilege}{}", path.trim_end_matches('/').replace('/', "-"));
-        self.client.login.grant(&role, &privileges.join(" "), path)
-    }
+/// For the needs of one privilege.
+fn finding(needs: &[Need]) -> Finding {
+    let paths: BTreeSet<&str> = needs.iter().map(|need| need.paths[0].as_str()).collect();
+    let purposes: BTreeSet<&str> = needs.iter().map(|need| need.purpose).collect();
+    let (paths, purposes) = (Vec::from_iter(paths).join(", "), Vec::from_iter(purposes).join(", and "));
+    let detail = format!("{} is missing, which is for {purposes}; it is checked on {paths}", needs[0].privilege);
+    let finding = if needs[0].is_required { Finding::failed } else { Finding::warning };
+    Finding { fix: None, ..finding("privileges", detail, "") }
 }
 
 fn is_held_another_way(need: &Need, everywhere: &Value) -> bool {
