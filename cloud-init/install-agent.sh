@@ -6,6 +6,7 @@
 #   FLEETD_SERVER_KEY  the server's fingerprint
 #   FLEETD_AGENTS      ARCHITECTURE=SHA256 for each agent that the server has
 #   FLEETD_TOKEN       a single-use token
+#   FLEETD_START       `later` leaves the agent to the next boot
 set -euf
 umask 022
 
@@ -85,5 +86,5 @@ mkdir -p /etc/fleetd/services.d
 relabel /etc/fleetd
 
 systemctl enable --quiet fleetd-agent.service
-systemctl restart --no-block fleetd-agent.service
+[ "${FLEETD_START:-now}" = later ] || systemctl restart --no-block fleetd-agent.service
 echo "fleetd: the agent is installed; follow it with: journalctl -u fleetd-agent"

@@ -172,6 +172,10 @@ limits! {
     FAN_OUT: usize = 256 => count;
     /// A compressed image, once it is unpacked
     UNPACKED_IMAGE: usize = 256 << 30 => bytes;
+    /// Entries in each list of a container's `id_map`
+    ID_RANGES: usize = 32 => count;
+    /// Time for the commands of a container's first start
+    FIRST_START_TIME: Duration = Duration::from_secs(1200) => time;
     /// Time for one Proxmox task
     PROVIDER_TASK_TIME: Duration = Duration::from_secs(3600) => time;
     /// A VM's `shutdown_timeout`

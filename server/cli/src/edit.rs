@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use fleetd_daemon::names::{declared_name, id_of_vm, resolve};
 use fleetd_provision::fleet::{Document, FLEET_FILE, Fleet, Settings, VmEntry, is_vms_file};
+use fleetd_provision::vm::GuestKind;
 use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::did_you_mean;
@@ -25,8 +26,8 @@ const LONGEST_INLINE: usize = 110;
 pub fn rename(context: &Context, from: &str, to: &str) -> Result<Edit> {
     let files = Files::read(context)?;
     files.refuse_taken(to)?;
-    let (mut draft, key) = files.draft_of(from)?;
-    draft.change(&["vms", &key], Change::Rename(to))?;
+    let (mut draft, section, key) = files.draft_of(from)?;
+    draft.change(&[section, &key], Change::Rename(to))?;
     draft.check()
 }
 
@@ -64,7 +65,9 @@ impl Files {
         let documents = Document::read_all(&directory).map_err(mistakes)?;
         let mut vms = Vec::new();
         for document in &documents {
-            vms.extend(document.vms(&directory)?.into_iter().map(|entry| (document.path.clone(), entry)));
+            for kind in [GuestKind::Vm, GuestKind::Container] {
+                vms.extend(document.guests(kind, &directory)?.into_iter().map(|entry| (document.path.clone(), entry)));
+            }
         }
         let main = documents.iter().find(|document| document.path == FLEET_FILE);
         let settings = main.and_then(|main| Settings::read(&main.node).ok()).unwrap_or_default();
@@ -93,12 +96,12 @@ impl Files {
         Err(taken.hint("choose another name, or change this one with `fleetd vm set`"))
     }
 
-    /// The file that declares a VM, and the VM's key as it is written there.
-    pub fn draft_of(self, name: &str) -> Result<(Draft, String)> {
+    /// The file that declares a guest, the guest's section, and its key as it is written there.
+    pub fn draft_of(self, name: &str) -> Result<(Draft, &'static str, String)> {
         let name = &*self.as_declared(name)?;
-        let Some((path, VmEntry { key, written, .. })) = self.find(name) else {
+        let Some((path, VmEntry { kind, key, written, .. })) = self.find(name) else {
             let names = self.vms.iter().flat_map(|(_, entry)| &entry.names);
-            return Err(bad_input(format!("no VM `{name}` is declared; {}", did_you_mean(name, names))));
+            return Err(bad_input(format!("no VM or container `{name}` is declared; {}", did_you_mean(name, names))));
         };
         let range = key.text()?;
         if range != name && written != name {
@@ -107,14 +110,15 @@ impl Files {
                 format!("name the whole range, as '{range}', or split it here so that {name} has its own line");
             return Err(member.hint(way_out).into());
         }
-        let (path, written) = (path.clone(), written.clone());
-        Ok((self.draft(&path)?, written))
+        let (path, section, written) = (path.clone(), kind.section(), written.clone());
+        Ok((self.draft(&path)?, section, written))
     }
 
-    /// The directory's one file with a `vms:` section, or else fleet.yaml.
-    pub fn usual_path(&self) -> String {
+    /// The directory's one file with this kind's section, or else fleet.yaml.
+    pub fn usual_path(&self, kind: GuestKind) -> String {
         let is_own = |document: &&Document| document.path == FLEET_FILE || is_vms_file(&document.path);
-        let mut with_vms = self.documents.iter().filter(is_own).filter(|document| document.node.get("vms").is_some());
+        let mut with_vms =
+            self.documents.iter().filter(is_own).filter(|document| document.node.get(kind.section()).is_some());
         match (with_vms.next(), with_vms.next()) {
             (Some(only), None) => only.path.clone(),
             _ => FLEET_FILE.into(),

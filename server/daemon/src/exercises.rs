@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use fleetd_provision::exercise::{Declared, Exercise, Journal, Trial, TrialOutcome};
-use fleetd_provision::providers::{GuestId, Provider};
+use fleetd_provision::providers::{GuestId, NodeAgents, Provider};
 use fleetd_provision::vm::Vm;
 use fleetd_shared::digest::Digest;
 use fleetd_store::{Record, Store, Table};
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::api::{Action, Caller, ExerciseInfo, ExerciseRequest};
 use crate::audit::Audit;
 use crate::error::{Error, Result};
+use crate::machines::Machines;
 use crate::registry::Registry;
 use crate::revisions::Revision;
 use crate::vms::Sites;
@@ -25,6 +26,7 @@ pub(crate) struct Exercises {
     /// Each site's latest.
     records: Table<ExerciseRecord>,
     registry: Arc<Registry>,
+    machines: Arc<Machines>,
     audit: Arc<Audit>,
 }
 
@@ -65,8 +67,13 @@ impl ExerciseRecord {
 }
 
 impl Exercises {
-    pub async fn load(store: &Store, registry: Arc<Registry>, audit: Arc<Audit>) -> Result<Self> {
-        Ok(Self { records: Table::load(store).await?, registry, audit })
+    pub async fn load(
+        store: &Store,
+        registry: Arc<Registry>,
+        machines: Arc<Machines>,
+        audit: Arc<Audit>,
+    ) -> Result<Self> {
+        Ok(Self { records: Table::load(store).await?, registry, machines, audit })
     }
 
     /// Without `start`, it only says what it would create.
@@ -204,7 +211,7 @@ fn stopped(reason: String) -> Trial {
 struct Stored<'a> {
     exercises: &'a Exercises,
     site: &'a String,
-    revision: &'a Revision,
+    revision: &'a Arc<Revision>,
 }
 
 #[async_trait]
@@ -221,6 +228,10 @@ impl Journal for Stored<'_> {
 
     fn is_cancelled(&self) -> bool {
         self.exercises.records.get(self.site).is_some_and(|record| record.is_cancelled)
+    }
+
+    fn node_agents(&self) -> Arc<dyn NodeAgents> {
+        self.exercises.machines.node_agents(self.revision, self.site)
     }
 
     fn reserved_ids(&self) -> BTreeSet<GuestId> {

@@ -196,7 +196,7 @@ impl Services {
             tokens,
             notifier: Arc::new(Notifier::load(&store, observer, audit.clone()).await?),
             schedules: Schedules::load(&store, revisions, jobs.clone(), calls.clone()).await?,
-            exercises: Exercises::load(&store, registry.clone(), audit.clone()).await?,
+            exercises: Exercises::load(&store, registry.clone(), machines.clone(), audit.clone()).await?,
             backups: Arc::new(backups),
             config,
             store,

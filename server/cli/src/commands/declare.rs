@@ -3,6 +3,7 @@
 use std::fs::File;
 
 use anyhow::Result;
+use fleetd_provision::vm::GuestKind;
 use fleetd_shared::diagnostic::Source;
 use fleetd_shared::limits;
 use fleetd_shared::yaml::{self, Change, Kind, Node};
@@ -14,7 +15,7 @@ use crate::exit::bad_input;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Declare a VM in the fleet's files
+    /// Declare a VM or a container in the fleet's files
     Add {
         /// A name, or a range like 'db-[01:03]'
         name: String,
@@ -24,6 +25,9 @@ pub enum Command {
         /// fleet.yaml, a file in vms/ or an included one [default: the one that has the VMs]
         #[arg(long)]
         file: Option<String>,
+        /// Declare a container, and not a VM
+        #[arg(long)]
+        container: bool,
     },
     /// Change a VM's fields in the file that declares it
     Set {
@@ -49,11 +53,14 @@ pub fn run(context: &Context, command: Command) -> Result<()> {
     let _ = turn.lock();
     let files = Files::read(context)?;
     let (verb, name, edit) = match &command {
-        Command::Add { name, fields, file } => ("Added", name, add(files, name, fields, file.as_deref())?),
+        Command::Add { name, fields, file, container } => {
+            let kind = if *container { GuestKind::Container } else { GuestKind::Vm };
+            ("Added", name, add(files, kind, name, fields, file.as_deref())?)
+        }
         Command::Set { name, fields, unset } => ("Changed", name, set(files, name, fields, unset)?),
         Command::Remove { name } => {
-            let (mut draft, key) = files.draft_of(name)?;
-            draft.change(&["vms", &key], Change::Remove)?;
+            let (mut draft, section, key) = files.draft_of(name)?;
+            draft.change(&[section, &key], Change::Remove)?;
             ("Removed", name, draft.check()?)
         }
     };
@@ -66,7 +73,7 @@ pub fn run(context: &Context, command: Command) -> Result<()> {
     Ok(())
 }
 
-fn add(files: Files, name: &str, fields: &[String], file: Option<&str>) -> Result<Edit> {
+fn add(files: Files, kind: GuestKind, name: &str, fields: &[String], file: Option<&str>) -> Result<Edit> {
     files.refuse_taken(name)?;
     let mut declaration = Source::new("the command line", "{}");
     for field in fields {
@@ -74,20 +81,20 @@ fn add(files: Files, name: &str, fields: &[String], file: Option<&str>) -> Resul
         let text = yaml::edit(&declaration, &borrowed(&path), Change::Set(&value))?;
         declaration = Source::new(&declaration.name, text);
     }
-    let path = file.map_or_else(|| Ok(files.usual_path()), |file| files.path_of(file))?;
+    let path = file.map_or_else(|| Ok(files.usual_path(kind)), |file| files.path_of(file))?;
     let mut draft = files.draft(&path)?;
-    draft.change(&["vms", name], Change::Set(&yaml::parse_with_references(&declaration)?))?;
+    draft.change(&[kind.section(), name], Change::Set(&yaml::parse_with_references(&declaration)?))?;
     draft.check()
 }
 
 fn set(files: Files, name: &str, fields: &[String], unset: &[String]) -> Result<Edit> {
-    let (mut draft, key) = files.draft_of(name)?;
+    let (mut draft, section, key) = files.draft_of(name)?;
     for field in unset {
-        draft.change(&[vec!["vms", &key], borrowed(&field_path(field)?)].concat(), Change::Remove)?;
+        draft.change(&[vec![section, &key], borrowed(&field_path(field)?)].concat(), Change::Remove)?;
     }
     for field in fields {
         let (path, value) = assignment(field)?;
-        draft.change(&[vec!["vms", &key], borrowed(&path)].concat(), Change::Set(&value))?;
+        draft.change(&[vec![section, &key], borrowed(&path)].concat(), Change::Set(&value))?;
     }
     draft.check()
 }

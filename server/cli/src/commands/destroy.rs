@@ -1,8 +1,8 @@
 //! `fleetd destroy`.
 
 use anyhow::Result;
+use fleetd_daemon::api::words::counted_guests;
 use fleetd_daemon::api::{DestroyRequest, Stage, routes};
-use fleetd_shared::text::counted;
 use serde_json::json;
 
 use super::flags::WaitFlags;
@@ -31,7 +31,10 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let mut request = DestroyRequest { target: args.target, site: args.site, instances: None };
     let listed = client.call(routes::DESTROY, &request).await?;
     listed.iter().for_each(|vm| progress(&format!("- {} ({})", vm.id, place(vm))));
-    terminal::confirm(&format!("Destroy {}, with all disks?", counted(listed.len(), "VM")), args.yes)?;
+    terminal::confirm(
+        &format!("Destroy {}, with all disks?", counted_guests(listed.iter().map(|vm| vm.kind))),
+        args.yes,
+    )?;
 
     request.instances = Some(listed.into_iter().map(|vm| vm.instance).collect());
     let vms = client.call(routes::DESTROY, &request).await?;
@@ -55,7 +58,8 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         } else {
             "see `fleetd status` for the rest"
         };
-        format!("Destroyed {}; {next}.", counted(destroyed.len(), "VM"))
+        let gone = vms.iter().filter(|vm| destroyed.contains(&&vm.id));
+        format!("Destroyed {}; {next}.", counted_guests(gone.map(|vm| vm.kind)))
     });
     exit::unless(remaining.is_empty())
 }

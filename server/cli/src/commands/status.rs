@@ -50,6 +50,7 @@ pub(super) fn unmanaged(sites: &[Unmanaged]) -> Option<String> {
     let row = |site: &str, vm: &UnmanagedGuest| {
         [
             vm.name.clone().unwrap_or_default(),
+            vm.kind.to_string(),
             site.into(),
             vm.node.clone(),
             vm.guest_id.map(|guest_id| guest_id.to_string()).unwrap_or_default(),
@@ -57,7 +58,7 @@ pub(super) fn unmanaged(sites: &[Unmanaged]) -> Option<String> {
     };
     let rows: Vec<_> = sites.iter().flat_map(|site| site.vms.iter().map(|vm| row(&site.site, &vm.guest))).collect();
     let listing = (!rows.is_empty())
-        .then(|| table(["UNMANAGED", "SITE", "NODE", "VMID"], rows) + "`fleetd import NAME` adopts one.\n");
+        .then(|| table(["UNMANAGED", "KIND", "SITE", "NODE", "VMID"], rows) + "`fleetd import NAME` adopts one.\n");
     let errors = sites
         .iter()
         .filter_map(|site| Some(format!("The site {} is not listed: {}\n", site.site, site.error.as_ref()?)));

@@ -27,9 +27,9 @@ pub fn left_undone(plan: &Plan, spared: &[NodeId]) -> String {
     for vm in plan.vms.iter().filter(|vm| spared.contains(&vm.id)) {
         let losses = vm.changes.iter().filter(|change| change.impact == Impact::Destructive);
         let what = match vm.operation {
-            Some(Operation::Destroy) => "destroying the VM".into(),
-            Some(Operation::Reinstall) => "rebuilding the VM".into(),
-            Some(Operation::Rebuild) => "making the VM again".into(),
+            Some(Operation::Destroy) => format!("destroying the {}", vm.kind),
+            Some(Operation::Reinstall) => format!("rebuilding the {}", vm.kind),
+            Some(Operation::Rebuild) => format!("making the {} again", vm.kind),
             _ => format!("removing {}", losses.map(|change| change.field.as_str()).collect::<Vec<_>>().join(", ")),
         };
         text += &format!("Left undone on {}: {what}.\n", vm.id);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use fleetd_provision::providers::GuestId;
+use fleetd_provision::vm::GuestKind;
 use fleetd_shared::JsonMap;
 use fleetd_shared::check::{CheckResult, Health};
 use fleetd_shared::names::NodeId;
@@ -33,6 +34,8 @@ pub struct Member {
     pub version: String,
     pub site: Option<String>,
     pub hypervisor: Option<String>,
+    /// `None` for a host.
+    pub kind: Option<GuestKind>,
     #[serde(rename = "vmid")]
     pub guest_id: Option<GuestId>,
     pub tags: Vec<String>,
@@ -122,6 +125,8 @@ pub struct InventoryHost {
     pub user: Option<String>,
     pub site: Option<String>,
     pub hypervisor: Option<String>,
+    /// `None` for a host.
+    pub kind: Option<GuestKind>,
     #[serde(rename = "vmid")]
     pub guest_id: Option<GuestId>,
     /// Set for a VM that fleetd made. A rebuild changes it.

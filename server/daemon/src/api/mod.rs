@@ -19,6 +19,7 @@ use std::net::{IpAddr, SocketAddr};
 use fleetd_provision::exercise::Trial;
 use fleetd_provision::plan::{Settings, UnmanagedGuest};
 use fleetd_provision::providers::GuestId;
+use fleetd_provision::vm::GuestKind;
 use fleetd_provision::vm::{Snapshot, SnapshotName};
 use fleetd_shared::address::HostPort;
 use fleetd_shared::diagnostic::Diagnostic;
@@ -318,6 +319,8 @@ pub struct DestroyRequest {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct VmInfo {
     pub id: NodeId,
+    #[serde(default)]
+    pub kind: GuestKind,
     pub site: String,
     pub node: Option<String>,
     #[serde(rename = "vmid")]

@@ -1,7 +1,7 @@
 //! How plans and results are put into words, in the terminal and in the console alike.
 
 use fleetd_provision::plan::{Impact, VmPlan};
-use fleetd_provision::vm::Operation;
+use fleetd_provision::vm::{GuestKind, Operation};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::state::{StateResult, scalar_text};
 use fleetd_shared::text::{counted, json_name};
@@ -153,6 +153,16 @@ pub fn differences(result: &StateResult) -> impl Iterator<Item = Difference<'_>>
             None => Difference::Line(format!("{key}: {text}")),
         }
     })
+}
+
+/// Like `2 VMs and 1 container`.
+pub fn counted_guests(kinds: impl IntoIterator<Item = GuestKind>) -> String {
+    let (vms, containers): (Vec<_>, Vec<_>) = kinds.into_iter().partition(|kind| *kind == GuestKind::Vm);
+    match (counted(vms.len(), "VM"), counted(containers.len(), "container")) {
+        (only, _) if containers.is_empty() => only,
+        (_, only) if vms.is_empty() => only,
+        (vms, containers) => format!("{vms} and {containers}"),
+    }
 }
 
 /// A mark and a verb.
@@ -336,37 +346,38 @@ impl Plan {
     }
 
     pub fn summary(&self) -> String {
-        let vms = |operation| self.vms.iter().filter(|vm| vm.operation == Some(operation)).count();
+        let guests = |is_meant: &dyn Fn(&VmPlan) -> bool, what| {
+            let count = |kind| self.vms.iter().filter(|vm| vm.kind == kind && is_meant(vm)).count();
+            Vec::from([GuestKind::Vm, GuestKind::Container].map(|kind| (count(kind), kind.noun(), what)))
+        };
+        let with = |operation, what| guests(&|vm| vm.operation == Some(operation), what);
+        let needs_rebuild = |vm: &VmPlan| vm.changes.iter().any(|change| change.impact == Impact::NeedsRebuild);
         let results = || {
             self.states
                 .values()
                 .flat_map(|outcome| if let Outcome::States(results) = outcome { &results[..] } else { &[] })
         };
         let unseen = self.states.values().filter(|outcome| !matches!(outcome, Outcome::States(_))).count();
-        let parts = [
-            (vms(Operation::Create), "VM", "to create"),
-            (self.networks.len(), "network", "to create"),
-            (vms(Operation::Import), "VM", "to import"),
-            (vms(Operation::Update), "VM", "to change"),
-            (vms(Operation::Reboot), "VM", "to restart"),
-            (vms(Operation::Reinstall), "VM", "to rebuild"),
-            (vms(Operation::Rebuild), "VM", "to make again"),
-            (vms(Operation::Destroy), "VM", "to destroy"),
-            (
-                self.vms
-                    .iter()
-                    .filter(|vm| vm.changes.iter().any(|change| change.impact == Impact::NeedsRebuild))
-                    .count(),
-                "VM",
-                "left for a rebuild",
-            ),
-            (self.vms.iter().filter(|vm| vm.unknown).count(), "VM", "unknown"),
+        let of_sites = [
+            with(Operation::Create, "to create"),
+            vec![(self.networks.len(), "network", "to create")],
+            with(Operation::Import, "to import"),
+            with(Operation::Update, "to change"),
+            with(Operation::Reboot, "to restart"),
+            with(Operation::Reinstall, "to rebuild"),
+            with(Operation::Rebuild, "to make again"),
+            with(Operation::Destroy, "to destroy"),
+            guests(&needs_rebuild, "left for a rebuild"),
+            guests(&|vm| vm.unknown, "unknown"),
+        ];
+        let of_software = [
             (results().filter(|result| result.result.is_none()).count(), "state", "to change"),
             (results().filter(|result| StateResult::failed(result)).count(), "state", "failing"),
             (self.playbooks.len(), "playbook", "to run"),
             (self.safeguards.hooks.iter().map(|hook| hook.machines.len()).sum(), "hook", "to run"),
             (unseen, "machine", "not previewed"),
         ];
+        let parts = [&of_sites.concat()[..], &of_software].concat();
         let parts: Vec<String> = parts
             .iter()
             .filter(|(count, ..)| *count > 0)

@@ -129,6 +129,7 @@ impl Sources {
             version: facts.as_ref().map(|facts| facts.version.clone()).unwrap_or_default(),
             site: registry.site_of(id, Some(revision)),
             hypervisor: record.as_ref().and_then(|record| record.vm.node.clone()),
+            kind: record.as_ref().map(|record| record.vm.spec.kind()),
             guest_id: record.as_ref().and_then(|record| record.vm.guest_id),
             tags: machine.into_iter().flat_map(|machine| machine.tags.iter().cloned()).collect(),
             meta: facts.as_ref().map(|facts| facts.report.meta.clone()).unwrap_or_default(),

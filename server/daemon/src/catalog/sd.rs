@@ -7,6 +7,7 @@ use fleetd_shared::address::HostPort;
 use fleetd_shared::check::Health;
 use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::service::Service;
+use fleetd_shared::text::json_name;
 use fleetd_shared::units::show_duration;
 
 use super::entry::Entry;
@@ -57,6 +58,7 @@ pub(crate) fn vms(vms: &[InventoryHost], filter: &VmFilter) -> Vec<TargetGroup> 
             ("__meta_fleetd_node_tags", joined(&vm.tags)),
             ("__meta_fleetd_site", vm.site.clone()),
             ("__meta_fleetd_hypervisor", vm.hypervisor.clone()),
+            ("__meta_fleetd_kind", vm.kind.map(json_name)),
             ("__meta_fleetd_vmid", vm.guest_id.map(|guest_id| guest_id.to_string())),
             ("__meta_fleetd_power", vm.running.map(|running| if running { "running" } else { "stopped" }.into())),
             ("__meta_fleetd_managed", Some(vm.managed.to_string())),
@@ -92,6 +94,7 @@ fn labels(member: &Member, service: &Service, health: Health) -> BTreeMap<String
         ("__meta_fleetd_node_tags", joined(&member.tags)),
         ("__meta_fleetd_site", member.site.clone()),
         ("__meta_fleetd_hypervisor", member.hypervisor.clone()),
+        ("__meta_fleetd_kind", member.kind.map(json_name)),
         ("__meta_fleetd_vmid", member.guest_id.map(|guest_id| guest_id.to_string())),
         ("__meta_fleetd_health", Some(health.name().into())),
     ];

@@ -79,7 +79,7 @@ impl Deployer {
         let sites = scope.machines.iter().filter_map(|id| self.registry.site_of(id, Some(&scope.revision))).collect();
         let _sites = vms.lock_sites(sites, &caller.name).await?;
         let busy = vms.busy();
-        let Planned { vms: plans, networks, .. } = vms.plan(&scope.revision, &scope.machines, &change).await?;
+        let Planned { vms: plans, networks, .. } = self.plan_guests(&scope, &change).await?;
         if digest_of(parent, Some(change.snapshot), &plans) != digest {
             return Err(Error::conflict(
                 "the VMs have changed since this plan was made, or the fleet has",

@@ -22,6 +22,7 @@ use crate::playbooks::Playbooks;
 use crate::registry::Registry;
 use crate::revisions::Revision;
 use crate::rollouts::Rollouts;
+use crate::vms::Planned;
 
 /// Turns a fleet directory into a revision, a plan and a rollout.
 pub(crate) struct Deployer {
@@ -60,6 +61,11 @@ impl Scope {
 }
 
 impl Deployer {
+    async fn plan_guests(&self, scope: &Scope, change: &Change) -> Result<Planned> {
+        let node_agents = self.machines.nodes_with_agents(&scope.revision).await;
+        self.registry.vms.plan(&scope.revision, &scope.machines, change, node_agents).await
+    }
+
     /// What a plan of this snapshot rests on. A rollback has no snapshot.
     fn parent_of(&self, snapshot: Option<Digest>) -> u64 {
         self.registry.revisions.loaded().placement.latest.parent_of(snapshot)

@@ -24,8 +24,7 @@ impl Deployer {
     pub async fn plan(&self, change: Change, caller: &Caller) -> Result<Plan> {
         let parent = self.parent_of(Some(change.snapshot));
         let (scope, mut warnings) = self.verify(&change, caller).await?;
-        let Planned { vms, networks, mistakes } =
-            self.registry.vms.plan(&scope.revision, &scope.machines, &change).await?;
+        let Planned { vms, networks, mistakes } = self.plan_guests(&scope, &change).await?;
         let left_out = !mistakes.is_empty();
         warnings.retain(|warning| mistakes.iter().all(|mistake| mistake.message != warning.message));
         warnings.extend(mistakes);

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fleetd_provision::providers::{Guest, Provider};
+use fleetd_provision::vm::GuestKind;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::sync::lock;
@@ -64,7 +65,10 @@ async fn list(registry: &Registry, site: &str, before: &[InventoryHost]) -> Resu
     let ours: BTreeMap<_, NodeId> =
         records.map(|(id, record)| (identity(record.vm.guest_id, Some(&record.vm.spec.name)), id)).collect();
     let deadline = Instant::now() + limits::LISTING_TIME - LOOKUP_TIME;
-    let guests = provider.guests().await.map_err(|error| error.to_string())?;
+    let mut guests = provider.guests().await.map_err(|error| error.to_string())?;
+    // Others' containers are mostly appliances, which no playbook for all hosts and no scrape is meant for.
+    guests
+        .retain(|guest| guest.kind == GuestKind::Vm || ours.contains_key(&identity(guest.guest_id, Some(&guest.name))));
     let lookups: Vec<_> = (guests.iter())
         .map(|guest| {
             let id = ours.get(&identity(guest.guest_id, Some(&guest.name)));
@@ -92,7 +96,7 @@ async fn describe(
     let declared = id.map(|id| super::machine(registry, id));
     let mut vm = declared.unwrap_or_else(|| InventoryHost { name: host_name(&guest.name), ..InventoryHost::default() });
     (vm.site, vm.hypervisor, vm.guest_id) = (Some(site.into()), Some(guest.node.clone()), guest.guest_id);
-    vm.running = Some(guest.running);
+    (vm.kind, vm.running) = (Some(guest.kind), Some(guest.running));
     vm.tags.extend(guest.tags.iter().cloned());
     if vm.address.is_none()
         && let Ok(Ok(found)) = timeout_at(deadline.min(Instant::now() + LOOKUP_TIME), provider.access(guest)).await

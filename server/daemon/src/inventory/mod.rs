@@ -90,6 +90,7 @@ fn machine(registry: &Registry, id: &NodeId) -> InventoryHost {
         user: declared.and_then(|machine| machine.login.clone()),
         site: registry.site_of(id, Some(&revision)),
         hypervisor: vm.and_then(|vm| vm.node.clone()),
+        kind: vm.map(|vm| vm.spec.kind()),
         guest_id: vm.and_then(|vm| vm.guest_id),
         instance: vm.filter(|vm| !vm.spec.imported).map(|vm| vm.instance.clone()),
         tags: declared.map(|machine| machine.tags.clone()).unwrap_or_default(),

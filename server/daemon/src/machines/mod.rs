@@ -5,6 +5,7 @@ mod driver;
 mod for_nodes;
 mod guest;
 mod next;
+mod node_agents;
 mod orders;
 mod rollout_snapshots;
 mod snapshots;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fleetd_provision::plan::{Inventory, Observed, Settings};
 use fleetd_provision::providers::{Capabilities, Provider};
-use fleetd_provision::vm::{Operation, Power};
+use fleetd_provision::vm::{Operation, Power, Step};
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::json_name;
@@ -137,7 +137,9 @@ impl Machines {
         if settings.node.as_deref() != Some(node) {
             inventory.check_migration(&vm.spec, &settings, node).map_err(Error::Invalid)?;
         }
-        Ok(Progress { destination: Some(node.into()), ..Progress::new(Operation::Migrate, author) })
+        let restarts = settings.running && !settings.abilities.moves && settings.node.as_deref() != Some(node);
+        let operation = if restarts { Operation::Reboot } else { Operation::Migrate };
+        Ok(Progress { step: Step::Migrate, destination: Some(node.into()), ..Progress::new(operation, author) })
     }
 
     /// A restore loses data as a rebuild does, and the server could not start its own machine again.

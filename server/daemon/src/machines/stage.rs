@@ -155,6 +155,9 @@ impl Situation {
     fn diagnosis(&self) -> String {
         if self.key == Some(KeyState::Accepted) {
             "its agent has not come back; look at its console, and at `journalctl -u fleetd-agent` there"
+        } else if self.view.vm.as_ref().is_some_and(|record| record.vm.spec.container.is_some()) {
+            "its agent is installed, and has not dialled; check that UDP reaches the server's port, and read \
+             `journalctl -u fleetd-agent` there"
         } else if self.has_downloaded {
             "it fetched the agent, which has not dialled; check that UDP reaches the server's port, and read \
              /var/log/cloud-init-output.log there"

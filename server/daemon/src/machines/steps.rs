@@ -177,6 +177,8 @@ impl Machines {
             force: progress.is_forced(),
             destination: progress.destination.clone(),
             snapshot: progress.snapshot.clone().unwrap_or_default(),
+            restarts: progress.operation == Operation::Reboot,
+            node_agents: Some(self.node_agents(&revision, &vm.spec.site)),
             image_files: self.image_files(&vm.spec),
             ..StepInput::default()
         };
@@ -184,7 +186,7 @@ impl Machines {
             Step::Image | Step::Reserve | Step::Clone => {
                 input.reserved = self.registry.vms.reserved_ids(&revision, &vm.spec.site, Some(&vm.id));
             }
-            Step::Seed if !vm.spec.lacks_cloud_init => {
+            step if vm.spec.first_boot_step() == Some(step) => {
                 input.invitation = self.invite(&revision, vm).await?;
                 let uses_iso = revision.fleet.sites[&vm.spec.site].capabilities().uses_iso;
                 let reveal = |name: &str| revision.vault.reveal(name).map_err(String::from);
@@ -294,7 +296,7 @@ impl<'a> TakenStep<'a> {
         record.vm = self.vm.clone().with_spec(record.vm.spec.clone());
         record.retrying = None;
         record.prepared |= self.has_succeeded && matches!(taken.step, Step::Prepare | Step::Mark);
-        if self.has_succeeded && taken.step == Step::Seed && !self.vm.spec.agentless {
+        if self.has_succeeded && taken.step == Step::Seed && !self.vm.spec.agentless && !self.vm.spec.lacks_cloud_init {
             record.first_boot = FirstBoot::Awaited;
         }
         record.stopped = self.new_power().map_or(record.stopped, |power| power == Power::Stopped);

@@ -13,11 +13,11 @@ use crate::error::Result;
 use crate::vms::{Progress, VmRecord};
 
 impl Nodes {
-    /// Two sites may be one cluster, so the site counts only for a VM that has no uuid.
+    /// Two sites may be one cluster, so the site counts only for a guest that has no uuid.
     pub(super) fn record_of(&self, site: &str, guest: &GuestRef) -> Option<Arc<VmRecord>> {
         let is_it = |record: &Arc<VmRecord>| {
             let vm = &record.vm;
-            let is_same = vm.guest_id == Some(guest.id) && vm.uuid == guest.uuid && !guest.is_container;
+            let is_same = vm.guest_id == Some(guest.id) && vm.uuid == guest.uuid && vm.spec.kind() == guest.kind();
             is_same && record.holds_its_vm() && (vm.uuid.is_some() || vm.spec.site == site)
         };
         self.registry.vms.all().into_iter().map(|(_, record)| record).find(is_it)

@@ -5,7 +5,6 @@
 //! is the store's.
 
 mod guests;
-mod identify;
 mod leaving;
 mod order;
 mod preview;
@@ -15,7 +14,7 @@ mod returning;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleetd_provision::providers::{NodeProvider, ProviderError};
+use fleetd_provision::providers::{Finding, NodeProvider, ProviderError, Verdict};
 use fleetd_shared::names::NodeId;
 use fleetd_store::{Store, Table};
 use tokio::time::sleep;
@@ -27,6 +26,7 @@ use crate::error::{Error, Result};
 use crate::links::Links;
 use crate::machines::Machines;
 use crate::registry::Registry;
+use crate::revisions::Revision;
 
 /// There is only one record, as only one node has its turn at a time.
 const KEY: &str = "current";
@@ -63,6 +63,17 @@ impl Nodes {
     pub fn interrupted_machines(&self, rollout: RolloutId) -> Vec<NodeId> {
         let open = self.open().filter(|open| open.turn.rollout == rollout);
         open.iter().flat_map(|open| open.interrupted()).map(|watched| watched.id.clone()).collect()
+    }
+
+    /// For `fleetd doctor`. Nothing else needs these privileges, so their lack is only a warning.
+    pub async fn examine(&self, revision: &Revision, site: &str) -> Vec<Finding> {
+        let provider = self.registry.vms.sites.provider(revision, site).ok().and_then(|it| it.nodes());
+        let mut findings = match provider {
+            Some(provider) if self.registry.knows_a_node_of(revision, site).await => provider.examine_nodes().await,
+            _ => Vec::new(),
+        };
+        findings.iter_mut().filter(|it| it.verdict == Verdict::Failed).for_each(|it| it.verdict = Verdict::Warning);
+        findings
     }
 
     fn open(&self) -> Option<Arc<Evacuation>> {

@@ -6,11 +6,11 @@ use fleetd_provision::node::{ClusterState, NodeSurvey, plan_evacuation};
 use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::names::NodeId;
 
-use super::identify::Identity;
 use super::record::refuse_surprises;
 use super::{Nodes, failure};
 use crate::api::NodePlan;
 use crate::error::{Error, Result};
+use crate::registry::Identity;
 use crate::vms::OwnMachine;
 
 impl Nodes {
@@ -22,7 +22,7 @@ impl Nodes {
         may_reboot: impl Fn(&NodeId) -> bool,
     ) -> BTreeMap<NodeId, Result<NodePlan, String>> {
         let mut plans = BTreeMap::new();
-        for (id, identity) in self.identify(machines).await {
+        for (id, identity) in self.registry.identify(machines).await {
             let plan = match identity {
                 Identity::Node { site, name } => self.plan(site, name, may_reboot(&id)).await,
                 Identity::Unclear(problem) if may_reboot(&id) => Err(Error::Conflict(problem)),

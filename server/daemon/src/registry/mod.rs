@@ -1,6 +1,7 @@
 //! What is known about each machine, from its key, its agent, its VM and its revision. It only reads.
 
 mod address;
+mod nodes;
 mod targets;
 
 use std::collections::BTreeSet;
@@ -15,6 +16,7 @@ use fleetd_shared::names::NodeId;
 use fleetd_sls::Subject;
 use fleetd_store::Table;
 
+pub(crate) use self::nodes::Identity;
 use crate::error::{Error, Result};
 use crate::facts::Facts;
 use crate::keys::AgentKeys;

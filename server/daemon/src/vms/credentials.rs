@@ -1,11 +1,11 @@
-//! Only an admin changes where the sites' credentials and the notifications go, and who can open the secrets. An
-//! operator's working copy must leave that as it is.
+//! Only an admin changes where the sites' credentials and the notifications go, who can open the secrets, and what
+//! containers reach of their nodes. An operator's working copy must leave that as it is.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use fleetd_shared::digest::Digest;
 
-use super::Sites;
+use super::{Sites, node_access};
 use crate::api::{Caller, Role};
 use crate::error::{Error, Result};
 use crate::revisions::Revision;
@@ -34,6 +34,9 @@ impl Sites {
             first_difference(&working_copy.destination_fingerprints(), &published.destination_fingerprints())
         {
             return Err(refuse(format!("this directory adds, removes or changes `notify.{name}`, or a secret of it")));
+        }
+        if let Some((id, access)) = node_access::first_new(&working_copy.fleet, &published.fleet) {
+            return Err(refuse(format!("this directory gives the container {id} {access}")));
         }
         // They get the next rekey's secrets, and the backups.
         let own = self.revisions.snapshots.secrets_key().recipients();

@@ -51,6 +51,10 @@ impl DiskGrowth {
 
     /// Adds the disks that are larger in `new` to what is still owed.
     pub(super) fn between(owed: Option<Self>, old: &VmSpec, new: &VmSpec) -> Option<Self> {
+        // A container's hypervisor grows its file systems too.
+        if new.container.is_some() {
+            return None;
+        }
         let new = new.without_ignored();
         let is_larger = |name: &&String| old.disks.get(*name).is_some_and(|disk| disk.size < new.disks[*name].size);
         let mut grown = Self {

@@ -3,6 +3,7 @@
 mod change;
 mod credentials;
 mod guest;
+mod node_access;
 mod planning;
 mod protection;
 mod record;

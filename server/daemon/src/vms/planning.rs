@@ -1,13 +1,13 @@
 //! Gathers what the planner needs from the records and the sites.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use fleetd_provision::fleet::{DeclaredVm, OnFailure};
 use fleetd_provision::plan::{Applied, Observed, PlanOptions, Planner, Survey, VmPlan};
 use fleetd_provision::providers::{Provider, ProviderError};
-use fleetd_provision::vm::Operation;
+use fleetd_provision::vm::{GuestKind, Operation, VmSpec};
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
@@ -29,6 +29,13 @@ struct Subject<'a> {
     record: Option<Arc<VmRecord>>,
 }
 
+impl Subject<'_> {
+    fn kind(&self) -> GuestKind {
+        let recorded = self.record.as_ref().map(|record| &record.vm.spec);
+        recorded.or(self.declared.map(|declared| &declared.spec)).map(VmSpec::kind).unwrap_or_default()
+    }
+}
+
 /// What is to be done on the sites.
 #[derive(Default)]
 pub(crate) struct Planned {
@@ -40,7 +47,14 @@ pub(crate) struct Planned {
 }
 
 impl Vms {
-    pub async fn plan(&self, revision: &Arc<Revision>, machines: &[NodeId], change: &Change) -> Result<Planned> {
+    /// `node_agents` has, for each site, the nodes on which an agent can act for it.
+    pub async fn plan(
+        &self,
+        revision: &Arc<Revision>,
+        machines: &[NodeId],
+        change: &Change,
+        node_agents: BTreeMap<String, BTreeSet<String>>,
+    ) -> Result<Planned> {
         let by_site = subjects(self, revision, machines, change);
         let surveys = join_all(by_site.iter().map(|(site, subjects)| survey(self, revision, site, subjects))).await;
         let reviewer = Reviewer {
@@ -53,15 +67,22 @@ impl Vms {
         };
         let (mut planned, mut addresses, mut misdeclared) = (Planned::default(), reviewer.addresses(), 0);
         for ((site, subjects), survey) in by_site.iter().zip(surveys) {
-            let plans = survey.and_then(|(survey, networks)| {
+            let plans = survey.and_then(|(mut survey, networks)| {
+                if let Some((inventory, nodes)) = survey.inventory.as_mut().zip(node_agents.get(site)) {
+                    inventory.root_shells.extend(nodes.iter().cloned());
+                }
                 let plans = reviewer
                     .site(&survey, &change.vm_options, subjects, addresses.clone())
                     .map_err(NoPlan::Mistakes)?;
                 planned.networks.extend(networks.into_iter().map(|name| NetworkPlan { site: site.clone(), name }));
                 Ok(plans)
             });
-            let unknown =
-                |reason: &str| subjects.iter().map(|subject| VmPlan::unknown(subject.id, site, reason)).collect();
+            let unknown = |reason: &str| {
+                subjects
+                    .iter()
+                    .map(|subject| VmPlan { kind: subject.kind(), ..VmPlan::unknown(subject.id, site, reason) })
+                    .collect()
+            };
             let plans: Vec<VmPlan> = match plans {
                 Ok(plans) => plans,
                 Err(NoPlan::Unreachable(reason)) => {
@@ -154,7 +175,9 @@ impl Reviewer<'_> {
         let (mut plans, mut mistakes) = (Vec::new(), Vec::new());
         for subject in subjects {
             match self.vm(&mut planner, subject) {
-                Ok(plan) => plans.extend(plan.map(|plan| with_intent(plan, subject.record.as_deref()))),
+                Ok(plan) => plans.extend(
+                    plan.map(|plan| with_intent(VmPlan { kind: subject.kind(), ..plan }, subject.record.as_deref())),
+                ),
                 Err(mistake) if mistakes.contains(&mistake) => {}
                 Err(mistake) => mistakes.push(mistake),
             }
@@ -205,12 +228,15 @@ impl Reviewer<'_> {
         }
         let site = self.revision.fleet.sites.get(&plan.site);
         let downloads_agent = !declared.spec.agentless && site.is_none_or(|site| site.capabilities().downloads_agent);
+        let takes_addresses = is_made || plan.observed.as_ref().is_some_and(|seen| seen.ip_settings.is_some());
         let holder =
             || self.records.iter().find(|other| other.vm.id != **id && other.vm.spec.address_clashes(&declared.spec));
         if let Some(objection) = (is_made && plan.is_destructive()).then(objection).flatten() {
             Err(at.explain(objection))
-        } else if let Some(holder) = is_made.then(holder).flatten().map(|holder| &holder.vm.id) {
-            let taken = declared.place_of("ip").error(format!("the VM {holder} still has this address"));
+        } else if let Some(other) = takes_addresses.then(holder).flatten().map(|holder| &holder.vm) {
+            let holder = &other.id;
+            let taken =
+                declared.place_of("ip").error(format!("the {} {holder} still has this address", other.spec.kind()));
             Err(taken.hint(format!(
                 "choose another, or run `fleetd destroy {holder}` first; `fleetd vm rename` gives a VM a new name"
             )))

@@ -193,6 +193,7 @@ impl VmRecord {
         let Vm { id, spec, instance, node, guest_id, uuid, .. } = &self.vm;
         VmInfo {
             id: id.clone(),
+            kind: spec.kind(),
             site: spec.site.clone(),
             node: node.clone(),
             guest_id: *guest_id,

@@ -33,7 +33,7 @@ impl Vms {
         let ours: BTreeSet<_> = ours.map(|vm: &Vm| identity(vm.guest_id, Some(&vm.spec.name))).collect();
         let unmanaged = survey.inventory.iter().flat_map(|inventory| &inventory.unmanaged);
         unmanaged
-            .filter(|guest| guest.is_vm && !ours.contains(&identity(guest.guest_id, guest.name.as_ref())))
+            .filter(|guest| !guest.is_template && !ours.contains(&identity(guest.guest_id, guest.name.as_ref())))
             .cloned()
             .collect()
     }

@@ -58,7 +58,13 @@ impl Guest<'_> {
     }
 
     async fn plan(&self, spec: &VmSpec, options: &PlanOptions, exists: bool) -> Result<VmPlan, Stop> {
-        let survey = self.survey(spec).await?;
+        let mut survey = self.survey(spec).await?;
+        if let Some(inventory) = survey.inventory.as_mut().filter(|_| spec.container.is_some()) {
+            let agents = self.journal.node_agents();
+            for node in inventory.nodes.keys() {
+                inventory.root_shells.extend(agents.has_one_on(node).await.then(|| node.clone()));
+            }
+        }
         let applied = exists.then_some(Applied { vm: &self.vm, unfinished: None });
         let planned =
             Planner::new(&survey, options, HashSet::new()).plan(&self.vm.id, &DeclaredVm::of(spec.clone()), applied);
@@ -122,14 +128,16 @@ impl Guest<'_> {
             wanted: self.vm.spec.clone(),
             reserved: self.journal.reserved_ids(),
             force: true,
+            node_agents: Some(self.journal.node_agents()),
             snapshot: Snapshot { name: NAME.into(), ..Snapshot::default() },
             ..StepInput::default()
         }
     }
 
     pub async fn operate(&mut self, operation: Operation, mut input: StepInput) -> Result<(), Stop> {
+        input.restarts = operation == Operation::Reboot;
         for &step in operation.steps() {
-            if step == Step::Seed && !self.vm.spec.lacks_cloud_init {
+            if self.vm.spec.first_boot_step() == Some(step) {
                 let no_secrets = |name: &str| Err(format!("there is no secret {name}"));
                 input.user_data =
                     first_boot::user_data(&self.vm.spec, None, self.uses_iso, no_secrets).map_err(Stop::Failed)?;

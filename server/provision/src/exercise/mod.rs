@@ -6,6 +6,7 @@ mod guest;
 mod script;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -15,9 +16,10 @@ use fleetd_shared::units::{GIB, MIB, Size};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::first_boot::{self, User};
 use crate::plan::Inventory;
-use crate::providers::{Capabilities, GuestId, OwnNetwork, Provider};
-use crate::vm::{Addressing, BackupJob, Disk, Link, Nic, Power, Vm, VmSpec};
+use crate::providers::{Capabilities, GuestId, NodeAgents, OwnNetwork, Provider};
+use crate::vm::{Addressing, BackupJob, Container, Disk, GuestKind, Link, NESTING, Nic, Power, Vm, VmSpec};
 
 /// That of the scratch guest, and of its snapshot and its backup job.
 const NAME: &str = "fleetd-exercise";
@@ -28,6 +30,9 @@ const DATA_DISK: &str = "data";
 pub struct Exercise {
     /// The guest as it is first made.
     spec: VmSpec,
+    /// A container that follows it, at a site whose files have both kinds of guest.
+    #[serde(default)]
+    second: Option<VmSpec>,
     takes_snapshots: bool,
     uses_iso: bool,
     other_storage: Option<String>,
@@ -75,6 +80,8 @@ pub trait Journal: Send + Sync {
 
     /// The ids that the fleet's own VMs have or ask for.
     fn reserved_ids(&self) -> BTreeSet<GuestId>;
+
+    fn node_agents(&self) -> Arc<dyn NodeAgents>;
 }
 
 impl Exercise {
@@ -92,7 +99,13 @@ impl Exercise {
             let taken = Problem::new(format!("the site {site} already has a VM called {NAME}"));
             return Err(taken.next("remove or rename it on the hypervisor"));
         }
-        let spec = first_spec(declared, &inventory, template)?;
+        let mut specs = Vec::new();
+        let container = container_spec(declared, &inventory);
+        if container.is_none() || template.is_some() || vms.iter().any(|vm| vm.kind() == GuestKind::Vm) {
+            specs.push(vm_spec(declared, &inventory, template)?);
+        }
+        specs.extend(container);
+        let spec = specs.remove(0);
 
         let own_storage = spec.boot_disk.storage.as_ref().or(inventory.default_storage.as_ref());
         let options = vms.iter().flat_map(|vm| vm.disks.values().map(|disk| &disk.options).chain([&vm.boot_disk]));
@@ -106,19 +119,13 @@ impl Exercise {
             uses_ha: vms.iter().any(|vm| vm.ha.is_some()),
             backup: job.map(|job| BackupJob { is_enabled: false, ..job.clone() }),
             spec,
+            second: specs.pop(),
         })
     }
 
     /// All that it creates, each in a line.
     pub fn creates(&self) -> Vec<String> {
-        let origin =
-            self.spec.template.as_ref().map_or("with an empty disk".into(), |name| format!("cloned from {name}"));
-        let pool = self.spec.pool.as_ref().map(|pool| format!(", in the pool {pool}")).unwrap_or_default();
-        let mut things = vec![
-            format!("a VM called {NAME}, {origin}{pool}; it has up to 768 MiB of memory, and its NICs are unplugged"),
-            "two further disks for it, of 3 GiB in all, and a second boot disk while it is rebuilt".into(),
-        ];
-        things.extend((!self.spec.lacks_cloud_init).then(|| "its first-boot data, which holds no token".into()));
+        let mut things: Vec<String> = self.specs().flat_map(parts_of).collect();
         things.extend(self.takes_snapshots.then(|| "a snapshot of it".into()));
         things.extend(self.other_storage.as_ref().map(|storage| format!("a copy of one of its disks on {storage}")));
         things.extend(
@@ -128,9 +135,36 @@ impl Exercise {
         things.extend(self.uses_ha.then(|| "an HA resource for it, with a group or a rule".into()));
         things
     }
+
+    fn specs(&self) -> impl Iterator<Item = &VmSpec> {
+        [&self.spec].into_iter().chain(&self.second)
+    }
 }
 
-fn first_spec(declared: &Declared<'_>, inventory: &Inventory, template: Option<&str>) -> Result<VmSpec, Problem> {
+fn parts_of(spec: &VmSpec) -> Vec<String> {
+    let origin = match (spec.kind(), &spec.template) {
+        (GuestKind::Vm, Some(name)) => format!("cloned from {name}"),
+        (GuestKind::Container, Some(name)) => format!("made from {name}, which is fetched if need be, and stays"),
+        (_, None) => "with an empty disk".into(),
+    };
+    let (kind, pool) =
+        (spec.kind(), spec.pool.as_ref().map(|pool| format!(", in the pool {pool}")).unwrap_or_default());
+    let mut things = vec![
+        format!("a {kind} called {NAME}, {origin}{pool}; it has up to 768 MiB of memory, and its NICs are unplugged"),
+        "two further disks for it, of 3 GiB in all, and a second boot disk while it is rebuilt".into(),
+    ];
+    things.extend(spec.first_boot_step().map(|_| "its first-boot data, which holds no token".into()));
+    things
+}
+
+/// A disk's name and the disk. A container's goes by its path.
+fn further_disk(kind: GuestKind, name: &str) -> (String, Disk) {
+    let slot = (kind == GuestKind::Container).then(|| format!("/srv/{name}"));
+    (slot.clone().unwrap_or(name.into()), Disk { slot, ..Disk::of_size(Size(GIB)) })
+}
+
+/// With nothing yet to make it from.
+fn base_spec(kind: GuestKind, declared: &Declared<'_>, inventory: &Inventory) -> VmSpec {
     let Declared { site, vms, networks, .. } = *declared;
     let mut links = vms.iter().flat_map(|vm| &vm.nics).map(|nic| &nic.link);
     let link = links.find(|link| networks.iter().all(|own| own.bridge != link.bridge));
@@ -140,7 +174,7 @@ fn first_spec(declared: &Declared<'_>, inventory: &Inventory, template: Option<&
         description: Some("A scratch guest of `fleetd doctor --exercise`, which removes it again.".into()),
         cores: Some(1),
         memory: Some(Size(512 * MIB)),
-        disks: [(DATA_DISK.into(), Disk::of_size(Size(GIB)))].into(),
+        disks: [further_disk(kind, DATA_DISK)].into(),
         nics: link.map(unplugged).into_iter().collect(),
         // A login may have its privileges only in a pool.
         pool: vms.iter().filter_map(|vm| vm.pool.clone()).find(|pool| !inventory.pools_to_create.contains(pool)),
@@ -151,8 +185,33 @@ fn first_spec(declared: &Declared<'_>, inventory: &Inventory, template: Option<&
         ..VmSpec::default()
     };
     if inventory.default_storage.is_none() {
-        spec.boot_disk.storage = vms.iter().find_map(|vm| vm.boot_disk.storage.clone());
+        spec.boot_disk.storage = vms.iter().filter(|vm| vm.kind() == kind).find_map(|vm| vm.boot_disk.storage.clone());
     }
+    spec
+}
+
+/// `None` unless the files make a container. Its user needs a command run in it, as an agent would.
+fn container_spec(declared: &Declared<'_>, inventory: &Inventory) -> Option<VmSpec> {
+    let made = declared.vms.iter().filter(|vm| vm.kind() == GuestKind::Container && !vm.imported);
+    let model = made.max_by_key(|vm| vm.runs_commands_at_first_boot())?;
+    let user = User { name: NAME.into(), sudo: false, ssh_keys: Vec::new(), password: None };
+    let users = Vec::from_iter(model.runs_commands_at_first_boot().then_some(user));
+    let mut spec = base_spec(GuestKind::Container, declared, inventory);
+    spec.boot_disk.storage = model.boot_disk.storage.clone().or(spec.boot_disk.storage);
+    Some(VmSpec {
+        template: model.template.clone(),
+        image: model.image.clone(),
+        disk: Some(Size(4 * GIB)),
+        cloud_config: first_boot::users_config(model.family, &users),
+        lacks_cloud_init: true,
+        container: Some(Container { features: [(NESTING.into(), true)].into(), ..Container::default() }),
+        ..spec
+    })
+}
+
+fn vm_spec(declared: &Declared<'_>, inventory: &Inventory, template: Option<&str>) -> Result<VmSpec, Problem> {
+    let Declared { site, vms, .. } = *declared;
+    let mut spec = base_spec(GuestKind::Vm, declared, inventory);
     let exists = |name: &&str| {
         let spec = VmSpec { template: Some((*name).into()), ..spec.clone() };
         inventory.nodes.keys().any(|node| inventory.template_for(&spec, node).is_some())

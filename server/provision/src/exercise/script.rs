@@ -3,10 +3,10 @@
 use fleetd_shared::units::{GIB, MIB, Size};
 
 use super::guest::{self, Guest, Stop};
-use super::{Exercise, Journal, NAME, Trial, TrialOutcome, unplugged};
+use super::{Exercise, Journal, NAME, Trial, TrialOutcome, further_disk, unplugged};
 use crate::plan::Settings;
 use crate::providers::{Provider, StepInput, transcript};
-use crate::vm::{Disk, Ha, Operation, Power, Step, Vm};
+use crate::vm::{GuestKind, Ha, Operation, Power, Step, Vm, VmSpec};
 
 const SECOND_DISK: &str = "second";
 
@@ -52,28 +52,40 @@ const TRIALS: [(Kind, &str, Option<Kind>); 15] = [
 type Tried = Result<Option<String>, Stop>;
 
 impl Exercise {
-    /// It ends with [`Self::clean_up`], whatever has happened before.
+    /// Only one guest is on record at a time, so the second follows only once the first is gone.
     pub async fn run(&self, provider: &dyn Provider, journal: &dyn Journal) {
-        let mut guest = self.guest(provider, journal, Vm::new(guest::id(), self.spec.clone()));
+        for spec in self.specs() {
+            if !self.run_with(spec, provider, journal).await || journal.is_cancelled() {
+                break;
+            }
+        }
+    }
+
+    /// It ends with [`Self::clean_up`], whatever has happened before, and gives whether that succeeded.
+    async fn run_with(&self, spec: &VmSpec, provider: &dyn Provider, journal: &dyn Journal) -> bool {
+        let mut guest = self.guest(provider, journal, Vm::new(guest::id(), spec.clone()));
         let mut succeeded = Vec::new();
         for (kind, name, needed) in TRIALS {
             if journal.is_cancelled() {
                 break;
             }
-            if needed.is_some_and(|needed| !succeeded.contains(&needed)) {
+            let has_no_iso = kind == Kind::Eject && spec.container.is_some();
+            if has_no_iso || needed.is_some_and(|needed| !succeeded.contains(&needed)) {
                 continue;
             }
             let (tried, answers) = transcript::record(Box::pin(self.attempt(kind, &mut guest))).await;
             succeeded.extend(tried.is_ok().then_some(kind));
             journal.report(trial(name, tried, answers, &mut guest.vm)).await;
         }
-        self.clean_up(provider, journal, guest.vm).await;
+        self.clean_up(provider, journal, guest.vm).await
     }
 
-    pub async fn clean_up(&self, provider: &dyn Provider, journal: &dyn Journal, vm: Vm) {
+    pub async fn clean_up(&self, provider: &dyn Provider, journal: &dyn Journal, vm: Vm) -> bool {
         let mut guest = Guest { ignores_cancelling: true, ..self.guest(provider, journal, vm) };
         let (tried, answers) = transcript::record(Box::pin(self.destroy(&mut guest))).await;
+        let is_gone = tried.is_ok();
         journal.report(trial("destroy, and look for what is left", tried, answers, &mut guest.vm)).await;
+        is_gone
     }
 
     fn guest<'a>(&self, provider: &'a dyn Provider, journal: &'a dyn Journal, vm: Vm) -> Guest<'a> {
@@ -125,14 +137,15 @@ impl Exercise {
             None => return Err(Stop::Skipped("the site has no other node".into())),
         };
         let home = settings.node;
-        guest.operate(Operation::Migrate, StepInput { destination: Some(node.clone()), ..guest.input() }).await?;
+        let operation = if settings.abilities.moves { Operation::Migrate } else { Operation::Reboot };
+        guest.operate(operation, StepInput { destination: Some(node.clone()), ..guest.input() }).await?;
         let (moved, inventory) = guest.look().await?;
         if moved.node.as_ref() != Some(&node) {
             return Err(Stop::Failed(format!("every request succeeded, but it is not on {node}")));
         }
         // It is rebuilt where it is, so it has to be where its template can be had.
         if guest.vm.spec.template.is_some() && inventory.template_for(&guest.vm.spec, &node).is_none() {
-            guest.operate(Operation::Migrate, StepInput { destination: home, ..guest.input() }).await?;
+            guest.operate(operation, StepInput { destination: home, ..guest.input() }).await?;
         }
         Ok(())
     }
@@ -172,7 +185,8 @@ fn trial(name: &str, tried: Tried, answers: Vec<String>, vm: &mut Vm) -> Trial {
         Err(Stop::Skipped(reason)) => (TrialOutcome::Skipped, Some(reason)),
         Err(Stop::Cancelled) => (TrialOutcome::Skipped, Some("the exercise was cancelled".into())),
     };
-    Trial { name: name.into(), outcome, detail, answers }
+    let name = if vm.spec.kind() == GuestKind::Container { format!("container: {name}") } else { name.into() };
+    Trial { name, outcome, detail, answers }
 }
 
 fn not_used(what: &str) -> Stop {
@@ -193,20 +207,24 @@ async fn change_live(guest: &mut Guest<'_>) -> Result<(), Stop> {
     guest
         .change(|spec| {
             spec.description.iter_mut().for_each(|text| text.push_str("\n\nIts notes have changed."));
-            spec.disks.values_mut().for_each(|disk| (disk.size, disk.options.read_iops) = (Size(2 * GIB), Some(1000)));
-            spec.disks.insert(SECOND_DISK.into(), Disk::of_size(Size(GIB)));
+            let limit = (spec.kind() == GuestKind::Vm).then_some(1000);
+            spec.disks.values_mut().for_each(|disk| (disk.size, disk.options.read_iops) = (Size(2 * GIB), limit));
+            spec.disks.extend([further_disk(spec.kind(), SECOND_DISK)]);
         })
         .await
 }
 
 async fn restart(guest: &mut Guest<'_>) -> Result<(), Stop> {
-    let discards = guest.look().await?.0.disk_options;
+    let present = guest.look().await?.0.disk_options;
     guest
         .change(|spec| {
             (spec.cores, spec.memory) = (Some(2), Some(Size(768 * MIB)));
             for disk in spec.disks.values_mut() {
-                disk.options.discard =
-                    disk.slot.as_ref().and_then(|slot| discards.get(slot)?.discard).map(|is_on| !is_on);
+                let Some(options) = disk.slot.as_ref().and_then(|slot| present.get(slot)) else { continue };
+                match options.discard {
+                    Some(is_on) => disk.options.discard = Some(!is_on),
+                    None => disk.options.backup = options.backup.map(|is_on| !is_on),
+                }
             }
         })
         .await
@@ -230,7 +248,7 @@ async fn shut_down(guest: &mut Guest<'_>) -> Tried {
 /// While it is off, since a guest with no system never lets go of a disk.
 async fn erase_disk(guest: &mut Guest<'_>) -> Result<(), Stop> {
     guest.take(Step::Stop, &guest.input()).await?;
-    guest.change(|spec| _ = spec.disks.remove(SECOND_DISK)).await
+    guest.change(|spec| _ = spec.disks.remove(&further_disk(spec.kind(), SECOND_DISK).0)).await
 }
 
 async fn snapshot(guest: &mut Guest<'_>, operation: Operation, is_listed_afterwards: bool) -> Result<(), Stop> {

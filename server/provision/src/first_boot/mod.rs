@@ -1,5 +1,6 @@
 //! What cloud-init is given: the family's template, the user's own cloud-config, and the agent's installer.
 
+mod container;
 mod iso9660;
 mod network;
 pub(crate) mod values;
@@ -64,6 +65,11 @@ impl Invitation {
         variables.iter().map(|(name, value)| format!("FLEETD_{name}={}", shell_quote(value))).collect()
     }
 
+    /// The installer, with its variables set.
+    pub(crate) fn installer(&self) -> String {
+        installer().replacen('\n', &format!("\n{}\n", self.variables().join("\n")), 1)
+    }
+
     /// One shell command that enrols an existing machine, whether it is pasted or piped to `sh`.
     pub fn join_command(&self) -> String {
         let url = self.servers.first().map(|server| format!("http://{server}/install-agent.sh")).unwrap_or_default();
@@ -91,9 +97,9 @@ pub(crate) fn cloud_config(
     users: &[User],
     own: Vec<Node>,
 ) -> Result<String, Diagnostic> {
-    let (template, admin_group) = match family {
-        Family::Debian => (Source::new("debian.yaml", include_str!("../../../../cloud-init/debian.yaml")), "sudo"),
-        Family::Redhat => (Source::new("redhat.yaml", include_str!("../../../../cloud-init/redhat.yaml")), "wheel"),
+    let template = match family {
+        Family::Debian => Source::new("debian.yaml", include_str!("../../../../cloud-init/debian.yaml")),
+        Family::Redhat => Source::new("redhat.yaml", include_str!("../../../../cloud-init/redhat.yaml")),
     };
     let mut ours = json!({"hostname": name.split('.').next()});
     if let Some(fqdn) = domain
@@ -103,6 +109,24 @@ pub(crate) fn cloud_config(
     {
         ours["fqdn"] = fqdn.into();
     }
+    if !users.is_empty() {
+        ours["users"] = user_entries(family, users);
+    }
+    let mut config = yaml::parse(&template)?;
+    std::iter::once(Node::from_json(&ours)).chain(own).for_each(|layer| config.merge(layer));
+    Ok(yaml::emit(&config))
+}
+
+/// All that a container's first start is given, besides the agent.
+pub(crate) fn users_config(family: Family, users: &[User]) -> String {
+    if users.is_empty() {
+        return String::new();
+    }
+    yaml::emit(&Node::from_json(&json!({"users": user_entries(family, users)})))
+}
+
+fn user_entries(family: Family, users: &[User]) -> Value {
+    let admin_group = if family == Family::Redhat { "wheel" } else { "sudo" };
     let user = |user: &User| {
         let mut entry = json!({"name": user.name, "shell": "/bin/bash", "lock_passwd": true});
         if user.sudo {
@@ -117,12 +141,7 @@ pub(crate) fn cloud_config(
         }
         entry
     };
-    if !users.is_empty() {
-        ours["users"] = users.iter().map(user).collect();
-    }
-    let mut config = yaml::parse(&template)?;
-    std::iter::once(Node::from_json(&ours)).chain(own).for_each(|layer| config.merge(layer));
-    Ok(yaml::emit(&config))
+    users.iter().map(user).collect()
 }
 
 /// The secrets that hold the users' passwords.
@@ -155,7 +174,7 @@ fn hashed(password: &Secret) -> Result<String, String> {
 }
 
 /// The installer runs last, after the user's own commands have prepared the machine. `uses_iso` is for data that is
-/// taken away after first boot.
+/// taken away after first boot. A container gets a shell script.
 pub fn user_data(
     spec: &VmSpec,
     invitation: Option<&Invitation>,
@@ -167,9 +186,12 @@ pub fn user_data(
         text = text.replace(&yaml::quote(&format!("{SECRET_PREFIX}{name}")), &yaml::quote(&hashed(&reveal(&name)?)?));
     }
     let mut config = yaml::parse(&Source::new("cloud-config", text)).map_err(|mistake| mistake.message)?;
+    if spec.container.is_some() {
+        return Ok(container::script(&config, invitation));
+    }
     values::fill(&mut config, spec);
     if let Some(invitation) = invitation {
-        let mut script = installer().replacen('\n', &format!("\n{}\n", invitation.variables().join("\n")), 1);
+        let mut script = invitation.installer();
         if uses_iso {
             script.push_str(DISABLE_CLOUD_INIT);
         }

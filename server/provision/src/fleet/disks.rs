@@ -44,7 +44,7 @@ fn value_of<'a>(disk: &'a Node, key: &str) -> Option<&'a Node> {
     if disk.as_text().is_some() { (key == "size").then_some(disk) } else { disk.get(key) }
 }
 
-fn disk_size(node: &Node) -> Result<Size, Diagnostic> {
+pub(super) fn disk_size(node: &Node) -> Result<Size, Diagnostic> {
     node.read(|text| size(text, GIB, MIB))
 }
 

@@ -9,6 +9,7 @@ use fleetd_shared::yaml::{self, Kind, Node};
 
 use super::variables::Variables;
 use super::{FLEET_FILE, Mistakes, Roots, SECTIONS, SETTINGS, Settings, ranges};
+use crate::vm::GuestKind;
 
 /// Where a tree holds the `--var` flags, as a mapping of texts.
 pub const VAR_FLAGS_PATH: &str = "overrides/flags";
@@ -88,10 +89,10 @@ impl Document {
         mistakes.stop().map(|()| (documents, variables))
     }
 
-    /// The entries of `vms:`.
-    pub fn vms(&self, tree: &dyn Tree) -> Result<Vec<VmEntry>, Diagnostic> {
+    /// The entries of `vms:` or of `containers:`.
+    pub fn guests(&self, kind: GuestKind, tree: &dyn Tree) -> Result<Vec<VmEntry>, Diagnostic> {
         let keys = |document: &Node| -> Vec<Node> {
-            let entries = document.get("vms").and_then(|vms| vms.entries().ok()).unwrap_or_default();
+            let entries = document.get(kind.section()).and_then(|vms| vms.entries().ok()).unwrap_or_default();
             entries.iter().map(|(key, _)| key.clone()).collect()
         };
         let mut written = keys(&parse(tree, &self.path)?).into_iter();
@@ -101,6 +102,7 @@ impl Document {
                 written: written.next().as_ref().and_then(Node::as_text).unwrap_or(name).into(),
                 names: ranges::expand(name.trim()).into_iter().flatten().map(|member| member.name).collect(),
                 key,
+                kind,
             }
         };
         Ok(keys(&self.node).into_iter().map(entry).collect())
@@ -108,6 +110,7 @@ impl Document {
 }
 
 pub struct VmEntry {
+    pub kind: GuestKind,
     /// With variables filled in.
     pub key: Node,
     /// The key as the file has it.

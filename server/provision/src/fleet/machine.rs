@@ -1,4 +1,4 @@
-//! `vms:` and `hosts:`.
+//! `vms:`, `containers:` and `hosts:`.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -13,7 +13,7 @@ use fleetd_shared::yaml::{Kind, Node};
 use fleetd_shared::{JsonMap, limits};
 
 use super::cloud_init_files::CloudInitFiles;
-use super::layers::{HOST_FIELDS, Layers, VM_FIELDS};
+use super::layers::{self, Layers};
 use super::network::Network;
 use super::node::{self, DeclaredNode};
 use super::patch::PatchPolicy;
@@ -24,7 +24,7 @@ use super::settings::service_with;
 use super::spec::{lacks_cloud_init, starts_from_cdrom};
 use super::{Mistakes, Section, Settings, hook, ranges};
 use crate::providers::{GuestId, Site};
-use crate::vm::{Addressing, Family, Image, VmSpec};
+use crate::vm::{Addressing, Family, GuestKind, Image, VmSpec};
 
 /// A machine that the fleet file names.
 #[derive(Debug, Clone)]
@@ -86,21 +86,21 @@ pub(super) struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
+    /// The section of hosts has no kind.
     pub fn resolve(
         &self,
-        vms: &Section<'_>,
-        hosts: &Section<'_>,
+        sections: &[(&Section<'_>, Option<GuestKind>)],
         mistakes: &mut Mistakes,
     ) -> BTreeMap<NodeId, Machine> {
         let mut machines: BTreeMap<NodeId, Machine> = BTreeMap::new();
         let declarations =
-            vms.entries.values().map(|entry| (entry, true)).chain(hosts.entries.values().map(|entry| (entry, false)));
-        for ((key, value), is_vm) in declarations {
+            sections.iter().flat_map(|(section, kind)| section.entries.values().map(|entry| (entry, *kind)));
+        for ((key, value), kind) in declarations {
             let mut declare = |member: &Member| {
                 if machines.len() >= limits::DECLARED_MACHINES {
                     return Err(key.at.explain(ranges::too_many()));
                 }
-                let (id, machine) = self.machine(member, key, value, is_vm)?;
+                let (id, machine) = self.machine(member, key, value, kind)?;
                 match machines.insert(id.clone(), machine) {
                     Some(first) => Err(key
                         .error(format!("`{id}` is declared twice"))
@@ -119,11 +119,18 @@ impl Resolver<'_> {
         machines
     }
 
-    fn machine(&self, member: &Member, key: &Node, value: &Node, is_vm: bool) -> Result<(NodeId, Machine), Diagnostic> {
+    fn machine(
+        &self,
+        member: &Member,
+        key: &Node,
+        value: &Node,
+        kind: Option<GuestKind>,
+    ) -> Result<(NodeId, Machine), Diagnostic> {
         let name = member.name.as_str();
-        value.fields(if is_vm { VM_FIELDS } else { HOST_FIELDS })?;
-        let layers = Layers::of(value, self.profiles, self.flavors)?;
-        let domain = self.settings.domain.as_ref().filter(|_| is_vm && self.settings.fqdn_ids && !name.contains('.'));
+        layers::check_keys(value, kind)?;
+        let layers = Layers::of(value, kind.unwrap_or_default(), self.profiles, self.flavors)?;
+        let domain =
+            self.settings.domain.as_ref().filter(|_| kind.is_some() && self.settings.fqdn_ids && !name.contains('.'));
         let id = key.read(|_| domain.map_or(name.into(), |domain| format!("{name}.{domain}")).parse())?;
 
         let mut grains = JsonMap::new();
@@ -166,15 +173,20 @@ impl Resolver<'_> {
             patch: PatchPolicy::read(&layers)?,
             vm: None,
         };
-        if is_vm {
-            let spec = self.spec(member, key, &layers, &machine)?;
-            let places = VM_FIELDS.iter().filter_map(|field| Some((*field, layers.get(field)?.at.clone()))).collect();
+        if let Some(kind) = kind {
+            let spec = self.spec(kind, member, key, &layers, &machine)?;
+            let place = |field: &'static str| Some((field, layers.get(field)?.at.clone()));
+            let mut places: HashMap<_, _> = layers::guest_fields(kind).into_iter().filter_map(place).collect();
+            places.extend(place(kind.disks_field()).map(|(_, at)| ("disks", at)));
             let range = member.index.and(key.as_text()).map(String::from);
             if self.sites.get(&spec.site).is_some_and(|site| !site.capabilities().takes_snapshots) {
                 machine.rollout.refuse_restore(&format!("the site {} takes no snapshots", spec.site))?;
             }
             if spec.protect {
                 machine.rollout.refuse_restore(&format!("{id} has `protect: true`"))?;
+            }
+            if spec.container.as_ref().is_some_and(|container| !container.binds.is_empty()) {
+                machine.rollout.refuse_restore(&format!("{id} has a bind mount, and so can have no snapshot"))?;
             }
             machine.address = spec.address();
             machine.vm = Some(DeclaredVm { spec, range, at: key.at.clone(), places: Arc::new(places) });

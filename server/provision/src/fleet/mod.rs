@@ -2,11 +2,13 @@
 
 mod clear_credentials;
 mod cloud_init_files;
+mod container;
 mod devices;
 mod disks;
 mod documents;
 mod ha;
 mod hook;
+mod id_map;
 mod image;
 mod layers;
 mod machine;
@@ -58,13 +60,13 @@ pub(crate) use self::site::read_ca_file;
 pub use self::spec::VmFields;
 pub(crate) use self::values::{plain_name, pool_name, whole_number};
 use crate::providers::Site;
-use crate::vm::VmSpec;
+use crate::vm::{GuestKind, VmSpec};
 
 pub const FLEET_FILE: &str = "fleet.yaml";
 
 const SETTINGS: &[&str] = &["fleet", "drift", "discovery", "pillar", "jinja", "mine", "nodegroups"];
 const SECTIONS: &[&str] =
-    &["sites", "networks", "templates", "flavors", "profiles", "vms", "hosts", "schedules", "notify"];
+    &["sites", "networks", "templates", "flavors", "profiles", "vms", "containers", "hosts", "schedules", "notify"];
 
 #[derive(Debug, Default)]
 pub struct Fleet {
@@ -88,7 +90,7 @@ impl Fleet {
         let main = documents.first().filter(|_| tree.contains(FLEET_FILE));
         let settings = mistakes.note(main.map(Settings::read).transpose()).flatten().unwrap_or_default();
         let mut section = |name| Section::gather(name, &documents, &mut mistakes);
-        let [sites, networks, templates, flavors, profiles, vms, hosts, schedules, notify] =
+        let [sites, networks, templates, flavors, profiles, vms, containers, hosts, schedules, notify] =
             std::array::from_fn(|index| section(SECTIONS[index]));
         let sites = sites.read_all(&mut mistakes, |_, node| Ok(site::read(node)));
         let networks = networks.read_all(&mut mistakes, |name, node| Network::read(name, node, &sites));
@@ -99,7 +101,7 @@ impl Fleet {
             Ok((site, image::read(node, image::TEMPLATE_FIELDS, tree)?))
         });
         flavors.read_all(&mut mistakes, |_, node| node.fields(layers::FLAVOR_FIELDS).map(drop));
-        profiles.read_all(&mut mistakes, |_, node| node.fields(layers::PROFILE_FIELDS).map(drop));
+        profiles.read_all(&mut mistakes, |_, node| node.fields(&layers::profile_fields()).map(drop));
         let schedules = schedules.read_all(&mut mistakes, Schedule::read);
         if let Some((surplus, _)) = notify.entries.values().nth(limits::NOTIFY_DESTINATIONS) {
             let cause = format!("there are more than the limit of {} destinations", limits::NOTIFY_DESTINATIONS);
@@ -120,7 +122,8 @@ impl Fleet {
             flavors: &flavors,
             profiles: &profiles,
         };
-        let machines = resolver.resolve(&vms, &hosts, &mut mistakes);
+        let sections = [(&vms, Some(GuestKind::Vm)), (&containers, Some(GuestKind::Container)), (&hosts, None)];
+        let machines = resolver.resolve(&sections, &mut mistakes);
         mistakes.stop()?;
         mistakes.0.extend(cloud_init_files.into_variables().unclaimed());
         mistakes.stop()?;

@@ -30,8 +30,9 @@ pub fn tree_path(written: &str) -> String {
 
 /// Every playbook that is named, as it is written.
 pub fn paths(documents: &[Document]) -> std::collections::BTreeSet<String> {
-    let sections =
-        documents.iter().flat_map(|document| ["profiles", "vms", "hosts"].map(|name| document.node.get(name)));
+    let sections = documents
+        .iter()
+        .flat_map(|document| ["profiles", "vms", "containers", "hosts"].map(|name| document.node.get(name)));
     let machines = sections.flatten().filter_map(|section| section.entries().ok()).flatten();
     machines.filter_map(|(_, machine)| machine.get("ansible")?.get("playbook")?.string().ok()).collect()
 }

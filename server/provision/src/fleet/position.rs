@@ -33,7 +33,7 @@ impl Position {
     /// That of one key's value, in a mapping with these entries.
     pub fn under(self, key: &str, entries: &[(Node, Node)]) -> Self {
         match (self, key) {
-            (Self::Document, "vms" | "profiles" | "hosts") => Self::Machines,
+            (Self::Document, "vms" | "containers" | "profiles" | "hosts") => Self::Machines,
             (Self::Machines, _) => Self::Machine,
             (Self::Machine, "cloud_init") => Self::CloudConfig,
             (Self::Machine, "network_config") => Self::CloudData,

@@ -34,27 +34,21 @@ const HOST: &[Key] = &[
 
 pub(super) const NODE: &[Key] = &[("site", Text, "The node's site"), ("name", Text, "The node's name on that site")];
 
+const PROFILE: &[Key] = &[("profile", Text, "The profile that gives the other fields")];
+const EXTENDS: &[Key] = &[("extends", Text, "The profile that this one adds to")];
+
 const TABLES: &[(&str, &[&[Key]])] = &[
-    (
-        "vm",
-        &[
-            &[("profile", Text, "The profile that gives the other fields")],
-            MACHINE,
-            SIZES,
-            NIC,
-            NIC_OPTIONS,
-            CONFIGURATION,
-        ],
-    ),
+    ("vm", &[PROFILE, GUEST, VM, SIZES, VM_SIZES, NIC, NIC_OPTIONS, NIC_MODEL, CONFIGURATION]),
+    ("container", &[PROFILE, GUEST, CONTAINER, SIZES, CONTAINER_SIZES, NIC, NIC_OPTIONS, CONFIGURATION]),
     (
         "profile",
-        &[&[("extends", Text, "The profile that this one adds to")], MACHINE, SIZES, NIC, NIC_OPTIONS, CONFIGURATION],
+        &[EXTENDS, GUEST, VM, CONTAINER, SIZES, VM_SIZES, CONTAINER_SIZES, NIC, NIC_OPTIONS, NIC_MODEL, CONFIGURATION],
     ),
-    ("flavor", &[SIZES]),
+    ("flavor", &[SIZES, VM_SIZES, CONTAINER_SIZES]),
     ("host", &[HOST, CONFIGURATION]),
     ("template", &[&[("site", Text, "The site to build it on")], IMAGE]),
-    ("network", &[NETWORK, NIC_OPTIONS]),
-    ("nic", &[NIC, NIC_OPTIONS]),
+    ("network", &[NETWORK, NIC_OPTIONS, NIC_MODEL]),
+    ("nic", &[NIC, NIC_OPTIONS, NIC_MODEL]),
     ("disk", &[DISK]),
     ("rollout", &[ROLLOUT]),
     ("hook", &[HOOK]),
@@ -70,10 +64,11 @@ const DOCUMENT: &[Key] = &[
     ("include", List(&Text), "Further files with the same sections as vms/*.yaml"),
     ("sites", Named(&Table("site")), "The places where VMs run"),
     ("networks", Named(&Table("network")), "The networks that VMs join"),
-    ("templates", Named(&Table("template")), "Templates that are built from cloud images"),
+    ("templates", Named(&Table("template")), "Templates that are built from cloud images, and those of containers"),
     ("flavors", Named(&Table("flavor")), "Named sizes"),
-    ("profiles", Named(&Table("profile")), "Fields that VMs share"),
+    ("profiles", Named(&Table("profile")), "Fields that VMs and containers share"),
     ("vms", Named(&Table("vm")), "VMs by name; db-[01:03] declares three"),
+    ("containers", Named(&Table("container")), "LXC containers by name, with ranges as in `vms`"),
     ("hosts", Named(&Table("host")), "Machines that fleetd configures but did not create"),
     ("schedules", Named(&Table("schedule")), "Jobs that the server starts by the clock"),
     ("notify", Named(&Table("destination")), "Who is told when something happens"),
@@ -151,12 +146,20 @@ const IMAGE: &[Key] = &[
 
 const SIZES: &[Key] = &[
     ("cores", Number, "CPU cores in each socket"),
-    ("sockets", Number, "CPU sockets"),
-    ("cpu", Text, "The CPU type, like host"),
     ("memory", Text, "Like 2GiB; a bare number is MiB"),
-    ("balloon", Text, "The least memory that ballooning leaves"),
     ("disk", Either(&Text, &Table("disk")), "The boot disk, or only its size, like 20GiB; a bare number is GiB"),
 ];
+
+const VM_SIZES: &[Key] = &[
+    ("sockets", Number, "CPU sockets"),
+    ("cpu", Text, "The CPU type, like host"),
+    ("balloon", Text, "The least memory that ballooning leaves"),
+];
+
+const CONTAINER_SIZES: &[Key] =
+    &[("swap", Text, "How much of its node's swap a container may use; a bare number is MiB")];
+
+const NIC_MODEL: &[Key] = &[("model", Text, "The kind of NIC, like virtio or e1000")];
 
 const NIC: &[Key] = &[
     ("network", Text, "One of `networks`"),
@@ -168,46 +171,98 @@ const NIC: &[Key] = &[
 ];
 
 const NIC_OPTIONS: &[Key] = &[
-    ("model", Text, "The kind of NIC, like virtio or e1000"),
     ("mtu", Number, "The NIC's MTU"),
     ("rate", Text, "The most that the NIC carries, like 50MiB/s"),
     ("firewall", Flag, "Whether Proxmox's firewall filters the NIC"),
 ];
 
-const MACHINE: &[Key] = &[
+const GUEST: &[Key] = &[
     ("site", Text, "One of `sites`; needed when there are several"),
     ("node", Text, "The Proxmox node"),
     (GuestId::NAME, Number, "The Proxmox id; by default the lowest free one"),
     ("template", Text, "One of `templates`, or the name or id of an existing one"),
-    ("iso", Either(&Text, &Fields(IMAGE)), "An unattended installer, in place of a template"),
-    ("cdrom", Either(&Text, &Fields(IMAGE)), "An ISO that stays in; a VM with no template starts from it"),
     ("description", Text, "Your text in the VM's notes"),
     ("imported", Flag, "The VM was adopted, not created"),
-    ("clone", Choice(&["full", "linked"]), "How the template's disk is copied"),
     ("flavor", Text, "One of `flavors`"),
-    ("firmware", Choice(&["bios", "uefi"]), "What the VM boots with"),
-    ("disks", Named(&Either(&Text, &Table("disk"))), "Further disks by name, each with its size"),
     ("nics", List(&Table("nic")), "Further network interfaces"),
-    ("tpm", Flag, "Give the VM a TPM 2.0"),
-    ("pci", List(&Either(&Text, &Fields(PCI))), "The cluster's mappings of PCI devices to pass through"),
-    ("usb", List(&Text), "The cluster's mappings of USB devices to pass through"),
     ("users", List(&Fields(USER)), "Users, who replace the image's default one"),
-    (
-        "cloud_init",
-        List(&Either(&Text, &Named(&Any))),
-        "Files in cloud-init/, or cloud-config written in place; `false` for none",
-    ),
-    ("network_config", Either(&Text, &Named(&Any)), "A file in cloud-init/, or network-config written in place"),
     ("ha", Either(&Flag, &Fields(HA)), "Have the cluster restart the VM elsewhere when its node fails"),
     ("backup", List(&Text), "The site's backup jobs that take this VM"),
     ("pool", Text, "The Proxmox resource pool"),
     ("start_at_boot", Flag, "Start the VM when its host starts"),
+    ("start_order", Number, "Its place among the guests that start with their node, the lowest first"),
+    ("start_delay", Text, "How long the next of those waits after it, like 30s"),
     ("power", Choice(&["running", "stopped"]), "Whether the VM runs"),
     ("shutdown_timeout", Text, "How long the guest may take to shut down; by default 5m"),
     ("options", Named(&Any), "The provider's own settings, passed on as they are"),
     ("ignore", List(&Choice(IGNORABLE)), "Fields that are left to other automation"),
     ("protect", Flag, "Never destroy this VM"),
     ("accept", Choice(&["manual", "auto"]), "With `auto`, the VM's token alone admits its key"),
+];
+
+const VM: &[Key] = &[
+    ("iso", Either(&Text, &Fields(IMAGE)), "An unattended installer, in place of a template"),
+    ("cdrom", Either(&Text, &Fields(IMAGE)), "An ISO that stays in; a VM with no template starts from it"),
+    ("clone", Choice(&["full", "linked"]), "How the template's disk is copied"),
+    ("firmware", Choice(&["bios", "uefi"]), "What the VM boots with"),
+    ("disks", Named(&Either(&Text, &Table("disk"))), "Further disks by name, each with its size"),
+    ("tpm", Flag, "Give the VM a TPM 2.0"),
+    ("pci", List(&Either(&Text, &Fields(PCI))), "The cluster's mappings of PCI devices to pass through"),
+    ("usb", List(&Text), "The cluster's mappings of USB devices to pass through"),
+    (
+        "cloud_init",
+        List(&Either(&Text, &Named(&Any))),
+        "Files in cloud-init/, or cloud-config written in place; `false` for none",
+    ),
+    ("network_config", Either(&Text, &Named(&Any)), "A file in cloud-init/, or network-config written in place"),
+];
+
+const CONTAINER: &[Key] = &[
+    ("privileged", Flag, "Make the container's root the root of its node"),
+    ("features", Either(&List(&Text), &Fields(FEATURES)), "What the container may do; by default `nesting`"),
+    (
+        "mounts",
+        Named(&Either(&Text, &Either(&Fields(VOLUME), &Fields(BIND)))),
+        "Volumes and bind mounts, by their paths inside",
+    ),
+    ("devices", List(&Either(&Text, &Fields(DEVICE))), "Devices of its node, like /dev/net/tun"),
+    ("id_map", Fields(ID_MAP), "Ids that the container shares with its node"),
+];
+
+const FEATURES: &[Key] = &[
+    ("nesting", Flag, "Let it make namespaces, as systemd and Docker do"),
+    ("keyctl", Flag, "Let it use the kernel's key rings, as Docker does"),
+    ("fuse", Flag, "Let it mount FUSE file systems"),
+    ("mknod", Flag, "Let it make some device nodes"),
+    ("mount", List(&Text), "Types of file system that it may mount, like nfs"),
+];
+
+pub(super) const VOLUME: &[Key] = &[
+    ("size", Text, "Like 8GiB"),
+    ("storage", Text, "In place of the site's storage; a change moves the volume"),
+    ("replicate", Flag, "Whether replication jobs copy it"),
+    ("backup", Flag, "Whether backups have it; by default they do"),
+];
+
+/// A container's root is in every backup.
+pub(super) const ROOT_DISK: &[Key] = VOLUME.split_at(3).0;
+
+pub(super) const BIND: &[Key] = &[
+    ("bind", Text, "The folder on the node"),
+    ("read_only", Flag, "Whether the container may only read it"),
+    ("shared", Flag, "Every node has the same files there, so the container may move"),
+];
+
+pub(super) const DEVICE: &[Key] = &[
+    ("path", Text, "Like /dev/dri/renderD128"),
+    ("uid", Number, "Its owner inside the container"),
+    ("gid", Number, "Its group inside the container"),
+    ("mode", Text, "Like 0660"),
+];
+
+pub(super) const ID_MAP: &[Key] = &[
+    ("uid", Named(&Number), "For a user id inside, or a range like 1000-1009, the first id on the node"),
+    ("gid", Named(&Number), "The same for groups"),
 ];
 
 pub(super) const DISK: &[Key] = &[
@@ -410,15 +465,17 @@ fn schema(shape: &Shape) -> Value {
 
 #[cfg(test)]
 mod tests {
-    use super::super::layers::{FLAVOR_FIELDS, HOST_FIELDS, PROFILE_FIELDS, VM_FIELDS};
+    use super::super::layers::{FLAVOR_FIELDS, HOST_FIELDS, guest_fields, profile_fields};
     use super::super::{SECTIONS, SETTINGS, image, network};
     use super::*;
+    use crate::vm::GuestKind;
 
     #[test]
     fn every_key_that_the_parser_knows_is_in_the_schema() {
         for (known, described) in [
-            (VM_FIELDS, keys("vm")),
-            (PROFILE_FIELDS, keys("profile")),
+            (&guest_fields(GuestKind::Vm)[..], keys("vm")),
+            (&guest_fields(GuestKind::Container), keys("container")),
+            (&profile_fields(), keys("profile")),
             (FLAVOR_FIELDS, keys("flavor")),
             (HOST_FIELDS, keys("host")),
             (image::TEMPLATE_FIELDS, keys("template")),

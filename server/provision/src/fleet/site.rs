@@ -72,6 +72,7 @@ impl Site for BrokenSite {
             takes_snapshots: true,
             migrates: true,
             evacuates_nodes: true,
+            has_containers: true,
         }
     }
 

@@ -14,10 +14,10 @@ use super::machine::{Machine, Resolver};
 use super::network::NIC_FIELDS;
 use super::ranges::Member;
 use super::values::size;
-use super::{devices, disks, find, ha, image, plain_name, pool_name, users, whole_number};
+use super::{container, devices, disks, find, ha, image, plain_name, pool_name, users, whole_number};
 use crate::first_boot::{self, User};
 use crate::providers::{GuestId, Site};
-use crate::vm::{Addressing, Firmware, Nic, Power, VmSpec, cpu_name, is_mark, own_text};
+use crate::vm::{Addressing, Container, Firmware, GuestKind, Nic, Power, Startup, VmSpec, cpu_name, is_mark, own_text};
 
 pub(super) const IGNORABLE: &[&str] = &[
     "name",
@@ -38,6 +38,11 @@ pub(super) const IGNORABLE: &[&str] = &[
     "options",
     "template",
     "users",
+    "start_order",
+    "swap",
+    "features",
+    "mounts",
+    "devices",
 ];
 const MOST_DEVICES: usize = 24;
 
@@ -63,6 +68,7 @@ impl VmFields<'_> {
 impl Resolver<'_> {
     pub(super) fn spec(
         &self,
+        kind: GuestKind,
         member: &Member,
         key: &Node,
         layers: &Layers<'_>,
@@ -74,10 +80,15 @@ impl Resolver<'_> {
             None if self.sites.len() == 1 => self.sites.keys().cloned().collect(),
             None => return Err(missing(key, "site", "name one of `sites`")),
         };
-        let lacks_cloud_init = lacks_cloud_init(layers);
-        let (cloud_config, network_config) = match lacks_cloud_init {
-            true => (String::new(), None),
-            false => (self.cloud_config(&name, key, layers, machine)?, self.network_config(layers)?),
+        if kind == GuestKind::Container && !self.sites[&site].capabilities().has_containers {
+            let no_containers = key.error(format!("the site {site} has no containers"));
+            return Err(no_containers.hint("choose a Proxmox site, or move this entry to `vms:`"));
+        }
+        let lacks_cloud_init = kind == GuestKind::Container || lacks_cloud_init(layers);
+        let (cloud_config, network_config) = match kind {
+            GuestKind::Container => (first_boot::users_config(machine.family, &users_of(layers)?), None),
+            GuestKind::Vm if lacks_cloud_init => (String::new(), None),
+            GuestKind::Vm => (self.cloud_config(&name, key, layers, machine)?, self.network_config(layers)?),
         };
         let (disk, boot_disk) = disks::boot_disk(layers)?;
         let (ha, ha_power) = ha::read(layers)?.unzip();
@@ -93,7 +104,7 @@ impl Resolver<'_> {
             .as_ref()
             .and_then(|name| self.templates.get(name))
             .filter(|(only, _)| only.as_ref().is_none_or(|only| *only == site));
-        let spec = VmSpec {
+        let mut spec = VmSpec {
             name,
             index: member.index,
             description: layers.optional("description", |text| text.read(description))?,
@@ -128,12 +139,16 @@ impl Resolver<'_> {
             tags: machine.tags.clone(),
             pool: layers.optional("pool", |pool| pool.read(pool_name))?,
             start_at_boot: flag("start_at_boot")?,
+            startup: Startup {
+                order: count("start_order", 0, 1_000_000)?,
+                delay: layers.optional("start_delay", |delay| delay.read(start_delay))?,
+            },
             power: layers
                 .optional("power", |power| power.choice(&[("running", Power::Running), ("stopped", Power::Stopped)]))?
                 .or(ha_power)
                 .or(Some(Power::Running)),
             shutdown_timeout: layers.optional("shutdown_timeout", shutdown_timeout)?,
-            options: options(layers, self.sites[&site].as_ref())?,
+            options: options(kind, layers, self.sites[&site].as_ref())?,
             ignore: layers.items("ignore").map(|field| field.read(ignorable)).collect::<Result<BTreeSet<_>, _>>()?,
             protect: flag("protect")? == Some(true),
             auto_accept: layers.optional("accept", |accept| accept.choice(&[("auto", true), ("manual", false)]))?
@@ -143,8 +158,12 @@ impl Resolver<'_> {
             cloud_config,
             network_config,
             lacks_cloud_init,
+            container: None,
             site,
         };
+        if kind == GuestKind::Container {
+            container::complete(&mut spec, layers.own(), layers)?;
+        }
         self.check_whole(&spec, &VmFields { key, layers })?;
         Ok(spec)
     }
@@ -156,7 +175,7 @@ impl Resolver<'_> {
         layers: &Layers<'_>,
         machine: &Machine,
     ) -> Result<String, Diagnostic> {
-        let users: Vec<User> = layers.items("users").map(users::read).collect::<Result<_, _>>()?;
+        let users = users_of(layers)?;
         let files = layers.items("cloud_init").filter(|file| file.flag().is_err());
         let own = files.map(|file| self.own_cloud_config(file)).collect::<Result<_, _>>()?;
         let config = first_boot::cloud_config(machine.family, name, self.settings.domain.as_deref(), &users, own)?;
@@ -222,28 +241,12 @@ impl Resolver<'_> {
         if !site.capabilities().boots_images {
             return site.check_vm(spec, fields);
         }
-        if spec.template.is_some() && spec.installer.is_some() {
-            let both = fields.error("iso", "this VM has both a `template` and an `iso`");
-            return Err(both.hint("keep one; `template: null` unsets a profile's"));
-        }
-        let starts_empty = spec.template.is_none() && !spec.imported;
-        if starts_empty && spec.installer.is_none() && spec.cdrom.is_none() && !spec.lacks_cloud_init {
-            let hint =
-                "name a template, give an `iso` or a `cdrom`, or set `cloud_init: false` to start from an empty disk";
-            return Err(missing(fields.key, "template", hint));
-        }
-        site.check_vm(spec, fields)?;
-        if (starts_empty || spec.installer.is_some()) && spec.disk.is_none() {
-            return Err(missing(fields.key, "disk", "give the size of the disk to install on"));
-        }
-        if spec.lacks_cloud_init && !spec.imported {
-            check_appliance(spec, fields)?;
-        }
-        if let Some(problem) = first_boot::values::lacking(spec) {
-            return Err(fields.key.at.explain(problem));
+        match &spec.container {
+            Some(container) => check_container(site.as_ref(), spec, container, fields)?,
+            None => check_vm(site.as_ref(), spec, fields)?,
         }
         if let Some((ha, node)) = spec.ha.as_ref().zip(spec.node.as_ref()).filter(|(ha, node)| !ha.allows(node)) {
-            let astray = fields.error("node", format!("HA would move this VM away from {node}"));
+            let astray = fields.error("node", format!("HA would move this {} away from {node}", spec.kind()));
             return Err(astray.hint(format!("add it to the `nodes` of `ha`, which is {ha}, or leave `node` out")));
         }
         if spec.balloon > spec.memory && spec.memory.is_some() {
@@ -251,15 +254,70 @@ impl Resolver<'_> {
             return Err(too_large.hint("it is the least that the VM keeps, so make it smaller"));
         }
         if spec.nics.len().max(spec.disks.len()) > MOST_DEVICES {
-            let too_many = fields.error("disks", format!("this VM has more than {MOST_DEVICES} disks or NICs"));
+            let too_many =
+                fields.error("disks", format!("this {} has more than {MOST_DEVICES} disks or NICs", spec.kind()));
             return Err(too_many.hint("declare fewer"));
         }
         if self.settings.servers.is_empty() && !spec.agentless {
-            let lost = fields.key.error("this VM would not know where its server is");
+            let lost = fields.key.error(format!("this {} would not know where its server is", spec.kind()));
             return Err(lost.hint("set `fleet: {server: ADDRESS}` to what VMs can reach"));
         }
         Ok(())
     }
+}
+
+fn check_vm(site: &dyn Site, spec: &VmSpec, fields: &VmFields<'_>) -> Result<(), Diagnostic> {
+    if spec.template.is_some() && spec.installer.is_some() {
+        let both = fields.error("iso", "this VM has both a `template` and an `iso`");
+        return Err(both.hint("keep one; `template: null` unsets a profile's"));
+    }
+    let starts_empty = spec.template.is_none() && !spec.imported;
+    if starts_empty && spec.installer.is_none() && spec.cdrom.is_none() && !spec.lacks_cloud_init {
+        let hint =
+            "name a template, give an `iso` or a `cdrom`, or set `cloud_init: false` to start from an empty disk";
+        return Err(missing(fields.key, "template", hint));
+    }
+    site.check_vm(spec, fields)?;
+    if (starts_empty || spec.installer.is_some()) && spec.disk.is_none() {
+        return Err(missing(fields.key, "disk", "give the size of the disk to install on"));
+    }
+    if spec.lacks_cloud_init && !spec.imported {
+        check_appliance(spec, fields)?;
+    }
+    if let Some(problem) = first_boot::values::lacking(spec) {
+        return Err(fields.key.at.explain(problem));
+    }
+    Ok(())
+}
+
+fn check_container(
+    site: &dyn Site,
+    spec: &VmSpec,
+    container: &Container,
+    fields: &VmFields<'_>,
+) -> Result<(), Diagnostic> {
+    if spec.template.is_none() && !spec.imported {
+        return Err(missing(fields.key, "template", "name one, like debian-13-standard"));
+    }
+    if !container.id_map.is_empty() && (container.is_privileged || spec.imported) {
+        let cause = "only an unprivileged container that fleetd makes can have an `id_map`";
+        return Err(fields.error("id_map", cause).hint("remove it, or set it to null for this container"));
+    }
+    if container.binds.len().max(container.devices.len()) > MOST_DEVICES {
+        let too_many = fields.key.error(format!("this container has more than {MOST_DEVICES} bind mounts or devices"));
+        return Err(too_many.hint("declare fewer"));
+    }
+    site.check_vm(spec, fields)
+}
+
+fn users_of(layers: &Layers<'_>) -> Result<Vec<User>, Diagnostic> {
+    layers.items("users").map(users::read).collect()
+}
+
+/// In whole seconds.
+fn start_delay(text: &str) -> Result<u32, Problem> {
+    let seconds = u32::try_from(parse_duration(text)?.as_secs()).ok();
+    seconds.ok_or_else(|| Problem::new("this time is too long").next("write it like 30s"))
 }
 
 fn has_first_nic(layers: &Layers<'_>) -> bool {
@@ -293,7 +351,7 @@ fn check_appliance(spec: &VmSpec, fields: &VmFields<'_>) -> Result<(), Diagnosti
 }
 
 fn missing(at: &Node, field: &str, hint: &str) -> Diagnostic {
-    at.error(format!("this VM has no `{field}`")).hint(format!("{hint}, here or in its profile"))
+    at.error(format!("this guest has no `{field}`")).hint(format!("{hint}, here or in its profile"))
 }
 
 fn shutdown_timeout(node: &Node) -> Result<Duration, Diagnostic> {
@@ -330,12 +388,21 @@ fn description(text: &str) -> Result<String, Problem> {
     Ok(own_text(text))
 }
 
-fn options(layers: &Layers<'_>, site: &dyn Site) -> Result<BTreeMap<String, String>, Diagnostic> {
+fn options(kind: GuestKind, layers: &Layers<'_>, site: &dyn Site) -> Result<BTreeMap<String, String>, Diagnostic> {
+    // A profile may have options for its VMs too.
+    let is_meant = |(key, _): &&(Node, Node)| {
+        let name = key.as_text().unwrap_or_default();
+        let is_own = layers.own().get("options").is_some_and(|options| options.get(name).is_some());
+        kind == GuestKind::Vm || is_own || site.check_container_option(name).is_ok()
+    };
     let option = |(key, value): &(Node, Node)| {
-        key.read(|name| site.check_option(name, value.as_text().unwrap_or_default()))?;
+        key.read(|name| match kind {
+            GuestKind::Vm => site.check_option(name, value.as_text().unwrap_or_default()),
+            GuestKind::Container => site.check_container_option(name),
+        })?;
         let name = key.string()?;
         // Proxmox takes only 0 and 1 for a boolean.
         Ok((name, value.flag().map_or_else(|_| value.string(), |flag| Ok(u8::from(flag).to_string()))?))
     };
-    layers.entries("options")?.into_iter().map(option).collect()
+    layers.entries("options")?.into_iter().filter(is_meant).map(option).collect()
 }

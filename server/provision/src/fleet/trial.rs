@@ -11,7 +11,7 @@ use super::cloud_init_files::CloudInitFiles;
 use super::machine::Resolver;
 use super::variables::Variables;
 use super::{Fleet, Machine, Mistakes, Network, Section};
-use crate::vm::VmSpec;
+use crate::vm::{GuestKind, VmSpec};
 
 impl Fleet {
     /// What this entry of `networks` would be.
@@ -19,12 +19,12 @@ impl Fleet {
         Network::read(name, &Node::from_json(fields), &self.sites)
     }
 
-    /// What this entry of `vms` would be, unless the fleet would refuse it. It can name no profile, template or file,
+    /// What this entry of `vms` or `containers` would be, unless the fleet would refuse it. It can name no profile, template or file,
     /// and its text is taken literally.
-    pub fn try_vm(&self, name: &str, fields: &Value) -> Option<Machine> {
-        let documents = [Node::from_json(&json!({"vms": {name: fields}}))];
+    pub fn try_guest(&self, kind: GuestKind, name: &str, fields: &Value) -> Option<Machine> {
+        let documents = [Node::from_json(&json!({kind.section(): {name: fields}}))];
         let (tree, mut mistakes) = (MemoryTree::new(&[]), Mistakes::default());
-        let vms = Section::gather("vms", &documents, &mut mistakes);
+        let section = Section::gather(kind.section(), &documents, &mut mistakes);
         let nothing = Section { name: "", entries: BTreeMap::new() };
         let resolver = Resolver {
             tree: &tree,
@@ -36,7 +36,7 @@ impl Fleet {
             flavors: &nothing,
             profiles: &nothing,
         };
-        let (_, machine) = resolver.resolve(&vms, &nothing, &mut mistakes).pop_first()?;
+        let (_, machine) = resolver.resolve(&[(&section, Some(kind))], &mut mistakes).pop_first()?;
         mistakes.stop().ok()?;
 
         let spec = &machine.vm.as_ref()?.spec;

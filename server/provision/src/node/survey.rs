@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::providers::GuestId;
+use crate::vm::GuestKind;
 
 #[derive(Debug, Clone, Default)]
 pub struct NodeSurvey {
@@ -48,9 +49,15 @@ pub struct GuestActivity {
 }
 
 /// Like `db-01 (VM 100)`.
+impl GuestRef {
+    pub fn kind(&self) -> GuestKind {
+        if self.is_container { GuestKind::Container } else { GuestKind::Vm }
+    }
+}
+
 impl fmt::Display for GuestRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = if self.is_container { "container" } else { "VM" };
+        let kind = self.kind();
         match self.name.as_str() {
             "" => write!(f, "{kind} {}", self.id),
             name => write!(f, "{name} ({kind} {})", self.id),

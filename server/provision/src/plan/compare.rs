@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use fleetd_shared::text::abridge;
 
 use super::rebuild::keeps_address;
-use super::{Change, Impact, Settings, cluster, hardware};
-use crate::vm::{Dropped, Link, Nic, Power, VmSpec, own_text};
+use super::{Change, Impact, Settings, addresses, cluster, container, hardware};
+use crate::vm::{Container, Dropped, Link, Nic, Power, VmSpec, own_text};
 
 pub(super) fn change(field: &str, from: Option<String>, to: String, impact: Impact) -> Option<Change> {
     (from.as_ref() != Some(&to)).then(|| Change { field: field.into(), from, to, impact })
@@ -62,6 +62,18 @@ fn description(wanted: &VmSpec, settings: &Settings) -> Option<Change> {
     Some(Change { field: "description".into(), from: Some(excerpt(&present)), to: excerpt(text), impact: Impact::Live })
 }
 
+fn startup(wanted: &VmSpec, settings: &Settings) -> [Option<Change>; 2] {
+    let Some(present) = settings.startup else { return [None, None] };
+    let compare = |field, present: Option<u32>, wanted: Option<u32>, unit| {
+        let text = |number| format!("{number}{unit}");
+        change(field, Some(present.map_or("not set".into(), text)), text(wanted?), Impact::Live)
+    };
+    [
+        compare("start_order", present.order, wanted.startup.order, ""),
+        compare("start_delay", present.delay, wanted.startup.delay, "s"),
+    ]
+}
+
 /// Only what is declared is compared.
 pub(super) fn in_place(wanted: &VmSpec, applied: &VmSpec, settings: &Settings) -> Vec<Change> {
     fn compare<T: ToString>(field: &str, present: Option<T>, wanted: Option<T>, impact: Impact) -> Option<Change> {
@@ -69,6 +81,7 @@ pub(super) fn in_place(wanted: &VmSpec, applied: &VmSpec, settings: &Settings) -
     }
     let restart =
         if settings.running && wanted.power != Some(Power::Stopped) { Impact::NeedsReboot } else { Impact::Live };
+    let unless_able = |is_able| if is_able { Impact::Live } else { restart };
     let is_off = |balloon: Option<fleetd_shared::units::Size>| balloon.is_some_and(|size| size.0 == 0);
     let (dropped, present_tags) = (Dropped::default().between(applied, wanted), settings.tags.as_ref());
     let power = |is_running| if is_running { "running" } else { "stopped" };
@@ -77,12 +90,12 @@ pub(super) fn in_place(wanted: &VmSpec, applied: &VmSpec, settings: &Settings) -
             "name",
             settings.name.as_ref(),
             Some(&wanted.name).filter(|_| !wanted.ignore.contains("name")),
-            Impact::Live,
+            unless_able(settings.abilities.renames),
         ),
-        compare("cores", settings.cores, wanted.cores, restart),
+        compare("cores", settings.cores, wanted.cores, unless_able(settings.abilities.resizes)),
         compare("sockets", settings.sockets, wanted.sockets, restart),
         compare("cpu", settings.cpu.as_ref(), wanted.cpu.as_ref(), restart),
-        compare("memory", settings.memory, wanted.memory, restart),
+        compare("memory", settings.memory, wanted.memory, unless_able(settings.abilities.resizes)),
         compare(
             "balloon",
             settings.balloon,
@@ -100,6 +113,9 @@ pub(super) fn in_place(wanted: &VmSpec, applied: &VmSpec, settings: &Settings) -
         compare("start_at_boot", settings.start_at_boot, wanted.start_at_boot, Impact::Live),
     ]);
     changes.extend(hardware::changes(wanted, &dropped, settings, restart).into_iter().map(Some));
+    changes.extend(addresses::changes(wanted, settings, restart).into_iter().map(Some));
+    changes.extend(container::changes(wanted, &dropped, settings, restart).into_iter().map(Some));
+    changes.extend(startup(wanted, settings));
     changes.extend(cluster::changes(wanted, &dropped, settings).into_iter().map(Some));
     for (present, (key, value)) in
         settings.options.iter().flat_map(|present| std::iter::repeat(present).zip(&wanted.options))
@@ -150,6 +166,11 @@ pub(super) fn updated(declared: &VmSpec, applied: &VmSpec) -> VmSpec {
         ..
     } = applied.clone();
     let nics = declared.nics.iter().enumerate().map_while(nic).collect();
+    let container = declared.container.clone().zip(applied.container.as_ref()).map(|(wanted, given)| Container {
+        is_privileged: given.is_privileged,
+        id_map: given.id_map.clone(),
+        ..wanted
+    });
     VmSpec {
         site,
         node: declared.node.clone().or(node),
@@ -167,6 +188,7 @@ pub(super) fn updated(declared: &VmSpec, applied: &VmSpec) -> VmSpec {
         network_config,
         lacks_cloud_init,
         nics,
+        container,
         ..declared.clone()
     }
 }

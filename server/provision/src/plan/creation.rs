@@ -1,19 +1,15 @@
-//! Whether a new VM fits into a site, and the addresses and slots that it gets.
-
-use std::net::IpAddr;
+//! Whether a new VM fits into a site, and the slots that it gets.
 
 use fleetd_shared::diagnostic::Diagnostic;
-use ipnet::{IpAddrRange, IpNet, Ipv4AddrRange, Ipv6AddrRange};
 
 use super::compare::{change, excerpt, nic_field, tags};
 use super::disks::Slots;
 use super::hardware::{link, summary};
 use super::needs::planned_disks;
-use super::{Change, Impact, Inventory, Planner, Settings, Template, VmPlan};
+use super::{Change, Impact, Inventory, Planner, Settings, Template, VmPlan, container};
 use crate::fleet::DeclaredVm;
-use crate::fleet::network::is_usable;
 use crate::providers::GuestId;
-use crate::vm::{Addressing, Operation, Power, Vm, VmSpec};
+use crate::vm::{Operation, Power, Vm, VmSpec};
 
 impl Inventory {
     fn check_room(
@@ -41,8 +37,9 @@ impl Inventory {
         {
             let field = GuestId::NAME;
             fail(field, format!("the {field} {guest_id} is taken"), format!("choose another, or leave `{field}` out"))
-        } else if unmanaged.any(|guest| guest.name.as_ref() == Some(&spec.name)) {
-            let cause = format!("a VM is already named {}, and this server did not create it", spec.name);
+        } else if let Some(namesake) = unmanaged.find(|guest| guest.name.as_ref() == Some(&spec.name)) {
+            let cause =
+                format!("a {} is already named {}, and this server did not create it", namesake.kind, spec.name);
             fail(
                 "name",
                 cause,
@@ -105,37 +102,6 @@ impl Planner<'_> {
         let (site, node, changes) = (spec.site.clone(), spec.node.clone(), describe(&spec));
         Ok(VmPlan { site, node, operation: Some(Operation::Create), changes, spec: Some(spec), ..plan })
     }
-
-    /// From their networks' pools. A VM that is made again keeps those that it had.
-    fn give_addresses(
-        &mut self,
-        plan: &VmPlan,
-        declared: &DeclaredVm,
-        spec: &mut VmSpec,
-        earlier: Option<&Vm>,
-    ) -> Result<(), Diagnostic> {
-        for (number, nic) in spec.nics.iter_mut().enumerate() {
-            let Addressing::Pool { first, last, prefix } = nic.addressing else { continue };
-            let kept = earlier
-                .and_then(|vm| vm.spec.nics.get(number)?.addressing.address())
-                .filter(|ip| (first..=last).contains(ip));
-            let is_free = |ip: &IpAddr| !self.addresses.contains(ip) && !nic.dns.contains(ip);
-            let candidates = kept.into_iter().chain(range(first, last).filter(is_free));
-            let address = candidates
-                .filter_map(|ip| IpNet::new(ip, prefix).ok())
-                .find(|address| is_usable(*address) && Some(address.addr()) != nic.gateway);
-            let exhausted = || {
-                declared
-                    .place_of("network")
-                    .error(format!("the pool has no address left for {}", plan.id))
-                    .hint("widen it")
-            };
-            let address = address.ok_or_else(exhausted)?;
-            self.addresses.insert(address.addr());
-            nic.addressing = Addressing::Static(address);
-        }
-        Ok(())
-    }
 }
 
 /// Other VMs may be linked to the template, so it is never built again under them.
@@ -159,7 +125,7 @@ fn describe(spec: &VmSpec) -> Vec<Change> {
         field("template", spec.template.as_ref()),
         field("iso", spec.installer.as_ref()),
         field("cdrom", spec.cdrom.as_ref()),
-        field("cloud_init", spec.lacks_cloud_init.then_some("none")),
+        field("cloud_init", (spec.lacks_cloud_init && spec.container.is_none()).then_some("none")),
         field("clone", spec.linked.then_some("linked")),
         field(GuestId::NAME, spec.guest_id),
         field("firmware", spec.firmware.map(|firmware| format!("{firmware:?}").to_lowercase())),
@@ -172,10 +138,11 @@ fn describe(spec: &VmSpec) -> Vec<Change> {
     ];
     for (name, disk) in &spec.disks {
         changes.push(field(
-            &format!("disks.{name}"),
+            &spec.field_of_disk(name),
             Some(summary(Some(disk.size.to_string()), &disk.options.settings())),
         ));
     }
+    changes.extend(spec.container.iter().flat_map(container::describe).map(Some));
     for (number, nic) in spec.nics.iter().enumerate() {
         let plugged_in = link(&nic.link, nic.link.mac.as_ref());
         changes
@@ -195,17 +162,10 @@ fn describe(spec: &VmSpec) -> Vec<Change> {
         field("tags", Some(tags(&spec.tags)).filter(|_| !spec.tags.is_empty())),
         field("pool", spec.pool.as_ref()),
         field("start_at_boot", spec.start_at_boot),
+        field("start_order", spec.startup.order),
+        field("start_delay", spec.startup.delay.map(|seconds| format!("{seconds}s"))),
         field("power", (spec.power == Some(Power::Stopped)).then_some("stopped")),
     ]);
     changes.extend(spec.options.iter().map(|(key, value)| field(&format!("options.{key}"), Some(value))));
     changes.into_iter().flatten().collect()
-}
-
-fn range(first: IpAddr, last: IpAddr) -> impl Iterator<Item = IpAddr> {
-    let range: Option<IpAddrRange> = match (first, last) {
-        (IpAddr::V4(first), IpAddr::V4(last)) => Some(Ipv4AddrRange::new(first, last).into()),
-        (IpAddr::V6(first), IpAddr::V6(last)) => Some(Ipv6AddrRange::new(first, last).into()),
-        _ => None,
-    };
-    range.into_iter().flatten()
 }

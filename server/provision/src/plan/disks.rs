@@ -25,7 +25,7 @@ impl Slots<'_> {
     pub fn assign(&self, declared: &DeclaredVm, spec: &mut VmSpec, applied: &VmSpec) -> Result<(), Diagnostic> {
         let mut reserved: BTreeSet<String> = applied.disks.values().filter_map(|disk| disk.slot.clone()).collect();
         let names: BTreeSet<String> = spec.disks.keys().cloned().collect();
-        for (name, disk) in spec.disks.iter_mut().filter(|_| !self.offered.is_empty()) {
+        for (name, disk) in spec.disks.iter_mut().filter(|(_, disk)| disk.slot.is_none() && !self.offered.is_empty()) {
             if let Some(given) = applied.disks.get(name) {
                 disk.slot = given.slot.clone();
                 continue;

@@ -50,7 +50,11 @@ impl Comparison<'_> {
 
     fn disk_options(&self, field: &str, slot: Option<&String>, wanted: &DiskOptions) -> Vec<Change> {
         let Some(present) = slot.and_then(|slot| self.settings.disk_options.get(slot)) else { return Vec::new() };
-        self.options(field, &wanted.settings(), &present.settings())
+        let mut changes = self.options(field, &wanted.settings(), &present.settings());
+        if !self.settings.abilities.moves {
+            changes.iter_mut().for_each(|change| change.impact = self.restart);
+        }
+        changes
     }
 
     fn disks(&self) -> Vec<Change> {
@@ -62,7 +66,7 @@ impl Comparison<'_> {
         changes.extend(self.disk_options("disk", settings.boot_slot.as_ref(), &wanted.boot_disk));
         let Some(sizes) = &settings.disks else { return changes };
         for (name, disk) in &wanted.disks {
-            let (field, size) = (format!("disks.{name}"), disk.size.to_string());
+            let (field, size) = (wanted.field_of_disk(name), disk.size.to_string());
             match disk.slot.as_ref().and_then(|slot| sizes.get(slot)) {
                 None => {
                     let can_be_plugged_in = disk.options.bus.is_none_or(|bus| bus.takes_disks_live());
@@ -103,8 +107,12 @@ impl Comparison<'_> {
                 continue;
             };
             let from = link(present, present.mac.as_ref().filter(|_| wanted.mac.is_some()));
-            changes.extend(change(&field, Some(from), to, Impact::Live));
-            changes.extend(self.options(&field, &wanted.options.settings(), &present.options.settings()));
+            let mut of_nic = Vec::from_iter(change(&field, Some(from), to, Impact::Live));
+            of_nic.extend(self.options(&field, &wanted.options.settings(), &present.options.settings()));
+            if self.waits_for_addresses(number) {
+                of_nic.iter_mut().for_each(|change| change.impact = self.restart);
+            }
+            changes.extend(of_nic);
         }
         for (number, gone) in present.iter().filter(|(number, _)| self.dropped.nics.contains(number)) {
             // Without its first NIC, a machine may be out of everyone's reach.
@@ -112,6 +120,12 @@ impl Comparison<'_> {
             changes.extend(change(&nic_field("network", *number), Some(link(gone, None)), "removed".into(), impact));
         }
         changes
+    }
+
+    /// Another bridge, without the addresses that go with it, would cut the guest off.
+    fn waits_for_addresses(&self, number: usize) -> bool {
+        let present = self.settings.ip_settings.as_ref().and_then(|nics| nics.get(&number));
+        present.is_some_and(|present| self.wanted.nics[number].needs_restart_from(present))
     }
 
     fn tpm(&self) -> Vec<Change> {

@@ -1,7 +1,9 @@
 //! What must change: a pure function of what is declared, what was last applied, and what was observed.
 
+mod addresses;
 mod cluster;
 mod compare;
+mod container;
 mod creation;
 mod disks;
 mod hardware;
@@ -22,11 +24,12 @@ use fleetd_shared::names::NodeId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::addresses::keeps_addresses;
 pub use self::compare::{option_holds, wanted_tags};
 pub use self::rebuild::{needs_rebuild, replaced_password};
-pub use self::survey::{HaStatus, Inventory, Observed, Settings, Storage, Survey, Template, UnmanagedGuest};
+pub use self::survey::{Abilities, HaStatus, Inventory, Observed, Settings, Storage, Survey, Template, UnmanagedGuest};
 use crate::fleet::DeclaredVm;
-use crate::vm::{Disk, Nic, Operation, Vm, VmSpec};
+use crate::vm::{Disk, GuestKind, Nic, Operation, Vm, VmSpec};
 
 /// The field of the change that erases a boot disk.
 const SYSTEM: &str = "system";
@@ -34,6 +37,8 @@ const SYSTEM: &str = "system";
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VmPlan {
     pub id: NodeId,
+    #[serde(default)]
+    pub kind: GuestKind,
     pub site: String,
     pub operation: Option<Operation>,
     pub changes: Vec<Change>,
@@ -132,6 +137,10 @@ impl<'a> Planner<'a> {
                 self.create(plan, declared, None)
             };
         };
+        if vm.spec.kind() != declared.spec.kind() {
+            let other_kind = declared.place_of("name").error(format!("{id} is still a {}", vm.spec.kind()));
+            return Err(other_kind.hint(format!("choose another name, or run `fleetd destroy {id}` and apply again")));
+        }
         let is_half_destroyed = matches!(unfinished, Some(Operation::Destroy | Operation::Rebuild));
         let gets_new_system = self.options.rebuild || unfinished.is_some_and(Operation::ends_system);
         let keeps_disks = |settings: &Settings| {
@@ -185,7 +194,9 @@ impl<'a> Planner<'a> {
                 &plan.site,
                 Some("it is no longer declared, but its hypervisor protects it".into()),
             ),
-            _ => VmPlan { changes: vec![Change::loss("VM", "with all its disks", "destroyed")], ..plan },
+            _ => {
+                VmPlan { changes: vec![Change::loss(vm.spec.kind().noun(), "with all its disks", "destroyed")], ..plan }
+            }
         }
     }
 }
@@ -218,6 +229,7 @@ impl VmPlan {
     pub fn idle(id: &NodeId, site: &str, note: Option<String>) -> Self {
         Self {
             id: id.clone(),
+            kind: GuestKind::default(),
             site: site.into(),
             operation: None,
             changes: Vec::new(),

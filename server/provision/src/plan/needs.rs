@@ -5,7 +5,7 @@ use fleetd_shared::text::did_you_mean;
 
 use super::{Inventory, Settings};
 use crate::fleet::DeclaredVm;
-use crate::vm::{Bus, DiskOptions, VmSpec};
+use crate::vm::{Bus, Container, DiskOptions, GuestKind, VmSpec};
 
 /// One of a VM's disks, as it is declared and as it is.
 pub(super) struct PlannedDisk<'a> {
@@ -109,7 +109,7 @@ impl Inventory {
         settings: Option<&Settings>,
     ) -> Result<(), Diagnostic> {
         let fail = |cause: String, hint: String| Err(declared.place_of(disk.field).error(cause).hint(hint));
-        let (name, wanted) = (&declared.spec.name, disk.wanted);
+        let (name, kind, wanted) = (&declared.spec.name, declared.spec.kind(), disk.wanted);
         let bus = wanted.bus.or(disk.present.map_or(disk.usual_bus, |present| present.bus));
         if let Some((bus, flag)) = bus.and_then(|bus| Some((bus, wanted.flag_unknown_to(bus)?))) {
             return fail(
@@ -132,8 +132,8 @@ impl Inventory {
             return Ok(());
         };
         match wanted.format {
-            _ if known.formats.is_empty() && wanted.storage.is_some() => {
-                fail(format!("the storage {storage} holds no disks"), "name another".into())
+            _ if !known.holds(kind) && (wanted.storage.is_some() || kind == GuestKind::Container) => {
+                fail(format!("the storage {storage} holds no disks of {kind}s"), "name another as the `storage`".into())
             }
             Some(format) if !known.formats.contains(&format) => {
                 fail(format!("the storage {storage} cannot hold a disk as {format}"), "leave `format` out".into())
@@ -152,6 +152,10 @@ impl Inventory {
         let stays_on_one_node = self.nodes.len() == 1 || (ha.is_strict && ha.nodes.len() == 1);
         if stays_on_one_node {
             return Ok(());
+        }
+        if let Some(tie) = spec.container.as_ref().and_then(Container::tie_to_node) {
+            let cause = format!("HA cannot restart {} elsewhere, since only its own node has {tie}", spec.name);
+            return fail(cause, "keep it there with `ha: {nodes: [NODE], strict: true}`, or do without that".into());
         }
         let is_local = |name: &&String| self.storages.get(*name).is_some_and(|it| !it.is_shared && !it.can_replicate);
         if let Some(storage) = disks.iter().filter_map(|disk| self.storage_of(disk)).find(is_local) {

@@ -7,9 +7,9 @@ use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::text::did_you_mean;
 use fleetd_shared::units::GIB;
 
-use super::{Inventory, Planner, Settings, Template};
+use super::{Inventory, Planner, Settings, Template, UnmanagedGuest};
 use crate::fleet::DeclaredVm;
-use crate::vm::VmSpec;
+use crate::vm::{GuestKind, VmSpec};
 
 /// Each mapping's nodes, by its name.
 type Mappings = BTreeMap<String, BTreeSet<String>>;
@@ -19,9 +19,13 @@ impl Inventory {
         self.nodes.get(node).is_some_and(Option::is_some)
     }
 
-    fn named<'a>(&'a self, reference: &str) -> impl Iterator<Item = &'a Template> {
+    /// Those that the spec's `template` could mean.
+    fn named<'a>(&'a self, spec: &VmSpec) -> impl Iterator<Item = &'a Template> + use<'a> {
+        let (kind, reference) = (spec.kind(), spec.template.clone());
         self.templates.iter().filter(move |template| {
-            template.name == reference || template.guest_id.is_some_and(|guest_id| guest_id.to_string() == reference)
+            let id = template.guest_id.map(|guest_id| guest_id.to_string());
+            let is_meant = reference.as_ref() == Some(&template.name) || (id.is_some() && id == reference);
+            template.kind == kind && is_meant
         })
     }
 
@@ -38,7 +42,7 @@ impl Inventory {
     /// The template that the VM would be cloned from on `node`: one on that node, or else a shared one.
     pub fn template_for(&self, spec: &VmSpec, node: &str) -> Option<&Template> {
         let can_cross = self.shared_storage_for(spec).is_some();
-        let usable = self.named(spec.template.as_ref()?).filter(|template| {
+        let usable = self.named(spec).filter(|template| {
             (template.node == node || (template.shared && can_cross)) && self.is_online(&template.node)
         });
         usable.min_by_key(|template| (template.node != node, template.guest_id))
@@ -77,7 +81,8 @@ impl Inventory {
         spec.image.is_some() || spec.template.is_none() || self.template_for(spec, node).is_some()
     }
 
-    fn can_make(&self, spec: &VmSpec, node: &str) -> bool {
+    fn can_make(&self, declared: &DeclaredVm, node: &str) -> bool {
+        let spec = &declared.spec;
         let is_allowed = match &spec.node {
             Some(only) => only == node,
             None => spec.ha.as_ref().is_none_or(|ha| ha.allows(node)),
@@ -86,16 +91,15 @@ impl Inventory {
             && self.is_online(node)
             && self.has_origin_on(spec, node)
             && self.lacking_on(node, spec, &self.storages_to_make(spec)).is_none()
+            && self.lack_of_access(declared, node).is_none()
     }
 
     /// An offline node that could be the reason why the VM has no place. A silent node's guests lose their names, so a
     /// missing template may be there.
     pub(super) fn offline_node_for(&self, spec: &VmSpec) -> Option<&String> {
         let is_found = spec.image.is_some()
-            || spec
-                .template
-                .as_ref()
-                .is_none_or(|name| self.named(name).any(|template| self.is_online(&template.node)));
+            || spec.template.is_none()
+            || self.named(spec).any(|template| self.is_online(&template.node));
         let is_wanted = |node: &String| match (&spec.node, &spec.ha) {
             (Some(only), _) => only == node,
             (None, ha) => ha.as_ref().is_some_and(|ha| ha.nodes.contains(node)),
@@ -118,12 +122,16 @@ impl Inventory {
         asked_for.extend(of_ha.filter(|_| spec.node.is_none()));
         let candidates = if asked_for.is_empty() { self.nodes.keys().collect() } else { asked_for };
         let storages = self.storages_to_make(spec);
-        let mut with_origin = candidates.iter().filter(|node| self.has_origin_on(spec, node));
-        if let Some(lack) = with_origin.find_map(|node| self.lacking_on(node, spec, &storages)) {
+        let with_origin = || candidates.iter().filter(|node| self.has_origin_on(spec, node));
+        let mut with_storages = with_origin().filter(|node| self.lacking_on(node, spec, &storages).is_none());
+        if let Some(mistake) = with_storages.find_map(|node| self.lack_of_access(declared, node)) {
+            return mistake;
+        }
+        if let Some(lack) = with_origin().find_map(|node| self.lacking_on(node, spec, &storages)) {
             let hint = "choose a storage and a `node` that go together".into();
             return fail("node", format!("no node can make {}: {lack}", spec.name), hint);
         }
-        if let Some((node, template)) = candidates.first().zip(self.named(reference).next()) {
+        if let Some((node, template)) = candidates.first().zip(self.named(spec).next()) {
             let cause = match template.shared {
                 true => {
                     format!("the template is on {}, so {node} can clone it only onto shared storage", template.node)
@@ -134,14 +142,18 @@ impl Inventory {
             };
             return fail("node", cause, format!("make a template of the same name on {node}, or use shared storage"));
         }
-        let hint = match self.unmanaged.iter().any(|guest| guest.is_called(reference)) {
+        let of_its_kind = self.templates.iter().filter(|template| template.kind == spec.kind());
+        let names: BTreeSet<&String> = of_its_kind.map(|template| &template.name).collect();
+        let could_be_one =
+            |guest: &UnmanagedGuest| guest.is_called(reference) && !guest.is_template && guest.kind == GuestKind::Vm;
+        let hint = match spec.kind() == GuestKind::Vm && self.unmanaged.iter().any(could_be_one) {
             true => "a VM has that name; convert it to a template".into(),
-            false => format!(
-                "declare its image under `templates:`, or name another: {}",
-                did_you_mean(reference, self.templates.iter().map(|template| &template.name))
-            ),
+            false => {
+                format!("declare its image under `templates:`, or name another: {}", did_you_mean(reference, names))
+            }
         };
-        fail("template", format!("the site {} has no template `{reference}` that fleetd can see", spec.site), hint)
+        let what = if spec.kind() == GuestKind::Container { "container template" } else { "template" };
+        fail("template", format!("the site {} has no {what} `{reference}` that fleetd can see", spec.site), hint)
     }
 
     /// Fails if the VM cannot go to `node`, once its disks are on `storages`.
@@ -203,7 +215,7 @@ impl Planner<'_> {
             let members = declared.range.clone().and_then(|range| self.members.get(&(range, (*node).clone())));
             (earlier == Some(node), room >= memory.into(), Reverse(members.copied()), room)
         };
-        let candidates = inventory.nodes.keys().rev().filter(|node| inventory.can_make(&declared.spec, node));
+        let candidates = inventory.nodes.keys().rev().filter(|node| inventory.can_make(declared, node));
         let node = candidates.max_by_key(merit)?.clone();
         *self.promised.entry(node.clone()).or_default() += memory;
         if let Some(range) = &declared.range {

@@ -3,7 +3,7 @@
 use fleetd_shared::secret::Secret;
 
 use super::compare::{change, nic_field};
-use super::{Change, Impact};
+use super::{Change, Impact, container};
 use crate::first_boot::password_digest;
 use crate::providers::GuestId;
 use crate::vm::{Addressing, Nic, Vm, VmSpec};
@@ -42,7 +42,9 @@ pub fn needs_rebuild(declared: &VmSpec, vm: &Vm) -> Vec<Change> {
         edited("clone", declared.linked != applied.linked && minds("template")),
         compare("firmware", firmware(applied), firmware(declared)),
     ];
-    for (number, nic) in declared.nics.iter().enumerate().filter(|_| minds("nics")) {
+    changes.extend(container::needs_rebuild(declared, applied).into_iter().map(Some));
+    // A container gets its addresses at every start.
+    for (number, nic) in declared.nics.iter().enumerate().filter(|_| minds("nics") && declared.container.is_none()) {
         let given = applied.nics.get(number);
         let addresses =
             |nic: &Nic| nic.addressing6.iter().fold(nic.addressing.to_string(), |first, six| format!("{first}, {six}"));
@@ -59,7 +61,8 @@ pub fn needs_rebuild(declared: &VmSpec, vm: &Vm) -> Vec<Change> {
         );
         changes.push(edited("gateway or dns", given.is_some_and(|given| routing(nic) != routing(given))));
     }
-    changes.push(edited("users or cloud_init", !unnamed(declared).eq(unnamed(applied)) && minds("users")));
+    let users = if declared.container.is_some() { "users" } else { "users or cloud_init" };
+    changes.push(edited(users, !unnamed(declared).eq(unnamed(applied)) && minds("users")));
     changes.push(edited("network_config", declared.network_config != applied.network_config && minds("nics")));
     changes.push(compare("agent", Some(!applied.agentless), Some(!declared.agentless)));
     changes.into_iter().flatten().collect()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fleetd_shared::diagnostic::Diagnostic;
 
-use super::{Change, Impact, Planner, SYSTEM, Settings, VmPlan, cluster, disks, hardware};
+use super::{Change, Impact, Planner, SYSTEM, Settings, VmPlan, cluster, container, disks, hardware};
 use crate::fleet::DeclaredVm;
 use crate::providers::GuestId;
 use crate::vm::{Disk, Dropped, Operation, Vm, VmSpec};
@@ -18,7 +18,11 @@ impl Planner<'_> {
         settings: &Settings,
     ) -> Result<VmPlan, Diagnostic> {
         if declared.spec.guest_id.is_some_and(|wanted| Some(wanted) != vm.guest_id) {
-            return self.make_under_another_id(plan, declared, vm, settings);
+            return self.make_another(plan, declared, vm, settings, GuestId::NAME);
+        }
+        let is_privileged = |spec: &VmSpec| spec.container.as_ref().map(|container| container.is_privileged);
+        if is_privileged(&declared.spec) != is_privileged(&vm.spec) {
+            return self.make_another(plan, declared, vm, settings, "privileged");
         }
         refuse_to_erase_data(declared, vm, settings)?;
         cluster::check_owner(declared, settings)?;
@@ -26,6 +30,7 @@ impl Planner<'_> {
         let wipes = self.options.wipe;
         if !wipes {
             disks::check_further_growth(declared, &vm.spec, settings)?;
+            container::check_mounts(declared, &declared.spec, settings)?;
         }
 
         // It is rebuilt where it is, and a later plan moves it.
@@ -36,7 +41,7 @@ impl Planner<'_> {
         spec.node_was_chosen = declared.spec.node != spec.node;
         plan.changes.retain(|change| change.field != "node" && change.field != "clone");
         if !wipes {
-            plan.changes.retain(|change| !is_about(change, &further));
+            plan.changes.retain(|change| !is_about(change, &declared.spec, &further));
             plan.changes.extend(changes_to_kept_disks(spec, &further, settings));
         }
 
@@ -44,7 +49,7 @@ impl Planner<'_> {
         let system = format!("its boot disk{} and any snapshots", boot_disk.unwrap_or_default());
         let mut fates = vec![Change::loss(SYSTEM, &system, "erased")];
         for (name, disk) in &further {
-            let (field, size) = (format!("disks.{name}"), disk.size.to_string());
+            let (field, size) = (vm.spec.field_of_disk(name), disk.size.to_string());
             if wipes {
                 fates.push(Change::loss(&field, &size, "erased"));
                 continue;
@@ -62,23 +67,25 @@ impl Planner<'_> {
         Ok(VmPlan { operation: Some(Operation::Reinstall), observed: Some(settings.clone()), ..plan })
     }
 
-    /// Nothing that belongs to an id can be kept.
-    fn make_under_another_id(
+    /// For a field that no guest can change, like its id. Nothing that belongs to the old guest can be kept.
+    fn make_another(
         &mut self,
         plan: VmPlan,
         declared: &DeclaredVm,
         vm: &Vm,
         settings: &Settings,
+        field: &str,
     ) -> Result<VmPlan, Diagnostic> {
-        let (field, id) = (GuestId::NAME, &vm.id);
+        let (id, kind) = (&vm.id, vm.spec.kind());
         if !self.options.wipe && !further_disks(vm, settings).is_empty() {
-            let cause = format!("with another {field}, {id} is another VM, and cannot keep its further disks");
+            let cause = format!("with another {field}, {id} is another {kind}, and cannot keep its further disks");
             let hint = format!("put the old {field} back, or erase them with `fleetd vm rebuild --wipe {id}`");
             return Err(declared.place_of(field).error(cause).hint(hint));
         }
         let mut plan = self.destroy_and_create(plan, declared, vm)?;
         plan.note = Some(format!(
-            "its firewall rules, its permissions and its place in others' backup jobs go with its {field}"
+            "its firewall rules, its permissions and its place in others' backup jobs go with its {}",
+            GuestId::NAME
         ));
         Ok(plan)
     }
@@ -91,7 +98,7 @@ impl Planner<'_> {
     ) -> Result<VmPlan, Diagnostic> {
         let mut plan = self.create_again(plan, declared, vm)?;
         if !plan.unknown {
-            plan.changes.insert(0, Change::loss("VM", "with all its disks", "made again"));
+            plan.changes.insert(0, Change::loss(vm.spec.kind().noun(), "with all its disks", "made again"));
         }
         Ok(plan)
     }
@@ -112,9 +119,9 @@ fn further_disks(vm: &Vm, settings: &Settings) -> BTreeMap<String, Disk> {
     settings.disks.iter().flatten().map(named).collect()
 }
 
-fn is_about(change: &Change, disks: &BTreeMap<String, Disk>) -> bool {
-    let mut parts = change.field.split('.');
-    parts.next() == Some("disks") && parts.next().is_some_and(|name| disks.contains_key(name))
+fn is_about(change: &Change, spec: &VmSpec, disks: &BTreeMap<String, Disk>) -> bool {
+    let mut rests = disks.keys().filter_map(|name| change.field.strip_prefix(&spec.field_of_disk(name)));
+    rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 fn changes_to_kept_disks(spec: &VmSpec, kept: &BTreeMap<String, Disk>, settings: &Settings) -> Vec<Change> {
@@ -123,7 +130,10 @@ fn changes_to_kept_disks(spec: &VmSpec, kept: &BTreeMap<String, Disk>, settings:
         disk.slot = kept.get(name).and_then(|present| present.slot.clone());
     }
     let changes = hardware::changes(&in_present_slots, &Dropped::default(), settings, Impact::Live).into_iter();
-    changes.filter(|change| is_about(change, kept)).map(|change| Change { impact: Impact::Live, ..change }).collect()
+    changes
+        .filter(|change| is_about(change, spec, kept))
+        .map(|change| Change { impact: Impact::Live, ..change })
+        .collect()
 }
 
 /// The boot order can be changed by hand, and must not make a rebuild take a further disk for the system.

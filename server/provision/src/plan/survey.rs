@@ -9,7 +9,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::providers::GuestId;
-use crate::vm::{Addressing, BackupJob, Bus, DiskFormat, DiskOptions, Firmware, Ha, Link, PciOptions, VmSpec};
+use crate::vm::{
+    Addressing, BackupJob, Bus, Container, DiskFormat, DiskOptions, Firmware, GuestKind, Ha, Link, Nic, PciOptions,
+    Startup, VmSpec,
+};
 
 /// What a site looks like now.
 #[derive(Debug, Default)]
@@ -45,6 +48,10 @@ pub struct Inventory {
     /// The nodes that have a device for each mapping.
     pub pci_mappings: Option<BTreeMap<String, BTreeSet<String>>>,
     pub usb_mappings: Option<BTreeMap<String, BTreeSet<String>>>,
+    /// The nodes on which fleetd can run commands as root.
+    pub root_shells: BTreeSet<String>,
+    /// Whether the login may open a guest's console.
+    pub has_consoles: bool,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -57,6 +64,7 @@ pub struct Storage {
     pub can_replicate: bool,
     /// Those that a disk on it can have. Empty if it holds no disks.
     pub formats: Vec<DiskFormat>,
+    pub holds_containers: bool,
     /// That of every new disk which names none, if that is sure.
     pub usual_format: Option<DiskFormat>,
     /// Whether it takes snapshots itself. On any other, only qcow2 has them.
@@ -65,9 +73,19 @@ pub struct Storage {
     pub holds_raw_tpm: bool,
 }
 
-/// What a VM can be cloned from.
+impl Storage {
+    pub fn holds(&self, kind: GuestKind) -> bool {
+        match kind {
+            GuestKind::Vm => !self.formats.is_empty(),
+            GuestKind::Container => self.holds_containers,
+        }
+    }
+}
+
+/// What a VM can be cloned from, or a container be made from.
 #[derive(Debug, Clone, Default)]
 pub struct Template {
+    pub kind: GuestKind,
     pub name: String,
     pub guest_id: Option<GuestId>,
     pub node: String,
@@ -90,14 +108,15 @@ pub struct UnmanagedGuest {
     #[serde(rename = "vmid")]
     pub guest_id: Option<GuestId>,
     pub node: String,
-    /// False for a template or a container.
-    pub is_vm: bool,
+    pub kind: GuestKind,
+    pub is_template: bool,
 }
 
 impl UnmanagedGuest {
     /// Whether a declaration means this guest: by its id, or by its name where there are no ids.
     pub fn is_declared_as(&self, spec: &VmSpec) -> bool {
-        self.guest_id == spec.guest_id && (spec.guest_id.is_some() || self.name.as_ref() == Some(&spec.name))
+        (self.kind, self.guest_id) == (spec.kind(), spec.guest_id)
+            && (spec.guest_id.is_some() || self.name.as_ref() == Some(&spec.name))
     }
 
     pub fn is_called(&self, name_or_id: &str) -> bool {
@@ -147,6 +166,13 @@ pub struct Settings {
     pub nics: Option<BTreeMap<usize, Link>>,
     /// What the hypervisor's own cloud-init gives each NIC.
     pub addressing: BTreeMap<usize, Addressing>,
+    /// By the NICs' numbers. Set where the hypervisor gives a guest its addresses at each start, and with them the next two.
+    pub ip_settings: Option<BTreeMap<usize, Nic>>,
+    pub name_servers: Option<String>,
+    pub search_domain: Option<String>,
+    pub container: Option<Container>,
+    #[serde(skip)]
+    pub abilities: Abilities,
     pub tpm: Option<bool>,
     /// By the names of their mappings, as is `usb`.
     pub pci: Option<BTreeMap<String, PciOptions>>,
@@ -169,6 +195,7 @@ pub struct Settings {
     /// Empty for a VM that is in none.
     pub pool: Option<String>,
     pub start_at_boot: Option<bool>,
+    pub startup: Option<Startup>,
     /// All of the provider's own settings, if it can change them in place.
     #[serde(skip)]
     pub options: Option<BTreeMap<String, String>>,
@@ -179,6 +206,24 @@ pub struct Settings {
     pub protected: bool,
     /// Settings that wait for the VM to be restarted.
     pub pending: Vec<String>,
+}
+
+/// What a guest can take while it runs.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Abilities {
+    /// Other cores and memory.
+    pub resizes: bool,
+    /// Another name.
+    pub renames: bool,
+    /// A move to another node, and any change to a disk other than its growth.
+    pub moves: bool,
+}
+
+/// Those of a VM.
+impl Default for Abilities {
+    fn default() -> Self {
+        Self { resizes: false, renames: true, moves: true }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

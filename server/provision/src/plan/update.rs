@@ -6,13 +6,15 @@ use super::compare::{change, in_place, updated};
 use super::disks::{self, Slots};
 use super::needs::planned_disks;
 use super::rebuild::keeps_address;
-use super::{Applied, Change, Impact, Observed, Planner, SYSTEM, Settings, VmPlan, cluster, needs_rebuild};
+use super::{
+    Applied, Change, Impact, Observed, Planner, SYSTEM, Settings, VmPlan, addresses, cluster, container, needs_rebuild,
+};
 use crate::fleet::DeclaredVm;
-use crate::vm::{Nic, Operation, Power, Vm, VmSpec};
+use crate::vm::{Dropped, Nic, Operation, Power, Vm, VmSpec};
 
 impl Planner<'_> {
     pub(super) fn import(
-        &self,
+        &mut self,
         plan: VmPlan,
         declared: &DeclaredVm,
         observed: Option<&Observed>,
@@ -21,9 +23,11 @@ impl Planner<'_> {
             Some(Observed::Present(settings)) => settings,
             Some(Observed::Unknown(reason)) => return Ok(VmPlan::unknown(&plan.id, &plan.site, reason)),
             _ => {
-                let missing = declared
-                    .place_of("imported")
-                    .error(format!("the site {} has no VM of this name and id to import", plan.site));
+                let missing = declared.place_of("imported").error(format!(
+                    "the site {} has no {} of this name and id to import",
+                    plan.site,
+                    declared.spec.kind()
+                ));
                 return Err(missing.hint("`fleetd import` lists those that there are"));
             }
         };
@@ -37,13 +41,14 @@ impl Planner<'_> {
     }
 
     pub(super) fn change(
-        &self,
+        &mut self,
         mut plan: VmPlan,
         declared: &DeclaredVm,
         Applied { vm, unfinished }: Applied<'_>,
         settings: &Settings,
     ) -> Result<VmPlan, Diagnostic> {
         let mut spec = updated(&declared.spec, &vm.spec);
+        self.readdress(&plan, declared, &mut spec, vm, settings)?;
         self.check_new_name(declared, settings)?;
         check_nic_order(declared, &vm.spec)?;
         disks::check_growth(declared, &vm.spec, settings)?;
@@ -57,22 +62,41 @@ impl Planner<'_> {
             plan.node = destination(declared, &vm.spec, settings, unfinished.is_some());
         }
         let wanted = spec.without_ignored();
+        container::check_mounts(declared, &wanted, settings)?;
         self.check_site(declared, &wanted, settings, plan.node.as_ref())?;
+        if let Some(inventory) = &self.survey.inventory {
+            inventory.check_access(declared, &wanted, &Dropped::default().between(&vm.spec, &wanted), settings)?;
+        }
+        let goes_on = settings.running && wanted.power != Some(Power::Stopped);
+        let moves_at_restart = goes_on && !settings.abilities.moves;
 
         let (for_rebuild, changes): (Vec<_>, Vec<_>) =
             in_place(&wanted, &vm.spec, settings).into_iter().partition(|change| change.impact == Impact::NeedsRebuild);
         plan.changes = changes;
-        plan.changes
-            .extend(plan.node.clone().and_then(|node| change("node", settings.node.clone(), node, Impact::Live)));
+        let impact = if moves_at_restart { Impact::NeedsReboot } else { Impact::Live };
+        plan.changes.extend(plan.node.clone().and_then(|node| change("node", settings.node.clone(), node, impact)));
         // So far, only the loss of its first NIC is destructive.
         plan.last_nic = vm.spec.nics.first().filter(|_| plan.is_destructive()).cloned();
         plan.erase_dropped_disks(&vm.spec, &spec, settings);
         if unfinished == Some(Operation::Create) && !vm.noted.old_system.is_empty() {
             plan.changes.insert(0, Change::loss(SYSTEM, "its old boot disk", "erased"));
         }
-        let is_waiting = settings.running && wanted.power != Some(Power::Stopped) && !settings.pending.is_empty();
-        let restarts = self.options.reboot
-            && (is_waiting || plan.changes.iter().any(|change| change.impact == Impact::NeedsReboot));
+        let is_waiting = goes_on && !settings.pending.is_empty();
+        let needs_restart = is_waiting
+            || plan.changes.iter().any(|change| change.impact == Impact::NeedsReboot)
+            || (moves_at_restart && !plan.disks_to_erase.is_empty());
+        let restarts = self.options.reboot && needs_restart;
+        // A creation or an import that is taken up again has no restart among its steps.
+        let is_restarted = unfinished.map_or(restarts, |begun| match begun {
+            Operation::Create | Operation::Import => false,
+            other => restarts || other == Operation::Reboot,
+        });
+        if goes_on && !is_restarted {
+            addresses::keep_until_restart(&mut spec, settings);
+        }
+        if moves_at_restart && !is_restarted {
+            plan.keep_in_place(&mut spec, &vm.spec);
+        }
         let gains_agent = spec.imported && vm.spec.agentless && !spec.agentless;
         plan.changes.extend(gains_agent.then(|| Change {
             field: "agent".into(),
@@ -168,12 +192,24 @@ fn destination(declared: &DeclaredVm, applied: &VmSpec, settings: &Settings, is_
 }
 
 impl VmPlan {
+    /// For a guest that goes on running, and must be off to move or to lose a disk. A later plan finds those again.
+    fn keep_in_place(&mut self, spec: &mut VmSpec, applied: &VmSpec) {
+        if self.node.take().is_some() {
+            (spec.node, spec.node_was_chosen) = (applied.node.clone(), true);
+        }
+        for (name, disk) in std::mem::take(&mut self.disks_to_erase) {
+            let field = spec.field_of_disk(&name);
+            self.changes.iter_mut().filter(|it| it.field == field).for_each(|it| it.impact = Impact::NeedsReboot);
+            spec.disks.insert(name, disk);
+        }
+    }
+
     fn erase_dropped_disks(&mut self, applied: &VmSpec, spec: &VmSpec, settings: &Settings) {
         for (name, disk) in applied.disks.iter().filter(|_| !spec.ignore.contains("disks")) {
             let is_dropped = spec.disks.values().all(|new| new.slot != disk.slot);
             let size = settings.disks.as_ref().zip(disk.slot.as_ref()).and_then(|(disks, slot)| disks.get(slot));
             if let Some(size) = size.filter(|_| is_dropped) {
-                self.changes.push(Change::loss(&format!("disks.{name}"), &size.to_string(), "erased"));
+                self.changes.push(Change::loss(&spec.field_of_disk(name), &size.to_string(), "erased"));
                 self.disks_to_erase.insert(name.clone(), disk.clone());
             }
         }

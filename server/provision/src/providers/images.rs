@@ -46,13 +46,27 @@ pub(super) fn is_named_as_compressed(path: &str) -> bool {
 
 /// Downloads an image that has a URL, or opens `file`. What is written has no name in `scratch`, so none is ever left.
 pub(super) async fn fetch(image: &Image, file: Option<&Path>, scratch: &Path) -> Result<Unpacked> {
-    fleetd_shared::fs::create_private_dir(scratch)?;
-    let published = match &image.url {
-        Some(url) => download(url, image, tempfile::tempfile_in(scratch)?).await?,
-        None => open_checked(file.unwrap_or(Path::new("")), image).await?,
-    };
+    let published = as_published(image, file, scratch).await?;
     let target = tempfile::tempfile_in(scratch)?;
     tokio::task::spawn_blocking(move || unpack(published, target)).await.map_err(io::Error::from)?
+}
+
+/// A container's template stays packed. Gives the ending that says how, like `tar.zst`.
+pub(super) async fn fetch_archive(image: &Image, file: Option<&Path>, scratch: &Path) -> Result<(File, String)> {
+    let mut published = as_published(image, file, scratch).await?;
+    let head = head_of(&mut published)?;
+    match COMPRESSIONS.iter().find(|(.., sign)| head.starts_with(sign)) {
+        Some((_, ending, _)) => Ok((published, format!("tar{ending}"))),
+        None => Err(Failed(format!("{image} is not a compressed tar archive, as a container's template must be"))),
+    }
+}
+
+async fn as_published(image: &Image, file: Option<&Path>, scratch: &Path) -> Result<File> {
+    fleetd_shared::fs::create_private_dir(scratch)?;
+    match &image.url {
+        Some(url) => download(url, image, tempfile::tempfile_in(scratch)?).await,
+        None => open_checked(file.unwrap_or(Path::new("")), image).await,
+    }
 }
 
 async fn download(url: &str, image: &Image, target: File) -> Result<File> {

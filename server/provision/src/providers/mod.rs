@@ -8,6 +8,7 @@ mod guest_id;
 mod images;
 mod libvirt;
 pub mod local;
+mod node_agents;
 mod nodes;
 mod proxmox;
 mod site;
@@ -31,6 +32,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::credential::Credential;
 pub use self::guest_id::GuestId;
+pub use self::node_agents::{Ended, NodeAgents};
 pub use self::nodes::NodeProvider;
 pub use self::proxmox::looks_like_node;
 pub(crate) use self::site::ProviderKind;
@@ -38,7 +40,7 @@ pub use self::site::{Capabilities, DraftCredential, SecretLookup, Site, SiteCont
 pub use self::ssh::SshKey;
 use crate::first_boot::Invitation;
 use crate::plan::{Settings, Survey, UnmanagedGuest};
-use crate::vm::{Dropped, Image, Snapshot, Step, Vm, VmSpec};
+use crate::vm::{Dropped, GuestKind, Image, Power, Snapshot, Step, Vm, VmSpec};
 
 /// Every provider that there is.
 pub(crate) const PROVIDERS: &[ProviderKind] = &[proxmox::KIND, libvirt::KIND, local::KIND];
@@ -74,9 +76,15 @@ pub enum Setting {
     Credential,
     /// Where first-boot data goes, and how it gets there.
     FirstBootData,
+    /// How root on its nodes is reached.
+    Shell,
 }
 
 impl ProviderError {
+    fn may_pass(&self) -> bool {
+        matches!(self, Self::Transient(_))
+    }
+
     fn misconfigured(setting: Setting, cause: impl Into<String>, next_step: impl Into<String>) -> Self {
         Self::Misconfigured { setting, problem: Problem::new(cause).next(next_step) }
     }
@@ -95,10 +103,10 @@ pub struct StepInput {
     pub image_files: BTreeMap<String, PathBuf>,
     /// For `Image`, `Reserve` and `Clone`: the ids that other VMs of ours hold, though they may not exist yet.
     pub reserved: BTreeSet<GuestId>,
-    /// For `Seed` and `InstallAgent`, unless the VM needs no agent installed.
-    pub invitation: Option<Invitation>,
-    /// For `Seed`.
+    /// For the spec's `first_boot_step`.
     pub user_data: String,
+    /// For that step and `InstallAgent`, unless the VM needs no agent installed.
+    pub invitation: Option<Invitation>,
     /// For `Configure`, `Register` and `Power`: the VM's spec, without what is ignored.
     pub wanted: VmSpec,
     /// For `Configure`, `Register` and `Retire`.
@@ -109,9 +117,18 @@ pub struct StepInput {
     pub destination: Option<String>,
     /// For the steps that are about one.
     pub snapshot: Snapshot,
+    /// For `Configure` and `Migrate`: whether later steps restart the guest.
+    pub restarts: bool,
+    /// For what only root on a node may do.
+    pub node_agents: Option<Arc<dyn NodeAgents>>,
 }
 
 impl StepInput {
+    /// Whether the guest is going to be off anyway, so that a step may shut it down early.
+    fn may_stop(&self) -> bool {
+        self.restarts || self.wanted.power == Some(Power::Stopped)
+    }
+
     fn file_of(&self, image: &Image) -> Option<&Path> {
         self.image_files.get(&image.checksum).map(PathBuf::as_path)
     }
@@ -132,9 +149,10 @@ pub struct OwnNetwork {
     pub dhcp: bool,
 }
 
-/// A VM as its hypervisor lists it, whoever made it.
+/// A VM or a container as its hypervisor lists it, whoever made it.
 #[derive(Debug, Clone, Default)]
 pub struct Guest {
+    pub kind: GuestKind,
     pub name: String,
     pub guest_id: Option<GuestId>,
     pub uuid: Option<String>,
@@ -247,7 +265,7 @@ pub trait Provider: Send + Sync {
     /// It is `Transient` while the guest cannot tell yet.
     async fn addresses(&self, vm: &Vm) -> Result<Vec<IpAddr>>;
 
-    /// Every VM, without templates. It asks about no VM by itself.
+    /// Every guest, without templates. It asks about no VM by itself.
     async fn guests(&self) -> Result<Vec<Guest>>;
 
     /// From its guest agent, or else from what the hypervisor gave it.
@@ -266,7 +284,7 @@ pub trait Provider: Send + Sync {
 }
 
 fn templates_of<'a>(declared: &[&'a VmSpec]) -> BTreeSet<&'a str> {
-    declared.iter().filter_map(|spec| spec.template.as_deref()).collect()
+    declared.iter().filter(|spec| spec.kind() == GuestKind::Vm).filter_map(|spec| spec.template.as_deref()).collect()
 }
 
 /// The innermost cause, which is the one that says something.

@@ -84,7 +84,12 @@ pub trait Site: Debug + Send + Sync {
         Ok(())
     }
 
-    /// Refuses a VM that this site cannot make.
+    /// Checks one key of a container's `options`.
+    fn check_container_option(&self, _key: &str) -> Result<(), Problem> {
+        Ok(())
+    }
+
+    /// Refuses a VM or a container that this site cannot make.
     fn check_vm(&self, _spec: &VmSpec, _fields: &VmFields<'_>) -> Result<(), Diagnostic> {
         Ok(())
     }
@@ -109,6 +114,7 @@ pub struct Capabilities {
     pub migrates: bool,
     /// The guests of a node can be taken off it for its patch or its reboot.
     pub evacuates_nodes: bool,
+    pub has_containers: bool,
 }
 
 /// What a site needs from the server and the fleet directory, to become a provider.

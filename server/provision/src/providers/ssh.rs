@@ -7,11 +7,12 @@ use std::time::Duration;
 use fleetd_shared::address::HostPort;
 use fleetd_shared::fs;
 use fleetd_shared::text::shell_quote;
+use fleetd_shared::units::show_duration;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use super::ProviderError::{self, Failed, Transient};
-use super::Setting;
+use super::{Ended, Setting};
 
 const SSH_TIME: Duration = Duration::from_secs(60);
 
@@ -91,21 +92,44 @@ impl SshKey {
         script: &str,
         input: &str,
     ) -> Result<(), ProviderError> {
+        match self.execute(setting, user, host, script, input, SSH_TIME).await? {
+            ended if ended.code == 0 => Ok(()),
+            ended => Err(Failed(format!("ssh to {user}@{host} failed: {}", ended.output.trim()))),
+        }
+    }
+
+    /// It fails only if ssh itself does.
+    pub(super) async fn execute(
+        &self,
+        setting: Setting,
+        user: &str,
+        host: &HostPort,
+        script: &str,
+        input: &str,
+        time: Duration,
+    ) -> Result<Ended, ProviderError> {
         let mut ssh = Command::new("ssh");
         ssh.args(self.options());
         ssh.args(host.port.map(|port| format!("-p{port}"))).args(["-l", user, "--", &host.host, script]);
-        let output = run(&mut ssh, input, SSH_TIME).await.map_err(|error| {
-            ProviderError::misconfigured(setting, format!("cannot run ssh: {error}"), "install the OpenSSH client")
+        let output = run(&mut ssh, input, time).await.map_err(|error| match error.kind() {
+            std::io::ErrorKind::TimedOut => {
+                Failed(format!("a command on {host} did not end within {}", show_duration(time)))
+            }
+            _ => {
+                ProviderError::misconfigured(setting, format!("cannot run ssh: {error}"), "install the OpenSSH client")
+            }
         })?;
         let said = String::from_utf8_lossy(&output.stderr).trim().to_owned();
         let failure = format!("ssh to {user}@{host} failed: {said}");
         match output.status.code() {
-            Some(0) => Ok(()),
             Some(255) if said.contains("Permission denied") => {
                 Err(ProviderError::misconfigured(setting, failure, self.how_to_admit()))
             }
             Some(255) if !said.contains("Host key") => Err(Transient(failure)),
-            _ => Err(Failed(failure)),
+            Some(255) | None => Err(Failed(failure)),
+            Some(code) => {
+                Ok(Ended { code: code.into(), output: format!("{}{said}", String::from_utf8_lossy(&output.stdout)) })
+            }
         }
     }
 }

@@ -18,9 +18,9 @@ pub struct Object {
 }
 
 pub enum Kind {
+    /// Or a container.
     Vm(Identity),
     Template,
-    Container,
     /// Something that a VM may need, like a volume, a snippet or its firewall rules.
     Part,
     Unknown,

@@ -13,7 +13,8 @@ use super::setting::{Setting, UNLIMITED, When, rate};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Disk {
     pub size: Size,
-    /// Like `scsi1` or `vdb`. The plan chooses it, and only a rebuild onto another bus changes it.
+    /// Like `scsi1` or `vdb`. The plan chooses it, and only a rebuild onto another bus changes it. In a container
+    /// it is the path that the volume is mounted at.
     pub slot: Option<String>,
     #[serde(flatten)]
     pub options: DiskOptions,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Image, VmSpec};
+use super::{Container, Image, VmSpec};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -24,6 +24,10 @@ pub struct Dropped {
     pub ha: bool,
     /// The names of backup jobs.
     pub backups: BTreeSet<String>,
+    /// Of a container, as are the next two, which have paths inside it.
+    pub features: BTreeSet<String>,
+    pub binds: BTreeSet<String>,
+    pub devices: BTreeSet<String>,
 }
 
 impl Dropped {
@@ -45,6 +49,18 @@ impl Dropped {
         self.backups.retain(|job| !new.backups.contains_key(job));
         self.cdrom = self.cdrom.or(old.cdrom.clone()).filter(|iso| Some(iso) != new.cdrom.as_ref() && minds("cdrom"));
         self.ha = (self.ha || old.ha.is_some()) && new.ha.is_none();
+        if let Some((old, container)) = old.container.as_ref().zip(new.container.as_ref()) {
+            self.of_container(old, container, minds);
+        }
         self
+    }
+
+    fn of_container(&mut self, old: &Container, new: &Container, minds: impl Fn(&str) -> bool) {
+        self.features.extend(old.features_on().into_iter().map(String::from));
+        self.features.retain(|name| !new.features.contains_key(name) && minds("features"));
+        self.binds.extend(old.binds.keys().cloned());
+        self.binds.retain(|path| !new.binds.contains_key(path) && minds("disks"));
+        self.devices.extend(old.devices.keys().cloned());
+        self.devices.retain(|path| !new.devices.contains_key(path) && minds("devices"));
     }
 }

@@ -1,6 +1,7 @@
-//! A VM as it is declared, as fleetd remembers having made it, and the steps that change it.
+//! A VM or a container as it is declared, as fleetd remembers having made it, and the steps that change it.
 
 mod cluster;
+mod container;
 mod devices;
 mod disk;
 mod dropped;
@@ -14,6 +15,7 @@ mod spec;
 mod steps;
 
 pub use self::cluster::{BackupJob, Ha};
+pub use self::container::{Bind, Container, Device, GuestKind, IdMap, IdRange, NESTING};
 pub use self::devices::PciOptions;
 pub use self::disk::{Bus, Cache, Disk, DiskFormat, DiskOptions};
 pub use self::dropped::Dropped;
@@ -24,5 +26,5 @@ pub use self::record::{Noted, Vm};
 pub use self::setting::{Setting, When};
 pub use self::snapshot::{Snapshot, SnapshotName};
 pub(crate) use self::spec::cpu_name;
-pub use self::spec::{Family, Firmware, Power, VmSpec};
+pub use self::spec::{Family, Firmware, Power, Startup, VmSpec};
 pub use self::steps::{Operation, Step};

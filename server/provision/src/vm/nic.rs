@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::setting::{Setting, is_default, rate};
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Nic {
     pub link: Link,
     pub addressing: Addressing,
@@ -20,6 +20,30 @@ pub struct Nic {
     pub gateway6: Option<IpAddr>,
     pub dns: Vec<IpAddr>,
     pub search_domain: Option<String>,
+}
+
+impl Nic {
+    /// Each addressing, with the gateway that goes with it. A server or a router that gives the address names that itself.
+    pub fn routes(&self) -> impl Iterator<Item = (Addressing, Option<IpAddr>)> {
+        let both = [(Some(self.addressing), self.gateway), (self.addressing6, self.gateway6)];
+        both.into_iter().filter_map(|(addressing, gateway)| {
+            Some((addressing?, gateway.filter(|_| addressing.is_some_and(|it| it.address().is_some()))))
+        })
+    }
+
+    /// Like `192.0.2.7/24 via 192.0.2.1, auto`.
+    pub fn addresses(&self) -> String {
+        let text = |(addressing, gateway): (Addressing, Option<IpAddr>)| match gateway {
+            Some(gateway) => format!("{addressing} via {gateway}"),
+            None => addressing.to_string(),
+        };
+        self.routes().map(text).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Whether a running container would lose its connections, or its address, on the way from `present` to this.
+    pub fn needs_restart_from(&self, present: &Self) -> bool {
+        !self.routes().eq(present.routes()) || (self.link.mac.is_some() && self.link.mac != present.link.mac)
+    }
 }
 
 /// What the hypervisor knows of a NIC.

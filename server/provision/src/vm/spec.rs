@@ -1,4 +1,4 @@
-//! A VM as it is declared.
+//! A VM or a container as it is declared.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::setting::is_default;
-use super::{Addressing, BackupJob, Disk, DiskOptions, Ha, Image, Link, Nic, PciOptions};
+use super::{Addressing, BackupJob, Container, Disk, DiskOptions, GuestKind, Ha, Image, Link, Nic, PciOptions, Step};
 use crate::providers::GuestId;
 
 const DEFAULT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(300);
@@ -78,6 +78,8 @@ pub struct VmSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub backups: BTreeMap<String, BackupJob>,
     pub start_at_boot: Option<bool>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub startup: Startup,
     pub power: Option<Power>,
     /// As declared. `time_to_shut_down` adds the default.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -93,13 +95,25 @@ pub struct VmSpec {
     pub agentless: bool,
     pub family: Family,
     /// The family's template with the names, the users and the user's own cloud-config. It holds no token.
+    /// A container's has only the users, and is empty without any.
     pub cloud_config: String,
     /// The user's own network-config, in place of the one that follows from `nics`.
     #[serde(skip_serializing_if = "is_default")]
     pub network_config: Option<String>,
-    /// Set for an appliance, which gets no first-boot data.
+    /// Set for an appliance, which gets no first-boot data, and for a container.
     #[serde(skip_serializing_if = "is_default")]
     pub lacks_cloud_init: bool,
+    /// `None` for a VM.
+    #[serde(skip_serializing_if = "is_default")]
+    pub container: Option<Container>,
+}
+
+/// Its place among the guests that start with their node.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Startup {
+    pub order: Option<u32>,
+    /// The seconds that the next one waits.
+    pub delay: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,6 +139,38 @@ pub enum Power {
 }
 
 impl VmSpec {
+    pub fn kind(&self) -> GuestKind {
+        if self.container.is_some() { GuestKind::Container } else { GuestKind::Vm }
+    }
+
+    /// The step that takes its first-boot data, if it gets any.
+    pub fn first_boot_step(&self) -> Option<Step> {
+        match self.kind() {
+            GuestKind::Vm => (!self.lacks_cloud_init).then_some(Step::Seed),
+            GuestKind::Container => self.runs_commands_at_first_boot().then_some(Step::Prepare),
+        }
+    }
+
+    /// For a container: whether it gets an agent or a user.
+    pub fn runs_commands_at_first_boot(&self) -> bool {
+        !self.agentless || !self.cloud_config.is_empty()
+    }
+
+    /// Like `disks.data`, or `mounts./srv/data`.
+    pub fn field_of_disk(&self, name: &str) -> String {
+        format!("{}.{name}", self.kind().disks_field())
+    }
+
+    /// Those of the first NIC that has any, with spaces between.
+    pub fn name_servers(&self) -> Option<String> {
+        let nic = self.nics.iter().find(|nic| !nic.dns.is_empty())?;
+        Some(nic.dns.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "))
+    }
+
+    pub fn search_domain(&self) -> Option<&String> {
+        self.nics.first()?.search_domain.as_ref()
+    }
+
     /// How long the guest is waited for, once it has been asked to shut down.
     pub fn time_to_shut_down(&self) -> Duration {
         self.shutdown_timeout.unwrap_or(DEFAULT_SHUTDOWN_TIMEOUT)
@@ -178,7 +224,15 @@ impl VmSpec {
                 "pool" => spec.pool = None,
                 "start_at_boot" => spec.start_at_boot = None,
                 "power" => spec.power = None,
+                "start_order" => spec.startup = Startup::default(),
                 "options" => spec.options.clear(),
+                _ => {}
+            }
+            match (field.as_str(), &mut spec.container) {
+                ("swap", Some(container)) => container.swap = None,
+                ("features", Some(container)) => container.features.clear(),
+                ("disks", Some(container)) => container.binds.clear(),
+                ("devices", Some(container)) => container.devices.clear(),
                 _ => {}
             }
         }

@@ -15,13 +15,13 @@ pub enum Step {
     Seed,
     /// Make the VM, with its mark. A VM that is being rebuilt gets a new boot disk, and only then loses its old one.
     Clone,
-    /// Set what only first boot reads.
+    /// Set what only first boot reads. A container has that boot here, and is off again afterwards.
     Prepare,
     /// Write what is wanted and differs, and take away what is dropped. What cannot change live waits for a start.
     Configure,
     /// Give it its place in HA and in backup jobs, and take it out of those that are dropped.
     Register,
-    /// Move it to another node, if one is asked for.
+    /// Move it to another node, if one is asked for. One that cannot move while it runs is shut down first.
     Migrate,
     /// Start or stop it, as is wanted.
     Power,
@@ -29,7 +29,7 @@ pub enum Step {
     Eject,
     /// Put our mark on a VM that someone else made.
     Mark,
-    /// Run the agent's installer through the guest agent.
+    /// Run the agent's installer in a guest that someone else made.
     InstallAgent,
     /// Fail if the hypervisor protects it.
     Guard,

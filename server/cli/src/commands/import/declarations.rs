@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use fleetd_provision::fleet::{Fleet, dns_name};
-use fleetd_provision::plan::{Settings, UnmanagedGuest};
+use fleetd_provision::plan::{Settings, UnmanagedGuest, keeps_addresses};
 use fleetd_provision::providers::GuestId;
-use fleetd_provision::vm::{Addressing, Link, NicOptions};
+use fleetd_provision::vm::{Addressing, GuestKind, Link, NicOptions};
 use fleetd_shared::JsonMap;
 use fleetd_shared::names::NodeId;
 use ipnet::IpNet;
@@ -24,7 +24,8 @@ pub struct Declarations {
 
 pub struct NewVm {
     pub id: NodeId,
-    /// Its key in `vms`.
+    pub kind: GuestKind,
+    /// Its key in its section.
     pub name: String,
     pub fields: JsonMap,
 }
@@ -43,7 +44,10 @@ impl Declarations {
         let entry = |section, name: &String, fields: &JsonMap| (section, name.clone(), fields.clone().into());
         let networks = self.networks.iter().map(|(name, fields)| entry("networks", name, fields));
         let profiles = self.profiles.iter().map(|(name, fields)| entry("profiles", name, fields));
-        networks.chain(profiles).chain(self.vms.iter().map(|vm| entry("vms", &vm.name, &vm.fields))).collect()
+        networks
+            .chain(profiles)
+            .chain(self.vms.iter().map(|vm| entry(vm.kind.section(), &vm.name, &vm.fields)))
+            .collect()
     }
 
     /// Declares a bridge, unless a network has it already.
@@ -100,7 +104,13 @@ impl Declarations {
 
     /// NICs are known by their place, so none is declared after one that is missing or cannot be declared.
     fn nics(&mut self, site: &str, settings: &Settings) -> Vec<Value> {
-        let nic = |number| self.nic(site, settings.nics.as_ref()?.get(&number)?, settings.addressing.get(&number));
+        let nic = |number| {
+            let mut nic = self.nic(site, settings.nics.as_ref()?.get(&number)?, settings.addressing.get(&number))?;
+            if let Some(six) = settings.ip_settings.as_ref().and_then(|nics| nics.get(&number)?.addressing6) {
+                nic["ip6"] = six.to_string().into();
+            }
+            Some(nic)
+        };
         (0..).map_while(nic).collect()
     }
 
@@ -136,15 +146,23 @@ impl Declarations {
             "ignore": (Some(&name) != guest.name.as_ref()).then_some(["name"]),
         }));
         let observed = fields::of_vm(settings, self.nics(site, settings));
-        add_accepted(&mut fields, observed, &|trial| self.fleet.try_vm(&name, &trial.clone().into()).is_some());
+        add_accepted(&mut fields, observed, &|trial| {
+            self.fleet.try_guest(guest.kind, &name, &trial.clone().into()).is_some()
+        });
         place_nics(&mut fields);
 
-        let machine = self.fleet.try_vm(&name, &fields.clone().into()).ok_or("its site refuses to declare it")?;
+        let machine =
+            self.fleet.try_guest(guest.kind, &name, &fields.clone().into()).ok_or("its site refuses to declare it")?;
+        // An address that its network would refuse has been declared as `dhcp`, which a container must not be given.
+        if machine.vm.as_ref().is_some_and(|vm| !keeps_addresses(&vm.spec, settings)) {
+            let ignored = fields.get("ignore").and_then(Value::as_array).into_iter().flatten().cloned();
+            fields.insert("ignore".into(), ignored.chain(["nics".into()]).collect());
+        }
         self.fleet.machines.insert(id.clone(), machine);
         if self.with_agent {
             fields.shift_remove("agent");
         }
-        self.vms.push(NewVm { id: id.clone(), name, fields });
+        self.vms.push(NewVm { id: id.clone(), kind: guest.kind, name, fields });
         Ok(id)
     }
 }

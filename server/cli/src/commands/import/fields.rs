@@ -2,7 +2,9 @@
 //! declaration would round.
 
 use fleetd_provision::plan::Settings;
-use fleetd_provision::vm::{Bus, Cache, DiskFormat, DiskOptions, Firmware, NicOptions, PciOptions, own_text};
+use fleetd_provision::vm::{
+    Bus, Cache, Container, Device, DiskFormat, DiskOptions, Firmware, NicOptions, PciOptions, own_text,
+};
 use fleetd_shared::JsonMap;
 use fleetd_shared::units::{GIB, MIB, Size};
 use serde_json::{Value, json};
@@ -15,7 +17,8 @@ const DEFAULT_NIC_MODEL: &str = "virtio";
 /// `ha` and `backup` are not among them: what others have set up stays theirs.
 pub fn of_vm(settings: &Settings, nics: Vec<Value>) -> JsonMap {
     let iso = settings.cdroms.iter().flatten().find_map(|(_, volume)| volume.as_ref());
-    given(json!({
+    let disks_field = if settings.container.is_some() { "mounts" } else { "disks" };
+    let mut fields = given(json!({
         "description": Some(own_text(&settings.description)).filter(|text| !text.is_empty()),
         "power": (!settings.running).then_some("stopped"),
         "firmware": settings.firmware.filter(|firmware| *firmware != Firmware::Bios),
@@ -25,7 +28,7 @@ pub fn of_vm(settings: &Settings, nics: Vec<Value>) -> JsonMap {
         "memory": settings.memory.and_then(size),
         "balloon": balloon(settings),
         "disk": boot_disk(settings),
-        "disks": further_disks(settings),
+        disks_field: further_disks(settings),
         "cdrom": iso,
         "nics": nics,
         "tpm": if_on(settings.tpm),
@@ -34,6 +37,30 @@ pub fn of_vm(settings: &Settings, nics: Vec<Value>) -> JsonMap {
         "tags": Vec::from_iter(settings.tags.iter().flatten().filter(|tag| **tag == tag.to_lowercase())),
         "pool": settings.pool.as_ref().filter(|pool| !pool.is_empty()),
         "start_at_boot": if_on(settings.start_at_boot),
+    }));
+    fields.extend(settings.container.iter().flat_map(|container| of_container(container, settings)));
+    fields
+}
+
+/// With `start_order`, which for a VM would take a privilege that its token may lack.
+fn of_container(container: &Container, settings: &Settings) -> JsonMap {
+    let (file_systems, flags): (Vec<_>, Vec<_>) = container.features_on().into_iter().partition(|it| it.contains('='));
+    let mut features = JsonMap::from_iter(flags.into_iter().map(|name| (name.into(), true.into())));
+    let file_systems = Vec::from_iter(file_systems.iter().filter_map(|feature| Some(feature.split_once('=')?.1)));
+    features.extend(given(json!({"mount": file_systems})));
+    let device = |(path, Device { uid, gid, mode }): (&String, &Device)| {
+        let device =
+            given(json!({"path": path, "uid": uid, "gid": gid, "mode": mode.map(|mode| format!("{mode:04o}"))}));
+        if device.len() == 1 { json!(path) } else { device.into() }
+    };
+    let startup = settings.startup.unwrap_or_default();
+    given(json!({
+        "privileged": if_on(Some(container.is_privileged)),
+        "swap": container.swap.map(|swap| size(swap).unwrap_or(json!(0))),
+        "features": features,
+        "devices": Vec::from_iter(container.devices.iter().map(device)),
+        "start_order": startup.order,
+        "start_delay": startup.delay.map(|seconds| format!("{seconds}s")),
     }))
 }
 
@@ -83,13 +110,20 @@ fn boot_disk(settings: &Settings) -> Value {
     shortened(disk(settings.disk.and_then(size), options.unwrap_or(&DiskOptions::default())))
 }
 
-/// Each is named after its slot, which says what its bus is.
+/// Each is named after its slot, which says what its bus is. In a container that is its path, as for a bind mount.
 fn further_disks(settings: &Settings) -> JsonMap {
     let mut disks = JsonMap::new();
     for (slot, bytes) in settings.disks.iter().flatten() {
         let Some(size) = size(*bytes) else { continue };
         let options = DiskOptions { bus: None, ..settings.disk_options.get(slot).cloned().unwrap_or_default() };
         disks.insert(slot.clone(), shortened(disk(Some(size), &options)));
+    }
+    for (path, bind) in settings.container.iter().flat_map(|container| &container.binds) {
+        let flags = [bind.is_read_only, bind.is_shared].map(|flag| if_on(Some(flag)));
+        disks.insert(
+            path.clone(),
+            given(json!({"bind": bind.source, "read_only": flags[0], "shared": flags[1]})).into(),
+        );
     }
     disks
 }

@@ -8,9 +8,10 @@ mod terraform;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use fleetd_daemon::api::words::counted_guests;
 use fleetd_daemon::api::{SiteQuery, Unmanaged, routes};
 use fleetd_provision::providers::GuestId;
-use fleetd_shared::text::{counted, did_you_mean};
+use fleetd_shared::text::did_you_mean;
 
 use self::declarations::Declarations;
 use super::flags::ConfirmFlags;
@@ -24,7 +25,7 @@ use crate::{Context, terminal};
 pub struct Args {
     /// Names or vmids [default: only list what could be imported]
     vms: Vec<String>,
-    /// Every VM that is not managed
+    /// Every VM and container that is not managed
     #[arg(long, conflicts_with = "vms")]
     all: bool,
     /// The VMs in this state of Terraform or OpenTofu; - reads it from a pipe
@@ -36,7 +37,7 @@ pub struct Args {
     /// Only this site
     #[arg(long)]
     site: Option<String>,
-    /// Install the agent in each, through qemu-guest-agent
+    /// Install the agent in each: through qemu-guest-agent in a VM, and through its node in a container
     #[arg(long)]
     agent: bool,
     /// Where the declarations go
@@ -129,7 +130,11 @@ fn write(context: &Context, args: &Args, declarations: &Declarations) -> Result<
     for (section, name, fields) in &entries {
         progress(&format!("+ {section}.{name}: {fields}"));
     }
-    let question = format!("Write this to {}, and manage {}?", args.file, counted(declarations.vms.len(), "VM"));
+    let question = format!(
+        "Write this to {}, and manage {}?",
+        args.file,
+        counted_guests(declarations.vms.iter().map(|vm| vm.kind))
+    );
     terminal::confirm(&question, args.confirm.yes)?;
     edit.write()
 }

@@ -11,7 +11,8 @@ use super::declarations::{NewVm, free_name};
 use super::fields::{given, shortened};
 
 /// These are about one VM, and would be wrong for a new VM that is given the same profile.
-const OWN_FIELDS: &[&str] = &["imported", GuestId::NAME, "ignore", "power", "ip", "mac", "link_down", "nics"];
+const OWN_FIELDS: &[&str] =
+    &["imported", GuestId::NAME, "ignore", "power", "ip", "mac", "link_down", "nics", "ip6", "privileged", "devices"];
 /// A profile that saves less than this is only in the reader's way.
 const FEWEST_FIELDS: usize = 2;
 
@@ -128,7 +129,7 @@ mod tests {
     fn vm(name: &str, fields: Value) -> NewVm {
         let mut all = given(json!({"site": "dev", "imported": true}));
         all.extend(given(fields));
-        NewVm { id: name.parse().unwrap(), name: name.into(), fields: all }
+        NewVm { kind: Default::default(), id: name.parse().unwrap(), name: name.into(), fields: all }
     }
 
     fn specs(vms: &[NewVm], profiles: &[(String, JsonMap)]) -> Vec<VmSpec> {

@@ -1,4 +1,4 @@
-//! `fleetd vm`: what is done to one VM, besides declaring it.
+//! `fleetd vm`: what is done to one VM or container, besides declaring it.
 
 mod rebuild;
 mod snapshots;
@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use fleetd_daemon::api::{MachineStatus, Stage, VmOrder, routes};
 use fleetd_daemon::names::{declared_name, id_of_vm};
+use fleetd_provision::vm::GuestKind;
 use fleetd_shared::names::NodeId;
 
 use super::flags::{ConfirmFlags, WaitFlags};
@@ -47,7 +48,7 @@ pub enum Operation {
     },
     /// Put a VM's disks back as a snapshot has them, and wait until it is ready
     Restore(snapshots::RestoreArgs),
-    /// Move a VM to another node of its cluster
+    /// Move a VM to another node of its cluster; a container that runs is restarted there
     #[command(mut_arg("timeout", WaitFlags::without_batches))]
     Migrate {
         /// The VM's name
@@ -136,7 +137,7 @@ async fn operate(context: &Context, operation: Operation) -> Result<()> {
             terminal::confirm(&format!("Stop managing {name}?"), yes)?;
             let vm = client.call(routes::ORDER_VM, (&name, &VmOrder::Forget)).await?;
             let next = format!(
-                "Take it out of `vms` with `fleetd vm remove {name}`; `fleetd-key delete {name}` also shuts its agent out."
+                "Take it out of the files with `fleetd vm remove {name}`; `fleetd-key delete {name}` also shuts its agent out."
             );
             context.out.print(&vm, |vm| format!("Forgot {name}, which stays on {}. {next}", place(vm)));
             Ok(())
@@ -176,8 +177,16 @@ async fn carry_out(client: &Client, name: &NodeId, order: &VmOrder, timeout: Dur
     };
     match &machine.failed_order {
         Some(error) => bail!("{name} is as it was: {error}"),
+        // A container's move is a restart, which is not over until the next apply.
+        None if machine.stage == Stage::Failed && matches!(order, VmOrder::Migrate(node) if !is_on(&machine, node)) => {
+            bail!("{name} has not moved: {}", describe(&machine))
+        }
         None => Ok(machine),
     }
+}
+
+fn is_on(machine: &MachineStatus, node: &String) -> bool {
+    machine.vm.as_ref().is_some_and(|vm| vm.node.as_ref() == Some(node))
 }
 
 async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, confirm: ConfirmFlags) -> Result<()> {
@@ -185,7 +194,11 @@ async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, 
     let from = &names::in_files(&fleet, from)?;
     let to = &id_of_vm(to, &fleet.settings).map_err(bad_input)?;
     let edit = crate::edit::rename(context, from.as_str(), declared_name(to.as_str(), &fleet.settings))?;
-    terminal::confirm(&format!("Rename {from} to {to}, and apply it? The guest keeps its host name."), confirm.yes)?;
+    let host_name = match fleet.machines.get(from).and_then(|machine| machine.vm.as_ref()).map(|vm| vm.spec.kind()) {
+        Some(GuestKind::Container) => "It gets the new host name at its next start.",
+        _ => "The guest keeps its host name.",
+    };
+    terminal::confirm(&format!("Rename {from} to {to}, and apply it? {host_name}"), confirm.yes)?;
     let was_linked = is_linked(client, from).await?;
     client.call(routes::ORDER_VM, (from, &VmOrder::Rename(to.clone()))).await?;
     edit.write().map_err(|error| {

@@ -66,16 +66,19 @@ pub(super) async fn show(
             }
             div.cards {
                 section.card {
-                    h2 { "VM" }
+                    h2 { "Guest" }
                     @match record.as_ref().map(|record| &record.vm) {
-                        None => p.dim { "fleetd has not made a VM for this machine." },
+                        None => p.dim { "fleetd has not made a VM or a container for this machine." },
                         Some(vm) => dl {
+                            dt { "Kind" } dd { (vm.spec.kind()) }
                             dt { "Site" } dd { (vm.spec.site) }
                             dt { "Node" } dd { (or_dash(vm.node.as_ref())) }
-                            dt { "VM id" } dd { (or_dash(vm.guest_id.map(|id| id.to_string()))) }
+                            dt { "Id" } dd { (or_dash(vm.guest_id.map(|id| id.to_string()))) }
                             dt { "Cores" } dd { (or_dash(vm.spec.cores)) }
                             dt { "Memory" } dd { (or_dash(vm.spec.memory.map(|size| size.to_string()))) }
                             dt { "Disk" } dd { (or_dash(vm.spec.disk.map(|size| size.to_string()))) }
+                            @for (name, disk) in &vm.spec.disks { dt { (name) } dd { (disk.size) } }
+                            @for (path, bind) in vm.spec.container.iter().flat_map(|it| &it.binds) { dt { (path) } dd { (bind) } }
                         }
                     }
                 }

@@ -135,7 +135,7 @@ fn changes(plan: &Plan) -> Markup {
     states.sort_by_key(|(_, dry_run)| dry_run.succeeded());
     let rest = |all: usize| html! { @if all > SHOWN { p.notice { "And " (counted(all - SHOWN, "more machine")) ". Narrow the target to see them." } } };
     html! {
-        @if !vms.is_empty() { h2 { "VMs" } @for plan in vms.iter().take(SHOWN) { (vm(plan)) } (rest(vms.len())) }
+        @if !vms.is_empty() { h2 { "Guests" } @for plan in vms.iter().take(SHOWN) { (vm(plan)) } (rest(vms.len())) }
         @if !states.is_empty() { h2 { "States" } @for (id, dry_run) in states.iter().take(SHOWN) { (outcome(id, dry_run)) } (rest(states.len())) }
     }
 }

@@ -158,9 +158,8 @@ impl Libvirt {
         }
         let guest = |domain: &Domain| UnmanagedGuest {
             name: Some(domain.called().clone()),
-            guest_id: None,
             node: self.node(),
-            is_vm: true,
+            ..UnmanagedGuest::default()
         };
         let storage = Storage {
             nodes: [self.node()].into(),

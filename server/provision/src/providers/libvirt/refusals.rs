@@ -9,7 +9,7 @@ use crate::providers::GuestId;
 use crate::vm::{Bus, DiskFormat, DiskOptions, Image, Link, VmSpec};
 
 /// The fields of a VM that mean nothing here.
-const UNSUPPORTED_FIELDS: [&str; 4] = ["node", GuestId::NAME, "pool", "balloon"];
+const UNSUPPORTED_FIELDS: [&str; 6] = ["start_order", "start_delay", "node", GuestId::NAME, "pool", "balloon"];
 const UNSET: &str = "remove it, or set it to null for this VM";
 /// libvirt passes any name on to QEMU, which would refuse it only when the VM starts.
 const NIC_MODELS: [&str; 10] = [

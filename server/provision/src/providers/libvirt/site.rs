@@ -59,6 +59,7 @@ impl Site for LibvirtSite {
             takes_snapshots: true,
             migrates: false,
             evacuates_nodes: false,
+            has_containers: false,
         }
     }
 

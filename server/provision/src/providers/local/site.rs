@@ -37,6 +37,7 @@ impl Site for LocalSite {
             takes_snapshots: false,
             migrates: false,
             evacuates_nodes: false,
+            has_containers: false,
         }
     }
 

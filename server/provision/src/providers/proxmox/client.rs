@@ -4,14 +4,18 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use fleetd_shared::diagnostic::Problem;
+use fleetd_shared::digest::random;
 use fleetd_shared::limits;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::tls::{self, Pin, Verifier};
 use hyper::ext::ReasonPhrase;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
-use reqwest::{Body, Certificate, Method, RequestBuilder, Url};
+use reqwest::header::{
+    CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE,
+};
+use reqwest::{Body, Certificate, Method, RequestBuilder, Response, StatusCode, Upgraded, Url};
 use serde_json::Value;
 
 use super::login::{Login, Ticket};
@@ -126,6 +130,23 @@ impl Client {
             .await
     }
 
+    /// Gives the connection, once it has become a WebSocket.
+    pub async fn upgrade(&self, path: &str, parameters: Parameters<'_>) -> Result<Upgraded, Refusal> {
+        let request = (self.form(Method::GET, path, parameters))
+            .header(CONNECTION, "Upgrade")
+            .header(UPGRADE, "websocket")
+            .header(SEC_WEBSOCKET_VERSION, "13")
+            .header(SEC_WEBSOCKET_KEY, BASE64_STANDARD.encode(random::<16>()));
+        let response = self.authorised(request).await?.send().await.map_err(|error| self.unanswered(&error))?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            return response.upgrade().await.map_err(|error| self.unanswered(&error));
+        }
+        self.read_answer(response, &Method::GET, path).await?;
+        let (cause, next_step) =
+            ("the site's address does not pass on WebSockets", "allow them in the proxy that is in front");
+        Err(Refusal { status: None, error: ProviderError::misconfigured(Setting::Address, cause, next_step) })
+    }
+
     fn form(&self, method: Method, path: &str, parameters: Parameters<'_>) -> RequestBuilder {
         let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(parameters).finish();
         match method {
@@ -168,7 +189,11 @@ impl Client {
     }
 
     async fn whole_answer(&self, request: RequestBuilder, method: &Method, path: &str) -> Result<Value, Refusal> {
-        let mut response = request.send().await.map_err(|error| self.unanswered(&error))?;
+        let response = request.send().await.map_err(|error| self.unanswered(&error))?;
+        self.read_answer(response, method, path).await
+    }
+
+    async fn read_answer(&self, mut response: Response, method: &Method, path: &str) -> Result<Value, Refusal> {
         let status = response.status();
         let phrase = response
             .extensions()

@@ -1,4 +1,4 @@
-//! A VM's configuration as Proxmox returns it: keys, with values of either type.
+//! A guest's configuration as Proxmox returns it: keys, with values of either type.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +9,7 @@ use super::drives::{Drive, bus_of};
 use super::properties::Properties;
 use super::{devices, nics};
 use crate::plan::Settings;
-use crate::vm::{Addressing, Firmware};
+use crate::vm::{Addressing, Firmware, Startup};
 
 /// The options that a running VM takes at once.
 const LIVE_OPTIONS: &[&str] = &["protection", "startup", "hotplug", "cpulimit", "cpuunits", "shares", "tablet"];
@@ -64,7 +64,24 @@ impl Config {
         (Self(values.collect()), waiting.map(|(key, _)| key).collect())
     }
 
-    /// What the configuration itself says, with Proxmox's defaults filled in.
+    /// What a VM and a container have under the same keys.
+    pub fn common_settings(&self) -> Settings {
+        let startup = self.properties("startup").unwrap_or_default();
+        let number = |text: Option<&str>| text?.parse().ok();
+        Settings {
+            description: self.get("description").unwrap_or_default().into(),
+            memory: Some(self.memory()),
+            has_snapshots: self.get("parent").is_some(),
+            tags: Some(self.tags()),
+            start_at_boot: Some(self.get("onboot") == Some("1")),
+            startup: Some(Startup { order: number(startup.main("order")), delay: number(startup.get("up")) }),
+            options: Some(self.0.clone()),
+            protected: self.is_protected(),
+            ..Settings::default()
+        }
+    }
+
+    /// What a VM's configuration says, with Proxmox's defaults filled in.
     pub fn settings(&self) -> Settings {
         let count = |key| self.get(key).and_then(|count| count.parse::<u32>().ok());
         let boot = self.boot_disk();
@@ -73,12 +90,10 @@ impl Config {
         Settings {
             name: Some(self.get("name").unwrap_or_default().into()),
             uuid: self.uuid(),
-            description: self.get("description").unwrap_or_default().into(),
             firmware: Some(if self.get("bios") == Some("ovmf") { Firmware::Uefi } else { Firmware::Bios }),
             cores: count("cores").or(Some(1)),
             sockets: count("sockets").or(Some(1)),
             cpu: self.properties("cpu").and_then(|cpu| cpu.main("cputype").map(String::from)).or(Some("kvm64".into())),
-            memory: Some(self.memory()),
             balloon: count("balloon").map(|mebibytes| Size(u64::from(mebibytes) * MIB)).or(Some(self.memory())),
             disks: Some(further.filter_map(|(key, drive)| Some((key.into(), drive.size()?))).collect()),
             disk: boot.as_ref().and_then(|(_, disk)| disk.size()),
@@ -90,18 +105,13 @@ impl Config {
             tpm: Some(self.get(devices::TPM).is_some()),
             pci: Some(devices::pci(self)),
             usb: Some(devices::usb(self)),
-            has_snapshots: self.get("parent").is_some(),
             has_other_storage: self.numbered("hostpci").chain(self.numbered("usb")).next().is_some(),
             addressing: self
                 .numbered("ipconfig")
                 .filter_map(|(number, given)| Some((number, Addressing::Static(given.get("ip")?.parse().ok()?))))
                 .collect(),
-            tags: Some(self.tags()),
-            start_at_boot: Some(count("onboot") == Some(1)),
-            options: Some(self.0.clone()),
             live_options: LIVE_OPTIONS,
-            protected: self.is_protected(),
-            ..Settings::default()
+            ..self.common_settings()
         }
     }
 
@@ -155,10 +165,12 @@ impl Config {
         self.drives().filter(|(_, drive)| !drive.is_cdrom())
     }
 
-    /// Every key that names a volume: also that of the EFI disk, the TPM and a disk that is detached.
+    /// Every key that names a volume: also that of the EFI disk, the TPM and a disk that is detached. For a
+    /// container, its root and its mount points.
     pub fn volumes(&self) -> impl Iterator<Item = (&str, Drive)> {
         let has_volume = |key: &str| {
-            bus_of(key).is_some() || ["efidisk", "tpmstate", "unused"].iter().any(|kind| key.starts_with(kind))
+            bus_of(key).is_some()
+                || ["efidisk", "tpmstate", "unused", "rootfs", "mp"].iter().any(|kind| key.starts_with(kind))
         };
         self.0.iter().filter(move |(key, _)| has_volume(key)).map(|(key, value)| (key.as_str(), Drive::parse(value)))
     }

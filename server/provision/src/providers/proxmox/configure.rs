@@ -5,13 +5,13 @@ use fleetd_shared::units::MIB;
 use super::config::Config;
 use super::devices::{self, TPM};
 use super::drives::{Drive, EMPTY_CDROM};
-use super::observe::Located;
+use super::observe::{Located, name_key};
 use super::writes::Writes;
 use super::{Proxmox, nics};
 use crate::plan::{option_holds, wanted_tags};
 use crate::providers::ProviderError::Failed;
 use crate::providers::{Result, StepInput};
-use crate::vm::{Dropped, Image, Link, Vm, VmSpec, own_text};
+use crate::vm::{Dropped, GuestKind, Image, Link, Vm, VmSpec, own_text};
 
 /// Where a new CD-ROM drive goes. Every installer has a driver for IDE.
 pub(super) const CDROM_SLOTS: [&str; 6] = ["ide2", "ide3", "ide0", "ide1", "sata5", "sata4"];
@@ -40,24 +40,22 @@ impl Proxmox {
         let config = &located.config;
         let mut writes = Writes::default();
         resources(config, wanted, &mut writes);
-        self.labels(vm, config, wanted, dropped, &mut writes);
+        self.labels(vm, &located, wanted, dropped, &mut writes);
         self.links(&located, wanted, dropped, &mut writes).await?;
         self.new_drives(config, wanted, &mut writes)?;
         devices::differences(config, wanted, dropped, &mut writes)?;
-        for (key, value) in &wanted.options {
-            if !config.get(key).is_some_and(|present| option_holds(value, present)) {
-                writes.set(key, value);
-            }
-        }
+        startup(config, wanted, &mut writes);
+        writes.add(options(config, wanted, |_| true));
         let located = self.change(located, writes).await?;
         let located = self.change_cdrom(located, input).await?;
         self.join_pool(&located, wanted).await?;
         self.configure_disks(located, wanted, dropped).await
     }
 
-    fn labels(&self, vm: &Vm, config: &Config, wanted: &VmSpec, dropped: &Dropped, writes: &mut Writes) {
+    pub(super) fn labels(&self, vm: &Vm, located: &Located, wanted: &VmSpec, dropped: &Dropped, writes: &mut Writes) {
+        let config = &located.config;
         if !wanted.ignore.contains("name") {
-            writes.set_if_changed(config, "name", &wanted.name);
+            writes.set_if_changed(config, name_key(located.kind), &wanted.name);
         }
         let notes = own_text(config.get("description").unwrap_or_default());
         if let Some(text) = wanted.description.as_ref().filter(|text| **text != notes) {
@@ -85,7 +83,7 @@ impl Proxmox {
     /// For a VM that is off: what Proxmox would have unplugged a NIC for, and so was not written while it ran.
     pub(super) async fn catch_up_links(&self, located: &Located, wanted: &VmSpec) -> Result<()> {
         let mut writes = Writes::default();
-        for (number, nic) in wanted.nics.iter().enumerate() {
+        for (number, nic) in wanted.nics.iter().enumerate().filter(|_| located.kind == GuestKind::Vm) {
             let key = format!("net{number}");
             let Some(present) = located.config.properties(&key) else { continue };
             let mut link = nics::link(&present);
@@ -128,6 +126,30 @@ impl Proxmox {
             }
         };
         self.change(located, writes).await
+    }
+}
+
+/// Those of the declared options that `is_due` selects by their keys, and that differ.
+pub(super) fn options(config: &Config, wanted: &VmSpec, is_due: impl Fn(&str) -> bool) -> Writes {
+    let mut writes = Writes::default();
+    for (key, value) in wanted.options.iter().filter(|(key, _)| is_due(key)) {
+        if !config.get(key).is_some_and(|present| option_holds(value, present)) {
+            writes.set(key, value);
+        }
+    }
+    writes
+}
+
+pub(super) fn startup(config: &Config, wanted: &VmSpec, writes: &mut Writes) {
+    let present = config.properties("startup").unwrap_or_default();
+    let mut startup = present.clone();
+    let order = wanted.startup.order.map(|order| order.to_string());
+    if let Some(order) = order.filter(|order| present.main("order") != Some(order)) {
+        startup.set_main("order", &format!("order={order}"));
+    }
+    startup.update("up", wanted.startup.delay.map(|seconds| seconds.to_string()));
+    if startup != present {
+        writes.set("startup", startup);
     }
 }
 

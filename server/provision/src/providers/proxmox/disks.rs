@@ -97,7 +97,14 @@ impl Proxmox {
         parameters.extend(located.digest());
         let path = format!("{}/move_disk", located.path);
         let shared = &located.shared_storages & &[storage.clone()].into();
-        self.allocating(&located.node, located.vmid, shared, self.client.run(Method::POST, &path, &parameters)).await?;
+        self.allocating(
+            &located.node,
+            located.kind,
+            located.vmid,
+            shared,
+            self.client.run(Method::POST, &path, &parameters),
+        )
+        .await?;
         let located = self.read_again(located).await?;
         // Proxmox takes the storage's own format in place of one that it cannot hold.
         if disk.needs_move(&located.in_force) {

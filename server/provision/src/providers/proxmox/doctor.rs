@@ -8,13 +8,13 @@ use fleetd_shared::text::did_you_mean;
 
 use super::client::{Client, Roots};
 use super::config::text;
-use super::listing::Listing;
+use super::listing::{Listing, content_of_disks};
 use super::privileges::Context;
 use super::settings::SnippetPath;
 use super::{Login, Proxmox, options};
 use crate::plan::Inventory;
-use crate::providers::{Finding, OwnNetwork, ProviderError, Result, Setting, SiteReport, templates_of};
-use crate::vm::{Image, VmSpec};
+use crate::providers::{Finding, OwnNetwork, ProviderError, Result, Setting, SiteReport, StepInput, templates_of};
+use crate::vm::{GuestKind, Image, VmSpec};
 
 impl Proxmox {
     pub(super) async fn diagnose(&self, vms: &[&VmSpec], networks: &[OwnNetwork]) -> SiteReport {
@@ -79,6 +79,7 @@ impl Proxmox {
         };
         let listing = self.listing().await?;
         let mut inventory = self.inventory(&listing, &templates_of(vms)).await?;
+        self.add_for_containers(&mut inventory, &listing, vms).await;
         let missing = self.missing_privileges(needs(&inventory)).await?;
         seen.findings.extend(missing.is_empty().then(|| Finding::ok("privileges", "all that the fleet file needs")));
         seen.findings.extend(missing);
@@ -101,9 +102,17 @@ impl Proxmox {
         }
         self.check_storages(&listing, vms, seen).await;
         self.check_bridges(vms, networks, seen).await?;
-        seen.templates =
-            Vec::from_iter(inventory.templates.iter().map(|template| template.name.clone()).collect::<BTreeSet<_>>());
-        for (name, vm) in vms.iter().filter_map(|vm| Some((vm.template.as_ref()?, vm))).collect::<BTreeMap<_, _>>() {
+        if vms.iter().any(|vm| vm.container.is_some()) {
+            self.check_ssh(&listing, seen).await;
+        }
+        let names = |kind| {
+            let of_kind = inventory.templates.iter().filter(move |template| template.kind == kind);
+            BTreeSet::from_iter(of_kind.map(|template| template.name.clone()))
+        };
+        seen.templates = Vec::from_iter(names(GuestKind::Vm));
+        let named = vms.iter().filter(|vm| !(vm.imported && vm.container.is_some()));
+        let named = named.filter_map(|vm| Some(((vm.template.as_ref()?, vm.kind()), vm)));
+        for ((name, kind), vm) in named.collect::<BTreeMap<_, _>>() {
             seen.findings.push(match seen.nodes.iter().any(|node| inventory.template_for(vm, node).is_some()) {
                 true => Finding::ok("template", name),
                 false if vm.image.is_some() => Finding::ok("template", format!("{name}, which `apply` builds")),
@@ -112,12 +121,35 @@ impl Proxmox {
                     format!("there is no template {name}"),
                     format!(
                         "declare its image under `templates:`, or name another: {}",
-                        did_you_mean(name, &seen.templates)
+                        did_you_mean(name, names(kind))
                     ),
                 ),
             });
         }
         Ok(())
+    }
+
+    async fn check_ssh(&self, listing: &Listing, seen: &mut SiteReport) {
+        if self.site.ssh.is_some() && self.ssh_login(listing).is_none() {
+            let cause = "it names a host, and in a cluster containers need a way to every node";
+            return seen.findings.push(Finding::warning("ssh", cause, "write `ssh: root` in the site's settings"));
+        }
+        for node in seen.nodes.iter().filter(|_| self.site.ssh.is_some()) {
+            let try_it = async {
+                match self.shell_on(node, &StepInput::default()).await? {
+                    Some(shell) => shell.run("command -v pct >/dev/null || fail 'there is no pct'", "").await.map(Some),
+                    None => Ok(None),
+                }
+            };
+            seen.findings.push(match try_it.await {
+                Ok(Some(ended)) if ended.code != 0 => {
+                    let fix = "log in to the node itself, as root or as a user whom sudo asks no password";
+                    Finding::failed("ssh", format!("on {node}: {}", ended.reason()), fix)
+                }
+                Ok(_) => Finding::ok("ssh", format!("it reaches root on {node}")),
+                Err(error) => Finding::of_error("ssh", error),
+            });
+        }
     }
 
     fn check_options(&self, vms: &[&VmSpec], seen: &mut SiteReport) {
@@ -137,13 +169,21 @@ impl Proxmox {
         let names: BTreeSet<String> = listing.storages().into_keys().collect();
         seen.storages = names.iter().filter(|name| listing.lacks_content(name, "images").is_none()).cloned().collect();
         let (site, iso) = (&self.site, &self.site.iso_storage);
-        let for_disks = vms.iter().flat_map(|vm| vm.disks.values().map(|disk| &disk.options).chain([&vm.boot_disk]));
-        let for_disks = for_disks.filter_map(|options| options.storage.as_ref()).chain(&site.storage);
-        let mut needs: BTreeSet<(&String, &str)> = for_disks.map(|storage| (storage, "images")).collect();
-        needs.insert(site.snippets.as_ref().map_or((iso, "iso"), |snippets| (&snippets.storage, "snippets")));
+        let mut needs: BTreeSet<(&String, &str)> = BTreeSet::new();
+        if vms.is_empty() || vms.iter().any(|vm| vm.container.is_none()) {
+            needs.extend(site.storage.iter().map(|storage| (storage, "images")));
+            needs.insert(site.snippets.as_ref().map_or((iso, "iso"), |snippets| (&snippets.storage, "snippets")));
+        }
         for vm in vms {
             let is_fetched = |image: &&Image| image.volume.is_none();
-            needs.extend(vm.image.iter().filter(is_fetched).map(|_| (iso, "import")));
+            let options = vm.disks.values().map(|disk| &disk.options).chain([&vm.boot_disk]);
+            let usual = site.storage.as_ref().filter(|_| !vm.imported);
+            let storages = options.filter_map(|options| options.storage.as_ref().or(usual));
+            needs.extend(storages.map(|storage| (storage, content_of_disks(vm.kind()))));
+            match vm.kind() {
+                GuestKind::Vm => needs.extend(vm.image.iter().filter(is_fetched).map(|_| (iso, "import"))),
+                GuestKind::Container => needs.extend((!vm.imported).then_some((iso, "vztmpl"))),
+            }
             needs.extend(vm.installer.iter().chain(&vm.cdrom).filter(is_fetched).map(|_| (iso, "iso")));
             needs.extend(vm.backups.values().map(|job| (&job.storage, "backup")));
         }

@@ -85,7 +85,7 @@ impl Drive {
 
     /// Whether writing it makes a volume.
     pub fn allocates(&self) -> bool {
-        self.volume().split_once(':').is_some_and(|(_, size)| size == "cloudinit" || size.parse::<u32>().is_ok())
+        self.volume().split_once(':').is_some_and(|(_, size)| size == "cloudinit" || size.parse::<f64>().is_ok())
     }
 
     pub fn size(&self) -> Option<Size> {

@@ -8,12 +8,22 @@ use serde_json::Value;
 
 use super::Proxmox;
 use super::config::{number, text};
+use super::listing::kind_of;
 use super::observe::Located;
 use super::tasks::Poll;
 use crate::first_boot::Invitation;
 use crate::providers::ProviderError::Transient;
 use crate::providers::{Guest, GuestAccess, GuestId, Result, not_installed};
-use crate::vm::{Addressing, Vm};
+use crate::vm::{Addressing, GuestKind, Vm};
+
+/// For a container, early releases of Proxmox 8 have only one address of each version.
+fn addresses_on(interface: &Value) -> Vec<IpAddr> {
+    let written: Vec<&Value> = match interface["ip-addresses"].as_array() {
+        Some(listed) => listed.iter().map(|address| &address["ip-address"]).collect(),
+        None => vec![&interface["inet"], &interface["inet6"]],
+    };
+    written.iter().filter_map(|address| address.as_str()?.split('/').next()?.parse().ok()).collect()
+}
 
 impl Proxmox {
     pub(super) async fn list_guests(&self) -> Result<Vec<Guest>> {
@@ -21,12 +31,13 @@ impl Proxmox {
         let mut listing = self.listing().await?;
         // The cluster's listing is ten seconds old, and a node's own is not.
         for (node, _) in listing.inventory().nodes.iter().filter(|(_, free)| free.is_some()) {
-            for mut live in self.client.get_list(format!("nodes/{node}/qemu")).await.unwrap_or_default() {
+            for mut live in self.live_guests(node, &listing).await.unwrap_or_default() {
                 let entry = number(&live["vmid"]).and_then(|vmid| listing.guests.get_mut(&vmid)?.as_object_mut());
                 entry.zip(live.as_object_mut()).into_iter().for_each(|(entry, live)| entry.append(live));
             }
         }
         let guest = |(vmid, entry): (u32, Value)| Guest {
+            kind: kind_of(&entry),
             name: text(&entry["name"]).unwrap_or_else(|| format!("vm-{vmid}")),
             guest_id: Some(GuestId(vmid)),
             uuid: None,
@@ -38,14 +49,14 @@ impl Proxmox {
                 .map(str::to_lowercase)
                 .collect(),
         };
-        let is_vm = |(_, entry): &(u32, Value)| entry["type"] == "qemu" && number(&entry["template"]) != Some(1);
-        Ok(listing.guests.into_iter().filter(is_vm).map(guest).collect())
+        let is_no_template = |(_, entry): &(u32, Value)| number(&entry["template"]) != Some(1);
+        Ok(listing.guests.into_iter().filter(is_no_template).map(guest).collect())
     }
 
     pub(super) async fn find_guest(&self, guest: &Guest) -> Result<GuestAccess> {
-        let located = self.read(&guest.node, super::vmid_of(guest.guest_id), None).await?;
+        let located = self.read_guest(&guest.node, super::vmid_of(guest.guest_id), guest.kind, None).await?;
         let asked = if guest.running { self.addresses_of(&located).await.unwrap_or_default() } else { Vec::new() };
-        let given = || located.config.settings().addressing.into_values().filter_map(Addressing::address).collect();
+        let given = || located.own_settings().addressing.into_values().filter_map(Addressing::address).collect();
         let user = located.config.get("ciuser").map(String::from);
         Ok(GuestAccess { addresses: if asked.is_empty() { given() } else { asked }, user })
     }
@@ -54,34 +65,32 @@ impl Proxmox {
         self.addresses_of(&self.ours(&mut vm.clone()).await?).await
     }
 
-    /// Only the VM's own NICs count, so that Docker's bridge is never taken for its address.
-    async fn addresses_of(&self, located: &Located) -> Result<Vec<IpAddr>> {
-        let answer = match self.client.get(&format!("{}/agent/network-get-interfaces", located.path)).await {
+    async fn interfaces_of(&self, located: &Located) -> Result<Value> {
+        if located.kind == GuestKind::Container {
+            return Ok(self.client.get(&format!("{}/interfaces", located.path)).await?);
+        }
+        match self.client.get(&format!("{}/agent/network-get-interfaces", located.path)).await {
             Err(refusal) if refusal.error.to_string().contains("guest agent is not running") => {
-                return Err(Transient("its guest agent is not running".into()));
+                Err(Transient("its guest agent is not running".into()))
             }
-            answer => answer?,
-        };
+            answer => Ok(answer?["result"].take()),
+        }
+    }
+
+    /// Only the guest's own NICs count, so that Docker's bridge is never taken for its address.
+    async fn addresses_of(&self, located: &Located) -> Result<Vec<IpAddr>> {
+        let interfaces = self.interfaces_of(located).await?;
         let on_nic = |mac: String| {
-            let interfaces = answer["result"].as_array().into_iter().flatten();
-            let own = interfaces.filter(move |interface| {
-                text(&interface["hardware-address"]).is_some_and(|own| own.eq_ignore_ascii_case(&mac))
+            let own = interfaces.as_array().into_iter().flatten().filter(|interface| {
+                let own = text(&interface["hardware-address"]).or_else(|| text(&interface["hwaddr"]));
+                own.is_some_and(|own| own.eq_ignore_ascii_case(&mac))
             });
-            let listed = own.filter_map(|interface| interface["ip-addresses"].as_array()).flatten();
-            let mut addresses: Vec<IpAddr> =
-                listed.filter_map(|address| address["ip-address"].as_str()?.parse().ok()).filter(is_routable).collect();
+            let mut addresses: Vec<IpAddr> = own.flat_map(addresses_on).filter(is_routable).collect();
             addresses.sort_by_key(IpAddr::is_ipv6);
             addresses
         };
-        Ok(located
-            .config
-            .settings()
-            .nics
-            .into_iter()
-            .flatten()
-            .filter_map(|(_, link)| link.mac)
-            .flat_map(on_nic)
-            .collect())
+        let links = located.own_settings().nics.into_iter().flatten();
+        Ok(links.filter_map(|(_, link)| link.mac).flat_map(on_nic).collect())
     }
 
     pub(super) async fn install_agent(&self, vm: &mut Vm, invitation: Option<&Invitation>) -> Result<()> {

@@ -13,7 +13,7 @@ use crate::node::GuestHa;
 use crate::plan::HaStatus;
 use crate::providers::ProviderError::Failed;
 use crate::providers::{GuestId, Result};
-use crate::vm::{Ha, Vm};
+use crate::vm::{GuestKind, Ha, Vm};
 
 pub(super) const RESOURCES: &str = "cluster/ha/resources";
 
@@ -45,8 +45,13 @@ pub(super) struct HaConfig {
     placements: Vec<Value>,
 }
 
+/// A guest's name in HA.
+pub(super) fn sid_of(kind: GuestKind, vmid: u32) -> String {
+    format!("{}:{vmid}", if kind == GuestKind::Vm { "vm" } else { "ct" })
+}
+
 fn sid(vm: &Vm) -> String {
-    format!("vm:{}", vmid_of(vm.guest_id))
+    sid_of(vm.spec.kind(), vmid_of(vm.guest_id))
 }
 
 fn has_mark(entry: &Value, mark: &str) -> bool {

@@ -10,13 +10,25 @@ use super::config::{number, text, words};
 use super::drives::slots_on;
 use crate::plan::{Inventory, Storage, Template, UnmanagedGuest};
 use crate::providers::GuestId;
-use crate::vm::{Bus, DiskFormat};
+use crate::vm::{Bus, DiskFormat, GuestKind};
 
 /// The kinds of storage that hold nothing but raw disks.
 const RAW_ONLY: [&str; 6] = ["lvmthin", "zfspool", "zfs", "rbd", "btrfs", "iscsi"];
 
 pub(super) fn bytes(value: &Value) -> u64 {
     text(value).and_then(|digits| digits.parse().ok()).unwrap_or(0)
+}
+
+pub(super) fn kind_of(guest: &Value) -> GuestKind {
+    if guest["type"] == "lxc" { GuestKind::Container } else { GuestKind::Vm }
+}
+
+/// What a storage must be set to hold.
+pub(super) fn content_of_disks(kind: GuestKind) -> &'static str {
+    match kind {
+        GuestKind::Vm => "images",
+        GuestKind::Container => "rootdir",
+    }
 }
 
 pub(super) struct Listing {
@@ -54,7 +66,9 @@ impl Listing {
             storage.can_replicate |= kind == "zfspool";
             storage.snapshots_raw_disks = RAW_ONLY.contains(&kind) && kind != "iscsi";
             storage.holds_raw_tpm = true;
-            if words(&entry["content"]).iter().any(|content| content == "images") {
+            let holds = |kind| words(&entry["content"]).iter().any(|content| content == content_of_disks(kind));
+            storage.holds_containers |= holds(GuestKind::Container);
+            if holds(GuestKind::Vm) {
                 storage.formats = if RAW_ONLY.contains(&kind) { vec![DiskFormat::Raw] } else { DiskFormat::ALL.into() };
             }
         }
@@ -103,9 +117,9 @@ impl Listing {
             let name = text(&guest["name"]);
             let guest_id = Some(GuestId(*vmid));
             let node = text(&guest["node"]).unwrap_or_default();
-            let is_qemu = guest["type"] == "qemu";
+            let kind = kind_of(guest);
             let is_template = number(&guest["template"]) == Some(1);
-            if is_qemu && is_template {
+            if kind == GuestKind::Vm && is_template {
                 inventory.templates.push(Template {
                     name: name.clone().unwrap_or_default(),
                     guest_id,
@@ -113,7 +127,7 @@ impl Listing {
                     ..Template::default()
                 });
             }
-            inventory.unmanaged.push(UnmanagedGuest { name, guest_id, node, is_vm: is_qemu && !is_template });
+            inventory.unmanaged.push(UnmanagedGuest { name, guest_id, node, kind, is_template });
         }
         inventory
     }

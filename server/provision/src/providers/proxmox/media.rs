@@ -28,7 +28,7 @@ fn parts(volume: &str) -> (&str, &str) {
 }
 
 /// A URL without its query.
-fn path_of(url: &str) -> &str {
+pub(super) fn path_of(url: &str) -> &str {
     url.split(['?', '#']).next().unwrap_or(url)
 }
 
@@ -38,7 +38,7 @@ impl Proxmox {
     }
 
     /// It is named by its checksum, so a file of that name is the right one.
-    fn image_volume(&self, image: &Image, content: &str, ending: &str) -> String {
+    pub(super) fn image_volume(&self, image: &Image, content: &str, ending: &str) -> String {
         format!("{}:{content}/fleetd-image-{}.{ending}", self.site.iso_storage, image.short_checksum())
     }
 
@@ -50,7 +50,7 @@ impl Proxmox {
         format!("nodes/{node}/storage/{}", self.site.iso_storage)
     }
 
-    async fn volumes(&self, node: &str, storage: &str, content: &str) -> Result<Vec<String>> {
+    pub(super) async fn volumes(&self, node: &str, storage: &str, content: &str) -> Result<Vec<String>> {
         let listed =
             self.client.get_list(format!("nodes/{node}/storage/{}/content?content={content}", escape(storage))).await?;
         Ok(listed.iter().filter_map(|entry| text(&entry["volid"])).collect())
@@ -61,7 +61,7 @@ impl Proxmox {
         Ok(self.volumes(node, storage, parts(volume).0).await?.iter().any(|listed| listed == volume))
     }
 
-    async fn require_volume(&self, node: &str, volume: &str) -> Result<String> {
+    pub(super) async fn require_volume(&self, node: &str, volume: &str) -> Result<String> {
         if self.has_volume(node, volume).await? {
             return Ok(volume.into());
         }
@@ -98,10 +98,11 @@ impl Proxmox {
         }
     }
 
-    async fn find_disk_image(&self, node: &str, image: &Image) -> Result<Option<String>> {
-        let own = self.image_volume(image, "import", "");
+    /// The volume that fleetd has made from an image, whatever its ending.
+    pub(super) async fn find_fetched(&self, node: &str, image: &Image, content: &str) -> Result<Option<String>> {
+        let own = self.image_volume(image, content, "");
         Ok(self
-            .volumes(node, &self.site.iso_storage, "import")
+            .volumes(node, &self.site.iso_storage, content)
             .await?
             .into_iter()
             .find(|volume| volume.starts_with(&own)))
@@ -113,7 +114,7 @@ impl Proxmox {
         if let Some(volume) = &image.volume {
             return self.require_volume(node, volume).await;
         }
-        if let Some(volume) = self.find_disk_image(node, image).await? {
+        if let Some(volume) = self.find_fetched(node, image, "import").await? {
             return Ok(volume);
         }
         if let Some(url) = image.url.as_ref().filter(|url| !images::is_named_as_compressed(path_of(url))) {
@@ -131,24 +132,27 @@ impl Proxmox {
         if image.volume.is_some() {
             return Ok(());
         }
-        match self.find_disk_image(node, image).await? {
+        match self.find_fetched(node, image, "import").await? {
             Some(volume) => self.delete_volume(node, &volume).await,
             None => Ok(()),
         }
     }
 
     async fn upload_image(&self, node: &str, image: &Image, content: &str, input: &StepInput) -> Result<String> {
-        let images::Unpacked { mut file, format } = images::fetch(image, input.file_of(image), &self.scratch).await?;
+        let images::Unpacked { file, format } = images::fetch(image, input.file_of(image), &self.scratch).await?;
         let volume =
             self.image_volume(image, content, &if content == "iso" { "iso".into() } else { format.to_string() });
+        self.upload_file(node, &volume, file).await.map(|()| volume)
+    }
+
+    pub(super) async fn upload_file(&self, node: &str, volume: &str, mut file: std::fs::File) -> Result<()> {
         let read = move || Content::read(&file).and_then(|read| file.rewind().map(|()| (read, file)));
         let (read, file) = tokio::task::spawn_blocking(read).await.map_err(std::io::Error::from)??;
-        self.upload(node, &volume, &read.digest.to_string(), read.size, tokio::fs::File::from_std(file)).await?;
-        Ok(volume)
+        self.upload(node, volume, &read.digest.to_string(), read.size, tokio::fs::File::from_std(file)).await
     }
 
     /// The node verifies the checksum.
-    async fn download(&self, node: &str, volume: &str, url: &str, image: &Image) -> Result<String> {
+    pub(super) async fn download(&self, node: &str, volume: &str, url: &str, image: &Image) -> Result<String> {
         let (content, name) = parts(volume);
         let parameters = [
             ("url", url.into()),

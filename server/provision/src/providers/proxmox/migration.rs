@@ -1,4 +1,4 @@
-//! Moving a VM to another node of the cluster.
+//! Moving a guest to another node of the cluster.
 
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use super::status::{HA_TIME, HaState};
 use super::tasks::{Poll, Task};
 use crate::providers::ProviderError::{Failed, Transient};
 use crate::providers::Result;
-use crate::vm::Vm;
+use crate::vm::{GuestKind, Vm};
 
 /// What keeps a VM on its node. Proxmox would find most of it too, but moves a VM whose snippets stay behind.
 pub(super) fn obstacles(config: &Config, is_running: bool, listing: &Listing) -> Vec<Problem> {
@@ -72,25 +72,29 @@ impl Proxmox {
             return Ok(());
         }
         let is_running = self.ready_for_requests(&located, self.status(&located).await?).await?.is_running;
-        if let Some(obstacle) = obstacles(&located.in_force, is_running, &self.listing().await?).first() {
+        if let Some(obstacle) = located.obstacles_to_moving(is_running, &self.listing().await?).first() {
             return Err(Failed(format!("it cannot move to {destination}: {obstacle}")));
         }
         let mut parameters = vec![("target", destination.to_owned())];
-        if is_running {
+        if is_running && located.kind == GuestKind::Container {
+            return Err(Failed(format!("someone has started {located}, which must be off to move; try again")));
+        } else if is_running {
             parameters.extend([("online", "1".into()), ("with-local-disks", "1".into())]);
         }
         let task = self.client.request(Method::POST, &format!("{}/migrate", located.path), &parameters).await?;
         self.client.follow(&task).await?;
-        if Task::is_ha_request(&task) { self.await_move(located.vmid, destination).await } else { Ok(()) }
+        if Task::is_ha_request(&task) { self.await_move(&located, destination).await } else { Ok(()) }
     }
 
     /// The HA manager reports nothing back, so a move that has not begun in time, or has ended elsewhere, has failed.
-    async fn await_move(&self, vmid: u32, destination: &str) -> Result<()> {
+    async fn await_move(&self, before: &Located, destination: &str) -> Result<()> {
+        let vmid = before.vmid;
         let (mut poll, mut deadline) = (Poll::new(format!("the move to {destination}")), Instant::now() + HA_TIME);
         loop {
             let look = async {
                 let node = self.listing().await?.guests.get(&vmid).and_then(|guest| text(&guest["node"]));
-                let located = self.read(&node.ok_or_else(|| Failed(format!("VM {vmid} is gone")))?, vmid, None).await?;
+                let node = node.ok_or_else(|| Failed(format!("{before} is gone")))?;
+                let located = self.read_guest(&node, vmid, before.kind, None).await?;
                 let is_moving =
                     located.config.get("lock").is_some() || self.status(&located).await?.ha == HaState::Moving;
                 Ok((located, is_moving))

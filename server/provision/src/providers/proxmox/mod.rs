@@ -5,6 +5,7 @@ mod backups;
 mod client;
 mod config;
 mod configure;
+mod containers;
 mod devices;
 mod disks;
 mod doctor;
@@ -28,6 +29,7 @@ mod properties;
 mod rebuild;
 mod sdn;
 mod settings;
+mod shell;
 mod site;
 mod snapshots;
 mod snippets;
@@ -56,7 +58,7 @@ use self::settings::ProxmoxSite;
 use self::token::ApiToken;
 use super::{Guest, GuestAccess, GuestId, NodeProvider, OwnNetwork, Provider, Result, SiteReport, SshKey, StepInput};
 use crate::plan::{Settings, Survey, UnmanagedGuest};
-use crate::vm::{FleetId, Snapshot, Step, Vm, VmSpec};
+use crate::vm::{FleetId, GuestKind, Snapshot, Step, Vm, VmSpec};
 
 struct Proxmox {
     client: Client,
@@ -72,6 +74,47 @@ fn vmid_of(id: Option<GuestId>) -> u32 {
     id.map_or(0, |GuestId(vmid)| vmid)
 }
 
+/// What the API calls a kind of guest, in its paths and its listings.
+fn api_name(kind: GuestKind) -> &'static str {
+    match kind {
+        GuestKind::Vm => "qemu",
+        GuestKind::Container => "lxc",
+    }
+}
+
+impl Proxmox {
+    /// A container has some of these steps done another way.
+    async fn take_for_vm(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()> {
+        match step {
+            Step::Image => self.fetch_origin(vm, input).await,
+            Step::Reserve => self.reserve(vm, &input.reserved).await,
+            Step::Seed => self.seed(vm, &input.user_data).await,
+            Step::Clone if vm.is_rebuilt() => self.replace_system(vm, input).await,
+            Step::Clone => self.make(vm).await,
+            Step::Prepare => self.prepare(vm).await,
+            Step::Configure => self.configure(vm, input).await,
+            Step::Register => self.register(vm, input).await,
+            Step::Migrate => self.migrate(vm, input.destination.as_deref()).await,
+            Step::Power => self.switch(vm, input).await,
+            Step::Eject => self.eject(vm).await,
+            Step::Mark => self.mark(vm).await,
+            Step::InstallAgent => self.install_agent(vm, input.invitation.as_ref()).await,
+            Step::Guard => self.guard(vm).await,
+            // A disk that is newer than the snapshot keeps what the guest has written to it.
+            Step::Stop if !input.snapshot.name.is_empty() && !vm.noted.disks.is_empty() => self.stop(vm, false).await,
+            Step::Stop => self.stop(vm, input.force).await,
+            Step::Retire => self.retire(vm, input).await,
+            Step::Deregister => self.deregister(vm).await,
+            Step::Remove => self.remove(vm, input.force).await,
+            Step::Unseed => self.unseed(vm).await,
+            Step::Snapshot => self.take_snapshot(vm, &input.snapshot).await,
+            Step::DeleteSnapshot => self.delete_snapshot(vm, &input.snapshot.name).await,
+            Step::CheckRestore => self.check_restore(vm, &input.snapshot.name).await,
+            Step::Restore => self.restore(vm, &input.snapshot.name).await,
+        }
+    }
+}
+
 #[async_trait]
 impl Provider for Proxmox {
     async fn survey(&self, vms: &[&Vm], declared: &[&VmSpec]) -> Result<Survey> {
@@ -80,34 +123,9 @@ impl Provider for Proxmox {
 
     async fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<()> {
         let taking = async {
-            match step {
-                Step::Image => self.fetch_origin(vm, input).await,
-                Step::Reserve => self.reserve(vm, &input.reserved).await,
-                Step::Seed => self.seed(vm, &input.user_data).await,
-                Step::Clone if vm.is_rebuilt() => self.replace_system(vm, input).await,
-                Step::Clone => self.make(vm).await,
-                Step::Prepare => self.prepare(vm).await,
-                Step::Configure => self.configure(vm, input).await,
-                Step::Register => self.register(vm, input).await,
-                Step::Migrate => self.migrate(vm, input.destination.as_deref()).await,
-                Step::Power => self.switch(vm, input).await,
-                Step::Eject => self.eject(vm).await,
-                Step::Mark => self.mark(vm).await,
-                Step::InstallAgent => self.install_agent(vm, input.invitation.as_ref()).await,
-                Step::Guard => self.guard(vm).await,
-                // A disk that is newer than the snapshot keeps what the guest has written to it.
-                Step::Stop if !input.snapshot.name.is_empty() && !vm.noted.disks.is_empty() => {
-                    self.stop(vm, false).await
-                }
-                Step::Stop => self.stop(vm, input.force).await,
-                Step::Retire => self.retire(vm, input).await,
-                Step::Deregister => self.deregister(vm).await,
-                Step::Remove => self.remove(vm, input.force).await,
-                Step::Unseed => self.unseed(vm).await,
-                Step::Snapshot => self.take_snapshot(vm, &input.snapshot).await,
-                Step::DeleteSnapshot => self.delete_snapshot(vm, &input.snapshot.name).await,
-                Step::CheckRestore => self.check_restore(vm, &input.snapshot.name).await,
-                Step::Restore => self.restore(vm, &input.snapshot.name).await,
+            match vm.spec.kind() {
+                GuestKind::Vm => self.take_for_vm(step, vm, input).await,
+                GuestKind::Container => self.take_for_container(step, vm, input).await,
             }
         };
         let (taken, warning) = tasks::noting_warnings(Box::pin(taking)).await;

@@ -54,15 +54,20 @@ pub(super) fn with_link(present: Option<Properties>, wanted: &Link) -> Propertie
         let main = mac.map_or(model.into(), |mac| format!("{model}={}", mac.to_uppercase()));
         nic.set_main(present.options.model.as_deref().unwrap_or(model), &main);
     }
+    set_link(&mut nic, wanted);
+    nic
+}
+
+/// The part that a container's NIC has under the same keys.
+pub(super) fn set_link(nic: &mut Properties, wanted: &Link) {
     nic.update("bridge", Some(wanted.bridge.clone()));
-    if wanted.vlan != present.vlan {
+    if wanted.vlan != link(nic).vlan {
         nic.set("tag", wanted.vlan.map(|vlan| vlan.to_string()));
     }
     nic.update("mtu", wanted.options.mtu.map(|mtu| mtu.to_string()));
     nic.set_rate("rate", wanted.options.rate);
     nic.set_flag("firewall", wanted.options.firewall, false);
     nic.set_flag("link_down", wanted.options.link_down, false);
-    nic
 }
 
 /// Without what makes Proxmox unplug the NIC of a running VM.

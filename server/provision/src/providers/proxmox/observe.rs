@@ -1,6 +1,7 @@
 //! Looking at a cluster. A listing that omits a VM does not prove that it is gone.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
 use fleetd_shared::diagnostic::Problem;
 use futures_util::{FutureExt, StreamExt, stream};
@@ -10,18 +11,38 @@ use serde_json::Value;
 
 use super::config::{Config, number, text};
 use super::drives::bus_of;
-use super::listing::Listing;
+use super::listing::{Listing, kind_of};
 use super::properties::Properties;
 use super::settings::SnippetPath;
 use super::tasks::Poll;
-use super::{ApiToken, Login, Proxmox, migration, vmid_of};
+use super::{ApiToken, Login, Proxmox, api_name, containers, migration, vmid_of};
 use crate::plan::{Inventory, Observed, Settings, Survey, Template, UnmanagedGuest};
 use crate::providers::{GuestId, ProviderError, Result, Setting, templates_of};
-use crate::vm::{Vm, VmSpec};
+use crate::vm::{GuestKind, Vm, VmSpec, is_mark};
 
 const LOOKUPS_AT_ONCE: usize = 16;
-/// The kinds of task that may work on a VM for long.
-const LONG_TASKS: [&str; 6] = ["qmconfig", "qmmove", "qmigrate", "qmsnapshot", "qmdelsnapshot", "qmrollback"];
+/// The kinds of task that may work on a guest for long.
+const LONG_TASKS: &[&str] = &[
+    "qmconfig",
+    "qmmove",
+    "qmigrate",
+    "qmsnapshot",
+    "qmdelsnapshot",
+    "qmrollback",
+    "vzcreate",
+    "move_volume",
+    "vzmigrate",
+    "vzsnapshot",
+    "vzdelsnapshot",
+    "vzrollback",
+];
+
+pub(super) fn name_key(kind: GuestKind) -> &'static str {
+    match kind {
+        GuestKind::Vm => "name",
+        GuestKind::Container => "hostname",
+    }
+}
 
 /// What has the VM's id.
 pub(super) enum Found {
@@ -35,6 +56,7 @@ pub(super) enum Found {
 }
 
 pub(super) struct Located {
+    pub kind: GuestKind,
     pub vmid: u32,
     pub node: String,
     /// Like `nodes/pve/qemu/100`.
@@ -96,21 +118,22 @@ impl Proxmox {
     }
 
     pub(super) async fn read(&self, node: &str, vmid: u32, listing: Option<&Listing>) -> Result<Located> {
-        self.read_guest(node, vmid, false, listing).await
+        self.read_guest(node, vmid, GuestKind::Vm, listing).await
     }
 
     pub(super) async fn read_guest(
         &self,
         node: &str,
         vmid: u32,
-        is_container: bool,
+        kind: GuestKind,
         listing: Option<&Listing>,
     ) -> Result<Located> {
-        let path = format!("nodes/{node}/{}/{vmid}", if is_container { "lxc" } else { "qemu" });
+        let path = format!("nodes/{node}/{}/{vmid}", api_name(kind));
         match self.client.get(&format!("{path}/pending")).await {
             Ok(answer) => {
                 let (config, pending) = Config::with_pending(&answer);
                 Ok(Located {
+                    kind,
                     vmid,
                     node: node.into(),
                     path,
@@ -129,19 +152,21 @@ impl Proxmox {
 
     /// After a write. It fails if another VM has got the id meanwhile.
     pub(super) async fn read_again(&self, before: Located) -> Result<Located> {
-        let now = self.read(&before.node, before.vmid, None).await?;
-        if now.config.uuid() != before.config.uuid() {
-            return Err(ProviderError::Transient(format!("VM {} has been replaced", before.vmid)));
+        let now = self.read_guest(&before.node, before.vmid, before.kind, None).await?;
+        if now.identity() != before.identity() {
+            return Err(ProviderError::Transient(format!("{before} has been replaced")));
         }
         Ok(Located { pool: before.pool, shared_storages: before.shared_storages, ..now })
     }
 
     /// The VM once no long task works on it, as one from before a crash may.
     pub(super) async fn at_rest(&self, located: Located) -> Result<Located> {
-        let (vmid, mut poll) = (located.vmid.to_string(), Poll::new(format!("an earlier task on VM {}", located.vmid)));
+        let (vmid, mut poll) = (located.vmid.to_string(), Poll::new(format!("an earlier task on {located}")));
         loop {
             let tasks = self.client.active_tasks(&located.node).await?;
-            if !tasks.iter().any(|task| task.subject == vmid && LONG_TASKS.contains(&task.kind.as_str())) {
+            let is_long =
+                |kind: &str| LONG_TASKS.contains(&kind) || (kind == "resize" && located.kind == GuestKind::Container);
+            if !tasks.iter().any(|task| task.subject == vmid && is_long(&task.kind)) {
                 return self.read_again(located).await;
             }
             poll.pause().await?;
@@ -160,42 +185,57 @@ impl Proxmox {
     /// Finds a VM on whichever node has it now, and checks that it is still the one that we made.
     pub(super) async fn find(&self, vm: &Vm, listing: &Listing) -> Result<Found> {
         let Some(GuestId(vmid)) = vm.guest_id else { return Ok(Found::Nothing) };
+        let kind = vm.spec.kind();
         let Some(entry) = listing.guests.get(&vmid) else {
             return match self.is_free(vmid).await? {
                 true => Ok(Found::Nothing),
                 false => Err(ProviderError::Transient(format!(
-                    "VM {vmid} exists, but the token cannot see it; grant it VM.Audit there"
+                    "{kind} {vmid} exists, but the token cannot see it; grant it VM.Audit there"
                 ))),
             };
         };
-        let Some(node) = text(&entry["node"]).filter(|_| entry["type"] == "qemu") else { return Ok(Found::Foreign) };
-        let (located, mark) = (self.read(&node, vmid, Some(listing)).await?, self.fleet.mark(vm));
+        let Some(node) = text(&entry["node"]).filter(|_| kind_of(entry) == kind) else { return Ok(Found::Foreign) };
+        let (located, mark) = (self.read_guest(&node, vmid, kind, Some(listing)).await?, self.fleet.mark(vm));
         let is_marked = located.config.get("description").is_some_and(|description| description.contains(&mark));
+        let lost_mark =
+            || ProviderError::Failed(format!("{located} has lost its mark; put the line `{mark}` back in its notes"));
         Ok(match (&vm.uuid, vm.uuid == located.config.uuid()) {
             (None, _) if matches!(located.config.get("lock"), Some("clone" | "create")) => Found::BeingCloned { node },
-            (None, _) | (_, true) if is_marked => Found::Ours(located),
-            (Some(_), true) => {
-                return Err(ProviderError::Failed(format!(
-                    "VM {vmid} has lost its mark; put the line `{mark}` back in its notes"
-                )));
+            _ if located.config.get("lock") == Some("destroyed") => {
+                return Err(ProviderError::Transient(format!("{located} is being destroyed")));
             }
+            (None, _) | (_, true) if is_marked => Found::Ours(located),
+            (Some(_), true) => return Err(lost_mark()),
+            _ if kind == GuestKind::Container && located.looks_like(vm) => return Err(lost_mark()),
             _ => Found::Foreign,
         })
     }
 
+    /// A node's own list, which has names and power states as they are now.
+    pub(super) async fn live_guests(&self, node: &str, listing: &Listing) -> Result<Vec<Value>> {
+        let mut guests = self.client.get_list(format!("nodes/{node}/qemu")).await?;
+        if listing.guests.values().any(|guest| kind_of(guest) == GuestKind::Container && guest["node"] == node) {
+            guests.extend(self.client.get_list(format!("nodes/{node}/lxc")).await?);
+        }
+        Ok(guests)
+    }
+
     /// It takes one request for each VM, and one for each node, whose own list has the power states as they are now.
     pub(super) async fn observe(&self, vms: &[&Vm], declared: &[&VmSpec]) -> Result<Survey> {
-        let sees_pools = self.privileges().await?.contains("Pool.Audit");
+        let held = self.privileges().await?;
+        let sees_pools = held.contains("Pool.Audit");
         let listing = self.listing().await?;
         let mut inventory = self.inventory(&listing, &templates_of(declared)).await?;
         self.add_pools_and_mappings(&mut inventory, declared, sees_pools).await?;
+        self.add_for_containers(&mut inventory, &listing, declared).await;
+        inventory.has_consoles = held.contains("VM.Console");
         let specs = || vms.iter().map(|vm| &vm.spec).chain(declared.iter().copied());
         let ha = if specs().any(|spec| spec.ha.is_some()) { Some(self.ha_config().await?) } else { None };
         let jobs = if specs().any(|spec| !spec.backups.is_empty()) { Some(self.own_jobs().await?) } else { None };
         let mut power: BTreeMap<u32, bool> = BTreeMap::new();
         let mut silent = BTreeMap::new();
         for (node, free) in &inventory.nodes {
-            match free.map(|_| self.client.get_list(format!("nodes/{node}/qemu"))) {
+            match free.map(|_| self.live_guests(node, &listing)) {
                 None => drop(silent.insert(node, format!("the node {node} is offline"))),
                 Some(asked) => match asked.await {
                     Ok(live) => {
@@ -224,7 +264,12 @@ impl Proxmox {
                 taking_it.map(|(name, job)| (name.clone(), job.settings.clone())).collect()
             });
             let ha = ha.as_ref().map(|config| config.status(vm, &self.fleet.mark(vm)));
-            Ok(Observed::Present(Box::new(Settings { ha, backups, ..located.settings(running, sees_pools, &listing) })))
+            let mut settings = Settings { ha, backups, ..located.settings(running, sees_pools, &listing) };
+            if vm.spec.container.as_ref().is_some_and(|container| !container.id_map.is_empty()) {
+                let cause = "only its own node has the permission for its `id_map`";
+                settings.obstacles_to_moving.push(Problem::new(cause).next("leave it where it is"));
+            }
+            Ok(Observed::Present(Box::new(settings)))
         };
         let unknown = |error: ProviderError| Observed::Unknown(error.to_string());
         let lookups: Vec<_> =
@@ -272,7 +317,7 @@ impl Proxmox {
     pub(super) async fn inspect_unmanaged(&self, other: &UnmanagedGuest) -> Result<Settings> {
         let listing = self.listing().await?;
         let vmid = vmid_of(other.guest_id);
-        let located = self.read(&other.node, vmid, Some(&listing)).await?;
+        let located = self.read_guest(&other.node, vmid, other.kind, Some(&listing)).await?;
         let (running, sees_pools) = (self.is_running(&located).await?, located.pool.is_some());
         Ok(located.settings(running, sees_pools, &listing))
     }
@@ -331,21 +376,59 @@ fn unwritable(path: &SnippetPath) -> Option<Problem> {
     None
 }
 
+/// Like `container 100`.
+impl fmt::Display for Located {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.vmid)
+    }
+}
+
 impl Located {
+    /// What tells it from a later guest with its id. A container has no uuid, so that is its mark.
+    fn identity(&self) -> Option<String> {
+        match self.kind {
+            GuestKind::Vm => self.config.uuid(),
+            GuestKind::Container => self.config.get("description")?.lines().find(|it| is_mark(it)).map(String::from),
+        }
+    }
+
+    /// For a container without this one's mark. To take it for a stranger would make a second one at the same address.
+    fn looks_like(&self, vm: &Vm) -> bool {
+        let Settings { name, nics, .. } = self.own_settings();
+        let has_its_mac = nics.iter().flatten().any(|(number, link)| link.mac == Some(vm.mac(*number)));
+        self.identity().is_none() && (has_its_mac || name.as_ref() == Some(&vm.spec.name))
+    }
+
+    /// What its configuration itself says.
+    pub fn own_settings(&self) -> Settings {
+        match self.kind {
+            GuestKind::Vm => self.config.settings(),
+            GuestKind::Container => containers::settings(&self.config),
+        }
+    }
+
+    pub fn obstacles_to_moving(&self, is_running: bool, listing: &Listing) -> Vec<Problem> {
+        match self.kind {
+            GuestKind::Vm => migration::obstacles(&self.in_force, is_running, listing),
+            GuestKind::Container => containers::obstacles_to_moving(&self.in_force, listing),
+        }
+    }
+
     pub fn digest(&self) -> Option<(&'static str, String)> {
         self.config.get("digest").map(|digest| ("digest", digest.into()))
     }
 
     /// Without the right to see pools, every VM would seem to be in none.
     fn settings(self, running: bool, sees_pools: bool, listing: &Listing) -> Settings {
+        let (own, obstacles_to_moving) = (self.own_settings(), self.obstacles_to_moving(running, listing));
         Settings {
             running,
             node: Some(self.node),
             pool: sees_pools.then(|| self.pool.unwrap_or_default()),
             pending: self.pending,
             protected: self.in_force.is_protected(),
-            obstacles_to_moving: migration::obstacles(&self.in_force, running, listing),
-            ..self.config.settings()
+            obstacles_to_moving,
+            ..own
         }
     }
 }

@@ -1,10 +1,11 @@
-//! Starting and stopping a VM. Its power is cut only when that is asked for.
+//! Starting and stopping a guest. Its power is cut only when that is asked for.
 
 use std::time::{Duration, Instant};
 
 use reqwest::Method;
 
 use super::Proxmox;
+use super::client::Refusal;
 use super::observe::{Found, Located};
 use super::status::{HA_TIME, HaState, given_up};
 use super::tasks::{Poll, Task};
@@ -16,6 +17,11 @@ use crate::vm::{Power, Vm};
 const GUEST_OUTLASTED: [&str; 2] = ["powerdown failed", "container did not stop"];
 /// Proxmox keeps the time of a shutdown itself, and should be the one to say that it is up.
 const REPORTING_TIME: Duration = Duration::from_secs(60);
+
+/// Unlike a VM, a container that is off cannot be told to stop.
+fn is_already_off(refusal: &Refusal) -> bool {
+    refusal.error.to_string().ends_with(" not running")
+}
 
 impl Proxmox {
     pub(super) async fn switch(&self, vm: &mut Vm, input: &StepInput) -> Result<()> {
@@ -50,19 +56,19 @@ impl Proxmox {
 
     /// The HA manager may start it on another node, and reports nothing back.
     async fn await_start(&self, located: &Located) -> Result<()> {
-        let (vmid, deadline) = (located.vmid, Instant::now() + HA_TIME);
-        let mut poll = Poll::new(format!("the start of VM {vmid}"));
+        let deadline = Instant::now() + HA_TIME;
+        let mut poll = Poll::new(format!("the start of {located}"));
         loop {
             let status = self.status(located).await?;
             if status.is_running {
                 return Ok(());
             }
             if status.ha == HaState::Error {
-                return Err(given_up(vmid));
+                return Err(given_up(located));
             }
             if Instant::now() >= deadline {
                 return Err(Failed(format!(
-                    "HA has not started VM {vmid}; the reason is in the tasks of {} in Proxmox",
+                    "HA has not started {located}; the reason is in the tasks of {} in Proxmox",
                     located.node
                 )));
             }
@@ -93,7 +99,7 @@ impl Proxmox {
 
     /// A shutdown from before a crash holds the guest's lock, and would make a second one fail.
     pub(super) async fn await_earlier_shutdown(&self, located: &Located) -> Result<()> {
-        let mut poll = Poll::new(format!("an earlier shutdown of VM {}", located.vmid));
+        let mut poll = Poll::new(format!("an earlier shutdown of {located}"));
         while self.is_shutting_down(located).await? {
             poll.pause().await?;
         }
@@ -103,7 +109,10 @@ impl Proxmox {
     /// Gives whether the guest is off.
     pub(super) async fn ask_to_shut_down(&self, located: &Located, timeout: Duration) -> Result<bool> {
         let path = format!("{}/status/shutdown", located.path);
-        let task = self.client.request(Method::POST, &path, &[("timeout", timeout.as_secs().to_string())]).await?;
+        let task = match self.client.request(Method::POST, &path, &[("timeout", timeout.as_secs().to_string())]).await {
+            Err(refusal) if is_already_off(&refusal) => return Ok(true),
+            task => task?,
+        };
         match self.client.follow_for(&task, timeout + REPORTING_TIME).await {
             // Proxmox's words for this include "got timeout", which elsewhere means that it is worth trying again.
             Err(Failed(reason) | Transient(reason)) if GUEST_OUTLASTED.iter().any(|sign| reason.contains(sign)) => {
@@ -120,7 +129,7 @@ impl Proxmox {
 
     /// A start that is asked for before the HA manager has noted the stop would be lost.
     async fn await_stop(&self, located: &Located, timeout: Duration) -> Result<()> {
-        let mut poll = Poll::lasting(format!("HA's stop of VM {}", located.vmid), timeout + HA_TIME);
+        let mut poll = Poll::lasting(format!("HA's stop of {located}"), timeout + HA_TIME);
         while !self.status(located).await?.stays_off() {
             poll.pause().await?;
         }
@@ -134,7 +143,10 @@ impl Proxmox {
         if !is_under_ha && self.is_shutting_down(located).await? {
             parameters.push(("overrule-shutdown", "1".into()));
         }
-        self.client.run(Method::POST, &format!("{}/status/stop", located.path), &parameters).await?;
+        match self.client.request(Method::POST, &format!("{}/status/stop", located.path), &parameters).await {
+            Err(refusal) if is_already_off(&refusal) => {}
+            task => self.client.follow(&task?).await?,
+        }
         if is_under_ha { self.await_stop(located, Duration::ZERO).await } else { Ok(()) }
     }
 

@@ -117,10 +117,10 @@ impl Proxmox {
         if spec.nics.is_empty() && config.get("ipconfig0").is_none() {
             writes.set("ipconfig0", "ip=dhcp");
         }
-        if let Some(nic) = spec.nics.iter().find(|nic| !nic.dns.is_empty()) {
-            writes.set("nameserver", nic.dns.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "));
+        if let Some(servers) = spec.name_servers() {
+            writes.set("nameserver", servers);
         }
-        if let Some(domain) = spec.nics.first().and_then(|nic| nic.search_domain.as_ref()) {
+        if let Some(domain) = spec.search_domain() {
             writes.set("searchdomain", domain);
         }
         Ok(())

@@ -11,10 +11,11 @@ use super::settings::ProxmoxSite;
 use super::{Proxmox, vmid_of};
 use crate::plan::Inventory;
 use crate::providers::{Finding, OwnNetwork, Result};
-use crate::vm::VmSpec;
+use crate::vm::{Container, Startup, VmSpec};
 
 const ON_A_VM: &str = "VM.Audit VM.Allocate VM.PowerMgmt VM.Config.CPU VM.Config.Memory VM.Config.Disk VM.Config.CDROM \
                        VM.Config.Network VM.Config.HWType VM.Config.Options VM.Config.Cloudinit";
+const ON_A_CONTAINER: &str = "VM.Audit VM.Allocate VM.PowerMgmt VM.Config.CPU VM.Config.Memory VM.Config.Disk VM.Config.Network VM.Config.Options";
 /// Paths that stand for all below them, so a privilege there counts only if it propagates.
 const PARENTS: [&str; 5] = ["/vms", "/nodes", "/storage", "/sdn", "/sdn/zones"];
 
@@ -77,16 +78,24 @@ impl Context<'_> {
     fn for_the_vm(&self, vm: &VmSpec, needs: &mut Needs) {
         let own = vm.guest_id.map_or("/vms".into(), |id| format!("/vms/{id}"));
         let paths = Vec::from_iter(vm.pool.iter().map(|pool| format!("/pool/{pool}")).chain([own]));
+        if vm.node.is_some() && self.inventory.nodes.len() > 1 {
+            needs.add_optional("VM.Migrate", &paths, "a change of `node`");
+        }
+        if let Some(container) = &vm.container {
+            return self.for_the_container(vm, container, &paths, needs);
+        }
         needs.add(ON_A_VM, &paths, "VMs");
+        if vm.options.contains_key("startup") {
+            needs.on("Sys.Modify", "/".into(), "the option `startup`");
+        } else if vm.startup != Startup::default() {
+            needs.on("Sys.Modify", "/".into(), "a VM's `start_order`");
+        }
         let guest_agent = if self.version.starts_with(['7', '8']) {
             "VM.Monitor"
         } else {
             "VM.GuestAgent.Audit VM.GuestAgent.Unrestricted"
         };
         needs.add_optional(guest_agent, &paths, "guests' own addresses, and `import --agent`");
-        if vm.node.is_some() && self.inventory.nodes.len() > 1 {
-            needs.add_optional("VM.Migrate", &paths, "a change of `node`");
-        }
         if vm.template.is_none() {
             return;
         }
@@ -99,6 +108,23 @@ impl Context<'_> {
             }
         }
         paths.into_iter().for_each(|path| needs.on("VM.Audit VM.Clone", path, "cloning templates"));
+    }
+
+    fn for_the_container(&self, spec: &VmSpec, container: &Container, paths: &[String], needs: &mut Needs) {
+        needs.add(ON_A_CONTAINER, paths, "containers");
+        if spec.imported {
+            return;
+        }
+        if spec.image.is_none() {
+            let storage = format!("/storage/{}", self.site.iso_storage);
+            needs.on("Datastore.Audit Datastore.AllocateTemplate", storage, "containers' templates");
+        }
+        if spec.runs_commands_at_first_boot() && self.site.ssh.is_none() {
+            needs.add_optional("VM.Console", paths, "getting the agent into a container whose node has none");
+        }
+        if container.is_privileged && !self.version.starts_with(['7', '8']) {
+            needs.on("Sys.Modify", "/".into(), "`privileged`");
+        }
     }
 
     fn for_its_storages(&self, vm: &VmSpec, needs: &mut Needs) {
@@ -134,7 +160,7 @@ impl Context<'_> {
             let vlan = link.vlan.map(|vlan| format!("{bridge}/{vlan}"));
             needs.add("SDN.Use", &Vec::from_iter([bridge].into_iter().chain(vlan)), "NICs");
         }
-        if vm.nics.is_empty() && !vm.imported {
+        if vm.nics.is_empty() && !vm.imported && vm.container.is_none() {
             needs.on("SDN.Use", "/sdn/zones/localnetwork".into(), "the template's NICs");
         }
         vm.pci.keys().for_each(|name| needs.on("Mapping.Use", format!("/mapping/pci/{name}"), "`pci`"));
@@ -152,9 +178,6 @@ impl Context<'_> {
 fn for_the_cluster(vm: &VmSpec, needs: &mut Needs) {
     if let Some(pool) = &vm.pool {
         needs.on("Pool.Audit Pool.Allocate", format!("/pool/{pool}"), "`pool`");
-    }
-    if vm.options.contains_key("startup") {
-        needs.on("Sys.Modify", "/".into(), "the option `startup`");
     }
     if vm.ha.is_some() {
         needs.on("Sys.Audit Sys.Console", "/".into(), "`ha`");

@@ -8,7 +8,7 @@ use super::disks::boot_slot;
 use super::drives::{Drive, bus_of};
 use super::observe::Located;
 use super::writes::Writes;
-use super::{Proxmox, templates, vmid_of};
+use super::{Proxmox, api_name, templates, vmid_of};
 use crate::providers::ProviderError::{Failed, IdTaken, Transient};
 use crate::providers::{GuestId, Result, StepInput};
 use crate::vm::{Bus, Noted, Vm, VmSpec};
@@ -131,6 +131,9 @@ impl Proxmox {
 
     /// Puts each further disk into the slot that the spec has for it, from another slot or from among the unused.
     pub(super) async fn attach_noted_disks(&self, mut located: Located, vm: &Vm) -> Result<()> {
+        if vm.spec.container.is_some() {
+            return self.attach_noted_volumes(located, vm).await.map(drop);
+        }
         for (name, volume) in &vm.noted.disks {
             let Some(slot) = slot_of(name, &vm.spec) else { continue };
             let holding = || located.config.volumes().filter(|(_, drive)| drive.volume() == volume);
@@ -156,19 +159,22 @@ impl Proxmox {
     async fn copy_template_here(&self, vm: &Vm, template: &Located, input: &StepInput) -> Result<Located> {
         self.client.wait_out(&template.node, &["qmclone"]).await?;
         self.remove_template_copy(vm).await?;
-        let mut copy = template_copy(vm);
+        self.make_template_copy(&mut template_copy(vm), input).await
+    }
+
+    pub(super) async fn make_template_copy(&self, copy: &mut Vm, input: &StepInput) -> Result<Located> {
         copy.guest_id = Some(GuestId(self.free_id(templates::FIRST_ID, &input.reserved).await?));
-        match self.make(&mut copy).await {
+        match self.make(copy).await {
             Err(taken @ IdTaken(_)) => return Err(Transient(taken.to_string())),
             outcome => outcome?,
         }
-        self.ours(&mut copy).await
+        self.ours(copy).await
     }
 
     pub(super) async fn remove_template_copy(&self, vm: &Vm) -> Result<()> {
         let mut copy = template_copy(vm);
         let node = vm.node.as_deref().unwrap_or_default();
-        for listed in self.client.get_list(format!("nodes/{node}/qemu")).await? {
+        for listed in self.client.get_list(format!("nodes/{node}/{}", api_name(vm.spec.kind()))).await? {
             if listed["name"] == copy.spec.name {
                 copy.guest_id = number(&listed["vmid"]).map(GuestId);
                 self.unprotect(self.ours(&mut copy).await?).await?;
@@ -180,7 +186,7 @@ impl Proxmox {
 }
 
 /// It has a name and a mark that follow from the VM's, so that it is found again after a crash.
-fn template_copy(vm: &Vm) -> Vm {
+pub(super) fn template_copy(vm: &Vm) -> Vm {
     let name = format!("{}-source", vm.identity());
     let spec = VmSpec { name: name.clone(), description: None, node: vm.node.clone(), ..vm.spec.clone() };
     let mut copy = Vm::new(vm.id.clone(), spec);

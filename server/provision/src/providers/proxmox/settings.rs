@@ -37,8 +37,9 @@ const SETTINGS: &[Key] = &[
     ("fingerprint", Text, "The SHA-256 fingerprint of the node's certificate"),
     ("ca_file", Text, "A .pem or .crt file beside fleet.yaml, or an absolute path on the server"),
     ("storage", Text, "The storage for disks"),
-    ("iso_storage", Text, "The storage for ISO images"),
+    ("iso_storage", Text, "The storage for ISO images, and for containers' templates"),
     ("snippets", Shape::Fields(SNIPPETS), "Where cloud-init data goes; without it, an ISO is uploaded"),
+    ("ssh", Text, "USER, or for a single node USER@HOST:PORT: how containers get what takes root on their node"),
     ("pools", Shape::List(&Text), "Resource pools that are created when a VM first names one"),
     ("backups", Shape::Named(&Shape::Fields(backup_settings::JOB)), "Backup jobs, which VMs name in `backup`"),
 ];
@@ -67,6 +68,8 @@ pub(super) struct ProxmoxSite {
     pub iso_storage: String,
     /// Without them, first-boot data goes up as an ISO.
     pub snippets: Option<Snippets>,
+    /// How root on a node is reached.
+    pub ssh: Option<SshLogin>,
     /// Those that fleetd may create.
     pub pools: BTreeSet<String>,
     pub backups: BTreeMap<String, BackupJob>,
@@ -78,6 +81,15 @@ pub(super) enum Trust {
     /// A path in the fleet directory, or an absolute one on the server.
     CaFile(String),
     SystemRoots,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct SshLogin {
+    /// Any but root must be allowed sudo with no password.
+    pub user: String,
+    /// Without it, each node's own address.
+    pub host: Option<HostPort>,
+    pub at: Location,
 }
 
 #[derive(Debug, Clone)]
@@ -102,6 +114,7 @@ impl ProxmoxSite {
         check_one_way_in(node, fields)?;
         let url = fields.required("url")?;
         let storage = |key| fields.optional(key, |storage| storage.read(plain_name));
+        let snippets = fields.optional("snippets", Snippets::read)?;
         Ok(Self {
             url: url.read(api_url)?,
             url_at: url.at.clone(),
@@ -110,7 +123,8 @@ impl ProxmoxSite {
             trust,
             storage: storage("storage")?,
             iso_storage: storage("iso_storage")?.unwrap_or("local".into()),
-            snippets: fields.optional("snippets", Snippets::read)?,
+            ssh: SshLogin::read(fields.get("ssh"), snippets.as_ref())?,
+            snippets,
             pools: fields.list("pools", |pool| pool.read(pool_name))?.into_iter().collect(),
             backups: fields.entries("backups")?.iter().map(backup_settings::read).collect::<Result<_, _>>()?,
         })
@@ -152,6 +166,25 @@ impl Trust {
             }),
             (None, Some(ca_file)) => ca_file.string().map(Self::CaFile),
             (None, None) => Ok(Self::SystemRoots),
+        }
+    }
+}
+
+impl SshLogin {
+    /// Without a setting of its own, it is that of the snippets, if that is root's.
+    fn read(node: Option<&Node>, snippets: Option<&Snippets>) -> Result<Option<Self>, Diagnostic> {
+        match (node, snippets) {
+            (Some(node), _) if node.flag() == Ok(false) => Ok(None),
+            (Some(node), _) if node.flag() == Ok(true) => {
+                Err(node.error("this names no user").hint("write `ssh: root`"))
+            }
+            (Some(node), _) => {
+                node.read(ssh_destination).map(|(user, host)| Some(Self { user, host, at: node.at.clone() }))
+            }
+            (None, Some(Snippets { path: SnippetPath::Ssh { user, host, .. }, at, .. })) if user == "root" => {
+                Ok(Some(Self { user: user.clone(), host: host.clone(), at: at.clone() }))
+            }
+            (None, _) => Ok(None),
         }
     }
 }

@@ -9,12 +9,12 @@ use fleetd_shared::yaml::{Fields, Node};
 
 use super::client::{Client, Roots};
 use super::settings::{KIND, ProxmoxSite, Trust};
-use super::{ApiToken, Login, Proxmox, exporter, options};
+use super::{ApiToken, Login, Proxmox, containers, exporter, options};
 use crate::fleet::{Fleet, VmFields, read_ca_file, whole_number};
 use crate::providers::{
     Capabilities, Credential, Finding, GuestId, Provider, SecretLookup, Setting, Site, SiteContext,
 };
-use crate::vm::{BackupJob, VmSpec};
+use crate::vm::{BackupJob, GuestKind, Startup, VmSpec};
 
 impl Site for ProxmoxSite {
     fn connect(&self, context: &SiteContext<'_>) -> Result<Arc<dyn Provider>, Diagnostic> {
@@ -38,6 +38,7 @@ impl Site for ProxmoxSite {
             takes_snapshots: true,
             migrates: true,
             evacuates_nodes: true,
+            has_containers: true,
         }
     }
 
@@ -53,13 +54,15 @@ impl Site for ProxmoxSite {
         // Whoever could swap the secret's value would leave the real one unguarded.
         let secret = self.credential.secret_name().map(|name| (name, secrets(name).map(|value| value.digest()).ok()));
         let snippets = self.snippets.as_ref().map(|snippets| &snippets.path);
-        format!("{:?}", (self.url.as_str(), trust, secret, snippets))
+        let ssh = self.ssh.as_ref().map(|login| (&login.user, &login.host));
+        format!("{:?}", (self.url.as_str(), trust, secret, snippets, ssh))
     }
 
     fn locate(&self, setting: Setting, problem: Problem) -> Diagnostic {
         match (setting, &self.snippets) {
             (Setting::Credential, _) => self.credential.explain(problem),
             (Setting::FirstBootData, Some(snippets)) => snippets.at.explain(problem),
+            (Setting::Shell, _) => self.ssh.as_ref().map_or(&self.url_at, |login| &login.at).explain(problem),
             (Setting::FirstBootData, None) | (Setting::Address, _) => self.url_at.explain(problem),
         }
     }
@@ -92,8 +95,19 @@ impl Site for ProxmoxSite {
         options::check_option(key)
     }
 
+    fn check_container_option(&self, key: &str) -> Result<(), Problem> {
+        containers::check_option(key)
+    }
+
     fn check_vm(&self, spec: &VmSpec, fields: &VmFields<'_>) -> Result<(), Diagnostic> {
-        options::check_vm(self, spec, fields)
+        if spec.startup != Startup::default() && spec.options.contains_key("startup") {
+            let both = fields.error("options", "the option `startup` would replace `start_order` and `start_delay`");
+            return Err(both.hint("keep either the option or those"));
+        }
+        match spec.kind() {
+            GuestKind::Vm => options::check_vm(self, spec, fields),
+            GuestKind::Container => containers::check_container(self, spec, fields),
+        }
     }
 
     fn check_own_network(&self, fields: &Fields<'_>) -> Result<(), Diagnostic> {

@@ -5,16 +5,16 @@ use jiff::Timestamp;
 use reqwest::Method;
 use serde_json::Value;
 
-use super::Proxmox;
 use super::client::escape;
 use super::config::{Config, number, text};
 use super::drives::{Drive, EMPTY_CDROM};
 use super::observe::Located;
 use super::rebuild::{further_volumes, slot_of};
 use super::writes::Writes;
+use super::{Proxmox, containers};
 use crate::providers::ProviderError::Failed;
 use crate::providers::Result;
-use crate::vm::{Noted, Snapshot, Vm};
+use crate::vm::{GuestKind, Noted, Snapshot, Vm};
 
 fn path_of(located: &Located, name: &str) -> String {
     format!("{}/snapshot/{}", located.path, escape(name))
@@ -52,10 +52,15 @@ impl Proxmox {
         if number(&feature["hasFeature"]) == Some(1) {
             return Ok(None);
         }
+        if located.own_settings().container.is_some_and(|container| !container.binds.is_empty()) {
+            let cause = "Proxmox takes no snapshot of a container that has a bind mount";
+            return Ok(Some(Problem::new(cause).next("do without the snapshot, or give it a volume in place of that")));
+        }
         let disks = located.in_force.volumes().filter(|(key, drive)| !drive.is_cdrom() && !key.starts_with("unused"));
         let storages = Vec::from_iter(disks.filter_map(|(key, disk)| Some(format!("{key} on {}", disk.storage()?))));
         let cause = format!("Proxmox cannot take a snapshot of all of its disks ({})", storages.join(", "));
-        Ok(Some(Problem::new(cause).next("each must be on ZFS, LVM-thin, Ceph or Btrfs, or have `format: qcow2`")))
+        let other_way = if located.kind == GuestKind::Vm { ", or have `format: qcow2`" } else { "" };
+        Ok(Some(Problem::new(cause).next(format!("each must be on ZFS, LVM-thin, Ceph or Btrfs{other_way}"))))
     }
 
     /// Proxmox has the guest's agent hold its file systems still meanwhile, if there is one.
@@ -128,6 +133,11 @@ impl Proxmox {
                 )));
             }
         }
+        if located.kind == GuestKind::Container {
+            vm.noted.disks.retain(|_, volume| located.in_force.has_volume(volume) && !then.has_volume(volume));
+            vm.noted.disks.extend(containers::newer_volumes(&located.in_force, &then));
+            return Ok(());
+        }
         vm.noted.disks = further_volumes(&located.in_force, vm);
         for (slot, disk) in located.in_force.disks() {
             if vm.noted.disks.values().all(|volume| volume != disk.volume()) {
@@ -164,10 +174,11 @@ impl Proxmox {
 
 /// A task that was killed leaves its lock for ever, and no token may clear that.
 fn refuse_if_unfinished(located: &Located, entry: &Value) -> Result<()> {
-    let Located { vmid, node, .. } = located;
+    let Located { vmid, node, kind, .. } = located;
+    let tool = if *kind == GuestKind::Vm { "qm" } else { "pct" };
     match (text(&entry["snapstate"]), text(&entry["name"])) {
         (Some(_), Some(name)) => Err(Failed(format!(
-            "the snapshot {name} was cut short; on {node}, run `qm unlock {vmid} && qm delsnapshot {vmid} {name} --force`"
+            "the snapshot {name} was cut short; on {node}, run `{tool} unlock {vmid} && {tool} delsnapshot {vmid} {name} --force`"
         ))),
         _ => Ok(()),
     }

@@ -1,6 +1,5 @@
 //! Delivers a VM's cloud-init snippets. Proxmox reads them at every start, so they stay until the VM is destroyed.
 
-use fleetd_shared::address::HostPort;
 use fleetd_shared::fs;
 use fleetd_shared::text::shell_quote;
 
@@ -9,7 +8,7 @@ use super::config::text;
 use super::properties::Properties;
 use super::settings::{SnippetPath, Snippets};
 use crate::first_boot;
-use crate::providers::{ProviderError, Result, Setting};
+use crate::providers::{Result, Setting};
 use crate::vm::{Addressing, Vm};
 
 /// The instance is in the name, so that two fleets on one storage cannot overwrite each other's.
@@ -64,7 +63,7 @@ impl Proxmox {
         };
         let host = match host {
             Some(host) => host.clone(),
-            None => self.address_of(node).await?,
+            None => self.address_of(node, Setting::FirstBootData).await?,
         };
         let directory = match directory {
             Some(directory) => directory.clone(),
@@ -78,21 +77,6 @@ impl Proxmox {
             None => format!("rm -f {directory}/{name}"),
         };
         self.ssh_key.run(Setting::FirstBootData, user, &host, &script, content.unwrap_or_default()).await
-    }
-
-    async fn address_of(&self, node: &str) -> Result<HostPort> {
-        let called = HostPort { host: self.client.host().into(), port: None };
-        if self.listing().await?.inventory().nodes.len() <= 1 {
-            return Ok(called);
-        }
-        let status = self.client.get("cluster/status").await?;
-        let entry =
-            status.as_array().into_iter().flatten().find(|entry| entry["type"] == "node" && entry["name"] == node);
-        let address = entry.and_then(|entry| text(&entry["ip"])?.parse().ok());
-        address.ok_or_else(|| {
-            let cause = format!("the address of the node {node} is not known");
-            ProviderError::misconfigured(Setting::FirstBootData, cause, "write `ssh: USER@HOST`")
-        })
     }
 
     /// Asking needs a privilege that allows much else, so the usual places are the fallback.

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Proxmox;
 use super::config::number;
+use super::ha::sid_of;
 use super::observe::Located;
 use super::tasks::Poll;
 use crate::providers::ProviderError::{Failed, Transient};
@@ -66,15 +67,15 @@ impl Proxmox {
 
     /// The status once HA would take a request. It drops one for a VM that it is busy with, and tells nobody.
     pub(super) async fn ready_for_requests(&self, located: &Located, mut status: Status) -> Result<Status> {
-        let (vmid, deadline) = (located.vmid, Instant::now() + HA_TIME);
-        let mut poll = Poll::new(format!("HA's work on VM {vmid}"));
+        let deadline = Instant::now() + HA_TIME;
+        let mut poll = Poll::new(format!("HA's work on {located}"));
         loop {
             match status.ha {
                 HaState::Unmanaged | HaState::Started | HaState::Stopped => return Ok(status),
-                HaState::Error => return Err(given_up(vmid)),
+                HaState::Error => return Err(given_up(located)),
                 HaState::Undecided if Instant::now() >= deadline => {
                     return Err(Failed(format!(
-                        "HA takes no requests for VM {vmid}; on a node, see `ha-manager status`"
+                        "HA takes no requests for {located}; on a node, see `ha-manager status`"
                     )));
                 }
                 HaState::Undecided | HaState::Stopping | HaState::Moving => poll.pause().await?,
@@ -84,9 +85,10 @@ impl Proxmox {
     }
 }
 
-pub(super) fn given_up(vmid: u32) -> ProviderError {
+pub(super) fn given_up(located: &Located) -> ProviderError {
+    let sid = sid_of(located.kind, located.vmid);
     Failed(format!(
-        "HA has given up on VM {vmid}; find the reason in its tasks in Proxmox, and then run \
-         `ha-manager set vm:{vmid} --state disabled` on a node"
+        "HA has given up on {located}; find the reason in its tasks in Proxmox, and then run \
+         `ha-manager set {sid} --state disabled` on a node"
     ))
 }

@@ -1,4 +1,4 @@
-//! The steps of making, adopting and destroying a VM. Each looks first, so repeating one does no harm.
+//! The steps of making, adopting and destroying a guest. Each looks first, so repeating one does no harm.
 
 use std::collections::BTreeSet;
 
@@ -7,15 +7,15 @@ use reqwest::Method;
 
 use super::config::number;
 use super::drives::Drive;
-use super::listing::Listing;
-use super::observe::{Found, Located};
+use super::listing::{Listing, kind_of};
+use super::observe::{Found, Located, name_key};
 use super::tasks::Poll;
 use super::writes::Writes;
 use super::{Proxmox, vmid_of};
 use crate::plan::{Inventory, Template};
 use crate::providers::ProviderError::{Failed, IdTaken, Transient};
 use crate::providers::{GuestId, Result, StepInput};
-use crate::vm::{Bus, Family, Vm, VmSpec};
+use crate::vm::{Bus, Family, GuestKind, Vm, VmSpec};
 
 const IDS_TRIED: usize = 1000;
 
@@ -75,24 +75,36 @@ impl Proxmox {
         Drive::allocation(self.first_storage(spec), spec.disk.unwrap_or(Size(GIB)), spec.boot_disk.format)
     }
 
-    /// Clones the template, or creates a VM with an empty disk.
+    /// Clones the template, or creates a VM with an empty disk, or a container.
     pub(super) async fn make(&self, vm: &mut Vm) -> Result<()> {
         let GuestId(vmid) = vm.guest_id.ok_or_else(|| Failed("the VM has no id yet".into()))?;
-        let mut is_asked = false;
+        let (kind, mut is_asked) = (vm.spec.kind(), false);
         loop {
             match self.settled(vm).await? {
                 Found::Ours(located) => {
                     vm.uuid = located.config.uuid();
                     return Ok(());
                 }
-                Found::Nothing if is_asked => return Err(Transient(format!("VM {vmid} was made, but is not listed"))),
+                Found::Nothing if is_asked => {
+                    return Err(Transient(format!("{kind} {vmid} was made, but is not listed")));
+                }
                 Found::Nothing => {}
                 Found::Foreign | Found::BeingCloned { .. } => return Err(IdTaken(GuestId(vmid))),
             }
             let (node, listing) = (vm.node.as_deref().unwrap_or_default(), self.listing().await?);
-            let (path, mut parameters) = self.recipe(vm, vmid, &listing).await?;
+            let of_container;
+            let (path, mut parameters) = match kind {
+                GuestKind::Vm => self.recipe(vm, vmid, &listing).await?,
+                GuestKind::Container => {
+                    of_container = self.container_recipe(vm, vmid).await?;
+                    (
+                        format!("nodes/{node}/lxc"),
+                        Vec::from_iter(of_container.iter().map(|(key, it)| (&**key, it.clone()))),
+                    )
+                }
+            };
             let notes = self.fleet.described(vm.spec.description.as_deref().unwrap_or_default(), vm);
-            parameters.extend([("name", vm.spec.name.clone()), ("description", notes)]);
+            parameters.extend([(name_key(kind), vm.spec.name.clone()), ("description", notes)]);
             if let Some(pool) = &vm.spec.pool {
                 self.create_pool(pool).await?;
                 parameters.push(("pool", pool.clone()));
@@ -100,11 +112,9 @@ impl Proxmox {
             let mut shared = listing.shared_storages();
             let (named, storages) = (self.first_storage(&vm.spec), listing.storages());
             shared.retain(|name| {
-                (named.is_empty() || name == named)
-                    && storages[name].nodes.contains(node)
-                    && !storages[name].formats.is_empty()
+                (named.is_empty() || name == named) && storages[name].nodes.contains(node) && storages[name].holds(kind)
             });
-            match self.allocating(node, vmid, shared, self.client.run(Method::POST, &path, &parameters)).await {
+            match self.allocating(node, kind, vmid, shared, self.client.run(Method::POST, &path, &parameters)).await {
                 // Another clone to this id got there first. It may be our own, from before a crash.
                 Err(Failed(reason)) if is_id_taken(&reason, vmid) => {}
                 other => other?,
@@ -155,9 +165,15 @@ impl Proxmox {
     pub(super) async fn mark(&self, vm: &mut Vm) -> Result<()> {
         let listing = self.listing().await?;
         let vmid = vmid_of(vm.guest_id);
-        let changed = || Failed(format!("VM {vmid} is no longer the one that the plan saw"));
-        let node = listing.guests.get(&vmid).and_then(|guest| guest["node"].as_str()).ok_or_else(changed)?;
-        let located = self.read(node, vmid, None).await?;
+        let kind = vm.spec.kind();
+        let changed = || Failed(format!("{kind} {vmid} is no longer the one that the plan saw"));
+        let node = listing
+            .guests
+            .get(&vmid)
+            .filter(|guest| kind_of(guest) == kind)
+            .and_then(|guest| guest["node"].as_str())
+            .ok_or_else(changed)?;
+        let located = self.read_guest(node, vmid, kind, None).await?;
         match located.config.get("description").unwrap_or_default() {
             notes if located.config.uuid() != vm.uuid || self.fleet.is_rival_of(notes) => Err(changed()),
             notes if notes.contains(&self.fleet.mark(vm)) => Ok(()),
@@ -167,9 +183,10 @@ impl Proxmox {
 
     pub(super) async fn guard(&self, vm: &Vm) -> Result<()> {
         match self.settled(vm).await? {
-            Found::Ours(located) if located.in_force.is_protected() => {
-                Err(Failed("the VM is protected in Proxmox; switch its protection off to destroy it".into()))
-            }
+            Found::Ours(located) if located.in_force.is_protected() => Err(Failed(format!(
+                "the {} is protected in Proxmox; switch its protection off to destroy it",
+                located.kind
+            ))),
             _ => Ok(()),
         }
     }
@@ -217,7 +234,11 @@ impl Proxmox {
     /// What has the VM's id, once any clone to it has ended.
     pub(super) async fn settled(&self, vm: &Vm) -> Result<Found> {
         let vmid = vmid_of(vm.guest_id);
-        let mut poll = Poll::new(format!("the clone to VM {vmid}"));
+        let (making, tool) = match vm.spec.kind() {
+            GuestKind::Vm => (format!("clone to VM {vmid}"), "qm"),
+            GuestKind::Container => (format!("creation of container {vmid}"), "pct"),
+        };
+        let mut poll = Poll::new(format!("the {making}"));
         let mut had_task = true;
         loop {
             let node = match self.find(vm, &self.listing().await?).await? {
@@ -227,17 +248,21 @@ impl Proxmox {
             // A clone that was killed leaves its lock for ever, and no token may clear that.
             if !had_task {
                 return Err(Failed(format!(
-                    "a clone to VM {vmid} was cut short; on {node}, run `qm unlock {vmid} && qm destroy {vmid}`"
+                    "a {making} was cut short; on {node}, run `{tool} unlock {vmid} && {tool} destroy {vmid}`"
                 )));
             }
-            had_task = self.client.is_busy_with(&node, &["qmclone", "qmcreate"]).await?;
+            had_task = self.client.is_busy_with(&node, &["qmclone", "qmcreate", "vzcreate"]).await?;
             poll.pause().await?;
         }
     }
 
     pub(super) async fn ours(&self, vm: &mut Vm) -> Result<Located> {
         let Found::Ours(located) = self.settled(vm).await? else {
-            return Err(Failed(format!("VM {} is gone, or is not the one that fleetd made", vmid_of(vm.guest_id))));
+            return Err(Failed(format!(
+                "{} {} is gone, or is not the one that fleetd made",
+                vm.spec.kind(),
+                vmid_of(vm.guest_id)
+            )));
         };
         vm.node = Some(located.node.clone());
         Ok(located)

@@ -73,7 +73,11 @@ impl Client {
                     return Ok(());
                 }
                 Some(error) => {
-                    let cause = if kind == "qmigrate" { self.errors_in_log(&node, upid).await } else { String::new() };
+                    let cause = if kind.ends_with("migrate") && !kind.starts_with("ha") {
+                        self.errors_in_log(&node, upid).await
+                    } else {
+                        String::new()
+                    };
                     return Err(failure(format!("the Proxmox task {kind} on {node} failed: {error}{cause}")));
                 }
             }

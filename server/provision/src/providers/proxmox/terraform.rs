@@ -23,7 +23,16 @@ const FILES: &[&str] = &[
 ];
 
 /// bpg's `mac_addresses` may also have those of interfaces inside the guest, which match nothing.
-const MACS: &[&str] = &["network_device.mac_address", "mac_addresses", "network.*.mac_address", "network.macaddr"];
+const MACS: &[&str] = &[
+    "network_device.mac_address",
+    "mac_addresses",
+    "network.*.mac_address",
+    "network.macaddr",
+    "network_interface.mac_address",
+    "network.hwaddr",
+];
+/// A container is called by its host name.
+const NAMES: &[&str] = &["name", "hostname", "initialization.hostname"];
 
 pub(super) fn read(resource_type: &str, attributes: &Value) -> Option<Object> {
     // bpg has many of its types under a long name and a short one.
@@ -31,8 +40,8 @@ pub(super) fn read(resource_type: &str, attributes: &Value) -> Option<Object> {
     let part = |name: Option<Reference>| Object { names: Vec::from_iter(name), ..Object::of(Kind::Part) };
     let settings_of = |attribute| part(guest_id(attributes, attribute).map(Reference::SettingsOf));
     Some(match kind.strip_prefix("virtual_environment_").unwrap_or(kind) {
-        "vm" | "vm2" | "cloned_vm" | "vm_qemu" => vm(attributes),
-        "container" | "lxc" | "lxc_guest" => Object::of(Kind::Container),
+        "vm" | "vm2" | "cloned_vm" | "vm_qemu" | "container" | "lxc" | "lxc_guest" => guest(attributes),
+        "lxc_disk" => settings_of("container"),
         "file" | "download_file" | "cloud_init_disk" | "storage_iso" => {
             part(text(attributes, "id").map(Reference::Volume))
         }
@@ -50,7 +59,7 @@ fn guest_id(attributes: &Value, attribute: &str) -> Option<GuestId> {
     text(attributes, attribute)?.rsplit(['/', ':']).next()?.parse().ok().map(GuestId)
 }
 
-fn vm(attributes: &Value) -> Object {
+fn guest(attributes: &Value) -> Object {
     let mut needs =
         Vec::from_iter(texts(attributes, FILES).into_iter().chain(snippets(attributes)).map(Reference::Volume));
     if attributes["template"] == true {
@@ -61,7 +70,7 @@ fn vm(attributes: &Value) -> Object {
     needs.push(Reference::SettingsOf(vmid));
     let identity = Identity {
         guest_id: Some(vmid),
-        name: text(attributes, "name"),
+        name: texts(attributes, NAMES).into_iter().next(),
         uuid: text(attributes, "smbios.uuid").map(|uuid| uuid.to_lowercase()),
         macs: macs(attributes, MACS),
     };

@@ -1,4 +1,4 @@
-//! One change to a VM's configuration, and how it is sent.
+//! One change to a guest's configuration, and how it is sent.
 
 use std::collections::BTreeSet;
 
@@ -9,6 +9,7 @@ use super::config::Config;
 use super::drives::Drive;
 use super::observe::Located;
 use crate::providers::Result;
+use crate::vm::GuestKind;
 
 #[derive(Default, PartialEq)]
 pub(super) struct Writes {
@@ -60,6 +61,14 @@ impl Writes {
         self.set.is_empty() && self.deleted.is_empty()
     }
 
+    /// The digest makes Proxmox refuse the write if the guest has changed since it was checked to be ours.
+    pub fn parameters(&self, located: &Located) -> Vec<(&str, String)> {
+        let mut parameters: Vec<_> = self.set.iter().map(|(key, value)| (key.as_str(), value.clone())).collect();
+        parameters.extend((!self.deleted.is_empty()).then(|| ("delete", self.deleted.join(","))));
+        parameters.extend(located.digest());
+        parameters
+    }
+
     /// Those on which it makes a volume.
     fn storages(&self) -> BTreeSet<String> {
         let drives = self.set.iter().map(|(_, value)| Drive::parse(value)).filter(Drive::allocates);
@@ -68,17 +77,15 @@ impl Writes {
 }
 
 impl Proxmox {
-    /// The digest makes Proxmox refuse the write if the VM has changed since it was checked to be ours.
     pub(super) async fn write(&self, located: &Located, writes: Writes) -> Result<()> {
         if writes.is_empty() {
             return Ok(());
         }
-        let mut parameters: Vec<_> = writes.set.iter().map(|(key, value)| (key.as_str(), value.clone())).collect();
-        parameters.extend((!writes.deleted.is_empty()).then(|| ("delete", writes.deleted.join(","))));
-        parameters.extend(located.digest());
-        let path = format!("{}/config", located.path);
-        let writing = self.client.run(Method::POST, &path, &parameters);
-        self.allocating(&located.node, located.vmid, &writes.storages() & &located.shared_storages, writing).await
+        let (path, parameters) = (format!("{}/config", located.path), writes.parameters(located));
+        let method = if located.kind == GuestKind::Vm { Method::POST } else { Method::PUT };
+        let (storages, writing) =
+            (&writes.storages() & &located.shared_storages, self.client.run(method, &path, &parameters));
+        self.allocating(&located.node, located.kind, located.vmid, storages, writing).await
     }
 
     /// Writes, and gives the VM as it is afterwards.

@@ -154,7 +154,6 @@ fn reason_to_leave(instance: &Instance) -> &'static str {
         _ if instance.is_deposed => {
             "deposed, so it waits to be destroyed; let Terraform do that before it forgets the rest"
         }
-        Kind::Container => "containers are not supported yet",
         Kind::Template => "a template stays as it is; a VM's `template` can name it",
         Kind::Part => "no adopted VM is known to need it",
         Kind::Vm(_) | Kind::Unknown => "fleetd does not take over resources of this type",

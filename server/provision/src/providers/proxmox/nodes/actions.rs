@@ -7,23 +7,25 @@ use reqwest::Method;
 
 use super::super::Proxmox;
 use super::super::client::escape;
-use super::super::config::{Config, text};
-use super::super::ha::RESOURCES;
-use super::super::observe::Located;
+use super::super::config::text;
+use super::super::ha::{self, RESOURCES};
+use super::super::listing::kind_of;
+use super::super::observe::{Located, name_key};
 use super::super::status::{HA_TIME, HaState};
 use super::super::tasks::Poll;
 use crate::node::GuestRef;
 use crate::providers::ProviderError::{Failed, Transient};
 use crate::providers::{GuestId, Result};
+use crate::vm::GuestKind;
 
-pub(super) fn identify(vmid: u32, is_container: bool, config: &Config) -> GuestRef {
-    let name = config.get(if is_container { "hostname" } else { "name" }).unwrap_or_default();
-    GuestRef { id: GuestId(vmid), name: name.into(), is_container, uuid: config.uuid() }
+pub(super) fn identify(located: &Located) -> GuestRef {
+    let (config, is_container) = (&located.in_force, located.kind == GuestKind::Container);
+    let name = config.get(name_key(located.kind)).unwrap_or_default();
+    GuestRef { id: GuestId(located.vmid), name: name.into(), is_container, uuid: config.uuid() }
 }
 
-/// The guest's name in HA.
 pub(super) fn sid_of(guest: &GuestRef) -> String {
-    format!("{}:{}", if guest.is_container { "ct" } else { "vm" }, guest.id)
+    ha::sid_of(guest.kind(), guest.id.0)
 }
 
 impl Proxmox {
@@ -38,9 +40,8 @@ impl Proxmox {
                 }
             };
         };
-        let is_container = entry["type"] == "lxc";
-        let located = self.read_guest(&text(&entry["node"]).unwrap_or_default(), vmid, is_container, None).await?;
-        let found = identify(vmid, is_container, &located.in_force);
+        let located = self.read_guest(&text(&entry["node"]).unwrap_or_default(), vmid, kind_of(entry), None).await?;
+        let found = identify(&located);
         let is_same = found == *guest || (guest.uuid.is_some() && found.uuid == guest.uuid);
         Ok(is_same.then_some(located))
     }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::super::config::{Config, number, text};
 use super::super::ha::HaConfig;
-use super::super::listing::{Listing, bytes};
+use super::super::listing::{Listing, bytes, kind_of};
 use super::super::observe::Located;
 use super::super::status::HaState;
 use super::super::{Proxmox, migration};
@@ -39,10 +39,9 @@ impl Proxmox {
         let around = self.surroundings(node, cluster).await?;
         let mut guests = Vec::new();
         for (vmid, entry) in around.listing.guests.iter().filter(|(_, entry)| entry["node"] == node) {
-            let is_container = entry["type"] == "lxc";
-            let located = self.read_guest(node, *vmid, is_container, None).await?;
+            let located = self.read_guest(node, *vmid, kind_of(entry), None).await?;
             if located.in_force.get("template") != Some("1") {
-                guests.push(self.look_at_guest(&located, is_container, &around).await?);
+                guests.push(self.look_at_guest(&located, &around).await?);
             }
         }
         Ok(NodeSurvey {
@@ -83,9 +82,10 @@ impl Proxmox {
         Ok(Hardware { room, cpu: status["cpuinfo"].take() })
     }
 
-    async fn look_at_guest(&self, located: &Located, is_container: bool, around: &Surroundings) -> Result<NodeGuest> {
+    async fn look_at_guest(&self, located: &Located, around: &Surroundings) -> Result<NodeGuest> {
         let (config, status) = (&located.in_force, self.status(located).await?);
-        let guest = identify(located.vmid, is_container, config);
+        let guest = identify(located);
+        let is_container = guest.is_container;
         let startup = config.properties("startup").unwrap_or_default();
         let seconds = |key| Some(Duration::from_secs(startup.get(key)?.parse().ok()?).min(limits::SHUTDOWN_TIME));
         let nics: Vec<_> = config.numbered("net").map(|(_, nic)| nic).collect();

@@ -4,20 +4,20 @@
 use std::collections::BTreeMap;
 
 use fleetd_provision::fleet::DeclaredNode;
-use fleetd_provision::providers::{Finding, Verdict, looks_like_node};
+use fleetd_provision::providers::looks_like_node;
 use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::did_you_mean;
 use futures_util::future::join_all;
 
-use super::Nodes;
+use super::Registry;
 use crate::revisions::Revision;
 
 /// Each site's nodes, or why they are not known.
 type SiteNodes = BTreeMap<String, Result<Vec<String>, String>>;
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Identity {
+pub(crate) enum Identity {
     Ordinary,
     Node {
         site: String,
@@ -36,63 +36,75 @@ struct Candidate {
     is_vm: bool,
 }
 
-impl Nodes {
+impl Registry {
     /// Leaves out those that are ordinary machines.
-    pub(super) async fn identify(&self, machines: &[NodeId]) -> BTreeMap<NodeId, Identity> {
-        let candidate = |id: &NodeId| self.candidate(id, &self.registry.revisions.of_or_empty(id));
+    pub async fn identify(&self, machines: &[NodeId]) -> BTreeMap<NodeId, Identity> {
+        let candidate = |id: &NodeId| self.candidate(id, &self.revisions.of_or_empty(id));
         let asked: Vec<Candidate> = machines.iter().filter_map(candidate).collect();
         if asked.is_empty() {
             return BTreeMap::new();
         }
         let sites = self.site_nodes().await;
         let named = asked.into_iter().filter(|it| by_name(it, &sites) != Identity::Ordinary).collect::<Vec<_>>();
-        let accepted = self.registry.keys.accepted_ids().filter(|_| !named.is_empty());
+        let accepted = self.keys.accepted_ids().filter(|_| !named.is_empty());
         let all: Vec<Candidate> = accepted.filter_map(|id| candidate(&id)).collect();
         let identities = named.iter().map(|candidate| (candidate.id.clone(), identity(candidate, &all, &sites)));
         identities.filter(|(_, identity)| *identity != Identity::Ordinary).collect()
     }
 
-    /// For `fleetd doctor`. Nothing else needs these privileges, so their lack is only a warning.
-    pub async fn examine(&self, revision: &Revision, site: &str) -> Vec<Finding> {
-        let Some(provider) = self.registry.vms.sites.provider(revision, site).ok().and_then(|it| it.nodes()) else {
-            return Vec::new();
-        };
-        let ids = self.registry.known_ids(Some(revision));
+    /// Whether any machine that is known or that `revision` declares is a node of the site.
+    pub async fn knows_a_node_of(&self, revision: &Revision, site: &str) -> bool {
+        let ids = self.known_ids(Some(revision));
         let candidates: Vec<Candidate> = ids.iter().filter_map(|id| self.candidate(id, revision)).collect();
         if candidates.is_empty() {
-            return Vec::new();
+            return false;
         }
-        let sites = [(site.into(), provider.node_names().await.map_err(|error| error.to_string()))].into();
-        if !candidates.iter().any(|candidate| matches!(by_name(candidate, &sites), Identity::Node { .. })) {
-            return Vec::new();
+        let sites = [(site.into(), self.node_names(revision, site).await)].into();
+        candidates.iter().any(|candidate| matches!(by_name(candidate, &sites), Identity::Node { .. }))
+    }
+
+    /// The accepted machines that are a site's nodes, by the nodes' names. They are trusted with their containers'
+    /// tokens, so a name alone is not enough: each is also declared as a node, or looks like one.
+    pub async fn machines_on_nodes(&self, revision: &Revision, site: &str) -> BTreeMap<String, NodeId> {
+        let all: Vec<Candidate> = self.keys.accepted_ids().filter_map(|id| self.candidate(&id, revision)).collect();
+        let likely: Vec<&Candidate> = all.iter().filter(|it| it.declared.is_some() || it.looks_like_node).collect();
+        if likely.is_empty() {
+            return BTreeMap::new();
         }
-        let mut findings = provider.examine_nodes().await;
-        findings.iter_mut().filter(|it| it.verdict == Verdict::Failed).for_each(|it| it.verdict = Verdict::Warning);
-        findings
+        let names = join_all(revision.fleet.sites.keys().map(|site| self.node_names(revision, site))).await;
+        let sites: SiteNodes = revision.fleet.sites.keys().cloned().zip(names).collect();
+        let of_site = |candidate: &Candidate| match identity(candidate, &all, &sites) {
+            Identity::Node { site: own, name } if own == site => Some((name, candidate.id.clone())),
+            _ => None,
+        };
+        likely.into_iter().filter_map(of_site).collect()
     }
 
     fn candidate(&self, id: &NodeId, revision: &Revision) -> Option<Candidate> {
         let machine = revision.fleet.machines.get(id);
         let declared = machine.and_then(|machine| machine.is_node.clone());
-        let is_vm = self.registry.vms.get(id).is_some() || machine.is_some_and(|machine| machine.vm.is_some());
-        let looks_like_node = looks_like_node(&self.registry.claimed_grains(id));
+        let is_vm = self.vms.get(id).is_some() || machine.is_some_and(|machine| machine.vm.is_some());
+        let looks_like_node = looks_like_node(&self.claimed_grains(id));
         let could_be_node = declared != Some(DeclaredNode::No) && (!is_vm || looks_like_node);
         could_be_node.then(|| Candidate { id: id.clone(), declared, looks_like_node, is_vm })
     }
 
     async fn site_nodes(&self) -> SiteNodes {
-        let revisions = &self.registry.revisions;
-        let has_nodes = |site: &String| {
-            revisions.with_site(site).is_some_and(|revision| revision.fleet.sites[site].capabilities().evacuates_nodes)
-        };
-        let sites: Vec<String> = revisions.site_names().into_iter().filter(has_nodes).collect();
-        let names = join_all(sites.iter().map(|site| self.node_names(site))).await;
-        sites.into_iter().zip(names).collect()
+        let names = self.revisions.site_names().into_iter();
+        let sites: Vec<_> = names.filter_map(|site| Some((self.revisions.with_site(&site)?, site))).collect();
+        let nodes = join_all(sites.iter().map(|(revision, site)| self.node_names(revision, site))).await;
+        sites.into_iter().map(|(_, site)| site).zip(nodes).collect()
     }
 
-    async fn node_names(&self, site: &str) -> Result<Vec<String>, String> {
-        let provider = self.provider(site).map_err(|error| error.to_string())?;
-        provider.node_names().await.map_err(|error| error.to_string())
+    /// None for a site whose provider has no nodes.
+    async fn node_names(&self, revision: &Revision, site: &str) -> Result<Vec<String>, String> {
+        if !revision.fleet.sites[site].capabilities().evacuates_nodes {
+            return Ok(Vec::new());
+        }
+        match self.vms.sites.provider(revision, site).map_err(|mistake| mistake.one_line())?.nodes() {
+            Some(provider) => provider.node_names().await.map_err(|error| error.to_string()),
+            None => Ok(Vec::new()),
+        }
     }
 }
 
