@@ -153,8 +153,12 @@ fn covers(job: &Values, vmid: u32, vm: &Vm) -> bool {
 pub(crate) fn not_backed_up(cluster: &Cluster) -> Result<Value, Refusal> {
     cluster.require("/", "Sys.Audit")?;
     let is_covered = |vmid: u32, vm: &Vm| cluster.backup_jobs.values().any(|job| covers(job, vmid, vm));
-    let vms = cluster.vms.iter().filter(|(vmid, vm)| cluster.may_audit(**vmid) && !is_covered(**vmid, vm));
-    Ok(vms.map(|(vmid, vm)| json!({"vmid": vmid, "type": "qemu", "name": vm.config.get("name")})).collect())
+    let vms = cluster.guests().filter(|(vmid, vm)| cluster.may_audit(*vmid) && !is_covered(*vmid, vm));
+    let entry = |(vmid, vm): (u32, &Vm)| {
+        let kind = cluster.kind_of(vmid);
+        json!({"vmid": vmid, "type": kind.api_name(), "name": vm.config.get(kind.pick("name", "hostname"))})
+    };
+    Ok(vms.map(entry).collect())
 }
 
 /// For a purge. A job that named only this VM is deleted.

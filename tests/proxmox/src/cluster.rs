@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use crate::containers::{APPLIANCES, Consoles};
 use crate::sdn::Networks;
 use crate::volumes::Volumes;
-use crate::{AclEntry, Effect, Fault, Ha, Quorum, Sections, Storage, StorageFault, Vm};
+use crate::{AclEntry, ConfigFiles, Effect, Fault, Ha, Kind, Quorum, Script, Sections, Storage, StorageFault, Vm};
 
 /// Names and statuses reach `/cluster/resources` through a poll this far apart.
 pub(crate) const STATUS_POLL: Duration = Duration::from_secs(10);
@@ -15,7 +16,7 @@ const ALL_PRIVILEGES: &str = "VM.Audit VM.Clone VM.Allocate VM.PowerMgmt VM.Conf
     VM.Config.CDROM VM.Config.Network VM.Config.HWType VM.Config.Options VM.Config.Cloudinit Datastore.Audit \
     Datastore.AllocateSpace SDN.Use Sys.Audit Datastore.Allocate Datastore.AllocateTemplate Pool.Audit Pool.Allocate \
     SDN.Audit SDN.Allocate Sys.AccessNetwork VM.Monitor VM.GuestAgent.Audit VM.GuestAgent.Unrestricted \
-    VM.Migrate VM.Snapshot VM.Snapshot.Rollback VM.Backup Sys.Console Sys.Modify Mapping.Audit Mapping.Use";
+    VM.Console VM.Migrate VM.Snapshot VM.Snapshot.Rollback VM.Backup Sys.Console Sys.Modify Mapping.Audit Mapping.Use";
 
 /// A name, a MAC, and addresses with or without their prefix lengths.
 type Interface = (String, String, Vec<String>);
@@ -33,8 +34,19 @@ pub struct Cluster {
     pub nodes: BTreeMap<String, bool>,
     pub storages: BTreeMap<String, Storage>,
     pub vms: BTreeMap<u32, Vm>,
-    /// They can be read, started and shut down. Nothing runs in them.
+    /// A container's raw lines, such as `lxc.idmap: u 0 100000 65536`, are together under the key `lxc`.
     pub containers: BTreeMap<u32, Vm>,
+    /// The file names in Proxmox's list of container templates.
+    pub appliances: Vec<String>,
+    /// They do from pve-container 6.1.3, and on 8 from 5.3.4. Before, a token gets as far as the ticket line.
+    pub consoles_take_tokens: bool,
+    /// What containers that are not real were given to run, in that order.
+    pub scripts: Vec<Script>,
+    /// The exit code and the output of each of those.
+    pub script_outcome: (i32, String),
+    /// Where the first node keeps its containers' configurations as files, if it does.
+    pub config_files: Option<ConfigFiles>,
+    pub(crate) consoles: Consoles,
     pub quorum: Quorum,
     /// Ceph's warnings, like `PG_DEGRADED`, if the nodes have Ceph.
     pub ceph_warnings: Option<BTreeSet<String>>,
@@ -173,6 +185,12 @@ impl Cluster {
                 privileges: ALL_PRIVILEGES.split(' ').map(String::from).collect(),
             },
             containers: BTreeMap::new(),
+            appliances: APPLIANCES.map(String::from).into(),
+            consoles_take_tokens: true,
+            scripts: Vec::new(),
+            script_outcome: (0, String::new()),
+            config_files: None,
+            consoles: Consoles::default(),
             quorum: Quorum::default(),
             ceph_warnings: None,
             node_addresses: BTreeMap::new(),
@@ -227,9 +245,10 @@ impl Cluster {
         }
     }
 
-    /// Whether no task is running, and the HA manager has nothing left to do.
+    /// Whether no task but a console's is running, and the HA manager has nothing left to do.
     pub fn is_idle(&self) -> bool {
-        self.tasks.values().all(Option::is_some) && self.ha.open_requests == 0
+        self.tasks.iter().all(|(upid, exit)| exit.is_some() || upid.contains(":vncproxy:"))
+            && self.ha.open_requests == 0
     }
 
     pub(crate) fn called_node(&self) -> String {
@@ -260,14 +279,28 @@ impl Cluster {
         if self.nodes.contains_key(node) { Ok(()) } else { Err(format!("no such cluster node '{node}'")) }
     }
 
-    pub(crate) fn vm(&mut self, vmid: u32) -> Result<&mut Vm, String> {
-        self.vms.get_mut(&vmid).ok_or_else(|| format!("unable to find configuration file for VM {vmid}"))
+    /// VMs and containers.
+    pub fn guests(&self) -> impl Iterator<Item = (u32, &Vm)> {
+        self.vms.iter().chain(&self.containers).map(|(vmid, guest)| (*vmid, guest))
     }
 
-    /// A VM that is on another node gets the same answer as one that does not exist.
-    pub(crate) fn vm_on(&mut self, node: &str, vmid: u32) -> Result<&mut Vm, String> {
-        let missing = || format!("Configuration file 'nodes/{node}/qemu-server/{vmid}.conf' does not exist");
-        self.vms.get_mut(&vmid).filter(|vm| vm.node == node).ok_or_else(missing)
+    pub(crate) fn guest(&self, vmid: u32) -> Option<&Vm> {
+        self.vms.get(&vmid).or(self.containers.get(&vmid))
+    }
+
+    /// A VM or a container.
+    pub(crate) fn vm(&mut self, vmid: u32) -> Result<&mut Vm, String> {
+        self.vms
+            .get_mut(&vmid)
+            .or(self.containers.get_mut(&vmid))
+            .ok_or_else(|| format!("unable to find configuration file for VM {vmid}"))
+    }
+
+    /// A guest that is on another node, or of the other kind, gets the same answer as one that does not exist.
+    pub(crate) fn guest_on(&mut self, kind: Kind, node: &str, vmid: u32) -> Result<&mut Vm, String> {
+        let (folder, guests) = kind.pick(("qemu-server", &mut self.vms), ("lxc", &mut self.containers));
+        let missing = || format!("Configuration file 'nodes/{node}/{folder}/{vmid}.conf' does not exist");
+        guests.get_mut(&vmid).filter(|vm| vm.node == node).ok_or_else(missing)
     }
 }
 

@@ -3,8 +3,8 @@
 use crate::http::Refusal;
 use crate::permissions::Subject;
 use crate::properties::{
-    Values, has_image, is_cdrom, is_cloud_init, is_drive, is_iso, is_numbered, is_unused, join, options, property,
-    show_size, storage_of, volume_of,
+    Values, has_image, is_cdrom, is_cloud_init, is_drive, is_iso, is_numbered, is_unused, join, new_size, options,
+    property, show_size, storage_of, volume_of,
 };
 use crate::transfers::{is_bootable, virtual_size};
 use crate::vm::drives_of;
@@ -18,12 +18,6 @@ const BUS_FLAGS: [(&str, &[&str]); 4] = [
     ("ssd", &["scsi", "sata", "ide"]),
     ("queues", &["scsi"]),
 ];
-
-/// `store:32` asks for a new disk of that many GiB.
-fn new_size(drive: &str) -> Option<u64> {
-    let gibibytes: f64 = volume_of(drive).split_once(':')?.1.parse().ok()?;
-    Some((gibibytes * f64::from(1 << 30)) as u64)
-}
 
 /// The storage on which this value makes a new volume.
 pub(crate) fn allocates_on<'a>(key: &str, drive: &'a str) -> Option<&'a str> {

@@ -16,7 +16,7 @@ fn reach(target: &Target<'_>, privileges: &[&str]) -> Result<(), Refusal> {
     let (mut cluster, vmid) = (target.shared.cluster(), target.vmid);
     let privileges = if cluster.version == Version::Pve8 { &["VM.Monitor"] } else { privileges };
     cluster.require_any(&format!("/vms/{vmid}"), privileges)?;
-    let vm = cluster.vm_on(target.node, vmid)?;
+    let vm = cluster.guest_on(target.kind, target.node, vmid)?;
     if !vm.config.get("agent").and_then(|agent| main_value(agent, "enabled")).is_some_and(is_on) {
         Err(Refusal::new(500, "No QEMU guest agent configured"))
     } else if !vm.running {

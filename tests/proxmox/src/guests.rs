@@ -1,7 +1,7 @@
 //! What runs inside the VMs, and which disk's system that is.
 
 use crate::properties::{has_image, is_cdrom, is_iso, volume_of};
-use crate::{Cluster, Disk, Seed, Shared, Vm, iso};
+use crate::{Cluster, Containers, Disk, Kind, Seed, Shared, Snapshot, Vm, iso};
 
 /// What is inside the VMs. A migration does not concern it: the guest just goes on running.
 pub trait Guests: Send + Sync {
@@ -29,6 +29,11 @@ pub trait Guests: Send + Sync {
     /// Runs a command for the guest agent, and returns its exit code and output.
     fn exec(&self, _vmid: u32, _command: &[String], _input: &str) -> (i32, String) {
         (127, String::new())
+    }
+
+    /// The methods above are never called for a container.
+    fn containers(&self) -> Option<&dyn Containers> {
+        None
     }
 }
 
@@ -106,6 +111,35 @@ impl Cluster {
 }
 
 impl Shared {
+    pub(crate) fn stop_guest(&self, vmid: u32, gracefully: bool) {
+        if self.cluster().kind_of(vmid) == Kind::Vm {
+            return self.guests.stop(vmid, gracefully);
+        }
+        self.cluster().consoles.close(vmid);
+        if let Some(containers) = self.guests.containers() {
+            containers.stop(vmid, gracefully);
+        }
+    }
+
+    pub(crate) fn snapshot_guest(&self, vmid: u32, name: &str) {
+        if self.cluster().kind_of(vmid) == Kind::Vm {
+            return self.guests.snapshot(vmid, name);
+        }
+        let boot = self.cluster().container_boot(vmid);
+        if let Some((containers, boot)) = self.guests.containers().zip(boot) {
+            containers.snapshot(vmid, &Vec::from_iter(boot.volumes.into_values()), name);
+        }
+    }
+
+    pub(crate) fn roll_back_guest(&self, vmid: u32, snapshot: &Snapshot) {
+        if self.cluster().kind_of(vmid) == Kind::Vm {
+            return self.guests.roll_back(vmid, &snapshot.name);
+        }
+        if let Some(containers) = self.guests.containers() {
+            snapshot.disks.values().for_each(|disk| containers.roll_back(&disk.identity, &snapshot.name));
+        }
+    }
+
     /// Tells the guests if the VM now has another disk's system.
     pub(crate) fn change_system(&self, vmid: u32, system: Option<String>) -> Result<(), String> {
         let Some(new) = system else { return Ok(()) };

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-use crate::{Effect, Shared, Version, access, bridges, faults, multipart, routes};
+use crate::{Effect, Shared, Version, access, bridges, containers, faults, multipart, routes};
 
 const BODY_LIMIT: usize = 512 << 10;
 const UPLOAD_LIMIT: usize = 1 << 30;
@@ -140,6 +140,7 @@ pub(crate) async fn serve(shared: Arc<Shared>, listener: TcpListener, acceptor: 
                 .timer(TokioTimer::new())
                 .header_read_timeout(IDLE_TIME)
                 .serve_connection(TokioIo::new(stream), service)
+                .with_upgrades()
                 .await;
         });
     }
@@ -147,8 +148,9 @@ pub(crate) async fn serve(shared: Arc<Shared>, listener: TcpListener, acceptor: 
 
 async fn answer(
     shared: Arc<Shared>,
-    request: hyper::Request<hyper::body::Incoming>,
+    mut request: hyper::Request<hyper::body::Incoming>,
 ) -> Result<Response<Body>, Infallible> {
+    let upgrade = containers::Upgrade::asked_by(&mut request);
     let (head, body) = request.into_parts();
     let is_upload = upload_type(&head).is_some();
     let body = to_bytes(Body::new(body), if is_upload { UPLOAD_LIMIT } else { BODY_LIMIT }).await.ok();
@@ -159,9 +161,17 @@ async fn answer(
     if !latency.is_zero() {
         tokio::time::sleep(latency).await;
     }
-    let handled = tokio::task::spawn_blocking(move || handle(&shared, &head, body)).await;
+    let handler = shared.clone();
+    let handled = tokio::task::spawn_blocking(move || handle(&handler, &head, body)).await;
+    let mut handled = handled.unwrap_or_else(|panic| Err(panic.to_string().into()));
+    if let (Some(upgrade), Ok(data)) = (upgrade, &handled) {
+        match upgrade.accept(shared, data) {
+            Ok(response) => return Ok(response),
+            Err(why) => handled = Err(why.into()),
+        }
+    }
     let response = Response::builder().header(header::CONTENT_TYPE, "application/json;charset=UTF-8");
-    let response = match handled.unwrap_or_else(|panic| Err(panic.to_string().into())) {
+    let response = match handled {
         Ok(data) if is_upload => {
             response.header(header::CONNECTION, "close").body(json!({"data": data}).to_string().into())
         }
@@ -204,15 +214,12 @@ pub(crate) fn handle(shared: &Arc<Shared>, head: &Parts, body: Option<Bytes>) ->
     let caller = if is_login { String::new() } else { access::authenticate(&cluster, head)? };
     let tripped = if is_login { None } else { faults::trip(&mut cluster.tripwire) };
     let effect = tripped.or_else(|| faults::take(&mut cluster.faults, method, &path));
-    let version = cluster.version;
+    cluster.sync_config_files();
     drop(cluster);
 
     let mut request = Request { method: method.into(), path, caller, effect, ..Request::default() };
     read_parameters(&mut request, head, &body)?;
-    if let Some(Err(refusal)) = shared.schema.as_ref().map(|schema| schema.check(&request, version)) {
-        shared.cluster().violations.push(format!("{method} {}: {refusal:?}", request.path));
-        return Err(refusal);
-    }
+    shared.check_schema(&request)?;
     match &request.effect {
         Some(Effect::Refuse(status, reason)) => Err(Refusal::new(*status, reason)),
         Some(Effect::LoseAnswer) => {
@@ -226,6 +233,16 @@ pub(crate) fn handle(shared: &Arc<Shared>, head: &Parts, body: Option<Bytes>) ->
             outcome
         }
         _ => routes::dispatch(shared, &request),
+    }
+}
+
+impl Shared {
+    pub(crate) fn check_schema(&self, request: &Request) -> Result<(), Refusal> {
+        let Some(schema) = &self.schema else { return Ok(()) };
+        let version = self.cluster().version;
+        schema.check(request, version).inspect_err(|refusal| {
+            self.cluster().violations.push(format!("{} {}: {refusal:?}", request.method, request.path));
+        })
     }
 }
 

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use crate::cluster::STATUS_POLL;
+use crate::config_file::RAW_LINES;
 use crate::http::{Refusal, Request};
 use crate::properties::{is_among, is_cdrom, memory_mib, size_of};
-use crate::{Cluster, Vm, containers, nodes, storage};
+use crate::{Cluster, Kind, Vm, containers, nodes, storage};
 
 /// Keys that come back as numbers. Others that look like numbers, such as `memory` and `agent`, come back as text.
 const NUMERIC: &str = "acpi balloon ciupgrade cores cpuunits kvm localtime numa onboot protection reboot shares \
@@ -29,28 +30,22 @@ pub(crate) fn resources(cluster: &Cluster, kind: Option<&str>) -> Value {
             })
         }));
     }
-    let vms = cluster.vms.iter().filter(|(vmid, _)| wants("vm") && cluster.may_audit(**vmid));
-    entries.extend(vms.map(|(vmid, vm)| vm_resource(cluster, *vmid, vm)));
-    let containers = cluster.containers.iter().filter(|(vmid, _)| wants("vm") && cluster.may_audit(**vmid));
-    entries.extend(containers.map(|(vmid, container)| {
-        let mut entry = containers::status(*vmid, container);
-        entry["id"] = format!("lxc/{vmid}").into();
-        entry["node"] = container.node.as_str().into();
-        entry
-    }));
+    let guests = cluster.guests().filter(|(vmid, _)| wants("vm") && cluster.may_audit(*vmid));
+    entries.extend(guests.map(|(vmid, guest)| vm_resource(cluster, vmid, guest)));
     entries.into()
 }
 
 pub(crate) fn vm_resource(cluster: &Cluster, vmid: u32, vm: &Vm) -> Value {
     let is_polled =
         cluster.nodes.get(&vm.node) == Some(&true) && vm.created.is_none_or(|created| created.elapsed() > STATUS_POLL);
-    let mut entry = if is_polled { live_status(vmid, vm) } else { unpolled_status(vmid, vm) };
+    let mut entry = if is_polled { guest_status(cluster, vmid, vm) } else { unpolled_status(vmid, vm) };
     if is_polled {
         entry["template"] = u8::from(vm.is("template")).into();
         entry["maxcpu"] = entry.as_object_mut().and_then(|fields| fields.remove("cpus")).into();
     }
-    entry["id"] = format!("qemu/{vmid}").into();
-    entry["type"] = "qemu".into();
+    let kind = cluster.kind_of(vmid).api_name();
+    entry["id"] = format!("{kind}/{vmid}").into();
+    entry["type"] = kind.into();
     entry["node"] = vm.node.as_str().into();
     if let Some(pool) = vm.pool.as_deref().filter(|pool| cluster.may(&format!("/pool/{pool}"), "Pool.Audit")) {
         entry["pool"] = pool.into();
@@ -61,7 +56,14 @@ pub(crate) fn vm_resource(cluster: &Cluster, vmid: u32, vm: &Vm) -> Value {
     entry
 }
 
-fn unpolled_status(vmid: u32, vm: &Vm) -> Value {
+fn guest_status(cluster: &Cluster, vmid: u32, guest: &Vm) -> Value {
+    match cluster.kind_of(vmid) {
+        Kind::Vm => live_status(vmid, guest),
+        Kind::Container => containers::status(vmid, guest),
+    }
+}
+
+pub(crate) fn unpolled_status(vmid: u32, vm: &Vm) -> Value {
     let from_config = ["tags", "lock"].into_iter().filter_map(|key| Some((key, json!(vm.config.get(key)?))));
     from_config.chain([("vmid", vmid.into()), ("status", "unknown".into())]).collect()
 }
@@ -101,20 +103,25 @@ pub(crate) fn next_id(cluster: &Cluster, request: &Request) -> Result<Value, Ref
 }
 
 pub(crate) fn current_status(cluster: &Cluster, vmid: u32, vm: &Vm) -> Value {
-    let mut status = live_status(vmid, vm);
-    status["qmpstatus"] = status["status"].clone();
+    let mut status = guest_status(cluster, vmid, vm);
+    if cluster.kind_of(vmid) == Kind::Vm {
+        status["qmpstatus"] = status["status"].clone();
+    }
     status["ha"] = ha_status(cluster, vmid);
     status
 }
 
-pub(crate) fn ha_status(cluster: &Cluster, vmid: u32) -> Value {
+fn ha_status(cluster: &Cluster, vmid: u32) -> Value {
     match cluster.ha.manages(vmid) {
         true => json!({"managed": 1, "state": cluster.ha_state(vmid)}),
         false => json!({"managed": 0}),
     }
 }
 
-pub(crate) fn shown(key: &str, value: &str) -> Value {
+pub(crate) fn shown(kind: Kind, key: &str, value: &str) -> Value {
+    if kind == Kind::Container {
+        return containers::shown(key, value);
+    }
     match value.parse::<u64>() {
         _ if key == "cipassword" => "**********".into(),
         Ok(number) if is_among(NUMERIC, key) => number.into(),
@@ -123,20 +130,21 @@ pub(crate) fn shown(key: &str, value: &str) -> Value {
 }
 
 /// Pending changes show as if they were applied, unless `current` is asked for.
-pub(crate) fn config(vm: &Vm, current: bool) -> Value {
+pub(crate) fn config(kind: Kind, vm: &Vm, current: bool) -> Value {
     let kept = vm.config.iter().filter(|(key, _)| current || !vm.pending_deletes.contains_key(*key));
     let entries = kept.chain(vm.pending.iter().filter(|_| !current));
-    let mut config: Value = entries.map(|(key, value)| (key, shown(key, value))).collect();
+    let mut config: Value = entries.map(|(key, value)| (key, shown(kind, key, value))).collect();
     config["digest"] = vm.digest().into();
     config
 }
 
-pub(crate) fn pending(vm: &Vm) -> Value {
-    let keys: BTreeSet<&String> = vm.config.keys().chain(vm.pending.keys()).collect();
+/// A container's raw lines are left out.
+pub(crate) fn pending(kind: Kind, vm: &Vm) -> Value {
+    let keys: BTreeSet<&String> = vm.config.keys().chain(vm.pending.keys()).filter(|key| *key != RAW_LINES).collect();
     let entry = |key: &String| {
         [("value", vm.config.get(key)), ("pending", vm.pending.get(key))]
             .into_iter()
-            .filter_map(|(field, value)| Some((field, shown(key, value?))))
+            .filter_map(|(field, value)| Some((field, shown(kind, key, value?))))
             .chain(vm.pending_deletes.get(key).map(|force| ("delete", json!(1 + u8::from(*force)))))
             .chain([("key", json!(key))])
             .collect::<Value>()

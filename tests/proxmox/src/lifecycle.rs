@@ -1,4 +1,4 @@
-//! Creating a VM, making it a template, and destroying it.
+//! Creating a VM and making it a template, and destroying a VM or a container.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use crate::routes::Target;
 use crate::tasks::unix_time;
 use crate::vm::boot_value;
 use crate::volumes::owner;
-use crate::{Cluster, Effect, Version, Vm, backups, devices, power, privileges, settings};
+use crate::{Cluster, Effect, Kind, Version, Vm, backups, devices, power, privileges, settings};
 
 /// Unlike a clone, this takes its id before it answers.
 pub(crate) fn create(target: &Target<'_>) -> Result<Value, Refusal> {
@@ -120,10 +120,13 @@ pub(crate) fn destroy(target: &Target<'_>) -> Result<Value, Refusal> {
     let (purges, sweeps) = (target.request.is("purge"), target.request.is("destroy-unreferenced-disks"));
     target.require(&["VM.Allocate"])?;
     check_destroyable(&mut target.shared.cluster(), vmid, purges)?;
-    Ok(target.locked_task("qmdestroy", move |shared| {
+    let kind = target.kind;
+    Ok(target.locked_task(kind.pick("qmdestroy", "vzdestroy"), move |shared| {
         check_destroyable(&mut shared.cluster(), vmid, purges)?;
         check_not_in_use(&mut shared.cluster(), vmid)?;
-        shared.guests.destroy(vmid);
+        if kind == Kind::Vm {
+            shared.guests.destroy(vmid);
+        }
         let mut cluster = shared.cluster();
         cluster.keeping_volumes(|cluster| remove(cluster, vmid));
         cluster.acl.retain(|entry| entry.path != format!("/vms/{vmid}"));
@@ -134,21 +137,32 @@ pub(crate) fn destroy(target: &Target<'_>) -> Result<Value, Refusal> {
         if purges {
             cluster.replication.retain(|(guest, _)| *guest != vmid);
             backups::forget(&mut cluster, vmid);
-            cluster.ha.remove(&format!("vm:{vmid}"), true);
+            cluster.ha.remove(&kind.sid(vmid), true);
         }
         Ok(())
     }))
 }
 
 fn check_destroyable(cluster: &mut Cluster, vmid: u32, purges: bool) -> Result<(), String> {
-    cluster.vm(vmid)?.check_protection(&format!("can't remove VM {vmid}"))?;
+    let kind = cluster.kind_of(vmid);
+    let noun = kind.noun();
+    cluster.vm(vmid)?.check_protection(&format!("can't remove {noun} {vmid}"))?;
+    if kind == Kind::Container {
+        cluster.check_unlocked(vmid)?;
+    }
     if !purges && cluster.ha.resource(vmid).is_some() {
-        return Err(format!("unable to remove VM {vmid} - used in HA resources and purge parameter not set."));
+        return Err(format!("unable to remove {noun} {vmid} - used in HA resources and purge parameter not set."));
     }
     if !purges && cluster.replicates(vmid) {
         return Err(format!("There is a replication job '{vmid}-0' for guest '{vmid}' - Please remove that first."));
     }
-    if cluster.vm(vmid)?.running { Err(format!("VM {vmid} is running - destroy failed")) } else { Ok(()) }
+    if !cluster.vm(vmid)?.running {
+        return Ok(());
+    }
+    Err(kind.pick(
+        format!("VM {vmid} is running - destroy failed"),
+        format!("unable to destroy CT {vmid} - container is running"),
+    ))
 }
 
 /// On LVM-thin a linked clone does not need its template.
@@ -161,9 +175,10 @@ fn check_not_in_use(cluster: &mut Cluster, vmid: u32) -> Result<(), String> {
     }
 }
 
-/// With the volumes of its own that it names.
+/// With the volumes of its own that it names. One that only a container's snapshot names is left.
 pub(crate) fn remove(cluster: &mut Cluster, vmid: u32) {
-    let Some(vm) = cluster.vms.remove(&vmid) else { return };
+    let container = cluster.containers.remove(&vmid).map(|container| Vm { snapshots: Vec::new(), ..container });
+    let Some(vm) = cluster.vms.remove(&vmid).or(container) else { return };
     for volume in vm.images().map(|drive| volume_of(drive)).filter(|volume| owner(volume) == Some(vmid)) {
         cluster.free(&vm.node, volume);
     }

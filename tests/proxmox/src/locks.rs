@@ -7,6 +7,12 @@ use crate::volumes::{NewVolume, SMALL_DISK};
 use crate::{Cluster, Shared, StorageFault};
 
 impl Cluster {
+    /// For a VM or a container.
+    pub(crate) fn check_unlocked(&mut self, vmid: u32) -> Result<(), String> {
+        let noun = self.kind_of(vmid).noun();
+        self.vm(vmid)?.config.get("lock").map_or(Ok(()), |lock| Err(format!("{noun} is locked ({lock})")))
+    }
+
     /// What an allocation leaves when it is cut short.
     pub(crate) fn leave_disk(&mut self, node: &str, storage: &str, vmid: u32) -> Result<(), String> {
         let new = NewVolume { node, storage, vmid, format: "raw", bytes: SMALL_DISK, is_cloud_init: false, base: None };
@@ -20,7 +26,10 @@ impl Shared {
         vmid: u32,
         work: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
-        let (file, wait) = (format!("/var/lock/qemu-server/lock-{vmid}.conf"), self.cluster().vm_lock_wait);
+        let kind = self.cluster().kind_of(vmid);
+        let file = kind
+            .pick(format!("/var/lock/qemu-server/lock-{vmid}.conf"), format!("/run/lock/lxc/pve-config-{vmid}.lock"));
+        let wait = self.cluster().vm_lock_wait;
         let timeout = format!("can't lock file '{file}' - got timeout");
         self.with_lock((file, None), (wait, timeout), work)
     }
@@ -29,9 +38,8 @@ impl Shared {
     pub(crate) fn lock_config(&self, vmid: u32, lock: &str) -> Result<(), String> {
         self.with_file_lock(vmid, || {
             let mut cluster = self.cluster();
-            let vm = cluster.vm(vmid)?;
-            vm.check_lock()?;
-            vm.config.insert("lock".into(), lock.into());
+            cluster.check_unlocked(vmid)?;
+            cluster.vm(vmid)?.config.insert("lock".into(), lock.into());
             Ok(())
         })
     }

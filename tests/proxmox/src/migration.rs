@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use crate::http::Refusal;
 use crate::properties::{
-    Values, has_image, is_cdrom, is_cloud_init, is_drive, is_iso, is_numbered, is_unused, items, size_of, storage_of,
-    volume_of,
+    Values, can_name_volume, has_image, is_cdrom, is_cloud_init, is_drive, is_iso, is_numbered, is_unused, items,
+    size_of, storage_of, volume_of,
 };
 use crate::routes::Target;
 use crate::volumes::{NewVolume, SMALL_DISK, base_of, format_of, owner};
@@ -36,7 +36,7 @@ fn local_volumes(cluster: &Cluster, vm: &Vm) -> BTreeMap<String, LocalVolume> {
     let saved = vm.snapshots.iter().map(|snapshot| (&snapshot.config, Some(&snapshot.name)));
     let mut volumes = BTreeMap::<String, LocalVolume>::new();
     for (config, snapshot) in saved.chain([(&vm.pending, None), (&vm.config, None)]) {
-        let drives = config.iter().filter(|(key, _)| is_drive(key) || is_unused(key));
+        let drives = config.iter().filter(|(key, _)| can_name_volume(key));
         for (key, drive) in drives.filter(|(_, drive)| storage_of(drive).is_some_and(|id| !cluster.is_shared(id))) {
             let volume = volumes.entry(volume_of(drive).into()).or_default();
             (volume.slot, volume.size, volume.is_cdrom) = (key.clone(), size_of(drive), is_cdrom(drive));
@@ -112,7 +112,7 @@ pub(crate) fn migrate(target: &Target<'_>) -> Result<Value, Refusal> {
 }
 
 impl Migration {
-    fn storage_for<'a>(&'a self, source: &'a str) -> &'a str {
+    pub fn storage_for<'a>(&'a self, source: &'a str) -> &'a str {
         let paired = items(&self.storages).find_map(|pair| pair.strip_prefix(source)?.strip_prefix(':'));
         paired.or(items(&self.storages).find(|item| !item.contains(':'))).unwrap_or(source)
     }
@@ -158,10 +158,7 @@ impl Migration {
         shared.take_time("qmigrate");
         let mut cluster = shared.cluster();
         cluster.vm(self.vmid)?.config.remove("lock");
-        cluster.keeping_volumes(|cluster| self.transfer(cluster)).map_err(abort)?;
-        cluster.events.push(format!("migrate {} {}", self.vmid, self.target));
-        cluster.migrations.push((self.vmid, self.target.clone()));
-        Ok(())
+        cluster.keeping_volumes(|cluster| self.transfer(cluster)).map_err(abort)
     }
 
     fn check_obstacles(&self, cluster: &mut Cluster) -> Result<(), String> {
@@ -236,7 +233,7 @@ impl Migration {
     }
 
     /// A disk that moves while it is in use gets the lowest free number on the target, so its name may change.
-    fn transfer(&self, cluster: &mut Cluster) -> Result<(), String> {
+    pub fn transfer(&self, cluster: &mut Cluster) -> Result<(), String> {
         let (vm, disks) = (cluster.vm(self.vmid)?.clone(), cluster.disks());
         let mut to_rename = Vec::new();
         for (id, volume) in local_volumes(cluster, &vm).into_iter().filter(|(id, _)| has_image(id)) {
@@ -266,6 +263,8 @@ impl Migration {
         if cluster.replication.remove(&(self.vmid, self.target.clone())) {
             cluster.replication.insert((self.vmid, vm.node));
         }
+        cluster.events.push(format!("migrate {} {}", self.vmid, self.target));
+        cluster.migrations.push((self.vmid, self.target.clone()));
         Ok(())
     }
 }
@@ -274,7 +273,7 @@ impl Vm {
     /// `names` has the new id for each old one.
     pub(crate) fn rename_volumes(&mut self, names: &BTreeMap<String, String>) {
         let rename = |config: &mut Values| {
-            for (_, drive) in config.iter_mut().filter(|(key, _)| is_drive(key) || is_unused(key)) {
+            for (_, drive) in config.iter_mut().filter(|(key, _)| can_name_volume(key)) {
                 if let Some((old, new)) = names.get_key_value(volume_of(drive)) {
                     *drive = drive.replacen(old, new, 1);
                 }

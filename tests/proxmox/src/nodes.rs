@@ -6,7 +6,7 @@ use crate::http::Refusal;
 use crate::properties::{is_among, main_value};
 use crate::{Cluster, Version, Vm};
 
-const CPUS: u32 = 16;
+pub(crate) const CPUS: u32 = 16;
 /// A processor that can run `x86-64-v2-AES` and nothing newer.
 pub const V2_CPU_FLAGS: &str =
     "fpu cx8 cmov mmx fxsr sse sse2 syscall lm pni ssse3 cx16 sse4_1 sse4_2 popcnt aes lahf_lm";

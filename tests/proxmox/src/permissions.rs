@@ -65,7 +65,7 @@ impl Cluster {
     /// A VM also has what is held on its pool. Each version knows only its own privileges for the guest agent.
     fn held(&self, path: &str) -> BTreeMap<&str, bool> {
         let mut held = self.inherited(path);
-        let vm = path.strip_prefix("/vms/").and_then(|vmid| self.vms.get(&vmid.parse().ok()?));
+        let vm = path.strip_prefix("/vms/").and_then(|vmid| self.guest(vmid.parse().ok()?));
         if let Some(pool) = vm.and_then(|vm| vm.pool.as_ref()) {
             for name in self.inherited(&format!("/pool/{pool}")).into_keys() {
                 held.entry(name).or_insert(false);
@@ -140,7 +140,7 @@ pub(crate) fn list(cluster: &Cluster, request: &Request) -> Value {
     if let Some(path) = request.get("path") {
         return json!({path: held(path)});
     }
-    let members = cluster.vms.iter().filter(|(_, vm)| vm.pool.is_some()).map(|(vmid, _)| format!("/vms/{vmid}"));
+    let members = cluster.guests().filter(|(_, vm)| vm.pool.is_some()).map(|(vmid, _)| format!("/vms/{vmid}"));
     let paths = items(TOP_PATHS).map(String::from).chain(cluster.acl.iter().map(|entry| entry.path.clone()));
     let all = paths.chain(members).map(|path| (path.clone(), held(&path)));
     all.filter(|(_, held)| *held != json!({})).collect()

@@ -76,7 +76,9 @@ impl Plugin {
     }
 
     pub(crate) fn has_format(self, format: &str) -> bool {
-        format == "raw" || (self.has_files() && is_among("qcow2 vmdk", format))
+        format == "raw"
+            || (self == Self::Zfs && format == "subvol")
+            || (self.has_files() && is_among("qcow2 vmdk", format))
     }
 
     pub(crate) fn has_snapshots(self, format: &str) -> bool {

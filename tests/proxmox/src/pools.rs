@@ -68,9 +68,9 @@ fn list(cluster: &Cluster, wanted: Option<&str>) -> Result<Value, Refusal> {
         return Ok(visible.map(|pool| describe(pool)).collect());
     };
     cluster.check_pool(pool)?;
-    let members = cluster.vms.iter().filter(|(_, vm)| vm.pool.as_deref() == Some(pool));
+    let members = cluster.guests().filter(|(_, vm)| vm.pool.as_deref() == Some(pool));
     let mut entry = describe(pool);
-    entry["members"] = members.map(|(vmid, vm)| inventory::vm_resource(cluster, *vmid, vm)).collect();
+    entry["members"] = members.map(|(vmid, vm)| inventory::vm_resource(cluster, vmid, vm)).collect();
     Ok(json!([entry]))
 }
 
@@ -98,7 +98,7 @@ fn update(cluster: &mut Cluster, request: &Request, pool: &str) -> Result<(), Re
         let vmid: u32 =
             vmid.parse().map_err(|_| Refusal::parameter("vms", "value does not look like a valid VM ID"))?;
         cluster.require_any(&format!("/vms/{vmid}"), &["Permissions.Modify", "VM.Allocate"])?;
-        let problem = match cluster.vms.get(&vmid).map(|vm| vm.pool.as_deref()) {
+        let problem = match cluster.guest(vmid).map(|vm| vm.pool.as_deref()) {
             None => Some("does not exist".into()),
             Some(own) if removes => (own != Some(pool)).then(|| "is not a pool member".into()),
             Some(Some(own)) if own == pool => Some("is already a pool member".into()),
@@ -124,7 +124,7 @@ fn delete(cluster: &mut Cluster, pool: &str) -> Result<(), String> {
     if let Some(inner) = cluster.pools.iter().find(|other| other.starts_with(&format!("{pool}/"))) {
         return Err(format!("pool '{pool}' is not empty (contains pool '{inner}')"));
     }
-    if let Some((vmid, _)) = cluster.vms.iter().find(|(_, vm)| vm.pool.as_deref() == Some(pool)) {
+    if let Some((vmid, _)) = cluster.guests().find(|(_, vm)| vm.pool.as_deref() == Some(pool)) {
         return Err(format!("pool '{pool}' is not empty (contains VM {vmid})"));
     }
     cluster.pools.remove(pool);

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::http::Refusal;
 use crate::properties::{has_image, is_cloud_init, volume_of};
 use crate::routes::Target;
-use crate::{Cluster, Shared, Vm, cloud_init, ha, nodes, pending};
+use crate::{Cluster, Kind, Shared, Vm, cloud_init, containers, ha, nodes, pending};
 
 /// How long each second of a shutdown's `timeout` lasts here.
 const SCALED_SECOND: Duration = Duration::from_millis(10);
@@ -18,6 +18,15 @@ pub(crate) fn change(target: &Target<'_>, action: &str) -> Result<Value, Refusal
     let (vmid, forces) = (target.vmid, target.request.is("forceStop"));
     let timeout = target.request.number("timeout").unwrap_or(60);
     let is_managed = target.shared.cluster().ha.manages(vmid);
+    let kind = target.kind;
+    // A VM gets a task for these.
+    match action {
+        "start" if kind == Kind::Container && vm.running => return Err(format!("CT {vmid} already running").into()),
+        "stop" | "shutdown" if kind == Kind::Container && !vm.running => {
+            return Err(format!("CT {vmid} not running").into());
+        }
+        _ => {}
+    }
     Ok(match action {
         "start" if is_managed => ha::file(target, "hastart", ha::Command::Start),
         "stop" if is_managed && target.request.is("overrule-shutdown") => {
@@ -25,17 +34,18 @@ pub(crate) fn change(target: &Target<'_>, action: &str) -> Result<Value, Refusal
         }
         "stop" if is_managed => ha::file(target, "hastop", ha::Command::Stop(0)),
         "shutdown" if is_managed => ha::file(target, "hastop", ha::Command::Stop(timeout)),
-        "start" => target.locked_task("qmstart", move |shared| power_on(shared, vmid)),
+        "start" => target.locked_task(kind.pick("qmstart", "vzstart"), move |shared| power_on(shared, vmid)),
         "stop" => {
             if target.request.is("overrule-shutdown") {
                 target.shared.cluster().awaited_shutdowns.remove(&vmid);
                 target.shared.released.notify_all();
             }
-            target.locked_task("qmstop", move |shared| power_off(shared, vmid, false))
+            target.locked_task(kind.pick("qmstop", "vzstop"), move |shared| power_off(shared, vmid, false))
         }
-        "shutdown" => target.locked_task("qmshutdown", move |shared| shut_down(shared, vmid, timeout, forces)),
+        "shutdown" => target
+            .locked_task(kind.pick("qmshutdown", "vzshutdown"), move |shared| shut_down(shared, vmid, timeout, forces)),
         _ if !vm.running => return Err(format!("VM {vmid} not running").into()),
-        _ => target.locked_task("qmreboot", move |shared| {
+        _ => target.locked_task(kind.pick("qmreboot", "vzreboot"), move |shared| {
             shut_down(shared, vmid, timeout, false).and_then(|()| power_on(shared, vmid))
         }),
     })
@@ -44,7 +54,8 @@ pub(crate) fn change(target: &Target<'_>, action: &str) -> Result<Value, Refusal
 pub(crate) fn shut_down(shared: &Shared, vmid: u32, seconds: u32, forces: bool) -> Result<(), String> {
     let timeout = SCALED_SECOND * seconds;
     let mut cluster = shared.cluster();
-    cluster.vm(vmid)?.check_lock()?;
+    cluster.check_unlocked(vmid)?;
+    let kind = cluster.kind_of(vmid);
     let needed = time_to_shut_down(&cluster, vmid);
     if !cluster.vm(vmid)?.running || needed.is_zero() {
         drop(cluster);
@@ -61,7 +72,7 @@ pub(crate) fn shut_down(shared: &Shared, vmid: u32, seconds: u32, forces: bool) 
     }
     let has_shut_down = time_to_shut_down(&shared.cluster(), vmid) <= timeout;
     if !has_shut_down && !forces {
-        return Err("VM quit/powerdown failed - got timeout".into());
+        return Err(kind.pick("VM quit/powerdown failed - got timeout", "container did not stop").into());
     }
     power_off(shared, vmid, has_shut_down)
 }
@@ -74,6 +85,19 @@ fn time_to_shut_down(cluster: &Cluster, vmid: u32) -> Duration {
 }
 
 pub(crate) fn power_on(shared: &Shared, vmid: u32) -> Result<(), String> {
+    let kind = shared.cluster().kind_of(vmid);
+    match kind {
+        Kind::Vm => boot(shared, vmid)?,
+        Kind::Container => containers::boot(shared, vmid)?,
+    }
+    let mut cluster = shared.cluster();
+    *cluster.starts.entry(vmid).or_default() += 1;
+    cluster.vm(vmid)?.running = true;
+    cluster.events.push(format!("start {vmid}"));
+    Ok(())
+}
+
+fn boot(shared: &Shared, vmid: u32) -> Result<(), String> {
     let mut cluster = shared.cluster();
     let vm = cluster.vm(vmid)?;
     vm.check_lock()?;
@@ -97,10 +121,6 @@ pub(crate) fn power_on(shared: &Shared, vmid: u32) -> Result<(), String> {
         shared.change_system(vmid, system)?;
         shared.guests.start(&boot).map_err(|error| format!("start failed: {error}"))?;
     }
-    let mut cluster = shared.cluster();
-    *cluster.starts.entry(vmid).or_default() += 1;
-    cluster.vm(vmid)?.running = true;
-    cluster.events.push(format!("start {vmid}"));
     Ok(())
 }
 
@@ -114,13 +134,17 @@ pub(crate) fn check_node_can_run(cluster: &Cluster, vm: &Vm) -> Result<(), Strin
 
 /// Stopping a stopped VM is no error.
 pub(crate) fn power_off(shared: &Shared, vmid: u32, gracefully: bool) -> Result<(), String> {
-    shared.cluster().vm(vmid)?.check_lock()?;
-    shared.guests.stop(vmid, gracefully);
+    shared.cluster().check_unlocked(vmid)?;
+    shared.stop_guest(vmid, gracefully);
     let mut cluster = shared.cluster();
-    let was_running = cluster.vms.get_mut(&vmid).is_some_and(|vm| std::mem::take(&mut vm.running));
+    let was_running = cluster.vm(vmid).is_ok_and(|vm| std::mem::take(&mut vm.running));
     cluster.events.extend(was_running.then(|| format!("shutdown {vmid}")));
     if was_running && !gracefully {
         cluster.power_cuts.push(vmid);
+    }
+    // A container does not wait for its next start.
+    if was_running && cluster.kind_of(vmid) == Kind::Container {
+        containers::apply_pending(&mut cluster, vmid)?;
     }
     Ok(())
 }

@@ -21,6 +21,15 @@ pub(crate) fn is_drive(key: &str) -> bool {
     ["scsi", "virtio", "sata", "ide", "efidisk", "tpmstate"].iter().any(|bus| is_numbered(key, bus))
 }
 
+/// A container's root or one of its mount points.
+pub(crate) fn is_mount(key: &str) -> bool {
+    key == "rootfs" || is_numbered(key, "mp")
+}
+
+pub(crate) fn can_name_volume(key: &str) -> bool {
+    is_drive(key) || is_mount(key) || is_unused(key)
+}
+
 pub(crate) fn is_unused(key: &str) -> bool {
     is_numbered(key, "unused")
 }
@@ -90,8 +99,15 @@ pub(crate) fn volume_of(drive: &str) -> &str {
     main_value(drive, "file").or_else(|| property(drive, "volume")).unwrap_or_default()
 }
 
+/// `None` for a path on the node.
 pub(crate) fn storage_of(drive: &str) -> Option<&str> {
-    Some(volume_of(drive).split_once(':')?.0)
+    Some(volume_of(drive).split_once(':')?.0).filter(|storage| !storage.starts_with('/'))
+}
+
+/// `store:32` asks for a new disk of that many GiB.
+pub(crate) fn new_size(drive: &str) -> Option<u64> {
+    let gibibytes: f64 = volume_of(drive).split_once(':')?.1.parse().ok()?;
+    Some((gibibytes * f64::from(1 << 30)) as u64)
 }
 
 pub(crate) fn size_of(drive: &str) -> Option<u64> {

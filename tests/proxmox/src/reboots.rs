@@ -19,21 +19,20 @@ impl StandIn {
     }
 
     fn switch_guests(&self, node: &str, is_on: bool) {
-        let due: Vec<(u32, bool)> = self.with(|cluster| {
+        let due: Vec<u32> = self.with(|cluster| {
             let here = cluster.guests().filter(|(_, guest)| guest.node == node && guest.running != is_on);
             let due = here.filter(|(vmid, guest)| match cluster.ha.manages(*vmid) {
                 _ if !is_on => true,
                 true => cluster.ha.state(*vmid) == Some("started"),
                 false => guest.is("onboot"),
             });
-            due.map(|(vmid, _)| (vmid, cluster.containers.contains_key(&vmid))).collect()
+            due.map(|(vmid, _)| vmid).collect()
         });
-        for (vmid, is_container) in due {
+        for vmid in due {
             // One guest's failure does not hold up the node.
-            let _ = match (is_container, is_on) {
-                (true, _) => self.with(|cluster| cluster.switch_container(vmid, is_on)),
-                (false, true) => power::power_on(&self.shared, vmid),
-                (false, false) => power::power_off(&self.shared, vmid, true),
+            let _ = match is_on {
+                true => power::power_on(&self.shared, vmid),
+                false => power::power_off(&self.shared, vmid, true),
             };
         }
     }

@@ -15,7 +15,7 @@ impl Cluster {
 /// Those whose VM is on `node`, or all.
 pub(crate) fn list(cluster: &Cluster, node: Option<&str>) -> Value {
     let is_wanted = |vmid: &u32| {
-        cluster.may_audit(*vmid) && node.is_none_or(|node| cluster.vms.get(vmid).is_some_and(|vm| vm.node == node))
+        cluster.may_audit(*vmid) && node.is_none_or(|node| cluster.guest(*vmid).is_some_and(|vm| vm.node == node))
     };
     let jobs = cluster.replication.iter().filter(|(vmid, _)| is_wanted(vmid)).map(|(vmid, target)| {
         let number = cluster.replication.iter().filter(|(guest, other)| guest == vmid && other < target).count();

@@ -6,17 +6,18 @@ use serde_json::Value;
 
 use crate::http::{Refusal, Request};
 use crate::{
-    Cluster, Shared, Vm, access, backups, bridges, cloning, containers, devices, guest_agent, ha, inventory, lifecycle,
-    migration, moving, nodes, permissions, pools, power, quorum, replication, resizing, sdn, sdn_reload, settings,
-    snapshots, storage, tasks, transfers, unconfigured,
+    Cluster, Kind, Shared, Vm, access, backups, bridges, cloning, containers, devices, guest_agent, ha, inventory,
+    lifecycle, migration, moving, nodes, permissions, pools, power, quorum, replication, resizing, sdn, sdn_reload,
+    settings, snapshots, storage, tasks, transfers, unconfigured,
 };
 
-/// A request about one VM.
+/// A request about one VM or container.
 pub(crate) struct Target<'a> {
     pub shared: &'a Arc<Shared>,
     pub request: &'a Request,
     pub node: &'a str,
     pub vmid: u32,
+    pub kind: Kind,
 }
 
 impl Target<'_> {
@@ -24,7 +25,7 @@ impl Target<'_> {
     pub fn require(&self, privileges: &[&str]) -> Result<Vm, Refusal> {
         let mut cluster = self.shared.cluster();
         privileges.iter().try_for_each(|privilege| cluster.require(&format!("/vms/{}", self.vmid), privilege))?;
-        Ok(cluster.vm_on(self.node, self.vmid)?.clone())
+        Ok(cluster.guest_on(self.kind, self.node, self.vmid)?.clone())
     }
 
     pub fn require_any(&self, privileges: &[&str]) -> Result<Vm, Refusal> {
@@ -61,12 +62,16 @@ pub(crate) fn dispatch(shared: &Arc<Shared>, request: &Request) -> Result<Value,
             storage::delete(shared, request, node, id, &volume.join("/"))
         }
         ("POST", ["nodes", node, "qemu"]) => {
-            lifecycle::create(&Target { shared, request, node, vmid: request.number("vmid")? })
+            lifecycle::create(&Target { shared, request, node, vmid: request.number("vmid")?, kind: Kind::Vm })
         }
+        ("POST", ["nodes", node, "lxc"]) => {
+            containers::create(&Target { shared, request, node, vmid: request.number("vmid")?, kind: Kind::Container })
+        }
+        ("POST", ["nodes", node, "aplinfo"]) => containers::download_appliance(shared, request, node),
         (_, ["nodes", node, kind @ ("qemu" | "lxc"), vmid, rest @ ..]) => {
             let vmid = vmid.parse().map_err(|_| Refusal::parameter("vmid", "type check ('integer') failed"))?;
-            let target = Target { shared, request, node, vmid };
-            if *kind == "lxc" { containers::dispatch(&target, rest) } else { dispatch_vm(&target, rest) }
+            let kind = if *kind == "lxc" { Kind::Container } else { Kind::Vm };
+            dispatch_guest(&Target { shared, request, node, vmid, kind }, rest)
         }
         ("GET", path) => read(&shared.cluster(), request, path),
         _ => Err(request.not_implemented()),
@@ -87,6 +92,7 @@ fn read(cluster: &Cluster, request: &Request, path: &[&str]) -> Result<Value, Re
         ["access", "acl"] => Ok(permissions::entries(cluster)),
         ["nodes", _, "subscription"] => Ok(unconfigured::subscription()),
         ["nodes", node, "lxc"] => Ok(containers::on(cluster, node)),
+        ["nodes", _, "aplinfo"] => Ok(containers::appliances(cluster)),
         ["nodes", node, "replication"] => Ok(replication::list(cluster, Some(node))),
         ["cluster", "replication"] => Ok(replication::list(cluster, None)),
         ["cluster", "mapping", kind @ ("pci" | "usb")] => Ok(devices::list(cluster, request, kind)),
@@ -105,30 +111,38 @@ fn read(cluster: &Cluster, request: &Request, path: &[&str]) -> Result<Value, Re
     }
 }
 
-fn dispatch_vm(target: &Target<'_>, path: &[&str]) -> Result<Value, Refusal> {
+/// What VMs and containers have in common.
+fn dispatch_guest(target: &Target<'_>, path: &[&str]) -> Result<Value, Refusal> {
     let audited = || target.require(&["VM.Audit"]);
     match (target.request.method.as_str(), path) {
-        ("GET", ["config"]) => Ok(inventory::config(&audited()?, target.request.is("current"))),
-        ("GET", ["pending"]) => Ok(inventory::pending(&audited()?)),
+        ("GET", ["config"]) => Ok(inventory::config(target.kind, &audited()?, target.request.is("current"))),
+        ("GET", ["pending"]) => Ok(inventory::pending(target.kind, &audited()?)),
         ("GET", ["status", "current"]) => {
             audited().map(|vm| inventory::current_status(&target.shared.cluster(), target.vmid, &vm))
         }
         ("GET", ["firewall", "rules"]) => Ok(inventory::firewall_rules(&audited()?)),
-        ("POST", ["clone"]) => cloning::clone_vm(target),
-        ("POST", ["template"]) => lifecycle::make_template(target),
         ("DELETE", []) => lifecycle::destroy(target),
-        ("POST" | "PUT", ["config"]) => settings::update(target),
-        ("PUT", ["resize"]) => resizing::resize(target),
-        ("POST", ["move_disk"]) => moving::move_disk(target),
-        ("GET", ["migrate"]) => migration::preconditions(target),
-        ("POST", ["migrate"]) => migration::migrate(target),
         ("GET", ["feature"]) => snapshots::feature(target),
-        ("GET", ["snapshot"]) => Ok(snapshots::list(&audited()?)),
+        ("GET", ["snapshot"]) => Ok(snapshots::list(target.kind, &audited()?)),
         ("POST", ["snapshot"]) => snapshots::create(target),
         ("DELETE", ["snapshot", name]) => snapshots::delete(target, name),
         ("GET", ["snapshot", name, "config"]) => snapshots::config(target, name),
         ("POST", ["snapshot", name, "rollback"]) => snapshots::rollback(target, name),
         ("POST", ["status", action @ ("start" | "stop" | "shutdown" | "reboot")]) => power::change(target, action),
+        _ if target.kind == Kind::Container => containers::dispatch(target, path),
+        _ => dispatch_vm(target, path),
+    }
+}
+
+fn dispatch_vm(target: &Target<'_>, path: &[&str]) -> Result<Value, Refusal> {
+    match (target.request.method.as_str(), path) {
+        ("POST", ["clone"]) => cloning::clone_vm(target),
+        ("POST", ["template"]) => lifecycle::make_template(target),
+        ("POST" | "PUT", ["config"]) => settings::update(target),
+        ("PUT", ["resize"]) => resizing::resize(target),
+        ("POST", ["move_disk"]) => moving::move_disk(target),
+        ("GET", ["migrate"]) => migration::preconditions(target),
+        ("POST", ["migrate"]) => migration::migrate(target),
         ("POST", ["agent", "ping"]) => guest_agent::ping(target),
         ("GET", ["agent", "network-get-interfaces"]) => guest_agent::interfaces(target),
         ("POST", ["agent", "exec"]) => guest_agent::exec(target),

@@ -194,15 +194,20 @@ fn has_format(name: &str, value: &str) -> bool {
         "ipv4" => value.parse::<Ipv4Addr>().is_ok(),
         "ipv6" => value.parse::<Ipv6Addr>().is_ok(),
         "ip" => value.parse::<IpAddr>().is_ok(),
+        "lxc-ip-with-ll-iface" => has_format("ip", value.split('%').next().unwrap_or_default()),
+        "pve-lxc-mp-string" => {
+            !value.starts_with("../") && value.split('/').skip(1).all(|part| part != "." && part != "..")
+        }
+        "pve-lxc-dev-string" => value.starts_with("/dev/") && has_format("pve-lxc-mp-string", value),
         "urlencoded" => matches_whole("[-%a-zA-Z0-9_.!~*'()]*", value),
         "pve-ipv6-config" => {
-            ["auto", "dhcp"].contains(&value)
+            ["auto", "dhcp", "manual"].contains(&value)
                 || value
                     .split_once('/')
                     .is_some_and(|(ip, prefix)| has_format("ipv6", ip) && prefix.parse::<u8>().is_ok())
         }
         "pve-ipv4-config" => {
-            value == "dhcp"
+            ["dhcp", "manual"].contains(&value)
                 || value
                     .split_once('/')
                     .is_some_and(|(ip, prefix)| has_format("ipv4", ip) && prefix.parse::<u8>().is_ok())

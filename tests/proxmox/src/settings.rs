@@ -13,7 +13,7 @@ use crate::properties::{
 };
 use crate::routes::Target;
 use crate::vm::boot_value;
-use crate::{Cluster, Shared, Vm, devices, drives, pending, privileges, replication};
+use crate::{Cluster, Kind, Shared, Vm, devices, drives, pending, privileges, replication};
 
 const NIC_OPTIONS: &str = "bridge firewall link_down macaddr model mtu queues rate tag trunks";
 
@@ -58,7 +58,7 @@ pub(crate) fn update(target: &Target<'_>) -> Result<Value, Refusal> {
 
     let (vmid, node) = (target.vmid, target.node.to_owned());
     let write = move |shared: &Shared| {
-        update.check_state(shared.cluster().vm_on(&node, vmid)?)?;
+        update.check_state(shared.cluster().guest_on(Kind::Vm, &node, vmid)?)?;
         shared.queue_for_storages(&node, vmid, allocations(&update.values))?;
         shared.cluster().keeping_volumes(|cluster| {
             let outcome = update.carry_out(cluster);

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use crate::config_file::as_comment;
 use crate::http::Refusal;
 use crate::properties::{Values, has_image, is_cdrom, is_numbered, is_unused, storage_of, volume_of};
 use crate::routes::Target;
 use crate::tasks::unix_time;
 use crate::vm::drives_of;
 use crate::volumes::{format_of, is_base};
-use crate::{Cluster, Disk, Plugin, Shared, Version, Vm, ha, inventory, power};
+use crate::{Cluster, Disk, Kind, Plugin, Shared, Version, Vm, ha, inventory, power};
 
 #[derive(Debug, Clone)]
 pub struct Snapshot {
@@ -56,6 +57,9 @@ pub(crate) fn feature(target: &Target<'_>) -> Result<Value, Refusal> {
         }
         _ => true,
     };
+    if target.kind == Kind::Container {
+        return Ok(json!({"hasFeature": u8::from(has_feature)}));
+    }
     let storages: Vec<&str> = vm.drives().filter_map(|(_, drive)| storage_of(drive)).collect();
     let reaches = |node: &&String| {
         storages.iter().all(|id| cluster.storage_on(node, id).is_ok_and(|storage| storage.shared || **node == vm.node))
@@ -64,7 +68,7 @@ pub(crate) fn feature(target: &Target<'_>) -> Result<Value, Refusal> {
 }
 
 /// In no useful order, and with an entry `current` that is no snapshot.
-pub(crate) fn list(vm: &Vm) -> Value {
+pub(crate) fn list(kind: Kind, vm: &Vm) -> Value {
     let with_parent = |mut entry: Value, config: &Values| {
         if let Some(parent) = config.get("parent") {
             entry["parent"] = parent.as_str().into();
@@ -72,8 +76,10 @@ pub(crate) fn list(vm: &Vm) -> Value {
         entry
     };
     let saved = vm.snapshots.iter().rev().map(|Snapshot { name, description, time, config, has_memory, .. }| {
-        let entry =
-            json!({"name": name, "description": description, "snaptime": time, "vmstate": u8::from(*has_memory)});
+        let mut entry = json!({"name": name, "description": description, "snaptime": time});
+        if kind == Kind::Vm {
+            entry["vmstate"] = u8::from(*has_memory).into();
+        }
         with_parent(entry, config)
     });
     let current = json!({"name": "current", "description": "You are here!", "digest": vm.digest(), "running": u8::from(vm.running)});
@@ -83,7 +89,8 @@ pub(crate) fn list(vm: &Vm) -> Value {
 pub(crate) fn config(target: &Target<'_>, name: &str) -> Result<Value, Refusal> {
     let vm = target.require_any(&["VM.Snapshot", "VM.Snapshot.Rollback", "VM.Audit"])?;
     let snapshot = vm.snapshot(name)?;
-    let mut config: Value = snapshot.config.iter().map(|(key, value)| (key, inventory::shown(key, value))).collect();
+    let mut config: Value =
+        snapshot.config.iter().map(|(key, value)| (key, inventory::shown(target.kind, key, value))).collect();
     config["snaptime"] = snapshot.time.into();
     if !snapshot.description.is_empty() {
         config["description"] = snapshot.description.as_str().into();
@@ -94,15 +101,17 @@ pub(crate) fn config(target: &Target<'_>, name: &str) -> Result<Value, Refusal> 
 pub(crate) fn create(target: &Target<'_>) -> Result<Value, Refusal> {
     target.require(&["VM.Snapshot"])?;
     let (vmid, name) = (target.vmid, target.request.required("snapname")?.to_owned());
-    if name == "current" || name.eq_ignore_ascii_case("pending") {
+    if name == "current" || target.kind.pick(name.eq_ignore_ascii_case("pending"), name == "vzdump") {
         return Err(format!("unable to use snapshot name '{}' (reserved name)", name.to_lowercase()).into());
     }
-    let description = target.request.get("description").unwrap_or_default().trim_end().to_owned();
+    let description = target.request.get("description").unwrap_or_default();
+    let description = target.kind.pick(description.trim_end().to_owned(), as_comment(description));
+    let task = target.kind.pick("qmsnapshot", "vzsnapshot");
     let wants_memory = target.request.is("vmstate");
-    Ok(target.task("qmsnapshot", move |shared| {
+    Ok(target.task(task, move |shared| {
         shared.with_file_lock(vmid, || begin_snapshot(&mut shared.cluster(), vmid, &name, wants_memory))?;
-        shared.take_time("qmsnapshot");
-        shared.guests.snapshot(vmid, &name);
+        shared.take_time(task);
+        shared.snapshot_guest(vmid, &name);
 
         let mut cluster = shared.cluster();
         cluster.note_systems();
@@ -122,7 +131,7 @@ fn begin_snapshot(cluster: &mut Cluster, vmid: u32, name: &str, wants_memory: bo
     if vm.is("template") {
         return Err("you can't take a snapshot if it's a template".into());
     }
-    vm.check_lock()?;
+    cluster.check_unlocked(vmid)?;
     if vm.snapshot(name).is_ok() {
         return Err(format!("snapshot name '{name}' already used"));
     }
@@ -139,10 +148,11 @@ fn begin_snapshot(cluster: &mut Cluster, vmid: u32, name: &str, wants_memory: bo
 pub(crate) fn delete(target: &Target<'_>, name: &str) -> Result<Value, Refusal> {
     target.require(&["VM.Snapshot"])?;
     let (vmid, name) = (target.vmid, name.to_owned());
-    Ok(target.task("qmdelsnapshot", move |shared| {
+    let task = target.kind.pick("qmdelsnapshot", "vzdelsnapshot");
+    Ok(target.task(task, move |shared| {
         let deleted = shared.cluster().vm(vmid)?.snapshot(&name)?.clone();
         shared.lock_config(vmid, "snapshot-delete")?;
-        shared.take_time("qmdelsnapshot");
+        shared.take_time(task);
         shared.cluster().keeping_volumes(|cluster| cluster.vm(vmid)?.forget(&deleted))
     }))
 }
@@ -165,16 +175,17 @@ impl Vm {
 pub(crate) fn rollback(target: &Target<'_>, name: &str) -> Result<Value, Refusal> {
     target.require_any(&["VM.Snapshot", "VM.Snapshot.Rollback"])?;
     let (vmid, name, starts) = (target.vmid, name.to_owned(), target.request.is("start"));
-    if starts && target.shared.cluster().version == Version::Pve9 {
+    if starts && target.kind == Kind::Vm && target.shared.cluster().version == Version::Pve9 {
         target.require(&["VM.PowerMgmt"])?;
     }
-    Ok(target.task("qmrollback", move |shared| {
+    let task = target.kind.pick("qmrollback", "vzrollback");
+    Ok(target.task(task, move |shared| {
         let snapshot = check_rollback(&mut shared.cluster(), vmid, &name)?;
         shared.with_file_lock(vmid, || power::power_off(shared, vmid, false))?;
         shared.lock_config(vmid, "rollback")?;
-        shared.take_time("qmrollback");
+        shared.take_time(task);
         shared.change_system(vmid, snapshot.system.clone())?;
-        shared.guests.roll_back(vmid, &name);
+        shared.roll_back_guest(vmid, &snapshot);
         shared.cluster().keeping_volumes(|cluster| restore(cluster, vmid, &snapshot))?;
         resume(shared, vmid, snapshot.has_memory, starts)
     }))

@@ -47,12 +47,14 @@ pub(crate) fn content(cluster: &Cluster, request: &Request, node: &str, id: &str
     let entries = here.map(|((volume, _), size)| (volume, size)).chain(snippets).filter_map(|(volume, size)| {
         let is_of = |content: &&str| volume.contains(&format!(":{content}/"));
         let (content, format) = match ["iso", "import", "vztmpl", "snippets"].into_iter().find(is_of) {
+            None if is_containers(cluster, &volume) => ("rootdir", format_of(&volume)),
             None => ("images", format_of(&volume)),
             Some("snippets") => ("snippets", "snippet"),
             Some("iso") => ("iso", "iso"),
+            Some("vztmpl") => ("vztmpl", template_format(&volume)),
             Some(content) => (content, volume.rsplit('.').next()?),
         };
-        let vmid = owner(&volume).filter(|_| content == "images");
+        let vmid = owner(&volume).filter(|_| content == "images" || content == "rootdir");
         let mut entry = json!({"volid": volume, "content": content, "format": format, "size": size});
         if let Some(vmid) = vmid {
             entry["vmid"] = vmid.into();
@@ -62,6 +64,21 @@ pub(crate) fn content(cluster: &Cluster, request: &Request, node: &str, id: &str
         (is_wanted && storage.holds(content)).then_some(entry)
     });
     Ok(entries.collect())
+}
+
+/// Only its owner tells a container's raw volume from a VM's.
+fn is_containers(cluster: &Cluster, volume: &str) -> bool {
+    format_of(volume) == "subvol" || owner(volume).is_some_and(|vmid| cluster.containers.contains_key(&vmid))
+}
+
+fn template_format(volume: &str) -> &'static str {
+    match format_of(volume) {
+        "gz" => "tgz",
+        "xz" => "txz",
+        "zst" => "tzst",
+        "bz2" => "tbz2",
+        _ => "tar",
+    }
 }
 
 fn snippets(cluster: &Cluster, node: &str, id: &str) -> impl Iterator<Item = (String, u64)> {

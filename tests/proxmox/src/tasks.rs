@@ -31,6 +31,7 @@ pub(crate) fn spawn(
             Some(Effect::Warn) => work(&shared).err().unwrap_or("WARNINGS: 1".into()),
             _ => work(&shared).err().unwrap_or("OK".into()),
         };
+        shared.cluster().sync_config_files();
         shared.cluster().tasks.insert(id, Some(exit));
         shared.released.notify_all();
     });

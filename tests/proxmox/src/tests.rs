@@ -1,5 +1,7 @@
 //! The behaviour that needs a hand on the cluster. `clients` checks the rest through real clients.
 
+mod console;
+mod containers;
 mod operations;
 
 use std::time::{Duration, Instant};

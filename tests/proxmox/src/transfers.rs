@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::cluster::hex_digest;
 use crate::http::{Refusal, Request};
 use crate::volumes::{Location, format_of};
-use crate::{Cluster, Shared, tasks};
+use crate::{Cluster, Shared, Version, tasks};
 
 const QCOW2_MAGIC: &[u8] = b"QFI\xfb";
 
@@ -80,7 +80,8 @@ impl Delivery {
         let endings: &[&str] = match content {
             "iso" => &[".iso", ".img"],
             "import" => &[".qcow2", ".raw", ".vmdk", ".ova"],
-            "vztmpl" => &[".tar.gz", ".tar.xz", ".tar.zst"],
+            "vztmpl" if cluster.version == Version::Pve8 => &[".tar.gz", ".tar.xz", ".tar.zst", ".tar.bz2"],
+            "vztmpl" => &[".tar.gz", ".tar.xz", ".tar.zst", ".tar.bz2", ".tar"],
             _ => return Err(Refusal::parameter("content", format!("content type '{content}' is not allowed"))),
         };
         if !cluster.storage_on(node, storage)?.holds(content) {

@@ -5,10 +5,12 @@ use std::time::Instant;
 
 use crate::cluster::sha1;
 use crate::properties::{
-    Values, has_image, is_cdrom, is_cloud_init, is_drive, is_nic, is_unused, items, property, values,
+    Values, can_name_volume, has_image, is_cdrom, is_cloud_init, is_drive, is_mount, is_nic, items, new_size, property,
+    values,
 };
 use crate::snapshots::Snapshot;
 
+/// A VM or a container.
 #[derive(Debug, Clone)]
 pub struct Vm {
     pub node: String,
@@ -58,8 +60,7 @@ impl Vm {
     }
 
     pub(crate) fn digest(&self) -> String {
-        let snapshots: Vec<&String> = self.snapshots.iter().map(|snapshot| &snapshot.name).collect();
-        sha1(&format!("{:?}{:?}{:?}{snapshots:?}", self.config, self.pending, self.pending_deletes))
+        sha1(&self.file_text())
     }
 
     pub(crate) fn check_digest(&self, digest: Option<&str>) -> Result<(), String> {
@@ -81,7 +82,8 @@ impl Vm {
     pub(crate) fn images(&self) -> impl Iterator<Item = &String> {
         let saved = self.snapshots.iter().flat_map(|snapshot| &snapshot.config);
         let entries = saved.filter(|(_, drive)| !is_cloud_init(drive)).chain(&self.pending).chain(&self.config);
-        entries.filter(|(key, drive)| (is_drive(key) || is_unused(key)) && has_image(drive)).map(|(_, drive)| drive)
+        let drives = entries.filter(|(key, _)| can_name_volume(key)).map(|(_, drive)| drive);
+        drives.filter(|drive| has_image(drive) && new_size(drive).is_none())
     }
 
     /// Empty if `boot` has no `order`.
@@ -101,8 +103,9 @@ impl Vm {
     }
 }
 
+/// A container's are its root and its mount points.
 pub(crate) fn drives_of(config: &Values) -> impl Iterator<Item = (&String, &String)> {
-    config.iter().filter(|(key, _)| is_drive(key))
+    config.iter().filter(|(key, _)| is_drive(key) || is_mount(key))
 }
 
 /// An empty order reads back as one space.

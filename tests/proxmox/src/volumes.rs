@@ -20,7 +20,7 @@ pub struct Disk {
     pub identity: String,
     /// Whatever a test wrote with [`Cluster::write_disk`]. It is copied, moved and rolled back as a guest's files are.
     pub data: String,
-    /// The volume that it was cloned or imported from.
+    /// The volume that it was cloned, imported or unpacked from.
     pub copied_from: Option<String>,
     /// It has no system to boot.
     pub is_blank: bool,
@@ -60,7 +60,7 @@ fn file_name(volume: &str) -> &str {
 /// The VM id in a disk's name.
 pub(crate) fn owner(volume: &str) -> Option<u32> {
     let name = file_name(volume);
-    name.strip_prefix("vm-").or_else(|| name.strip_prefix("base-"))?.split('-').next()?.parse().ok()
+    ["vm-", "base-", "subvol-"].iter().find_map(|prefix| name.strip_prefix(prefix))?.split('-').next()?.parse().ok()
 }
 
 fn disk_number(volume: &str) -> Option<u32> {
@@ -68,7 +68,8 @@ fn disk_number(volume: &str) -> Option<u32> {
 }
 
 pub(crate) fn format_of(volume: &str) -> &str {
-    file_name(volume).rsplit_once('.').map_or("raw", |(_, ending)| ending)
+    let plain = if file_name(volume).starts_with("subvol-") { "subvol" } else { "raw" };
+    file_name(volume).rsplit_once('.').map_or(plain, |(_, ending)| ending)
 }
 
 pub(crate) fn is_base(volume: &str) -> bool {
@@ -115,14 +116,14 @@ impl Cluster {
 
     /// What is on the volume in a slot such as `scsi1` or `unused0`. `None` if there is none, or it was erased.
     pub fn disk(&self, vmid: u32, slot: &str) -> Option<Disk> {
-        let vm = self.vms.get(&vmid)?;
+        let vm = self.guest(vmid)?;
         let volume = volume_of(vm.config.get(slot)?);
         self.disks().contains_key(&self.locate(&vm.node, volume)).then(|| self.content(volume))
     }
 
     /// As the guest would.
     pub fn write_disk(&mut self, vmid: u32, slot: &str, data: &str) {
-        let volume = volume_of(&self.vms[&vmid].config[slot]).to_owned();
+        let volume = volume_of(&self.guest(vmid).expect("there is such a guest").config[slot]).to_owned();
         self.set_content(&volume, Disk { data: data.into(), ..self.content(&volume) });
     }
 
@@ -144,7 +145,7 @@ impl Cluster {
 
     fn named_disks(&self) -> BTreeMap<Location, u64> {
         let size = |drive: &str| size_of(drive).or_else(|| self.stored.sizes.get(volume_of(drive)).copied());
-        let named = self.vms.values().flat_map(|vm| {
+        let named = self.guests().flat_map(|(_, vm)| {
             vm.images().map(|drive| (self.locate(&vm.node, volume_of(drive)), size(drive).unwrap_or(SMALL_DISK)))
         });
         named.collect()
@@ -204,8 +205,9 @@ impl Cluster {
         let taken: BTreeSet<u32> = siblings.filter_map(|(volume, _)| disk_number(volume)).collect();
         let number = (0..u32::MAX).find(|number| !taken.contains(number)).unwrap_or_default();
 
+        let prefix = if format == "subvol" { "subvol" } else { "vm" };
         let mut name =
-            if new.is_cloud_init { format!("vm-{vmid}-cloudinit") } else { format!("vm-{vmid}-disk-{number}") };
+            if new.is_cloud_init { format!("vm-{vmid}-cloudinit") } else { format!("{prefix}-{vmid}-disk-{number}") };
         if plugin.has_files() {
             name = format!("{vmid}/{name}.{format}");
         }

@@ -8,7 +8,7 @@ use super::{is_set, members, nodes_of};
 use crate::migration::Migration;
 use crate::routes::Target;
 use crate::tasks::unix_time;
-use crate::{Cluster, Shared, power, sections};
+use crate::{Cluster, Kind, Shared, containers, power, sections};
 
 /// The seconds that the manager gives a guest before it cuts the power, unless a request says otherwise.
 const SHUTDOWN_SECONDS: u32 = 60;
@@ -54,7 +54,8 @@ pub(crate) fn request(shared: &Arc<Shared>, vmid: u32, command: Command) {
 }
 
 fn set_state(cluster: &mut Cluster, vmid: u32, state: &str) {
-    if let Some(resource) = cluster.ha.resources.get_mut(&format!("vm:{vmid}")) {
+    let sid = cluster.kind_of(vmid).sid(vmid);
+    if let Some(resource) = cluster.ha.resources.get_mut(&sid) {
         resource.insert("state".into(), state.into());
     }
 }
@@ -94,13 +95,18 @@ fn migrate(shared: &Shared, vmid: u32, target: String) -> Result<(), String> {
     if shared.cluster().vm(vmid)?.node == target {
         return Ok(());
     }
-    Migration { vmid, target, with_local_disks: true, storages: String::new() }.carry_out(shared)
+    let kind = shared.cluster().kind_of(vmid);
+    let migration = Migration { vmid, target, with_local_disks: true, storages: String::new() };
+    match kind {
+        Kind::Vm => migration.carry_out(shared),
+        Kind::Container => containers::relocate(shared, &migration, SHUTDOWN_SECONDS, true),
+    }
 }
 
 /// Where a running VM is moved because of its group or its rule, even just after it was migrated by hand.
 fn better_node(cluster: &Cluster, vmid: u32) -> Option<String> {
-    let (ha, sid) = (&cluster.ha, format!("vm:{vmid}"));
-    let (vm, resource) = (cluster.vms.get(&vmid).filter(|vm| vm.running)?, ha.resource(vmid)?);
+    let (ha, sid) = (&cluster.ha, cluster.kind_of(vmid).sid(vmid));
+    let (vm, resource) = (cluster.guest(vmid).filter(|vm| vm.running)?, ha.resource(vmid)?);
     let rule = ha.rules.values().find(|rule| {
         rule.contains_key("nodes") && !is_set(rule, "disable") && members(rule).any(|member| member == sid)
     });
@@ -118,7 +124,7 @@ fn better_node(cluster: &Cluster, vmid: u32) -> Option<String> {
 impl Cluster {
     /// What the manager says that a VM is doing.
     pub(crate) fn ha_state(&self, vmid: u32) -> Option<&str> {
-        Some(match (self.ha.state(vmid)?, self.vms.get(&vmid).or(self.containers.get(&vmid))?.running) {
+        Some(match (self.ha.state(vmid)?, self.guest(vmid)?.running) {
             _ if self.ha.unseen.contains(&vmid) => return None,
             _ if self.ha.in_error.contains(&vmid) => "error",
             ("stopped" | "disabled", true) => "request_stop",
@@ -137,8 +143,9 @@ pub(super) fn status(cluster: &Cluster) -> Value {
     let daemon = |id: String, kind: &str, node: &str| json!({"id": id, "type": kind, "node": node, "status": format!("{node} (active)"), "timestamp": now});
     entries.push(daemon("master".into(), "master", &first));
     entries.extend(cluster.nodes.keys().map(|node| daemon(format!("lrm:{node}"), "lrm", node)));
-    for (vmid, vm) in &cluster.vms {
-        let (Some(resource), Some(crm_state)) = (cluster.ha.resource(*vmid), cluster.ha_state(*vmid)) else { continue };
+    for (vmid, vm) in cluster.guests() {
+        let sid = cluster.kind_of(vmid).sid(vmid);
+        let (Some(resource), Some(crm_state)) = (cluster.ha.resource(vmid), cluster.ha_state(vmid)) else { continue };
         let state = match crm_state {
             "started" if !vm.running => "starting",
             "request_stop" => "stopping",
@@ -146,14 +153,14 @@ pub(super) fn status(cluster: &Cluster) -> Value {
         };
         let mut entry = sections::show(resource);
         for (key, value) in [
-            ("id", format!("service:vm:{vmid}").as_str()),
+            ("id", format!("service:{sid}").as_str()),
             ("type", "service"),
-            ("sid", &format!("vm:{vmid}")),
+            ("sid", &sid),
             ("node", &vm.node),
             ("state", state),
             ("crm_state", crm_state),
-            ("request_state", cluster.ha.state(*vmid).unwrap_or_default()),
-            ("status", &format!("vm:{vmid} ({}, {state})", vm.node)),
+            ("request_state", cluster.ha.state(vmid).unwrap_or_default()),
+            ("status", &format!("{sid} ({}, {state})", vm.node)),
         ] {
             entry[key] = value.into();
         }
@@ -166,8 +173,7 @@ pub(super) fn status(cluster: &Cluster) -> Value {
 pub(super) fn own_status(cluster: &Cluster) -> Value {
     let mut services = json!({});
     for (vmid, guest) in cluster.guests().filter(|(vmid, _)| cluster.ha.manages(*vmid)) {
-        let kind = if cluster.containers.contains_key(&vmid) { "ct" } else { "vm" };
-        services[format!("{kind}:{vmid}")] = json!({"node": guest.node, "state": cluster.ha_state(vmid)});
+        services[cluster.kind_of(vmid).sid(vmid)] = json!({"node": guest.node, "state": cluster.ha_state(vmid)});
     }
     let nodes = cluster.nodes.iter().map(|(node, is_online)| (node, if *is_online { "online" } else { "unknown" }));
     let local = |node: &String| {

@@ -14,10 +14,10 @@ use serde_json::Value;
 pub(crate) use self::manager::{Command, file, request};
 use crate::http::{Refusal, Request};
 use crate::properties::{Values, items, values};
-use crate::{Sections, Shared, Version};
+use crate::{Cluster, Sections, Shared, Version};
 
 pub struct Ha {
-    /// By ids such as `vm:100`. One without `state` is `started`.
+    /// By ids such as `vm:100` and `ct:101`. One without `state` is `started`.
     pub resources: Sections,
     /// On 9 they can be used only while there are some, and rules only while there are none.
     pub groups: Sections,
@@ -44,6 +44,10 @@ impl Ha {
     /// As an administrator would. The manager acts only on the next request about the VM.
     pub fn manage(&mut self, vmid: u32) {
         self.resources.insert(format!("vm:{vmid}"), values(&[("state", "started")]));
+    }
+
+    pub fn manage_container(&mut self, vmid: u32) {
+        self.resources.insert(format!("ct:{vmid}"), values(&[("state", "started")]));
     }
 
     /// What the manager does once every node runs 9. A group that no resource uses is dropped.
@@ -111,9 +115,9 @@ fn nodes_of(list: &str) -> impl Iterator<Item = (&str, u32)> {
     items(list).map(|item| item.split_once(':').map_or((item, 0), |(node, rank)| (node, rank.parse().unwrap_or(0))))
 }
 
-/// `100` stands for `vm:100`.
-fn full_sid(sid: &str) -> String {
-    if sid.contains(':') { sid.into() } else { format!("vm:{sid}") }
+/// `100` stands for `vm:100` or `ct:100`.
+fn full_sid(cluster: &Cluster, sid: &str) -> String {
+    sid.parse().map_or(sid.into(), |vmid| cluster.kind_of(vmid).sid(vmid))
 }
 
 /// `path` is below `/cluster/ha`.
@@ -132,7 +136,8 @@ pub(crate) fn dispatch(shared: &Arc<Shared>, request: &Request, path: &[&str]) -
         ["rules", rest @ ..] => rules::dispatch(&mut cluster, request, rest)?,
         _ => return Err(request.not_implemented()),
     };
-    let affected: Vec<u32> = cluster.vms.keys().copied().filter(|vmid| !is_read && cluster.ha.manages(*vmid)).collect();
+    let affected: Vec<u32> =
+        cluster.guests().map(|(vmid, _)| vmid).filter(|vmid| !is_read && cluster.ha.manages(*vmid)).collect();
     drop(cluster);
     affected.into_iter().for_each(|vmid| manager::request(shared, vmid, Command::Review));
     Ok(answer)

@@ -17,11 +17,11 @@ pub(super) fn dispatch(cluster: &mut Cluster, request: &Request, path: &[&str]) 
             let wanted = sids.filter(|sid| request.get("type").is_none_or(|kind| sid.starts_with(kind)));
             return Ok(wanted.map(|sid| show(cluster, sid)).collect::<Result<_, _>>()?);
         }
-        ("GET", [sid]) => return Ok(show(cluster, &full_sid(sid))?),
-        ("POST", []) => create(cluster, request, full_sid(request.required("sid")?))?,
-        ("PUT", [sid]) => update(cluster, request, full_sid(sid))?,
+        ("GET", [sid]) => return Ok(show(cluster, &full_sid(cluster, sid))?),
+        ("POST", []) => create(cluster, request, full_sid(cluster, request.required("sid")?))?,
+        ("PUT", [sid]) => update(cluster, request, full_sid(cluster, sid))?,
         ("DELETE", [sid]) => {
-            let sid = full_sid(sid);
+            let sid = full_sid(cluster, sid);
             if !cluster.ha.resources.contains_key(&sid) {
                 return Err(format!("cannot delete service '{sid}', not HA managed!").into());
             }
@@ -43,8 +43,8 @@ fn show(cluster: &Cluster, sid: &str) -> Result<Value, String> {
 
 /// Unlike an update, this does not check that the group exists.
 fn create(cluster: &mut Cluster, request: &Request, sid: String) -> Result<(), String> {
-    let vmid = sid.strip_prefix("vm:").and_then(|vmid| vmid.parse().ok());
-    if vmid.is_none_or(|vmid| !cluster.vms.contains_key(&vmid)) {
+    let vmid = cluster.guests().map(|(vmid, _)| vmid).find(|vmid| cluster.kind_of(*vmid).sid(*vmid) == sid);
+    if vmid.is_none() {
         return Err(format!("resource '{sid}' does not exist in cluster"));
     }
     if cluster.ha.resources.contains_key(&sid) {

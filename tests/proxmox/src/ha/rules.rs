@@ -66,7 +66,7 @@ fn save(cluster: &mut Cluster, request: &Request, name: &str, old: &Values, fail
         rule.remove("disable");
         rule.extend(is_set(old, "disable").then(|| ("disable".into(), "1".into())));
     }
-    let sids: BTreeSet<String> = members(&rule).map(full_sid).collect();
+    let sids: BTreeSet<String> = members(&rule).map(|sid| full_sid(cluster, sid)).collect();
     rule.insert("resources".into(), Vec::from_iter(sids).join(","));
     rule.entry("nodes".into()).and_modify(|nodes| *nodes = sorted_nodes(nodes));
     check_names(cluster, &rule).map_err(|why| format!("{failed}: {why}"))?;
