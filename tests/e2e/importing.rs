@@ -156,7 +156,7 @@ fn a_terraform_state_gives_exactly_its_vms_and_none_of_its_secrets() {
         ("vm.gone", "it is gone"),
         ("vm.replaced", "VM 209 (cache) on pve has another MAC"),
         ("vm.template", "a template"),
-        ("container.dns", "containers are not supported yet"),
+        ("container.dns", "it is gone"),
         ("random_password.root", "resources of this type"),
     ];
     assert_eq!(again["not_taken"].as_array().unwrap().len(), reasons.len(), "{again:#}");

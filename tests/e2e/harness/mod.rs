@@ -207,14 +207,19 @@ pub struct Agent {
 impl Agent {
     /// With no settings, it boots again as it was.
     pub fn start(root: PathBuf, settings: Option<Value>) -> Self {
+        Self::with_programs(root, settings, None)
+    }
+
+    /// Its commands find those in `programs` first.
+    pub fn with_programs(root: PathBuf, settings: Option<Value>, programs: Option<&Path>) -> Self {
         if let Some(mut settings) = settings {
             settings["data-dir"] = json!(root.join("var/lib/fleetd-agent"));
             write(&root.join("etc/fleetd/agent.yaml"), settings.to_string());
         }
-        Self {
-            process: Process::start(Command::new(FLEETD).arg("local-machine").arg(&root), root.with_extension("log")),
-            root,
-        }
+        let mut command = Command::new(FLEETD);
+        command
+            .envs(programs.map(|folder| ("PATH", format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()))));
+        Self { process: Process::start(command.arg("local-machine").arg(&root), root.with_extension("log")), root }
     }
 
     pub fn reboot(self) -> Self {

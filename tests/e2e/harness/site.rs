@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use proxmox_stand_in::{Boot, Guests, StandIn, TOKEN, Vm};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::guest_folders::GuestFolders;
 use super::{Agent, TestFleet};
@@ -125,6 +125,17 @@ profiles:
     }
 }
 
+/// What the installer in this script would write for the agent.
+pub fn agent_settings_in(script: &str) -> Option<Value> {
+    let value = |name: &str| {
+        let rest = script.split_once(&format!("FLEETD_{name}="))?.1;
+        rest.strip_prefix('\'').map_or_else(|| rest.split_whitespace().next(), |quoted| quoted.split('\'').next())
+    };
+    let servers: Vec<&str> = value("SERVERS").into_iter().flat_map(str::split_whitespace).collect();
+    value("ID")
+        .map(|id| json!({"id": id, "server": servers, "server-key": value("SERVER_KEY"), "token": value("TOKEN")}))
+}
+
 struct ProcessGuests {
     folders: GuestFolders,
     running: Mutex<HashMap<u32, Agent>>,
@@ -133,13 +144,7 @@ struct ProcessGuests {
 impl ProcessGuests {
     /// `script` has the installer's variables, if the machine is to get an agent now.
     fn run_agent(&self, vmid: u32, script: &str) {
-        let value = |name: &str| {
-            let rest = script.split_once(&format!("FLEETD_{name}="))?.1;
-            rest.strip_prefix('\'').map_or_else(|| rest.split_whitespace().next(), |quoted| quoted.split('\'').next())
-        };
-        let servers: Vec<&str> = value("SERVERS").into_iter().flat_map(str::split_whitespace).collect();
-        let settings = value("ID")
-            .map(|id| json!({"id": id, "server": servers, "server-key": value("SERVER_KEY"), "token": value("TOKEN")}));
+        let settings = agent_settings_in(script);
         let root = self.folders.of(vmid);
         if settings.is_some() || root.exists() {
             self.running.lock().unwrap().insert(vmid, Agent::start(root, settings));

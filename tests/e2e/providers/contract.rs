@@ -6,9 +6,12 @@ use tempfile::TempDir;
 
 use super::direct::{Driver, stand_in};
 
-/// Takes one VM through its life. Every step is taken twice.
 pub fn check(site: &str, vm_fields: &str) {
-    let driver = Driver::new(site, vm_fields);
+    take_through_its_life(&Driver::new(site, vm_fields));
+}
+
+/// Every step is taken twice.
+fn take_through_its_life(driver: &Driver) {
     let mut vm = driver.planned_vm();
     let report = driver.runtime.block_on(driver.provider.examine(&[&vm.spec], &[]));
     assert_eq!(report.findings.iter().find(|finding| finding.verdict == Verdict::Failed), None);
@@ -19,7 +22,7 @@ pub fn check(site: &str, vm_fields: &str) {
     let on = driver.input(&vm, Power::Running, false);
     driver.operate(Operation::Create, &mut vm, &on);
     assert_eq!(driver.power_of(&vm), Some(Power::Running));
-    assert!(vm.uuid.is_some(), "it can be told from a copy");
+    assert!(vm.uuid.is_some() || vm.guest_id.is_some(), "it can be told from a copy");
     assert!(guests().len() <= guests_before + 1, "a step that is repeated makes no second VM");
     let plan = driver.plan(Some(&vm));
     assert_eq!((plan.operation, plan.changes), (None, Vec::new()), "what was made is what was declared");
@@ -48,6 +51,14 @@ fn proxmox_keeps_the_contract() {
     let folder = TempDir::new().unwrap();
     let (_proxmox, site) = stand_in(&folder);
     check(&site, "template: debian-12, cores: 2, memory: 1GiB");
+}
+
+#[test]
+fn proxmox_keeps_the_contract_for_a_container() {
+    let folder = TempDir::new().unwrap();
+    let (_proxmox, site) = stand_in(&folder);
+    let fields = "template: debian-13-standard, cores: 2, memory: 1GiB, network: lan, mounts: {/srv: 1GiB}";
+    take_through_its_life(&Driver::of_container(&site.replace("{url", "{storage: local-lvm, url"), fields));
 }
 
 #[test]

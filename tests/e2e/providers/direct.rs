@@ -18,7 +18,7 @@ use tokio::runtime::Runtime;
 
 use crate::harness::FLEETD;
 
-/// A fleet of one site and one VM, called `a`.
+/// A fleet of one site and one guest, called `a`.
 pub struct Driver {
     pub provider: Arc<dyn Provider>,
     pub runtime: Runtime,
@@ -38,7 +38,18 @@ pub fn stand_in(folder: &TempDir) -> (StandIn, String) {
 
 impl Driver {
     pub fn new(site: &str, vm_fields: &str) -> Self {
-        let text = format!("fleet: {{server: 127.0.0.1}}\nsites: {{site: {{{site}}}}}\nvms: {{a: {{{vm_fields}}}}}");
+        Self::of(site, &format!("vms: {{a: {{{vm_fields}}}}}"))
+    }
+
+    pub fn of_container(site: &str, fields: &str) -> Self {
+        Self::of(
+            site,
+            &format!("networks: {{lan: {{bridge: br0, cidr: 192.0.2.0/24}}}}\ncontainers: {{a: {{{fields}}}}}"),
+        )
+    }
+
+    fn of(site: &str, guest: &str) -> Self {
+        let text = format!("fleet: {{server: 127.0.0.1}}\nsites: {{site: {{{site}}}}}\n{guest}");
         let tree = MemoryTree::new(&[(FLEET_FILE, &text)]);
         let fleet = Fleet::load(&tree).unwrap();
         let folder = TempDir::new().unwrap();
@@ -101,6 +112,20 @@ impl Driver {
 
     pub fn take(&self, step: Step, vm: &mut Vm, input: &StepInput) -> Result<(), ProviderError> {
         self.runtime.block_on(self.provider.take(step, vm, input))
+    }
+
+    /// A step that fails is taken again from what was recorded before it, a few times.
+    pub fn operate_despite_failures(&self, operation: Operation, vm: &mut Vm, input: &StepInput) -> Result<(), String> {
+        for &step in operation.steps() {
+            let mut tries = (0..5).map(|_| {
+                let mut vm = vm.clone();
+                self.take(step, &mut vm, input).map(|()| vm)
+            });
+            let first = tries.next().unwrap();
+            let taken = first.or_else(|error| tries.find(Result::is_ok).unwrap_or(Err(error)));
+            *vm = taken.map_err(|error| format!("{step:?}: {error}"))?;
+        }
+        Ok(())
     }
 
     /// Takes each step twice, as after a crash that lost the record of the first time.

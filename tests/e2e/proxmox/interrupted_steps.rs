@@ -45,16 +45,8 @@ impl Bench {
     }
 
     fn operate(&mut self, operation: Operation, input: StepInput) {
-        for &step in operation.steps() {
-            let mut tries = (0..5).map(|_| {
-                let mut vm = self.vm.clone();
-                self.driver.take(step, &mut vm, &input).map(|()| vm)
-            });
-            let first = tries.next().unwrap();
-            self.vm = first.or_else(|error| tries.find(Result::is_ok).unwrap_or(Err(error))).unwrap_or_else(|error| {
-                panic!("{step:?}: {error}\n{:#?}", self.proxmox.with(|cluster| cluster.vms.clone()));
-            });
-        }
+        let taken = self.driver.operate_despite_failures(operation, &mut self.vm, &input);
+        taken.unwrap_or_else(|error| panic!("{error}\n{:#?}", self.proxmox.with(|cluster| cluster.vms.clone())));
     }
 
     fn change(&mut self, edit: impl FnOnce(&mut VmSpec)) {

@@ -58,7 +58,7 @@ fn in_turn(mut site: Site, stride: usize, effect: Effect, interrupt: impl Fn(&mu
     interruptions
 }
 
-fn kill_the_server(site: &mut Site, command: &[&str]) {
+pub(super) fn kill_the_server(site: &mut Site, command: &[&str]) {
     let mut running = site.fleet.in_background(command);
     let look = || (site.proxmox.with(|cluster| cluster.hanging), running.child.try_wait().unwrap().is_some());
     if wait_for("the request is reached", look, |(hangs, ended)| *hangs || *ended).0 {

@@ -3,6 +3,7 @@
 mod appliances;
 mod bench;
 mod cluster;
+mod containers;
 mod exercise;
 mod first_boot;
 mod guests;

@@ -186,3 +186,6 @@ fn file_system(text: &str) -> Result<String, Problem> {
     }
     Err(Problem::new(format!("`{text}` is not a type of file system")).next("write a list like [nfs, cifs]"))
 }
+
+#[cfg(test)]
+mod tests;
