@@ -15,7 +15,8 @@ use nix::unistd::{Group, User, getegid, geteuid};
 use serde_json::{Value, json};
 use sysinfo::System;
 
-use crate::host::Host;
+use crate::host::container::Container;
+use crate::host::{Host, resources};
 
 pub(crate) fn detect(id: &NodeId) -> JsonMap {
     let os_release = std::fs::read_to_string("/etc/os-release").unwrap_or_else(|_| read("/usr/lib/os-release"));
@@ -143,10 +144,7 @@ fn names(nodename: &str, hosts: &str) -> Value {
 }
 
 fn hardware() -> Value {
-    let (memory, swap) = System::new().map_or((0, 0), |mut system| {
-        system.refresh_memory();
-        (system.total_memory(), system.total_swap())
-    });
+    let memory = resources::memory(Path::new("/"));
     let cpuinfo = read("/proc/cpuinfo");
     let cpu_field = |key: &str| {
         let line = cpuinfo.lines().find(|line| line.starts_with(key));
@@ -155,14 +153,13 @@ fn hardware() -> Value {
     let flags: Vec<&str> = cpu_field("flags").split_whitespace().collect();
     let manufacturer = read("/sys/class/dmi/id/sys_vendor");
     let virtualisation = match manufacturer.as_str() {
-        _ if crate::host::is_container() => "container",
         "VMware, Inc." => "VMware",
         "Xen" => "xen",
         "innotek GmbH" => "VirtualBox",
         _ if manufacturer == "QEMU" || flags.contains(&"hypervisor") => "kvm",
         _ => "physical",
     };
-    json!({
+    let mut grains = json!({
         "kernel": "Linux",
         "kernelrelease": read("/proc/sys/kernel/osrelease"),
         "kernelversion": read("/proc/sys/kernel/version"),
@@ -172,12 +169,31 @@ fn hardware() -> Value {
         "virtual": virtualisation,
         "manufacturer": manufacturer,
         "productname": read("/sys/class/dmi/id/product_name"),
-        "mem_total": memory >> 20,
-        "swap_total": swap >> 20,
-        "num_cpus": cpuinfo.lines().filter(|line| line.starts_with("processor")).count(),
+        "mem_total": memory.total >> 20,
+        "swap_total": memory.swap_total >> 20,
+        "num_cpus": resources::cores(Path::new("/")),
         "cpu_model": cpu_field("model name"),
         "cpu_flags": flags,
-    })
+    });
+    if let Some(container) = Container::current() {
+        let (kind, subtype) = salts_names(container);
+        grains["virtual"] = kind.into();
+        if let Some(subtype) = subtype {
+            grains["virtual_subtype"] = subtype.into();
+        }
+    }
+    grains
+}
+
+/// The grains `virtual` and `virtual_subtype`.
+fn salts_names(container: Container) -> (&'static str, Option<&'static str>) {
+    match container {
+        Container::Lxc => ("container", Some("LXC")),
+        Container::Docker => ("container", Some("Docker")),
+        Container::Podman => ("container", Some("Podman")),
+        Container::Nspawn => ("systemd-nspawn", None),
+        Container::Other => ("container", None),
+    }
 }
 
 fn network() -> Value {

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use crate::channel::RunChannel;
 use crate::engine::{self, RunSummary};
 use crate::host::run_lock::{self, RunLock};
-use crate::host::{Host, cloud_init, kernel_boot_id};
+use crate::host::{Host, boot, cloud_init};
 use crate::offline::HighstateCache;
 use crate::patch::pending;
 use crate::services::{self, Catalog};
@@ -76,14 +76,14 @@ pub struct LocalMachine {
 impl LocalMachine {
     pub fn new(id: NodeId, host: Host, consul_dir: Option<PathBuf>) -> Self {
         // A scratch machine boots when its process starts.
-        let kernel_boot = kernel_boot_id().filter(|_| host.scratch_root.is_none());
+        let real_boot = boot::id().filter(|_| host.scratch_root.is_none());
         let catalog = Arc::new(Catalog::new(&host, consul_dir));
         if let Some(updates) = pending::last_known(&host) {
             catalog.set_updates(updates);
         }
         Self {
             id,
-            boot: kernel_boot.unwrap_or_else(|| hex(&random::<16>())),
+            boot: real_boot.unwrap_or_else(|| hex(&random::<16>())),
             catalog,
             cache: HighstateCache::new(&host.data_dir),
             host,

@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -11,6 +12,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
+
+use crate::host::container::Container;
+use crate::host::{boot, resources};
 
 const SCRAPES_AT_ONCE: usize = 8;
 const SCRAPE_TIME: Duration = Duration::from_secs(10);
@@ -69,20 +73,25 @@ fn label(name: &str, value: &str) -> String {
     format!("{{{name}=\"{}\"}}", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
 }
 
+fn boot_time() -> Option<f64> {
+    // It is worked out once, because an alert takes any change for a reboot.
+    static OF_CONTAINER: LazyLock<Option<f64>> =
+        LazyLock::new(|| Some((jiff::Timestamp::now() - boot::uptime().ok()?).as_second() as f64));
+    if Container::current().is_some() { *OF_CONTAINER } else { System::boot_time().ok().map(|time| time as f64) }
+}
+
 fn collect() -> String {
     let mut page = Page::default();
     page.family("node_uname_info", System::host_name().map(|name| (label("nodename", &name), 1.0)));
-    page.family("node_boot_time_seconds", System::boot_time().map(|time| (String::new(), time as f64)));
+    page.family("node_boot_time_seconds", boot_time().map(|time| (String::new(), time)));
     if let Ok(load) = System::load_average() {
         page.single("node_load1", load.one);
         page.single("node_load5", load.five);
         page.single("node_load15", load.fifteen);
     }
-    if let Ok(mut system) = System::new() {
-        system.refresh_memory();
-        page.single("node_memory_MemTotal_bytes", system.total_memory() as f64);
-        page.single("node_memory_MemAvailable_bytes", system.available_memory() as f64);
-    }
+    let memory = resources::memory(Path::new("/"));
+    page.single("node_memory_MemTotal_bytes", memory.total as f64);
+    page.single("node_memory_MemAvailable_bytes", memory.available as f64);
     if let Ok(mut disks) = Disks::new() {
         disks.refresh(false);
         let each = || disks.iter().map(|disk| (label("mountpoint", &disk.mount_point().to_string_lossy()), disk));

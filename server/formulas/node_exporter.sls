@@ -52,7 +52,7 @@ fleetd-node-exporter-program:
     - if_missing: {{ program | json }}
     - retry: {attempts: 3, interval: 10}
 
-{%   if salt['file.file_exists']('/sys/fs/selinux/enforce') %}
+{%   if grains.get('virtual') not in ['container', 'systemd-nspawn'] and salt['file.file_exists']('/sys/fs/selinux/enforce') %}
 # systemd starts a program outside the usual folders only if it is labelled as one.
 fleetd-node-exporter-selinux:
   pkg.installed:

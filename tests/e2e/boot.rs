@@ -22,6 +22,29 @@ fn converged(states: &str) -> (TestFleet, Agent) {
 }
 
 #[test]
+fn a_container_keeps_a_declared_file_from_proxmox_and_gets_units_that_lxc_can_start() {
+    let (fleet, agent) = converged("");
+    write(&agent.path("/run/systemd/container"), "lxc\n");
+    write(&agent.path("/etc/resolv.conf"), "# --- BEGIN PVE ---\nnameserver 192.0.2.1\n# --- END PVE ---\n");
+    fleet.write_states(
+        "/etc/resolv.conf: {file.managed: [source: salt://conf]}
+/unit:
+  file.managed:
+    - source: salt://fleetd/files/exporter.service.jinja
+    - template: jinja
+    - context: {description: a, account: a, command: [a]}",
+    );
+    fleet.ok(&["call", "a", "state.apply"]);
+    assert_eq!(agent.read("/etc/resolv.conf"), "from the tree\n");
+    assert!(agent.path("/etc/.pve-ignore.resolv.conf").is_file());
+    assert!(agent.read("/unit").contains("=true\nProtectSystem=full\nProtectHome=read-only\n\n[Install]"));
+
+    fleet.ok(&["call", "a", "grains.setval", "virtual_subtype", "LXC"]);
+    fleet.ok(&["call", "a", "state.apply"]);
+    assert!(agent.read("/unit").contains("NoNewPrivileges=true\n\n[Install]"));
+}
+
+#[test]
 fn a_boot_run_waits_for_cloud_init() {
     let (fleet, agent) = converged("order: {cmd.run: [name: ls run/cloud-init >seen || true]}");
     write(&agent.path("/run/cloud-init/status.json"), "{}");

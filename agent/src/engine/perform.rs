@@ -36,7 +36,8 @@ pub(super) fn perform(
         return Ok(Outcome::unchanged(reason));
     }
     context.secrets.clone_from(&state.secrets);
-    let outcome = match inspect(context, &task) {
+    let finding = inspect(context, &task).and_then(|finding| states::take_over_from_proxmox(context, &task, finding));
+    let outcome = match finding {
         Ok(finding) => act(context, finding)?,
         Err(error) if error.is::<NotYet>() || (error.is::<ToolFailed>() && context.prediction.has_changes()) => {
             let comment = format!("This depends on what earlier states would do. As it is, {error:#}");

@@ -1,6 +1,6 @@
 //! `cloud_init.*` and `disk.grow`: what the server asks of the inside of its VMs.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::Functions;
@@ -15,6 +15,10 @@ pub(super) const FUNCTIONS: Functions =
 fn grow(host: &Host, arguments: &Arguments<'_>) -> Result<Value> {
     let bytes = |size: &Value| size.as_u64().with_context(|| format!("{size} is not a size in bytes"));
     let further: Vec<u64> = arguments.items("further").iter().map(bytes).collect::<Result<_>>()?;
+    ensure!(
+        host.container().is_none() || arguments.get("boot").is_some() || !further.is_empty(),
+        "a container's disks are grown by its host, file systems included; raise the size in the fleet file"
+    );
     let boot = arguments.get("boot").map(bytes).transpose()?.or(further.is_empty().then_some(0));
     let report = disks::grow(host, &Wanted { boot, further })?;
     Ok(json!({"grown": report.grown, "left": report.left}))

@@ -1,11 +1,13 @@
 //! `disk.*` and `status.*`, in Salt's shapes.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use nix::sys::statvfs::{Statvfs, statvfs};
 use serde_json::{Value, json};
 
 use super::Functions;
-use crate::host::mounts;
+use crate::host::{boot, mounts, resources};
 
 /// Asking one of these could wait for ever for its server.
 const REMOTE_KINDS: &[&str] = &["nfs", "cifs", "smb", "fuse", "autofs", "ceph", "9p"];
@@ -56,11 +58,22 @@ fn memory() -> Result<Value> {
         let (name, rest) = line.split_once(':')?;
         Some((name.to_owned(), ["value", "unit"].into_iter().zip(rest.split_whitespace()).collect::<Value>()))
     };
-    Ok(std::fs::read_to_string("/proc/meminfo")?.lines().filter_map(entry).collect())
+    let mut all: Value = std::fs::read_to_string("/proc/meminfo")?.lines().filter_map(entry).collect();
+    let own = resources::memory(Path::new("/"));
+    for (name, bytes) in [
+        ("MemTotal", own.total),
+        ("MemFree", own.free),
+        ("MemAvailable", own.available),
+        ("SwapTotal", own.swap_total),
+        ("SwapFree", own.swap_free),
+    ] {
+        all[name] = json!({"value": (bytes / 1024).to_string(), "unit": "kB"});
+    }
+    Ok(all)
 }
 
 fn uptime() -> Result<Value> {
-    let seconds = *numbers("/proc/uptime")?.first().context("/proc/uptime is empty")? as i64;
+    let seconds = boot::uptime()?.as_secs().cast_signed();
     let since = jiff::Timestamp::from_second(jiff::Timestamp::now().as_second() - seconds)?;
     Ok(json!({
         "seconds": seconds, "days": seconds / 86_400, "time": format!("{}:{:02}", seconds / 3600 % 24, seconds / 60 % 60),

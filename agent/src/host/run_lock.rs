@@ -172,7 +172,7 @@ impl Process {
 }
 
 /// Unlike the time of day it never jumps, and unlike an `Instant` it means the same to another process.
-fn uptime() -> Option<Duration> {
+pub(super) fn uptime() -> Option<Duration> {
     let text = std::fs::read_to_string("/proc/uptime").ok()?;
     Duration::try_from_secs_f64(text.split(' ').next()?.parse().ok()?).ok()
 }

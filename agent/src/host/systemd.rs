@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 
 use super::command::Command;
+use super::container::{ALLOW_NESTING, lacks_nesting};
 
 pub(crate) fn is_running() -> bool {
     Path::new("/run/systemd/system").is_dir()
@@ -72,5 +73,10 @@ pub(crate) fn act(verb: &str, name: &str) -> Result<()> {
 /// An error with the unit's last log lines, which is where the cause is.
 pub(crate) fn with_journal(name: &str, message: &str) -> anyhow::Error {
     let journal = Command::tool("journalctl", ["--no-pager", "--output=cat", "--lines=8", &format!("--unit={name}")]);
-    anyhow!("{message}\n{}", journal.check().unwrap_or_default())
+    let log = journal.check().unwrap_or_default();
+    let has_failed_sandbox = ["226/NAMESPACE", "243/CREDENTIALS"].iter().any(|status| log.contains(status));
+    if has_failed_sandbox && lacks_nesting(Path::new("/")) {
+        return anyhow!("{message}\n{log}\nsystemd cannot make this service's sandbox here; {ALLOW_NESTING}");
+    }
+    anyhow!("{message}\n{log}")
 }

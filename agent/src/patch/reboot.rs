@@ -8,12 +8,14 @@ use fleetd_shared::text::glob_matches;
 use fleetd_shared::version::Scheme;
 
 use super::processes;
+use crate::host::container::Container;
 use crate::host::{self, glob};
 
 pub(super) const FLAG: &str = "/run/reboot-required";
 /// A Proxmox node with this file boots the kernel that it names, whichever others it has.
 const KERNEL_PIN: &str = "etc/kernel/proxmox-boot-pin";
 const FIRMWARE: [&str; 3] = ["/lib/firmware", "/lib/firmware/intel-ucode", "/lib/firmware/amd-ucode"];
+const HARDWARE_PACKAGES: &[&str] = &["linux-*", "*-kernel-*", "*-microcode", "firmware-*", "*-dkms"];
 /// The files of the packages for which `dnf needs-restarting` asks for a reboot.
 const CORE_FILES: &[(&str, &str)] = &[
     ("libc.so*", "the C library"),
@@ -30,8 +32,9 @@ type SinceBoot = RangeInclusive<i64>;
 
 pub(super) fn reason() -> Option<String> {
     // A container runs on its host's kernel and firmware, whatever it has installed.
-    let of_hardware = if host::is_container() { None } else { new_kernel_or_firmware() };
-    of_hardware.or_else(request_of_package).or_else(replaced_core_file)
+    let is_container = Container::current().is_some();
+    let of_hardware = if is_container { None } else { new_kernel_or_firmware() };
+    of_hardware.or_else(|| request_of_package(is_container)).or_else(replaced_core_file)
 }
 
 fn new_kernel_or_firmware() -> Option<String> {
@@ -76,12 +79,20 @@ fn has_changed(path: &Path, since_boot: &SinceBoot) -> bool {
     path.metadata().is_ok_and(|file| since_boot.contains(&file.ctime()))
 }
 
-fn request_of_package() -> Option<String> {
+fn request_of_package(is_container: bool) -> Option<String> {
     if !Path::new(FLAG).exists() {
         return None;
     }
     let packages = std::fs::read_to_string(format!("{FLAG}.pkgs")).unwrap_or_default();
-    Some(format!("{} asks for it", packages.split_whitespace().next().unwrap_or("a package")))
+    Some(format!("{} asks for it", first_that_counts(&packages, is_container)?))
+}
+
+fn first_that_counts(packages: &str, is_container: bool) -> Option<&str> {
+    if packages.trim().is_empty() {
+        return Some("a package");
+    }
+    let is_for_hardware = |name: &str| HARDWARE_PACKAGES.iter().any(|glob| glob_matches(glob, name));
+    packages.split_whitespace().find(|name| !(is_container && is_for_hardware(name)))
 }
 
 fn replaced_core_file() -> Option<String> {
@@ -110,6 +121,15 @@ mod tests {
         assert!(!is_new("6.8.12-10-pve", this_boot.clone()));
         create(KERNEL_PIN);
         assert!(!is_new("6.8.12-4-pve", this_boot));
+    }
+
+    #[test]
+    fn a_kernel_package_asks_no_container_to_reboot() {
+        let kernel = "linux-image-6.8.0-101-generic\nlinux-base\nintel-microcode\n";
+        assert_eq!(first_that_counts(kernel, false), Some("linux-image-6.8.0-101-generic"));
+        assert_eq!(first_that_counts(kernel, true), None);
+        assert_eq!(first_that_counts(&format!("{kernel}dbus\n"), true), Some("dbus"));
+        assert_eq!(first_that_counts("", true), Some("a package"));
     }
 
     #[test]

@@ -174,6 +174,7 @@ fn changes_between(before: &[Value], after: &[Value]) -> JsonMap {
 
 pub(super) fn up<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("Docker")?;
+    super::container::check_inner_containers(context.host)?;
     let name = task.name;
     ensure!(name.starts_with('/'), "the name must be the absolute path of a Compose file or its folder");
     if !Path::new(name).exists() {

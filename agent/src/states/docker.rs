@@ -93,6 +93,7 @@ pub(super) fn image_present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -
 
 pub(super) fn container_running<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("Docker")?;
+    super::container::check_inner_containers(context.host)?;
     let (name, arguments, image, mut plan) =
         (task.name, task.arguments, task.arguments.required("image")?, Plan::default());
     ensure!(arguments.flag("detach", true), "a container of a state must be detached");

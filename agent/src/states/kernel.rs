@@ -1,12 +1,14 @@
 //! `kmod.*` and `mount.swap`: each sets the running kernel, and the file that sets it at the next boot.
 
-use anyhow::Result;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
 
 use super::file::{Writing, existing};
 use super::ownership::{Entry, Ownership};
 use super::plan::Plan;
 use super::text::{set_line, with_lines};
-use super::{Context, Finding, Task, fstab};
+use super::{Context, Finding, Task, container, fstab};
 use crate::arguments::plain;
 use crate::host::command::Command;
 use crate::host::glob::expand;
@@ -19,9 +21,11 @@ pub(super) fn module<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resul
     let (is_wanted, mut plan) = (task.state.function == "kmod.present", Plan::default());
     let names =
         Some(task.arguments.texts("mods")).filter(|given| !given.is_empty()).unwrap_or_else(|| vec![task.name.into()]);
-    let loaded = std::fs::read_to_string("/proc/modules").unwrap_or_default();
+    if context.host.container().is_some() {
+        return modules_of_host(&names, is_wanted);
+    }
     for name in &names {
-        let is_loaded = loaded.lines().any(|line| line.split(' ').next() == Some(&name.replace('-', "_")));
+        let is_loaded = is_loaded(name);
         let is_built_in = || {
             Ok::<_, anyhow::Error>(
                 Command::tool("modprobe", ["--show-depends", plain(name, "module")?]).check()?.starts_with("builtin"),
@@ -39,6 +43,31 @@ pub(super) fn module<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resul
         stop_loading_at_boot(context, task, &names, &mut plan)?;
     }
     plan.about(format!("The kernel module {}", names.join(", ")))
+}
+
+fn is_loaded(name: &str) -> bool {
+    let loaded = std::fs::read_to_string("/proc/modules").unwrap_or_default();
+    loaded.lines().any(|line| line.split(' ').next() == Some(&name.replace('-', "_")))
+}
+
+/// A container can only look. Its own files load nothing, so they stay as they are.
+fn modules_of_host(names: &[String], is_wanted: bool) -> Result<Finding<'static>> {
+    for name in names {
+        if is_wanted {
+            // A container has no list of the modules that are built into the kernel, but most of them show here.
+            let is_built_in = Path::new("/sys/module").join(plain(name, "module")?.replace('-', "_")).exists();
+            ensure!(
+                is_loaded(name) || is_built_in,
+                "a container cannot load the module {name}, since it runs on its host's kernel; load it on the node"
+            );
+        } else {
+            ensure!(
+                !is_loaded(name),
+                "a container cannot remove the module {name}, since it runs on its host's kernel; remove it on the node"
+            );
+        }
+    }
+    Ok(Finding::Correct(format!("The kernel module {} is in the correct state on the host", names.join(", "))))
 }
 
 /// modprobe takes `-` and `_` for the same.
@@ -97,6 +126,7 @@ pub(super) fn stop_loading_at_boot(
 
 pub(super) fn swap<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("swap")?;
+    container::check_swap(context.host)?;
     let (name, mut plan) = (plain(task.name, "device")?, Plan::default());
     let active = std::fs::read_to_string("/proc/swaps").unwrap_or_default();
     if !active

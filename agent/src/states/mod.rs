@@ -4,6 +4,7 @@ mod archive;
 mod catalog;
 mod cmd;
 mod compose;
+mod container;
 mod context;
 mod cron;
 mod docker;
@@ -44,6 +45,7 @@ use serde_json::Value;
 
 pub(crate) use self::catalog::prune as prune_services;
 pub(crate) use self::context::{CallFunction, Context, NotYet};
+pub(crate) use self::file::rewritten::take_over as take_over_from_proxmox;
 use self::file::{directory, edits, managed, names, recurse, serialize};
 use crate::arguments::Arguments;
 

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::file::{Writing, directory, existing};
 use super::note::Note;
 use super::plan::Plan;
-use super::{Context, Finding, Task, fstab};
+use super::{Context, Finding, Task, container, fstab};
 use crate::arguments::plain;
+use crate::host::boot;
 use crate::host::command::Command;
-use crate::host::kernel_boot_id;
 use crate::host::mount_options::Options;
 use crate::host::mounts::{self, Mount};
 
@@ -44,7 +44,7 @@ pub(super) fn mounted<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Resu
     let options =
         Some(arguments.words("opts").join(",")).filter(|given| !given.is_empty()).unwrap_or("defaults".into());
     plain(&device, "device")?;
-    let wanted = Mounting { device, kind, options, boot: kernel_boot_id() };
+    let wanted = Mounting { device, kind, options, boot: boot::id() };
     let (note, present) = (Note::<Mounting>::new(context, "mount", &[name]), mounts::at(name));
     if present.is_none() {
         existing(context, name, Default::default())?;
@@ -106,6 +106,7 @@ fn is_bind(wanted: &Mounting, last: &Option<Mounting>) -> bool {
 
 fn mount_anew<'a>(context: &mut Context<'_>, task: &'a Task<'a>, wanted: &Mounting, plan: &mut Plan<'a>) -> Result<()> {
     let name = task.name;
+    container::check_mount(context.host, &wanted.kind, &wanted.options)?;
     if !Path::new(name).exists() {
         if !task.arguments.flag("mkmnt", false) {
             return Err(context.not_there(name).context("the mount point is missing; set `mkmnt: True`"));

@@ -4,7 +4,7 @@ use anyhow::{Context as _, Result};
 use serde_json::json;
 
 use super::plan::Plan;
-use super::{Context, Finding, Task, listed};
+use super::{Context, Finding, Task, container, listed};
 use crate::arguments::plain;
 use crate::host::command::Command;
 
@@ -22,6 +22,7 @@ const FILE_TYPES: &[(&str, &str)] = &[
 
 pub(super) fn policy_present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("SELinux")?;
+    container::check_selinux(context.host)?;
     let (name, arguments, mut plan) = (plain(task.name, "pattern")?, task.arguments, Plan::default());
     let (letter, kind) = (arguments.text_or("filetype", "a"), arguments.required("sel_type")?);
     let (_, files) = FILE_TYPES
@@ -50,6 +51,7 @@ pub(super) fn policy_present<'a>(context: &mut Context<'_>, task: &'a Task<'a>) 
 
 pub(super) fn policy_applied<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("SELinux")?;
+    container::check_selinux(context.host)?;
     let (name, mut plan) = (plain(task.name, "path")?, Plan::default());
     let restorecon =
         || Command::tool("restorecon", task.arguments.flag("recursive", false).then_some("-R")).args(["-F", "-v"]);
@@ -62,6 +64,7 @@ pub(super) fn policy_applied<'a>(context: &mut Context<'_>, task: &'a Task<'a>) 
 
 pub(super) fn boolean<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     context.host.require_whole_machine("SELinux")?;
+    container::check_selinux(context.host)?;
     let (name, persists, mut plan) =
         (plain(task.name, "boolean")?, task.arguments.flag("persist", false), Plan::default());
     let wanted = if task.arguments.optional_flag("value").context("`value` must be on or off")? { "on" } else { "off" };

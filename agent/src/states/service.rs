@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{Context, Finding, Outcome, Task, changes};
+use super::{Context, Finding, Outcome, Task, changes, container};
 use crate::host::systemd::{self, Unit};
 use crate::job;
 use crate::states::prediction::Resource;
@@ -49,6 +49,9 @@ fn at_boot(unit: &Unit, wanted: Option<bool>) -> Option<Step> {
 pub(super) fn running<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<'a>> {
     let (unit, arguments) = (inspect(context, task)?, task.arguments);
     require_usable(context, task, &unit)?;
+    if unit.exists && !unit.active {
+        container::check_service(context.host, task.name)?;
+    }
     let start = match (unit.active, task.triggered) {
         (false, _) => Some(("start", "started")),
         (true, true) if arguments.flag("reload", false) && !arguments.flag("full_restart", false) => {

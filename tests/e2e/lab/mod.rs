@@ -16,6 +16,7 @@ mod first_boot;
 mod first_release;
 mod guests;
 pub mod guides;
+mod inside_container;
 mod libvirt;
 mod moving;
 mod nodes;
@@ -258,6 +259,8 @@ fn states_that_build_on_each_other_are_predicted_on_a_fresh_host() {
         "0\n600",
         "the agent listens on nothing"
     );
+
+    inside_container::the_agent_knows_that_it_shares_a_kernel(&site);
 }
 
 #[test]

@@ -26,7 +26,7 @@ pub(crate) struct Report {
 /// It is safe to repeat. An error is that of a tool which should have worked.
 pub(crate) fn grow(host: &Host, wanted: &Wanted) -> Result<Report> {
     // A container sees the disks of its host.
-    if host.scratch_root.is_some() || Path::new("/run/systemd/container").exists() {
+    if host.scratch_root.is_some() || host.container().is_some() {
         return Ok(Report::default());
     }
     // cloud-init leaves the boot disk alone for this file too.

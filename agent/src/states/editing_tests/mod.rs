@@ -1,6 +1,7 @@
 //! What holds for every state that edits part of a file.
 
 mod preserving;
+mod rewritten;
 mod secrets;
 mod taking_over;
 
@@ -147,7 +148,10 @@ fn inspect<'a>(context: &mut Context<'_>, task: &'a Task<'a>) -> Result<Finding<
             pkgrepo::dnf::plan(context, task, is_wanted.then_some(true), &mut plan)?
         }
         "sysctl.present" => sysctl::persist(context, task, &arguments.required("value")?, &mut plan)?,
-        function => return super::find(function).unwrap()(context, task),
+        function => {
+            let finding = super::find(function).unwrap()(context, task)?;
+            return super::take_over_from_proxmox(context, task, finding);
+        }
     }
     plan.about(name.into())
 }

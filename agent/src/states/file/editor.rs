@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result, ensure};
 use fleetd_shared::limits;
 use fleetd_shared::units::Mode;
 
-use super::{Writing, diff, regular_file};
+use super::{Writing, diff, regular_file, rewritten};
 use crate::states::Context;
 use crate::states::plan::Plan;
 use crate::states::text::document::{CarriageReturns, Document};
@@ -73,6 +73,7 @@ impl<'a> Plan<'a> {
         let old = read_bytes(context, path)?;
         let edited = edit_bytes(path, old.as_deref().unwrap_or_default(), writing.carriage_returns, change)?;
         let Some(Edited { bytes: new, diff }) = edited else { return Ok(false) };
+        rewritten::check_edit(context, path, old.as_deref().unwrap_or_default(), &new)?;
         writing.check_parent(context, path)?;
         if context.test {
             context.prediction.will_hold(path, new.clone());

@@ -7,6 +7,7 @@ pub(super) mod edits;
 pub(super) mod managed;
 pub(super) mod names;
 pub(super) mod recurse;
+pub(super) mod rewritten;
 pub(super) mod serialize;
 
 use std::fs::{File, Metadata};

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{with_lines, word_places};
+use super::{pve_section, with_lines, word_places};
 
 /// A line's address, and where its names are.
 fn split(line: &str) -> Option<(IpAddr, Vec<Range<usize>>)> {
@@ -25,13 +25,26 @@ pub(crate) fn add(text: &str, address: IpAddr, name: &str, comment: Option<&str>
             let (own, names) = split(&lines[at])?;
             (own == address && !names.is_empty()).then_some((at, names))
         };
-        let of_address: Vec<(usize, Vec<Range<usize>>)> = (0..lines.len()).filter_map(names_at).collect();
+        // Proxmox writes its section anew at each start of a container, so nothing is added there.
+        let section = pve_section::section(lines).unwrap_or_default();
+        let (in_section, of_address): (Vec<_>, Vec<_>) =
+            (0..lines.len()).filter_map(names_at).partition(|(at, _)| section.contains(at));
+        let section_has = |name| in_section.iter().any(|(at, names)| position(&lines[*at], names, name).is_some());
+        if section_has(name) {
+            return Ok(());
+        }
+        // It also drops its own line for localhost once another line has that address.
+        let repeats_localhost = section_has("localhost");
         let with_name = of_address.iter().find(|(at, names)| position(&lines[*at], names, name).is_some());
         let (at, is_alone) = match (with_name, of_address.first()) {
             (Some((at, names)), _) => (*at, names.len() == 1),
             (None, Some((at, names))) => {
                 lines[*at].insert_str(names[names.len() - 1].end, &format!(" {name}"));
                 (*at, false)
+            }
+            (None, None) if repeats_localhost => {
+                lines.push(format!("{address}\t\tlocalhost {name}"));
+                (lines.len() - 1, false)
             }
             (None, None) => {
                 lines.push(format!("{address}\t\t{name}"));

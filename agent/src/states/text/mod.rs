@@ -12,6 +12,7 @@ pub(super) mod key_values;
 pub(super) mod known_hosts;
 pub(super) mod lines;
 pub(super) mod patterns;
+pub(super) mod pve_section;
 pub(super) mod sysctl;
 
 use std::ops::Range;

@@ -18,7 +18,7 @@ use crate::providers::{Finding, NodeProvider, Result};
 /// A container has its node's kernel.
 pub fn looks_like_node(grains: &JsonMap) -> bool {
     let grain = |name: &str| grains.get(name).and_then(|grain| grain.as_str()).unwrap_or_default();
-    grain("kernelrelease").ends_with("-pve") && grain("virtual") != "container"
+    grain("kernelrelease").ends_with("-pve") && !matches!(grain("virtual"), "container" | "systemd-nspawn")
 }
 
 #[async_trait]
