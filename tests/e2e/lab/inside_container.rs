@@ -1,16 +1,15 @@
-//! What the agent does differently in a container. These checks borrow the guest `box` of another test, and restart it.
+//! What the agent does differently in a container.
 
 use serde_json::json;
 
-use super::cases::holds;
+use super::cases::{guests, holds};
 use super::{BOOT_TIME, shell};
-use crate::harness::site::Site;
 use crate::harness::{TestFleet, verdicts, wait_within};
 
-pub fn the_agent_knows_that_it_shares_a_kernel(site: &Site) {
-    it_reports_the_container(&site.fleet);
-    what_belongs_to_the_host_is_left_alone(&site.fleet);
-    only_a_restart_of_the_container_is_a_boot(site);
+/// This borrows the guest `box` of another test.
+pub fn the_agent_knows_that_it_shares_a_kernel(fleet: &TestFleet) {
+    it_reports_the_container(fleet);
+    what_belongs_to_the_host_is_left_alone(fleet);
 }
 
 fn it_reports_the_container(fleet: &TestFleet) {
@@ -57,8 +56,11 @@ fn what_belongs_to_the_host_is_left_alone(fleet: &TestFleet) {
     assert!(!holds(fleet, "box", "grep -rq no.such /etc/fstab /etc/modules-load.d || systemctl is-enabled lab-clock"));
 }
 
-fn only_a_restart_of_the_container_is_a_boot(site: &Site) {
+#[test]
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_only_a_restart_of_the_container_is_a_boot() {
     const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+    let site = guests("container", &["box"], "");
     let fleet = &site.fleet;
     let last_run = || fleet.status("box")["last_run"].take();
     let runs_again_after = |restart: &dyn Fn()| {

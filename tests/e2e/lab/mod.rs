@@ -260,7 +260,7 @@ fn states_that_build_on_each_other_are_predicted_on_a_fresh_host() {
         "the agent listens on nothing"
     );
 
-    inside_container::the_agent_knows_that_it_shares_a_kernel(&site);
+    inside_container::the_agent_knows_that_it_shares_a_kernel(fleet);
 }
 
 #[test]
