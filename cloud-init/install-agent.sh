@@ -43,6 +43,9 @@ install_agent() {
   done
   [ -n "$checksum" ] || fail "the server has no agent for $(uname -m); put fleetd-agent-$(uname -m) in its agent-dir"
 
+  command -v curl >/dev/null || command -v wget >/dev/null || command -v python3 >/dev/null ||
+    fail "this machine has no curl, wget or python3 to fetch the agent with; install one"
+
   mkdir -p /usr/local/bin
   staged=$(mktemp /usr/local/bin/.fleetd-agent.XXXXXX)
   trap 'rm -f "$staged"' EXIT

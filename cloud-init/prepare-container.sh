@@ -10,6 +10,10 @@ refuse() {
   exit 1
 }
 
+warn() {
+  echo "fleetd: warning: $*"
+}
+
 has_systemd() {
   [ -x /usr/lib/systemd/systemd ] || [ -x /lib/systemd/systemd ]
 }
@@ -42,13 +46,26 @@ need() {
     timeout 120 dnf -q makecache && dnf -qy install "$2"
   fi >/dev/null 2>&1 && return 0
   missing="$missing $2"
-  echo "fleetd: warning: its users need what could not be installed:$missing; add a \`pkg.installed\` state"
+  warn "its users need what could not be installed:$missing; add a \`pkg.installed\` state"
 }
 
 add_user() {
   command -v useradd >/dev/null || refuse "its system has no useradd; rebuild it from another template, or with no \`users\`"
+  if id "$1" >/dev/null 2>&1; then return 0; fi
+  # After a rebuild, a home that was kept says which id its user had.
+  owner=$(stat -c %u "/home/$1" 2>/dev/null || echo 0)
+  if [ "$owner" -lt 1000 ] || getent passwd "$owner" >/dev/null; then owner=$(free_uid); fi
   # A `*` allows no password, but unlike a `!` it lets sshd take a key.
-  id "$1" >/dev/null 2>&1 || useradd --create-home --shell /bin/bash --password '*' "$1"
+  useradd --create-home --shell /bin/bash --password '*' --uid "$owner" "$1"
+}
+
+# One that neither a user nor a kept home has.
+free_uid() {
+  uid=1000
+  while getent passwd "$uid" >/dev/null || [ -n "$(find /home -mindepth 1 -maxdepth 1 -user "$uid" 2>/dev/null)" ]; do
+    uid=$((uid + 1))
+  done
+  echo "$uid"
 }
 
 set_password() {

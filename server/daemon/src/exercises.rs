@@ -1,13 +1,14 @@
 //! Runs `fleetd doctor --exercise`. The leader does the work, and the scratch guest is on record before each step, so it
 //! is removed whatever becomes of the command or of the server.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use fleetd_provision::exercise::{Declared, Exercise, Journal, Trial, TrialOutcome};
 use fleetd_provision::providers::{GuestId, NodeAgents, Provider};
-use fleetd_provision::vm::Vm;
+use fleetd_provision::vm::{Vm, VmSpec};
 use fleetd_shared::digest::Digest;
 use fleetd_store::{Record, Store, Table};
 use futures_util::StreamExt;
@@ -228,6 +229,10 @@ impl Journal for Stored<'_> {
 
     fn is_cancelled(&self) -> bool {
         self.exercises.records.get(self.site).is_some_and(|record| record.is_cancelled)
+    }
+
+    fn image_files(&self, spec: &VmSpec) -> BTreeMap<String, PathBuf> {
+        self.exercises.machines.image_files(spec)
     }
 
     fn node_agents(&self) -> Arc<dyn NodeAgents> {

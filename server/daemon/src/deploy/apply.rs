@@ -212,6 +212,11 @@ fn message_of(change: &Change) -> Option<String> {
 fn without_destruction(plan: VmPlan) -> VmPlan {
     let mut plan = plan.spared();
     plan.changes.retain(|change| change.impact != Impact::Destructive);
+    // A container restarts to lose a mount.
+    let needs_restart = plan.note.is_some() || plan.changes.iter().any(|change| change.impact == Impact::NeedsReboot);
+    if plan.operation == Some(Operation::Reboot) && !needs_restart {
+        plan.operation = Some(Operation::Update);
+    }
     let has_nothing_left =
         plan.changes.iter().all(|change| change.impact == Impact::NeedsRebuild) && plan.note.is_none();
     plan.operation.take_if(|operation| *operation == Operation::Update && has_nothing_left);

@@ -138,6 +138,10 @@ impl Machines {
             inventory.check_migration(&vm.spec, &settings, node).map_err(Error::Invalid)?;
         }
         let restarts = settings.running && !settings.abilities.moves && settings.node.as_deref() != Some(node);
+        let revision = self.registry.revisions.of_or_empty(&vm.id);
+        if let Some(objection) = OwnMachine::read().objection_to_restart(vm, Some(&revision)).filter(|_| restarts) {
+            return Err(Error::Invalid(objection));
+        }
         let operation = if restarts { Operation::Reboot } else { Operation::Migrate };
         Ok(Progress { step: Step::Migrate, destination: Some(node.into()), ..Progress::new(operation, author) })
     }

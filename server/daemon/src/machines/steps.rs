@@ -121,6 +121,7 @@ impl Machines {
                 }
                 Err(error) => {
                     log::warn!("{id}: {error}");
+                    self.start_if_left_off(&mut vm, &progress).await?;
                     Some(Progress { error: Some(failure_text(id, progress.step, &error)), ..progress.clone() })
                 }
             };
@@ -128,6 +129,19 @@ impl Machines {
                 *lock(&self.steps.ended).entry((progress.operation, following.is_none())).or_default() += 1;
             }
             self.record_step(vm, &progress, following).await?;
+        }
+        Ok(())
+    }
+
+    /// A container is shut down early for what it cannot take while it runs, and must not stay off because that failed.
+    async fn start_if_left_off(&self, vm: &mut Vm, failed: &Progress) -> Result<()> {
+        let is_before_stop = matches!(failed.step, Step::Configure | Step::Register | Step::Migrate);
+        if vm.spec.container.is_some()
+            && failed.operation == Operation::Reboot
+            && is_before_stop
+            && let Err(error) = self.take_step(vm, &Progress { step: Step::Power, ..failed.clone() }).await?
+        {
+            log::warn!("{} could not be started again: {error}", vm.id);
         }
         Ok(())
     }
@@ -236,7 +250,7 @@ impl Machines {
         Ok(Ok(()))
     }
 
-    fn image_files(&self, spec: &VmSpec) -> BTreeMap<String, PathBuf> {
+    pub fn image_files(&self, spec: &VmSpec) -> BTreeMap<String, PathBuf> {
         let files = spec.images().filter(|image| matches!(image.source(), Source::File));
         files
             .filter_map(|image| Some((image.checksum.clone(), self.files.local.path(image.checksum.parse().ok()?))))

@@ -64,11 +64,11 @@ impl Registry {
     }
 
     /// The accepted machines that are a site's nodes, by the nodes' names. They are trusted with their containers'
-    /// tokens, so a name alone is not enough: each is also declared as a node, or looks like one.
+    /// tokens, so neither a name nor a claim is enough: each is declared with `is_node`.
     pub async fn machines_on_nodes(&self, revision: &Revision, site: &str) -> BTreeMap<String, NodeId> {
         let all: Vec<Candidate> = self.keys.accepted_ids().filter_map(|id| self.candidate(&id, revision)).collect();
-        let likely: Vec<&Candidate> = all.iter().filter(|it| it.declared.is_some() || it.looks_like_node).collect();
-        if likely.is_empty() {
+        let declared: Vec<&Candidate> = all.iter().filter(|it| it.declared.is_some()).collect();
+        if declared.is_empty() {
             return BTreeMap::new();
         }
         let names = join_all(revision.fleet.sites.keys().map(|site| self.node_names(revision, site))).await;
@@ -77,7 +77,7 @@ impl Registry {
             Identity::Node { site: own, name } if own == site => Some((name, candidate.id.clone())),
             _ => None,
         };
-        likely.into_iter().filter_map(of_site).collect()
+        declared.into_iter().filter_map(of_site).collect()
     }
 
     fn candidate(&self, id: &NodeId, revision: &Revision) -> Option<Candidate> {

@@ -231,12 +231,17 @@ impl Reviewer<'_> {
         let takes_addresses = is_made || plan.observed.as_ref().is_some_and(|seen| seen.ip_settings.is_some());
         let holder =
             || self.records.iter().find(|other| other.vm.id != **id && other.vm.spec.address_clashes(&declared.spec));
-        if let Some(objection) = (is_made && plan.is_destructive()).then(objection).flatten() {
+        let restarted = record.as_ref().filter(|_| plan.operation == Some(Operation::Reboot));
+        let to_restart = restarted.and_then(|record| self.own.objection_to_restart(&record.vm, Some(self.revision)));
+        if let Some(objection) = (is_made && plan.is_destructive()).then(objection).flatten().or(to_restart) {
             Err(at.explain(objection))
         } else if let Some(other) = takes_addresses.then(holder).flatten().map(|holder| &holder.vm) {
             let holder = &other.id;
             let taken =
                 declared.place_of("ip").error(format!("the {} {holder} still has this address", other.spec.kind()));
+            if other.spec.container.is_some() && self.revision.fleet.machines.contains_key(holder) {
+                return Err(taken.hint(format!("choose another, or first run `fleetd apply --reboot {holder}`")));
+            }
             Err(taken.hint(format!(
                 "choose another, or run `fleetd destroy {holder}` first; `fleetd vm rename` gives a VM a new name"
             )))

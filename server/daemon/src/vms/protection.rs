@@ -43,6 +43,14 @@ impl OwnMachine {
             || vm.spec.addresses().any(|(address, _)| self.addresses.contains(&address) || dialled.contains(&address))
     }
 
+    /// With its container off, the server could not finish the change or start it again.
+    pub fn objection_to_restart(&self, vm: &Vm, revision: Option<&Revision>) -> Option<Problem> {
+        (vm.spec.container.is_some() && self.is(vm, revision)).then(|| {
+            Problem::new(format!("this server runs on {}, and so cannot shut it down for this", vm.id))
+                .next("make this change in Proxmox")
+        })
+    }
+
     /// Why the VM must stay. Either the last apply or `revision` can protect it.
     pub fn objection(&self, vm: &Vm, revision: Option<&Revision>) -> Option<Problem> {
         let declared = revision.and_then(|revision| revision.fleet.machines.get(&vm.id)?.vm.as_ref());

@@ -133,7 +133,9 @@ impl Progress {
             self.operation,
             Operation::Tidy | Operation::Migrate | Operation::Snapshot | Operation::DeleteSnapshot
         );
-        is_aside || self.step == Step::CheckRestore
+        // A container that could not move has been started again where it was.
+        let is_failed_move = self.is_one_off && self.step == Step::Migrate && self.error.is_some();
+        is_aside || is_failed_move || self.step == Step::CheckRestore
     }
 
     /// Whether it waits neither for a run nor for the guest to shut down. On disks that are about to be erased, neither

@@ -46,6 +46,12 @@ impl SnapshotNote {
         for (name, disk) in &mut applied.disks {
             disk.size = then.disks.get(name).map_or(disk.size, |then| then.size);
         }
+        if let Some((container, then_container)) = applied.container.as_mut().zip(then.container) {
+            // Its addresses are a part of its configuration, and go back with that.
+            applied.nics.clear();
+            container.features.extend(then_container.features.into_iter().filter(|(_, is_on)| *is_on));
+            container.devices.extend(then_container.devices);
+        }
         applied.nics.extend(then.nics.into_iter().skip(applied.nics.len()));
         applied.lists_first_nic |= then.lists_first_nic;
         applied.tags.extend(then.tags);

@@ -128,6 +128,7 @@ impl Guest<'_> {
             wanted: self.vm.spec.clone(),
             reserved: self.journal.reserved_ids(),
             force: true,
+            image_files: self.journal.image_files(&self.vm.spec),
             node_agents: Some(self.journal.node_agents()),
             snapshot: Snapshot { name: NAME.into(), ..Snapshot::default() },
             ..StepInput::default()

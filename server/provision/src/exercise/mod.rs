@@ -5,7 +5,8 @@
 mod guest;
 mod script;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -80,6 +81,9 @@ pub trait Journal: Send + Sync {
 
     /// The ids that the fleet's own VMs have or ask for.
     fn reserved_ids(&self) -> BTreeSet<GuestId>;
+
+    /// Where the server has the images that are local files, by their checksums.
+    fn image_files(&self, spec: &VmSpec) -> BTreeMap<String, PathBuf>;
 
     fn node_agents(&self) -> Arc<dyn NodeAgents>;
 }

@@ -186,8 +186,8 @@ pub fn user_data(
         text = text.replace(&yaml::quote(&format!("{SECRET_PREFIX}{name}")), &yaml::quote(&hashed(&reveal(&name)?)?));
     }
     let mut config = yaml::parse(&Source::new("cloud-config", text)).map_err(|mistake| mistake.message)?;
-    if spec.container.is_some() {
-        return Ok(container::script(&config, invitation));
+    if let Some(container) = &spec.container {
+        return Ok(container::script(&config, container, invitation));
     }
     values::fill(&mut config, spec);
     if let Some(invitation) = invitation {

@@ -1,6 +1,7 @@
 //! The fields that only a container has.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use fleetd_shared::diagnostic::{Diagnostic, Problem};
 use fleetd_shared::text::did_you_mean;
@@ -15,6 +16,19 @@ use super::{id_map, plain_name, whole_number};
 use crate::vm::{Bind, Container, Device, Disk, DiskOptions, IdMap, NESTING, VmSpec};
 
 const FEATURES: &[&str] = &[NESTING, "keyctl", "fuse", "mknod"];
+/// A mount that has one of these would outlast a rebuild with a part of the old system, or hide a part of the new one.
+const SYSTEM_FOLDERS: &[&str] = &[
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/etc",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/local/bin",
+    "/var/lib/dpkg",
+    "/var/lib/rpm",
+    "/var/lib/fleetd-agent",
+];
 const MOUNT_FEATURE: &str = "mount";
 
 /// Adds those to a spec that has the fields which a VM has too. `own` is the container's own entry.
@@ -38,6 +52,10 @@ pub(super) fn complete(spec: &mut VmSpec, own: &Node, layers: &Layers<'_>) -> Re
             return Err(key
                 .error(format!("{path} is mounted twice"))
                 .hint("keep one, and spell it the same everywhere"));
+        }
+        if let Some(folder) = SYSTEM_FOLDERS.iter().find(|it| !spec.imported && Path::new(it).starts_with(&path)) {
+            let in_the_way = key.error(format!("a mount here would hold {folder}, which a rebuild must replace"));
+            return Err(in_the_way.hint("mount the folder that has your data, like /var/lib/postgresql"));
         }
         if mount.get("bind").is_some() {
             container.binds.insert(path, bind(mount)?);

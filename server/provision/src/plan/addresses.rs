@@ -97,13 +97,13 @@ pub(super) fn changes(wanted: &VmSpec, settings: &Settings, restart: Impact) -> 
     changes.into_iter().flatten().collect()
 }
 
-/// For a guest that goes on running. A NIC whose addresses would change stays whole as it is, so that the guest is
-/// neither cut off nor looked for at an address that it does not have yet.
+/// For a guest that goes on running. A NIC whose addresses would change stays whole as it is, with
+/// its name servers, so that the guest is neither cut off nor looked for at an address that it does not have yet.
 pub(super) fn keep_until_restart(spec: &mut VmSpec, settings: &Settings) {
     let Some(present) = settings.ip_settings.as_ref().filter(|_| !spec.ignore.contains("nics")) else { return };
     for (number, nic) in spec.nics.iter_mut().enumerate() {
         if let Some(present) = present.get(&number).filter(|present| nic.needs_restart_from(present)) {
-            *nic = Nic { dns: nic.dns.clone(), search_domain: nic.search_domain.clone(), ..present.clone() };
+            *nic = present.clone();
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::path::Path;
 
 use fleetd_shared::diagnostic::Diagnostic;
 
@@ -10,7 +11,8 @@ use super::{Change, Impact, Inventory, Settings};
 use crate::fleet::DeclaredVm;
 use crate::vm::{Container, Dropped, VmSpec};
 
-const WAYS_TO_ROOT: &str = "give the site `ssh: root`, or enrol the node with `fleetd join`";
+const WAYS_TO_ROOT: &str = "give the site `ssh: root`, or enrol the node and declare it under `hosts:` with `is_node`";
+const TAKEN_OUT: &str = "taken out";
 
 fn features(container: &Container) -> String {
     let names = Vec::from_iter(container.features_on());
@@ -59,8 +61,7 @@ fn entries<T: Display>(
 ) -> Vec<Change> {
     let gone = present.keys().filter(|path| !target.contains_key(*path));
     let compare = |path: &String| {
-        let (from, to) =
-            (present.get(path).map(T::to_string), target.get(path).map_or("taken out".into(), T::to_string));
+        let (from, to) = (present.get(path).map(T::to_string), target.get(path).map_or(TAKEN_OUT.into(), T::to_string));
         let impact = if from.is_none() { of_new } else { of_other };
         change(&format!("{field}.{path}"), from, to, impact)
     };
@@ -80,16 +81,64 @@ pub(super) fn needs_rebuild(declared: &VmSpec, applied: &VmSpec) -> Vec<Change> 
     changes.into_iter().flatten().collect()
 }
 
-/// The old mount would still be there when the new one is made.
+/// Refuses the changes to its mounts that Proxmox would refuse, or that would hide a mount which it has.
 pub(super) fn check_mounts(declared: &DeclaredVm, wanted: &VmSpec, settings: &Settings) -> Result<(), Diagnostic> {
     let Some((container, present)) = wanted.container.as_ref().zip(settings.container.as_ref()) else { return Ok(()) };
-    let has_volume = |path: &&String| settings.disks.as_ref().is_some_and(|disks| disks.contains_key(*path));
-    let was_volume = container.binds.keys().find(has_volume).map(|path| (path, "a volume"));
-    let was_bind =
-        wanted.disks.keys().find(|path| present.binds.contains_key(*path)).map(|path| (path, "a bind mount"));
-    let Some((path, what)) = was_volume.or(was_bind) else { return Ok(()) };
-    let taken = declared.place_of("disks").error(format!("{} still has {what} at {path}", wanted.name));
-    Err(taken.hint("first declare nothing at that path, and run `fleetd apply --reboot`"))
+    let volumes = settings.disks.clone().unwrap_or_default();
+    let new_binds = container.binds.keys().filter(|path| !present.binds.contains_key(*path));
+    for path in wanted.disks.keys().filter(|path| !volumes.contains_key(*path)).chain(new_binds) {
+        let mut existing =
+            volumes.keys().map(|it| (it, "a volume")).chain(present.binds.keys().map(|it| (it, "a bind mount")));
+        let (cause, hint) = match existing.find(|(other, _)| Path::new(other).starts_with(path)) {
+            Some((other, what)) if other == path => (
+                format!("still has {what} at {path}"),
+                "first declare nothing at that path, and run `fleetd apply --reboot`",
+            ),
+            Some((other, what)) => {
+                (format!("has {what} at {other}, which a mount at {path} would hide"), "choose another path")
+            }
+            None if settings.protected && !wanted.options.contains_key("protection") => (
+                "is protected in Proxmox, which forbids a new mount".into(),
+                "declare `options: {protection: true}`, so that fleetd may lift it meanwhile",
+            ),
+            None => continue,
+        };
+        return Err(declared.place_of("disks").error(format!("{} {cause}", wanted.name)).hint(hint));
+    }
+    Ok(())
+}
+
+/// Whoever has an agent in a container has all that it can reach. Only an admin may declare that, so an adopted one must
+/// have it declared before it gets an agent.
+pub(super) fn check_adopted(declared: &DeclaredVm, settings: &Settings, gets_agent: bool) -> Result<(), Diagnostic> {
+    let Some((container, present)) = declared.spec.container.as_ref().zip(settings.container.as_ref()) else {
+        return Ok(());
+    };
+    let (name, is_privileged) = (&declared.spec.name, present.is_privileged);
+    if container.is_privileged != is_privileged {
+        let cause =
+            format!("{name} is {}, which cannot change", if is_privileged { "privileged" } else { "unprivileged" });
+        return Err(declared
+            .place_of("privileged")
+            .error(cause)
+            .hint(format!("declare `privileged: {is_privileged}`")));
+    }
+    // No file can declare a disk of the node as a mount, and it gives only its own files.
+    let mut present = present.clone();
+    present.binds.retain(|_, bind| !bind.source.starts_with("/dev/"));
+    let afterwards = container.laid_over(&present, &Dropped::default()).access_to_node();
+    match afterwards.difference(&container.access_to_node()).next().filter(|_| gets_agent) {
+        Some(access) => Err(declared
+            .place_of("imported")
+            .error(format!("{name} has {access}, which is not declared"))
+            .hint("declare that, as `fleetd import` does, or set `agent: false`")),
+        None => Ok(()),
+    }
+}
+
+/// What a rebuild in place takes from it, besides its system.
+pub(super) fn losses_at_rebuild(spec: &VmSpec, dropped: &Dropped, settings: &Settings) -> Vec<Change> {
+    changes(spec, dropped, settings, Impact::Live).into_iter().filter(|change| change.to == TAKEN_OUT).collect()
 }
 
 impl Inventory {
@@ -104,6 +153,20 @@ impl Inventory {
         let hint = format!("grant the site's login VM.Console, or {WAYS_TO_ROOT}");
         (spec.runs_commands_at_first_boot() && !self.has_consoles)
             .then(|| declared.place_of("name").error(cause).hint(hint))
+    }
+
+    /// For one that is rebuilt in place, which must not lose its system and then stop for lack of root.
+    pub(super) fn check_access_to_rebuild(
+        &self,
+        declared: &DeclaredVm,
+        applied: &VmSpec,
+        settings: &Settings,
+    ) -> Result<(), Diagnostic> {
+        let node = settings.node.as_deref().unwrap_or_default();
+        if applied.container.as_ref().is_some_and(|it| !it.id_map.is_empty()) && !self.root_shells.contains(node) {
+            return Err(only_for_root(declared, "id_map", node));
+        }
+        self.check_access(declared, &declared.spec, &Dropped::default().between(applied, &declared.spec), settings)
     }
 
     /// For one that exists. What it already has needs no root.

@@ -20,12 +20,15 @@ impl Planner<'_> {
         if declared.spec.guest_id.is_some_and(|wanted| Some(wanted) != vm.guest_id) {
             return self.make_another(plan, declared, vm, settings, GuestId::NAME);
         }
-        let is_privileged = |spec: &VmSpec| spec.container.as_ref().map(|container| container.is_privileged);
-        if is_privileged(&declared.spec) != is_privileged(&vm.spec) {
+        let containers = declared.spec.container.as_ref().zip(settings.container.as_ref());
+        if containers.is_some_and(|(wanted, present)| wanted.is_privileged != present.is_privileged) {
             return self.make_another(plan, declared, vm, settings, "privileged");
         }
         refuse_to_erase_data(declared, vm, settings)?;
         cluster::check_owner(declared, settings)?;
+        if let Some(inventory) = &self.survey.inventory {
+            inventory.check_access_to_rebuild(declared, &vm.spec, settings)?;
+        }
         let further = further_disks(vm, settings);
         let wipes = self.options.wipe;
         if !wipes {
@@ -43,6 +46,14 @@ impl Planner<'_> {
         if !wipes {
             plan.changes.retain(|change| !is_about(change, &declared.spec, &further));
             plan.changes.extend(changes_to_kept_disks(spec, &further, settings));
+        }
+
+        plan.changes.extend(container::losses_at_rebuild(spec, &Dropped::default().between(&vm.spec, spec), settings));
+        let id_map = |spec: &VmSpec| spec.container.as_ref().map(|container| container.id_map.clone());
+        if !wipes && !further.is_empty() && id_map(spec) != id_map(&vm.spec) {
+            plan.note = Some(
+                "on the volumes that it keeps, the files of the ids that `id_map` changes get other owners".into(),
+            );
         }
 
         let boot_disk = settings.boot_slot.as_ref().zip(settings.disk).map(|(slot, size)| format!(" ({slot}, {size})"));

@@ -54,8 +54,9 @@ impl Inventory {
         {
             return Ok(());
         }
+        let other_format = if spec.container.is_none() { "`format: qcow2` or " } else { "" };
         Err(Problem::new(format!("the storage {name} could take no snapshot of a disk of {}", spec.name))
-            .next("give the disk `format: qcow2` or another `storage`, or choose another `on_failure`"))
+            .next(format!("give the disk {other_format}another `storage`, or choose another `on_failure`")))
     }
 
     fn check_new_tpm(&self, spec: &VmSpec) -> Result<(), Problem> {

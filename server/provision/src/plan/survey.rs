@@ -108,7 +108,9 @@ pub struct UnmanagedGuest {
     #[serde(rename = "vmid")]
     pub guest_id: Option<GuestId>,
     pub node: String,
+    #[serde(default)]
     pub kind: GuestKind,
+    #[serde(default)]
     pub is_template: bool,
 }
 

@@ -48,6 +48,11 @@ impl Planner<'_> {
         settings: &Settings,
     ) -> Result<VmPlan, Diagnostic> {
         let mut spec = updated(&declared.spec, &vm.spec);
+        let gains_agent = spec.imported && vm.spec.agentless && !spec.agentless;
+        let is_adopted_now = spec.imported && (vm.node.is_none() || unfinished == Some(Operation::Import));
+        if spec.imported {
+            container::check_adopted(declared, settings, gains_agent || (is_adopted_now && !spec.agentless))?;
+        }
         self.readdress(&plan, declared, &mut spec, vm, settings)?;
         self.check_new_name(declared, settings)?;
         check_nic_order(declared, &vm.spec)?;
@@ -86,18 +91,15 @@ impl Planner<'_> {
             || plan.changes.iter().any(|change| change.impact == Impact::NeedsReboot)
             || (moves_at_restart && !plan.disks_to_erase.is_empty());
         let restarts = self.options.reboot && needs_restart;
-        // A creation or an import that is taken up again has no restart among its steps.
-        let is_restarted = unfinished.map_or(restarts, |begun| match begun {
-            Operation::Create | Operation::Import => false,
-            other => restarts || other == Operation::Reboot,
-        });
+        // Neither a creation nor an import has a restart among its steps.
+        let can_restart = !gains_agent && !is_adopted_now && unfinished != Some(Operation::Create);
+        let is_restarted = can_restart && (restarts || unfinished == Some(Operation::Reboot));
         if goes_on && !is_restarted {
             addresses::keep_until_restart(&mut spec, settings);
         }
         if moves_at_restart && !is_restarted {
             plan.keep_in_place(&mut spec, &vm.spec);
         }
-        let gains_agent = spec.imported && vm.spec.agentless && !spec.agentless;
         plan.changes.extend(gains_agent.then(|| Change {
             field: "agent".into(),
             from: None,

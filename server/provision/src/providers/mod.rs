@@ -81,10 +81,6 @@ pub enum Setting {
 }
 
 impl ProviderError {
-    fn may_pass(&self) -> bool {
-        matches!(self, Self::Transient(_))
-    }
-
     fn misconfigured(setting: Setting, cause: impl Into<String>, next_step: impl Into<String>) -> Self {
         Self::Misconfigured { setting, problem: Problem::new(cause).next(next_step) }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::path::Path;
 
 use fleetd_shared::units::Size;
 use schemars::JsonSchema;
@@ -143,6 +144,11 @@ impl Container {
         access.extend(self.devices.keys().map(|path| format!("the device {path}")));
         access.extend((!self.id_map.is_empty()).then(|| format!("the id map {}", self.id_map)));
         access
+    }
+
+    /// Whether what is written to this path inside goes to a folder of its node.
+    pub fn has_in_a_bind(&self, path: &str) -> bool {
+        self.binds.keys().any(|bind| Path::new(path).starts_with(bind))
     }
 
     /// What only its present node has for it.

@@ -30,8 +30,9 @@ fn a_container_moves_with_a_restart_and_has_its_place_in_ha_and_backups() {
         assert_eq!((place(), site.starts(100)), (("pve-02".into(), true), 3));
 
         site.proxmox.with(|cluster| cluster.faults.push(Fault::once("/migrate", Effect::FailTask("no room".into()))));
-        fleet.run(&["vm", "migrate", "a", "pve-03"]).exits(1).says("a has not moved").says("no room");
+        fleet.run(&["vm", "migrate", "a", "pve-03"]).exits(1).says("a is as it was").says("no room");
         assert_eq!(place(), ("pve-02".into(), true));
+        site.is_quiet();
         fleet.edit("vms/containers.yaml", "pool: prod", "pool: prod, ha: true");
         fleet.apply();
         fleet.ok(&["vm", "migrate", "a", "pve-03"]);

@@ -79,6 +79,21 @@ fn a_container_in_use_gets_its_agent_through_its_node_and_is_not_restarted() {
     fleet.run(&["import", "dns", "--agent", "-y"]).exits(1).says("without a restart").says("fleetd join dns --ssh");
 
     let _node = enrol_node(&site);
+    let by_hand = |key: &str, value: Option<&str>| {
+        site.proxmox.with(|cluster| {
+            let config = &mut cluster.containers.get_mut(&300).unwrap().config;
+            config.remove(key);
+            config.extend(value.map(|value| (key.into(), value.into())));
+        });
+    };
+    by_hand("mp0", Some("/etc,mp=/node"));
+    fleet.run(&["apply", "-y"]).says("dns has a bind mount of /etc, which is not declared");
+    by_hand("mp0", None);
+    by_hand("unprivileged", None);
+    fleet.run(&["apply", "-y"]).says("dns is privileged, which cannot change");
+    by_hand("unprivileged", Some("1"));
+    assert_eq!(site.scripts(), []);
+
     let mut apply = fleet.in_background(&["apply", "-y"]);
     let script = wait_for("the installer runs", || site.scripts(), |scripts| !scripts.is_empty()).remove(0);
     let _agent = Agent::start(fleet.path("guests/300"), agent_settings_in(&script.text));

@@ -180,6 +180,10 @@ fn a_rebuild_and_a_restore_keep_the_container_and_its_mounts() {
 
     site.proxmox
         .with(|cluster| cluster.containers.get_mut(&100).unwrap().firewall_rules = vec![values(&[("action", "DROP")])]);
+    site.declare_containers("a: {profile: ct, mounts: {/srv: 1G}}");
+    let starts = site.starts(100);
+    fleet.run(&["apply", "-y", "--reboot"]).says("Left undone on a");
+    assert_eq!(site.starts(100), starts, "it is not restarted for an erasure that is not confirmed");
     let before = site.container(100);
     site.declare_containers("a: {profile: ct, template: rockylinux-9-default, mounts: {/srv: 1G, /var/log: 1G}}");
     fleet.run(&["plan"]).says("needs rebuild");
@@ -273,8 +277,12 @@ fn a_container_that_is_not_ours_is_never_written_to() {
     let fleet = &site.fleet;
     site.declare_containers("a: {profile: ct}");
     fleet.apply();
-    site.proxmox.with(|cluster| cluster.containers.get_mut(&100).unwrap().config.remove("description"));
     site.writes();
+    // It is on its way back from a backup.
+    site.proxmox.with(|it| it.containers.get_mut(&100).unwrap().config.insert("lock".into(), "create".into()));
+    fleet.run(&["apply", "-y"]).says("container 100 is being created or restored");
+    site.proxmox
+        .with(|it| it.containers.get_mut(&100).unwrap().config.retain(|key, _| key != "description" && key != "lock"));
     fleet.run(&["apply", "-y"]).says("container 100 has lost its mark");
     assert_eq!(site.writes(), [""; 0]);
 

@@ -70,12 +70,25 @@ fn bind_mounts_devices_and_features_go_through_the_nodes_agent() {
     fleet.ok(&["jobs", "list"]).never_says("cmd.run");
     fleet.run(&["vm", "snapshot", "a"]).says("has a bind mount");
 
+    // Each of these lies in another, and protection forbids them all.
+    let nested = format!("/media/cache: 1G, /srv: 1G, /srv/in: {{bind: \"{}\"}}, /media: {{bind", source.display());
+    fleet.edit("vms/containers.yaml", "profile: ct,", "profile: ct, options: {protection: true},");
+    fleet.apply();
+    fleet.edit("vms/containers.yaml", "/media: {bind", &nested);
+    fleet.apply();
+    let mounted = site.container(100).config;
+    for (key, path) in [("mp1", "mp=/srv"), ("mp2", "mp=/srv/in"), ("mp3", "mp=/media/cache"), ("protection", "1")] {
+        assert_has(&mounted, key, &[path]);
+    }
+    fleet.edit("vms/containers.yaml", "protection: true", "protection: false");
+    fleet.apply();
+
     fleet.ok(&["vm", "rebuild", "-y", "--wipe", "a"]);
     assert_eq!(site.container(100).config["mp0"], config["mp0"]);
     declare("mounts: {/media: 1G}");
     fleet.run(&["plan"]).exits(2).says("a still has a bind mount at /media");
     declare("cores: 1");
-    fleet.ok(WITH_RESTARTS).says("taken out").never_says("erased");
+    fleet.ok(WITH_RESTARTS).says("taken out");
     let config = site.container(100).config;
     assert!(
         config["features"] == "nesting=1" && !config.contains_key("mp0") && !config.contains_key("dev0"),

@@ -177,16 +177,16 @@ async fn carry_out(client: &Client, name: &NodeId, order: &VmOrder, timeout: Dur
     };
     match &machine.failed_order {
         Some(error) => bail!("{name} is as it was: {error}"),
-        // A container's move is a restart, which is not over until the next apply.
-        None if machine.stage == Stage::Failed && matches!(order, VmOrder::Migrate(node) if !is_on(&machine, node)) => {
-            bail!("{name} has not moved: {}", describe(&machine))
+        // A container has to start on its new node.
+        None if matches!(order, VmOrder::Migrate(_)) && machine.stage == Stage::Failed && is_container(&machine) => {
+            bail!("{name} has moved, and is not well: {}", describe(&machine))
         }
         None => Ok(machine),
     }
 }
 
-fn is_on(machine: &MachineStatus, node: &String) -> bool {
-    machine.vm.as_ref().is_some_and(|vm| vm.node.as_ref() == Some(node))
+fn is_container(machine: &MachineStatus) -> bool {
+    machine.vm.as_ref().is_some_and(|vm| vm.kind == GuestKind::Container)
 }
 
 async fn rename(context: &Context, client: &Client, from: &NodeId, to: &NodeId, confirm: ConfirmFlags) -> Result<()> {

@@ -66,6 +66,7 @@ fn a_mistake_in_a_container_is_named() {
         ("mounts: {/a/../etc: 1G}", "is not a full path"),
         ("mounts: {'/': 1G}", "`/` cannot be mounted"),
         ("mounts: {'/a,ro=0': 1G}", "cannot take the path"),
+        ("mounts: {/var: 1G}", "which a rebuild must replace"),
         ("mounts: {/srv/: 1G}", "/srv is mounted twice"),
         ("mounts: {/a: /tank}", "write {bind: /tank}"),
         ("mounts: {/a: {storage: x}}", "neither a `size` nor a `bind`"),

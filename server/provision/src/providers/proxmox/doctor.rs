@@ -153,7 +153,11 @@ impl Proxmox {
     }
 
     fn check_options(&self, vms: &[&VmSpec], seen: &mut SiteReport) {
-        let options = vms.iter().flat_map(|vm| &vm.options).filter(|_| !self.client.login.is_root());
+        let options = vms
+            .iter()
+            .filter(|vm| vm.container.is_none())
+            .flat_map(|vm| &vm.options)
+            .filter(|_| !self.client.login.is_root());
         let for_root: BTreeSet<&String> =
             options.filter(|(key, value)| options::is_for_root(key, value)).map(|(key, _)| key).collect();
         for key in for_root {

@@ -257,7 +257,17 @@ impl Proxmox {
             if let Some(reason) = node.and_then(|node| silent.get(&node)) {
                 return Ok(Observed::Unknown(reason.clone()));
             }
-            let Found::Ours(located) = self.find(vm, &listing).await? else { return Ok(Observed::Absent) };
+            let located = match self.find(vm, &listing).await? {
+                Found::Ours(located) => located,
+                // With no uuid to go by, this may be ours, on its way back from a backup.
+                Found::BeingCloned { node } if vm.spec.container.is_some() => {
+                    let vmid = vmid_of(vm.guest_id);
+                    return Ok(Observed::Unknown(format!(
+                        "container {vmid} is being created or restored; if no task on {node} does that, run `pct unlock {vmid}` there"
+                    )));
+                }
+                _ => return Ok(Observed::Absent),
+            };
             let running = vm.guest_id.is_some_and(|GuestId(vmid)| power.get(&vmid) == Some(&true));
             let backups = jobs.as_ref().map(|jobs| {
                 let taking_it = jobs.iter().filter(|(_, job)| job.members.contains(&located.vmid));

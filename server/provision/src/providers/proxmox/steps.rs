@@ -251,7 +251,8 @@ impl Proxmox {
                     "a {making} was cut short; on {node}, run `{tool} unlock {vmid} && {tool} destroy {vmid}`"
                 )));
             }
-            had_task = self.client.is_busy_with(&node, &["qmclone", "qmcreate", "vzcreate"]).await?;
+            had_task =
+                self.client.is_busy_with(&node, &["qmclone", "qmcreate", "vzcreate", "vzclone", "vzrestore"]).await?;
             poll.pause().await?;
         }
     }

@@ -5,7 +5,9 @@ use fleetd_shared::units::MIB;
 use super::super::Proxmox;
 use super::super::config::Config;
 use super::super::configure::{options, startup};
+use super::super::observe::Located;
 use super::super::writes::Writes;
+use super::mounts::{MountPoints, lies_in_bind};
 use super::{nics, settings, volumes};
 use crate::providers::{Result, StepInput};
 use crate::vm::{Container, Vm, VmSpec};
@@ -23,6 +25,9 @@ impl Proxmox {
 
         // Protection forbids every change to a mount point, so it goes off first and on last.
         let protects = wanted.options.get("protection").is_some_and(|flag| flag == "1");
+        if protects && changes_mounts(&located.config, input) {
+            located = self.unprotected(located).await?;
+        }
         let mut writes = resources(&located.config, wanted);
         self.labels(vm, &located, wanted, dropped, &mut writes);
         startup(&located.config, wanted, &mut writes);
@@ -30,26 +35,35 @@ impl Proxmox {
         writes.add(network(&located.config, vm, input, is_running));
         located = self.change(located, writes).await?;
         self.join_pool(&located, wanted).await?;
+        // A mount comes after the one that it lies in, whichever of them is a volume.
+        located = self.add_volumes(located, wanted, |path| !lies_in_bind(path, wanted)).await?;
         located = self.change_access_to_node(located, vm, input).await?;
-        located = self.add_and_grow_volumes(located, wanted).await?;
+        located = self.add_volumes(located, wanted, |_| true).await?;
+        located = self.grow_volumes(located, wanted).await?;
 
         let waits_for_stop =
             !network(&located.config, vm, input, false).is_empty() || volumes::wait_for_stop(&located.config, input);
         if waits_for_stop && (!is_running || input.may_stop()) {
-            let changed = self.change_while_off(vm, input).await;
-            self.start_again_after_failure(vm, input, changed).await?;
-            located = self.read_again(located).await?;
+            located = self.change_while_off(vm, input).await?;
         }
         self.write(&located, options(&located.config, wanted, |key| key == "protection")).await
     }
 
-    async fn change_while_off(&self, vm: &mut Vm, input: &StepInput) -> Result<()> {
+    async fn change_while_off(&self, vm: &mut Vm, input: &StepInput) -> Result<Located> {
         self.stop(vm, input.force).await?;
         let located = self.ours(vm).await?;
         let writes = network(&located.config, vm, input, false);
         let located = self.change(located, writes).await?;
-        self.change_stopped_volumes(located, input).await.map(drop)
+        self.change_stopped_volumes(located, input).await
     }
+}
+
+fn changes_mounts(config: &Config, input: &StepInput) -> bool {
+    let (points, present) = (MountPoints::of(config), settings::container(config));
+    let wanted = input.wanted.container.clone().unwrap_or_default();
+    input.wanted.disks.keys().any(|path| points.get(path).is_none())
+        || wanted.laid_over(&present, &input.dropped).binds != present.binds
+        || volumes::wait_for_stop(config, input)
 }
 
 fn resources(config: &Config, wanted: &VmSpec) -> Writes {

@@ -106,7 +106,7 @@ impl Proxmox {
             // It says nothing, and closes.
             Err(Transient(_)) if matches!(self.client.login, Login::Token(_)) => Err(Failed(
                 "Proxmox did not let the token into the container's console, as it does not before its updates of April \
-                 2026; update the node, give the site `ssh: root`, or enrol the node with `fleetd join`"
+                 2026; update the node, give the site `ssh: root`, or enrol the node and declare its `is_node`"
                     .into(),
             )),
             Err(error) => Err(error),

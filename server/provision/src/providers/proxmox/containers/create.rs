@@ -3,7 +3,7 @@
 use fleetd_shared::units::{GIB, Size};
 
 use super::super::Proxmox;
-use super::mounts::{Mount, MountPoints, ROOT};
+use super::mounts::{Mount, MountPoints, ROOT, lies_in_bind};
 use super::root;
 use crate::providers::ProviderError::Failed;
 use crate::providers::{Result, StepInput};
@@ -41,8 +41,7 @@ impl Proxmox {
             parameters.push(("features".into(), format!("{NESTING}=1")));
         }
         let mut points = MountPoints::none();
-        let is_in_bind = |path: &str| container.binds.keys().any(|bind| std::path::Path::new(path).starts_with(bind));
-        for (path, disk) in spec.disks.iter().filter(|(path, _)| !is_in_bind(path)) {
+        for (path, disk) in spec.disks.iter().filter(|(path, _)| !lies_in_bind(path, spec)) {
             let mount = self.new_volume(path, disk, self.first_storage(spec));
             parameters.push((points.add(&mount, None)?, mount.to_string()));
         }

@@ -62,7 +62,8 @@ impl Proxmox {
         self.write(&located, Writes::deleting(Vec::from_iter(is_open.then(|| CONSOLE_MODE.into())))).await
     }
 
-    /// For one that was adopted. It is in use, so it is not restarted to open its console.
+    /// For one that was adopted. It is in use, so it is not restarted to open its console. A console that is a shell
+    /// already is no way in either, since someone's session may be open in it.
     pub(super) async fn install_agent_in_container(&self, vm: &mut Vm, input: &StepInput) -> Result<()> {
         let Some(invitation) = &input.invitation else { return Ok(()) };
         let located = self.ours(vm).await?;
@@ -70,7 +71,7 @@ impl Proxmox {
         if !self.is_running(&located).await? {
             return Err(not_installed(vm, "the container is off"));
         }
-        if shell.is_none() && located.in_force.get(CONSOLE_MODE) != Some(SHELL) {
+        if shell.is_none() {
             let cause =
                 "without a restart, only the site's `ssh` or an agent on its node can run a command in a container";
             return Err(not_installed(vm, cause));

@@ -17,6 +17,8 @@ pub(super) use self::mounts::{newer_volumes, obstacles_to_moving};
 pub(super) use self::refusals::{check_container, check_option};
 pub(super) use self::settings::settings;
 use super::Proxmox;
+use super::observe::Located;
+use crate::providers::ProviderError::Failed;
 use crate::providers::{Result, StepInput};
 use crate::vm::{Step, Vm};
 
@@ -38,27 +40,30 @@ impl Proxmox {
     /// Proxmox could restart it itself, but would cut its power if it were slow to shut down.
     async fn migrate_container(&self, vm: &mut Vm, input: &StepInput) -> Result<()> {
         let Some(destination) = input.destination.as_deref() else { return Ok(()) };
-        if self.ours(vm).await?.node == destination {
+        let located = self.ours(vm).await?;
+        if located.node == destination {
             return Ok(());
         }
-        if let Some(shell) = self.shell_on(destination, input).await? {
-            root::check_sources(&shell, destination, &vm.spec).await?;
-        }
+        self.check_destination(&located, destination, vm, input).await?;
         if input.may_stop() {
             self.stop(vm, input.force).await?;
         }
-        let moved = self.migrate(vm, Some(destination)).await;
-        self.start_again_after_failure(vm, input, moved).await
+        self.migrate(vm, Some(destination)).await
     }
 
-    /// For work that a running container was shut down for. The step that would have started it is not reached.
-    async fn start_again_after_failure(&self, vm: &mut Vm, input: &StepInput, outcome: Result<()>) -> Result<()> {
-        if input.restarts
-            && outcome.as_ref().is_err_and(|error| !error.may_pass())
-            && let Err(error) = self.switch(vm, input).await
-        {
-            log::warn!("{} could not be started again: {error}", vm.id);
+    /// Proxmox moves a container that is off to a node where it cannot start.
+    async fn check_destination(&self, located: &Located, node: &str, vm: &Vm, input: &StepInput) -> Result<()> {
+        let bridges = self.client.get_list(format!("nodes/{node}/network?type=any_bridge")).await?;
+        let mut links = located.own_settings().nics.into_iter().flatten().map(|(_, link)| link);
+        if let Some(link) = links.find(|link| bridges.iter().all(|bridge| bridge["iface"] != *link.bridge)) {
+            return Err(Failed(format!(
+                "it cannot move to {node}, which has no bridge {} that fleetd may use",
+                link.bridge
+            )));
         }
-        outcome
+        match self.shell_on(node, input).await? {
+            Some(shell) => root::check_sources(&shell, node, &vm.spec).await,
+            None => Ok(()),
+        }
     }
 }

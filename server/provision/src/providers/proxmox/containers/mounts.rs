@@ -12,7 +12,7 @@ use super::super::listing::Listing;
 use super::super::properties::Properties;
 use crate::providers::ProviderError::Failed;
 use crate::providers::Result;
-use crate::vm::{Bind, DiskOptions};
+use crate::vm::{Bind, DiskOptions, VmSpec};
 
 pub(super) const ROOT: &str = "rootfs";
 /// The path, and so the slot, of the root.
@@ -154,6 +154,10 @@ impl MountPoints {
         self.0.insert(path, (number, mount.clone()));
         Ok(format!("mp{number}"))
     }
+}
+
+pub(super) fn lies_in_bind(path: &str, spec: &VmSpec) -> bool {
+    spec.container.as_ref().is_some_and(|container| container.has_in_a_bind(path))
 }
 
 /// The volumes, by their paths, that a rollback to `snapshot` would detach and that nothing would take the place of.

@@ -15,7 +15,7 @@ use super::mounts::{Mount, ROOT, SPARE};
 use super::volumes::keys_at;
 use crate::providers::ProviderError::Failed;
 use crate::providers::{Result, StepInput};
-use crate::vm::{Container, Disk, IdMap, Noted, Vm};
+use crate::vm::{Container, Disk, IdMap, NESTING, Noted, Vm};
 
 const SPARE_PATH: &str = "/fleetd-rebuild";
 /// The scratch container's second volume, which is its root once the real one has gone.
@@ -75,8 +75,10 @@ impl Proxmox {
     async fn bring_in_new_root(&self, located: Located, vm: &Vm, input: &StepInput) -> Result<Located> {
         self.remove_template_copy(vm).await?;
         let mut scratch = template_copy(vm);
+        // Proxmox warns of one that lacks `nesting`.
         let is_privileged = located.config.get("unprivileged") != Some("1");
-        scratch.spec.container = Some(Container { is_privileged, ..Container::default() });
+        scratch.spec.container =
+            Some(Container { is_privileged, features: [(NESTING.into(), true)].into(), ..Container::default() });
         let mut placeholder = Disk::of_size(PLACEHOLDER);
         placeholder.options.storage = Some(self.first_storage(&vm.spec).into());
         scratch.spec.disks = [(SPARE_PATH.into(), placeholder)].into();

@@ -9,19 +9,8 @@ use crate::fleet::VmFields;
 use crate::vm::{Source, VmSpec};
 
 /// Those of Proxmox's keys that have no field of their own.
-const OPTIONS: &[&str] = &[
-    "arch",
-    "console",
-    "cpulimit",
-    "cpuunits",
-    "debug",
-    "hookscript",
-    "ostype",
-    "protection",
-    "startup",
-    "timezone",
-    "tty",
-];
+const OPTIONS: &[&str] =
+    &["arch", "console", "cpulimit", "cpuunits", "debug", "ostype", "protection", "startup", "timezone", "tty"];
 /// How the names of templates begin whose systems lack what the agent needs.
 const UNFIT_SYSTEMS: [(&str, &str); 5] = [
     ("alpine", "glibc or systemd"),

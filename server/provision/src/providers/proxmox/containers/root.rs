@@ -14,6 +14,10 @@ use crate::providers::proxmox::client::failure;
 use crate::providers::{Result, StepInput};
 use crate::vm::{Container, DiskOptions, IdMap, Vm, VmSpec};
 
+/// At each start, these give a bind mount's source the owner and the mode of the folder that it is mounted on.
+const REFUSE_BAD_RELEASES: &str = "case $(dpkg-query -W -f '${Version}' pve-container 2>/dev/null) in 6.0.19 | 6.1.0) \
+    fail 'this release of pve-container changes the owner of what is bound; update the node' ;; esac\n";
+
 /// The start of a script that acts on this container. It keeps the script from another of the same id, which the node
 /// of another cluster may have.
 pub(super) fn if_it_is(vm: &Vm, located: &Located) -> String {
@@ -33,7 +37,7 @@ pub(super) async fn check_sources(shell: &Shell<'_>, node: &str, spec: &VmSpec) 
 
 fn source_checks(container: &Container) -> String {
     let check = |test: String, cause: String| format!("[ {test} ] || fail {}\n", shell_quote(&cause));
-    let mut script = String::new();
+    let mut script = String::from(if container.binds.is_empty() { "" } else { REFUSE_BAD_RELEASES });
     for source in container.binds.values().map(|bind| &bind.source) {
         let word = shell_quote(source);
         script +=

@@ -12,7 +12,7 @@ use crate::plan::{Abilities, Settings};
 use crate::vm::{Addressing, Container, Device, IdMap, Nic};
 
 /// The options that a running container takes at once.
-const LIVE_OPTIONS: &[&str] = &["protection", "startup", "cpulimit", "cpuunits", "hookscript"];
+const LIVE_OPTIONS: &[&str] = &["protection", "startup", "cpulimit", "cpuunits"];
 const DEFAULT_SWAP_MIB: u64 = 512;
 
 pub fn settings(config: &Config) -> Settings {

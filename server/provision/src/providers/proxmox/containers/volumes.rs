@@ -71,17 +71,26 @@ impl Proxmox {
         Mount::allocation(storage, disk.size).mounted_at(path).with_options(&disk.options)
     }
 
-    /// Proxmox grows the file system too.
-    pub(super) async fn add_and_grow_volumes(&self, mut located: Located, wanted: &VmSpec) -> Result<Located> {
+    /// Those that are missing, and that `is_due` selects by their paths.
+    pub(super) async fn add_volumes(
+        &self,
+        located: Located,
+        wanted: &VmSpec,
+        is_due: impl Fn(&str) -> bool,
+    ) -> Result<Located> {
         let (mut points, mut writes) = (MountPoints::of(&located.config), Writes::default());
         let beside_root = Mount::root_of(&located.config)?.options().storage.unwrap_or_default();
         for (path, disk) in &wanted.disks {
-            if points.get(path).is_none() {
+            if is_due(path) && points.get(path).is_none() {
                 let mount = self.new_volume(path, disk, &beside_root);
                 writes.set(&points.add(&mount, Some(&located.in_force))?, mount);
             }
         }
-        located = self.change(located, writes).await?;
+        self.change(located, writes).await
+    }
+
+    /// Proxmox grows the file system too.
+    pub(super) async fn grow_volumes(&self, mut located: Located, wanted: &VmSpec) -> Result<Located> {
         for Declared { key, mount, size, .. } in declared(&located.in_force, wanted) {
             if let Some(size) = size.filter(|size| *size > mount.size()) {
                 let mut parameters = vec![("disk", key), ("size", format!("{}M", size.0 / MIB))];
@@ -151,6 +160,16 @@ impl Proxmox {
                 writes.set(&points.add(&mount, Some(&located.in_force))?, mount);
             }
         }
+        if writes.is_empty() || !located.in_force.is_protected() {
+            return self.change(located, writes).await;
+        }
+        let located = self.unprotected(located).await?;
+        writes.set("protection", 1);
+        self.change(located, writes).await
+    }
+
+    pub(super) async fn unprotected(&self, located: Located) -> Result<Located> {
+        let writes = if located.in_force.is_protected() { Writes::of("protection", 0) } else { Writes::default() };
         self.change(located, writes).await
     }
 }
