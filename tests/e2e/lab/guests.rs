@@ -8,8 +8,9 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use proxmox_stand_in::{Boot, Guests};
+use proxmox_stand_in::{Boot, Containers, Guests};
 
+use super::lxc::Lxc;
 use crate::harness::guest_folders::GuestFolders;
 use crate::harness::{Process, write};
 
@@ -22,6 +23,8 @@ pub struct RealGuests {
     /// Containers see this as `/var/lib/vz`, so that one can play the Proxmox node.
     pub storage: PathBuf,
     pub running: Mutex<HashMap<u32, Process>>,
+    /// Without it, the stand-in's containers are not real.
+    pub lxc: Option<Lxc>,
 }
 
 impl RealGuests {
@@ -75,6 +78,10 @@ impl Guests for RealGuests {
                 guest.terminate();
             }
         }
+    }
+
+    fn containers(&self) -> Option<&dyn Containers> {
+        Some(self.lxc.as_ref()?)
     }
 
     fn resize(&self, vmid: u32, slot: &str, bytes: u64) {

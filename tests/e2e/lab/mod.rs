@@ -17,6 +17,7 @@ mod first_release;
 mod guests;
 pub mod guides;
 mod libvirt;
+mod lxc;
 mod moving;
 mod nodes;
 mod notify;
@@ -32,13 +33,14 @@ mod updates;
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::json;
 use tar::EntryType;
 
 use self::guests::RealGuests;
+use self::lxc::{Lxc, Node};
 use self::prometheus::Prometheus;
 use crate::files::tarball;
 use crate::harness::site::Site;
@@ -52,23 +54,39 @@ fn cache() -> PathBuf {
     std::env::var("FLEETD_LAB").expect("this test runs under tests/lab/run").into()
 }
 
+/// Serves the lab's packages, and returns the line for a guest's `sources.list`.
+fn apt_source() -> String {
+    format!("deb [trusted=yes] http://{}/ ./", http::serve(BRIDGE.into(), cache().join("repository")))
+}
+
 /// A server that guests can reach, and the fleet directory that `fleetd init` makes.
 fn fleet() -> TestFleet {
-    let repository = http::serve(BRIDGE.into(), cache().join("repository"));
     let fleet = TestFleet::start_on((BRIDGE, 0).into());
     std::fs::copy(std::env::var("FLEETD_LAB_AGENT").unwrap(), fleet.path("agents/fleetd-agent")).unwrap();
     std::fs::remove_file(fleet.path("fleet/fleet.yaml")).unwrap();
     fleet.ok(&["init"]);
-    let sources = format!("deb [trusted=yes] http://{repository}/ ./");
+    let sources = apt_source();
     fleet.write("cloud-init/lab.yaml", format!("#cloud-config\nwrite_files:\n- path: /etc/apt/sources.list\n  content: {sources}\nruncmd:\n- echo booted >>/first-boots\n"));
     fleet
 }
 
 /// The Proxmox stand-in, with real guests.
 fn site(kind: &'static str) -> Site {
+    site_of(fleet(), kind, None)
+}
+
+/// The stand-in with real LXC containers, and their node. Its VMs' guests are of the kind `container`.
+fn container_site() -> (Site, Arc<Node>) {
     let fleet = fleet();
+    let node = Arc::new(Node::start(fleet.path("node")));
+    let site = site_of(fleet, "container", Some(Lxc::new(node.clone(), apt_source())));
+    node.join(&site.proxmox);
+    (site, node)
+}
+
+fn site_of(fleet: TestFleet, kind: &'static str, lxc: Option<Lxc>) -> Site {
     let guests =
-        RealGuests { kind, folder: fleet.path("guests"), storage: fleet.path("vz"), running: Mutex::default() };
+        RealGuests { kind, folder: fleet.path("guests"), storage: fleet.path("vz"), running: Mutex::default(), lxc };
     Site::with_guests(fleet, Box::new(guests))
 }
 
