@@ -34,7 +34,9 @@ pub(super) fn apply(cluster: &mut Cluster, vmid: u32, container: &mut Vm, is_due
     }
     // A volume that is only about to be attached does not count here, unlike a VM's.
     let attached: Vec<String> = container.drives().map(|(_, mount)| volume_of(mount).into()).collect();
-    container.config.retain(|key, value| !value.is_empty() && !(is_unused(key) && attached.contains(value)));
+    container.config.retain(|key, value| !is_unused(key) || !attached.contains(value));
+    // An empty value cannot be read back from the file.
+    container.config.retain(|_, value| !value.is_empty());
     for (key, why) in &mut errors {
         *why = match container.running {
             true => format!("unable to hotplug {key}: {why}"),
