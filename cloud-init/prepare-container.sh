@@ -19,7 +19,7 @@ has_systemd() {
 }
 
 require_systemd_and_glibc() {
-  other="rebuild it from a template like debian-13-standard, or declare \`agent: false\`"
+  other="give it a template like debian-13-standard or \`agent: false\`, and run \`fleetd vm rebuild\`"
   has_systemd || refuse "its system has no systemd, which the agent needs; $other"
   getconf GNU_LIBC_VERSION >/dev/null 2>&1 || refuse "its system has no glibc, which the agent needs; $other"
 }
@@ -50,7 +50,7 @@ need() {
 }
 
 add_user() {
-  command -v useradd >/dev/null || refuse "its system has no useradd; rebuild it from another template, or with no \`users\`"
+  command -v useradd >/dev/null || refuse "its system has no useradd; give it another template or no \`users\`, and run \`fleetd vm rebuild\`"
   if id "$1" >/dev/null 2>&1; then return 0; fi
   # After a rebuild, a home that was kept says which id its user had.
   owner=$(stat -c %u "/home/$1" 2>/dev/null || echo 0)

@@ -1,4 +1,4 @@
-# A Debian VM, a Fedora VM, the hypervisor with both exporters, and Prometheus with Grafana.
+# A Debian VM, a Fedora VM, a container, the hypervisor with both exporters, and Prometheus with Grafana.
 #
 #   1. Put your own values under `vars`, and your own addresses below.
 #   2. fleetd secret set pve-token
@@ -59,5 +59,15 @@ vms:
     states: [fleetd.prometheus, fleetd.grafana]
     pillar: {fleetd: {grafana: {admin_password: !secret grafana-password}}}
 
+containers:
+  files:
+    profile: base
+    # Proxmox downloads this one from its own list.
+    template: debian-13-standard
+    memory: 512MiB
+    start_order: 1
+    # A volume keeps its data through a rebuild. With pve-01 joined, `{bind: /tank/media}` mounts a folder of the node.
+    mounts: {/srv/files: 20GiB}
+
 hosts:
-  pve-01: {tags: [hypervisor], states: [fleetd.node_exporter, fleetd.pve_exporter]}
+  pve-01: {is_node: pve-01, tags: [hypervisor], states: [fleetd.node_exporter, fleetd.pve_exporter]}

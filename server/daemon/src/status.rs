@@ -209,7 +209,8 @@ fn add_rollout(status: &mut MachineStatus, rollout: &Rollout, is_unwell: impl Fn
 fn failed_order(record: &VmRecord) -> Option<(&'static str, &String)> {
     let progress = record.progress.as_ref().filter(|progress| progress.leaves_guest_alone())?;
     let what = match progress.operation {
-        Operation::Migrate => "it has not moved",
+        // A container is restarted for its move.
+        Operation::Migrate | Operation::Reboot => "it has not moved",
         Operation::Snapshot => "no snapshot was taken",
         Operation::DeleteSnapshot => "a snapshot was not deleted",
         Operation::Restore => "it was not restored",

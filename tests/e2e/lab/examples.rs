@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 
 use super::cases::{guests, set_up};
 use super::prometheus::{Prometheus, promtool};
-use super::{BOOT_TIME, BRIDGE, cache, node_exporter_archive, shell, site};
+use super::{BOOT_TIME, BRIDGE, cache, container_site, node_exporter_archive, shell};
 use crate::harness::site::Site;
 use crate::harness::{Ran, http, wait_for, wait_within};
 
 const DASHBOARD: &str = include_str!("../../../packaging/grafana/fleetd.json");
-const TARGETS: [&str; 6] = [
+const TARGETS: [&str; 7] = [
     "node 192.0.2.100:9100/metrics",
     "node 192.0.2.101:9100/metrics",
+    "node 192.0.2.102:9100/metrics",
     "node 192.0.2.20:9100/metrics",
     "node 192.0.2.50:9100/metrics",
     "prometheus 192.0.2.20:9090/metrics",
@@ -23,7 +24,7 @@ const TARGETS: [&str; 6] = [
 
 /// Its Fedora VM has Rocky's grains, and so takes the archive. A guest that joins at first boot plays the hypervisor.
 fn homelab() -> Site {
-    let site = site("container");
+    let (site, _) = container_site();
     let (fleet, url) = (&site.fleet, site.proxmox.url());
     std::fs::remove_file(fleet.path("fleet/states/top.sls")).unwrap();
     fleet.copy_example("homelab");
@@ -41,11 +42,13 @@ fn homelab() -> Site {
         ("https://pve-01.lab.example:8006", url),
         (&"0".repeat(64), site.proxmox.fingerprint().into()),
         ("vmbr0", "br0".into()),
-        ("debian-13", "debian-12".into()),
+        ("debian: debian-13", "debian: debian-12".into()),
         ("fedora-43", "debian-12".into()),
         ("  base:\n", format!("  base:\n    cloud_init: lab\n    pillar: {pillar}\n")),
         ("family: redhat", "family: redhat, grains: {os_family: RedHat, os: Rocky}".into()),
         ("tags: [hypervisor]", format!("tags: [hypervisor], pillar: {exporter}")),
+        // The guest that plays it has no `pct`.
+        ("is_node: pve-01, ", String::new()),
         ("192.0.2.20]", "192.0.2.20, 192.0.2.1]".into()),
     ] {
         fleet.edit("fleet.yaml", from, &to);
@@ -75,7 +78,7 @@ fn the_homelab_is_scraped_drawn_and_alerted_on() {
         )
     };
     wait_for("one job finds them all", exporters, |targets| *targets == TARGETS);
-    prometheus.await_series("count(node_uname_info) == 4");
+    prometheus.await_series("count(node_uname_info) == 5");
     prometheus.await_series("pve_up{job='pve', node='pve-01', id='node/pve-01'} == 1");
     http::get("192.0.2.50:9221".parse().unwrap(), "/pve?target=192.0.2.20:9090", "");
     let journal = || shell(&site.fleet, "pve-01", "journalctl -u prometheus-pve-exporter");
@@ -191,7 +194,7 @@ fn every_query_of_the_dashboard_has_data(prometheus: &Prometheus) {
         prometheus.await_series(&query.replace("$node", ".+").replace("$__rate_interval", "5m"));
     }
     assert_eq!(dashboard["templating"]["list"][1]["query"], "label_values(fleetd_node_info, node)");
-    prometheus.await_series("count(count by (node) (fleetd_node_info)) == 4");
+    prometheus.await_series("count(count by (node) (fleetd_node_info)) == 5");
 }
 
 #[test]

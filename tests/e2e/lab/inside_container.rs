@@ -37,7 +37,7 @@ same-setting: {sysctl.present: [name: kernel.ostype, value: Linux]}
 own-setting: {sysctl.present: [name: net.ipv4.tcp_fin_timeout, value: 17]}
 ";
 
-fn what_belongs_to_the_host_is_left_alone(fleet: &TestFleet) {
+pub fn what_belongs_to_the_host_is_left_alone(fleet: &TestFleet) {
     let unit = "[Unit]\nConditionVirtualization=!container\n[Service]\nExecStart=sleep infinity\n\
                 [Install]\nWantedBy=multi-user.target";
     shell(fleet, "box", &format!("echo '{unit}' >/etc/systemd/system/lab-clock.service"));

@@ -8,6 +8,7 @@ mod clocks;
 mod cluster;
 mod console;
 mod consul;
+mod containers;
 mod contract;
 mod endurance;
 mod examples;

@@ -52,7 +52,7 @@ fn a_container_moves_with_a_restart_and_has_its_place_in_ha_and_backups() {
 #[test]
 fn what_only_one_node_has_keeps_a_container_there() {
     let site = cluster(Version::Pve9);
-    site.fleet.edit("fleet.yaml", "storage: ceph", "storage: ceph\n      ssh: root");
+    site.fleet.edit("fleet.yaml", "iso_storage:", "ssh: root\n      iso_storage:");
     site.declare_containers("a: {profile: ct, ha: true, mounts: {/media: {bind: /tank}}}");
     site.fleet.run(&["plan"]).exits(2).says("only its own node has the source of its bind mount /tank");
 
@@ -72,7 +72,7 @@ fn a_container_is_shut_down_for_its_nodes_reboot_and_started_again() {
     site.fleet.apply();
     let _node = site.fleet.join("pve-01");
     // The node's agent has a folder for its root, and cannot reboot.
-    site.fleet.run(&["reboot", "-y", "pve-01"]).exits(1).says("container 100 (a)").says("power switch");
+    site.fleet.run(&["reboot", "-y", "pve-01"]).exits(1).says("a (container 100)").says("power switch");
     site.fleet.wait_for_stage("a", "ready");
     assert_eq!((site.container(100).running, site.starts(100)), (true, 3));
 }

@@ -197,7 +197,7 @@ fn a_rebuild_and_a_restore_keep_the_container_and_its_mounts() {
     );
     assert_eq!([disk("rootfs").data, disk("mp1").data], ["", "logs"]);
     assert_eq!((site.container_ids(), site.scripts().len()), (vec![100], 1));
-    assert_eq!(site.volumes().iter().filter(|volume| volume.contains("vm-")).count(), 3, "{:?}", site.volumes());
+    assert_eq!(site.volumes().iter().filter(|volume| volume.contains("-100-")).count(), 3, "{:?}", site.volumes());
     assert_is_closed(&site, 100);
     site.is_quiet();
 
@@ -205,7 +205,7 @@ fn a_rebuild_and_a_restore_keep_the_container_and_its_mounts() {
         "a: {profile: ct, template: rockylinux-9-default, privileged: true, mounts: {/srv: 1G, /var/log: 1G}}",
     );
     fleet.run(&["vm", "rebuild", "-y", "a"]).exits(2).says("cannot keep its further disks");
-    fleet.ok(&["vm", "rebuild", "-y", "--wipe", "a"]);
+    fleet.ok(&["vm", "rebuild", "-y", "--wipe", "--allow-destroy", "a"]);
     assert_eq!((site.container(100).config.get("unprivileged"), disk("mp1").data), (None, String::new()));
 }
 

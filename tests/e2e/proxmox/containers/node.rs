@@ -15,11 +15,10 @@ pub(super) fn enrol_node(site: &Site) -> Agent {
     let fleet = &site.fleet;
     fleet.write("vms/hosts.yaml", "hosts:\n  rack-1: {is_node: pve-01}\n");
     let settings = fleet.agent_settings("rack-1", Some(&fleet.token_for("rack-1")));
-    let agent = Agent::with_programs(
-        fleet.path("machines/rack-1"),
-        Some(settings),
-        Some(&site.proxmox.node_programs("pve-01")),
-    );
+    // Its commands may write only under its root, and `pct` writes next to its own folder.
+    let (root, programs) = (fleet.path("rack-1"), site.proxmox.node_programs("pve-01"));
+    symlink(programs.parent().unwrap(), &root).unwrap();
+    let agent = Agent::with_programs(root, Some(settings), Some(&programs));
     fleet.wait_for_ping("rack-1");
     agent
 }
@@ -83,7 +82,7 @@ fn bind_mounts_devices_and_features_go_through_the_nodes_agent() {
     fleet.edit("vms/containers.yaml", "protection: true", "protection: false");
     fleet.apply();
 
-    fleet.ok(&["vm", "rebuild", "-y", "--wipe", "a"]);
+    fleet.ok(&["vm", "rebuild", "-y", "--wipe", "--allow-destroy", "a"]);
     assert_eq!(site.container(100).config["mp0"], config["mp0"]);
     declare("mounts: {/media: 1G}");
     fleet.run(&["plan"]).exits(2).says("a still has a bind mount at /media");
