@@ -177,7 +177,7 @@ fn a_refused_edit_writes_nothing() {
         (&["set", "a", "pillar.colour=#fff"], "in quotes"),
         (&["set", "db-02", "cores=2"], "name the whole range, as 'db-[01:03]'"),
         (&["remove", "db-02"], "fleet.yaml:4"),
-        (&["remove", "b"], "no VM `b` is declared"),
+        (&["remove", "b"], "no VM or container `b` is declared"),
         (&["add", "db-03"], "already declared"),
         (&["add", "b", "cores=none", "--file", "vms/b.yaml"], "vms/b.yaml"),
         (&["add", "b: {}"], "not a valid machine name"),

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use proxmox_stand_in::{Effect, Fault};
+use proxmox_stand_in::{Effect, Fault, Vm};
 use serde_json::json;
 
 use crate::harness::site::Site;
@@ -14,7 +14,7 @@ pub fn fixture(name: &str) -> String {
     repository(&format!("tests/terraform/{name}.tfstate")).display().to_string()
 }
 
-/// The VMs of `bpg.tfstate` and `telmate.tfstate`, as they are by now, and one that neither has.
+/// The guests of `bpg.tfstate` and `telmate.tfstate`, as they are by now, and one that neither has.
 pub fn site_of_the_fixtures() -> Site {
     let site = Site::start();
     let names = ["bystander", "web-1", "web-2", "castor", "pollux", "half-made", "castor", "mail"];
@@ -27,6 +27,8 @@ pub fn site_of_the_fixtures() -> Site {
         configure(&site, vmid, &[("memory", memory), ("tags", tags)]);
     }
     configure(&site, 207, &[("description", "root: planted-in-the-notes")]);
+    let proxy = Vm::new("pve-01", &[("hostname", "proxy"), ("rootfs", "local-lvm:vm-301-disk-0,size=8G")]);
+    site.proxmox.with(|cluster| cluster.containers.insert(301, proxy));
     site
 }
 
@@ -169,7 +171,7 @@ fn a_terraform_state_gives_exactly_its_vms_and_none_of_its_secrets() {
     let second =
         fleet.piped(&["import", "--terraform-state=-", "-y", "--out=json"], &read(fixture("telmate").as_ref()));
     let removed = second.exits(0).never_says("planted").json()["removed"].take();
-    assert_eq!(removed, json!(["proxmox_vm_qemu.worker", "proxmox_cloud_init_disk.worker"]));
+    assert_eq!(removed, json!(["proxmox_vm_qemu.worker", "proxmox_cloud_init_disk.worker", "proxmox_lxc.proxy"]));
     site.is_quiet();
     // This has the fleet directory, the server's store and its log.
     Ran::of(Command::new("grep").args(["-r", "--devices=skip", "planted"]).arg(fleet.path("")), "").exits(1);
@@ -190,11 +192,11 @@ fn a_piped_state_is_confirmed_at_the_terminal_and_a_failed_adoption_is_kept_from
         |method| Fault::once(&format!("{method} /212/config"), Effect::Refuse(403, "Permission check failed".into()));
     site.proxmox.with(|cluster| cluster.faults.extend(["PUT", "POST"].map(refusal)));
     let mut terminal = Terminal::start(in_session("--ctty"));
-    terminal.wait_to_say("and manage 2 VMs? [y/N]");
+    terminal.wait_to_say("and manage 2 VMs and 1 container? [y/N]");
     terminal.type_line("y");
     let screen = terminal.wait_to_say("tofu state rm 'proxmox_vm_qemu.worker[0]'");
     assert_eq!((terminal.wait(), adopted(&site)), (Some(1), vec![211]));
-    assert!(screen.contains("not adopted yet") && !screen.contains("removed {"), "{screen}");
+    assert!(screen.contains("not adopted yet") && !screen.contains("from = proxmox_vm_qemu"), "{screen}");
 
     site.proxmox.with(|cluster| cluster.faults.clear());
     fleet.ok(&["import", "--terraform-state", &state, "-y"]).says("from = proxmox_vm_qemu.worker\n");

@@ -27,6 +27,7 @@ fn every_vm_is_a_target_and_a_site_that_is_down_never_shortens_the_list() {
         json!({
             "node": node, "__meta_fleetd_node_tags": tags, "__meta_fleetd_site": "pve", "__meta_fleetd_hypervisor": "pve-01",
             "__meta_fleetd_vmid": vmid, "__meta_fleetd_power": "running", "__meta_fleetd_managed": managed,
+            "__meta_fleetd_kind": "vm",
         })
     };
     assert_eq!(

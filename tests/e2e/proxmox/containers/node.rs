@@ -85,7 +85,9 @@ fn bind_mounts_devices_and_features_go_through_the_nodes_agent() {
     fleet.ok(&["vm", "rebuild", "-y", "--wipe", "--allow-destroy", "a"]);
     assert_eq!(site.container(100).config["mp0"], config["mp0"]);
     declare("mounts: {/media: 1G}");
-    fleet.run(&["plan"]).exits(2).says("a still has a bind mount at /media");
+    fleet.run(&["plan"]).exits(2).says("a has a volume at /media/cache, which a mount at /media would hide");
+    declare("mounts: {/srv/in: 1G}");
+    fleet.run(&["plan"]).exits(2).says("a still has a bind mount at /srv/in");
     declare("cores: 1");
     fleet.ok(WITH_RESTARTS).says("taken out");
     let config = site.container(100).config;
