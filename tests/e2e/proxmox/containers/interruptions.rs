@@ -46,7 +46,10 @@ impl Bench {
     }
 
     fn create(&mut self) {
+        // A plan changes nothing, and is not tried again.
+        let tripwire = self.proxmox.with(|cluster| cluster.tripwire.take());
         self.vm = self.driver.planned_vm();
+        self.proxmox.with(|cluster| cluster.tripwire = tripwire);
         self.operate(Operation::Create, self.input());
         self.proxmox.with(|cluster| cluster.write_disk(100, "mp0", "rows"));
     }
