@@ -28,8 +28,8 @@ const PLAYBOOK: &str = "
 ";
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn one_apply_makes_a_guest_and_runs_its_playbook_once_and_ansible_reads_the_inventory() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_one_apply_makes_a_guest_and_runs_its_playbook_once_and_ansible_reads_the_inventory() {
     let site = with_a_hand_made_vm(site("container"));
     let fleet = &site.fleet;
     fleet.write("ansible/site.yml", PLAYBOOK);

@@ -66,8 +66,8 @@ fn homelab() -> Site {
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn the_homelab_is_scraped_drawn_and_alerted_on() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_the_homelab_is_scraped_drawn_and_alerted_on() {
     let mut site = homelab();
     site.fleet.ok(&["apply"]).says("No changes.").says("0 states changed");
     nothing_is_open_or_trusted_unless_asked(&site);

@@ -283,8 +283,8 @@ fn states_that_build_on_each_other_are_predicted_on_a_fresh_host() {
 }
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn a_hypervisor_joins_and_takes_snippets_over_ssh_that_cloud_init_finds_valid() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_a_hypervisor_joins_and_takes_snippets_over_ssh_that_cloud_init_finds_valid() {
     let site = site("container");
     let fleet = &site.fleet;
     let (users, key) = (operator_key(fleet), fleet.path("operator-key").display().to_string());

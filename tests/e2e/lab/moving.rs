@@ -10,8 +10,8 @@ use crate::harness::{FLEETD, Ran, wait_for, wait_within};
 const URL: &str = "https://192.0.2.5:7451";
 
 #[test]
-#[ignore = "needs root and the lab: run tests/lab/run"]
-fn a_server_moves_into_a_protected_vm_of_its_own_making_and_the_agents_follow() {
+#[ignore = "needs root and the lab: run tests/lab/run slow"]
+fn slow_a_server_moves_into_a_protected_vm_of_its_own_making_and_the_agents_follow() {
     let mut site = site("container");
     let fleet = &site.fleet;
     fleet.set_secret("db", "hunter2");
