@@ -134,13 +134,9 @@ const ROUTES: &[(Door, &[&str])] = &[
         ],
     ),
     (
-        SignIn,
-        &["GET /sign-in", "POST /sign-in", "GET /assets/console.css", "GET /assets/console.js", "GET /assets/icon.svg"],
-    ),
-    (
         Console(Operator),
         &[
-            "POST /keys",
+            "POST /keys/{id}",
             "GET /plan",
             "POST /plan",
             "POST /apply",
@@ -158,6 +154,7 @@ const ROUTES: &[(Door, &[&str])] = &[
             "GET /",
             "GET /machines/{id}",
             "GET /keys",
+            "GET /keys/{id}",
             "GET /rollouts",
             "GET /rollouts/{id}",
             "GET /jobs",
@@ -166,7 +163,18 @@ const ROUTES: &[(Door, &[&str])] = &[
             "GET /history",
             "GET /audit",
             "GET /server",
+        ],
+    ),
+    // These come last, because they end the session.
+    (
+        SignIn,
+        &[
+            "GET /sign-in",
+            "POST /sign-in",
             "POST /sign-out",
+            "GET /assets/console.css",
+            "GET /assets/console.js",
+            "GET /assets/icon.svg",
         ],
     ),
 ];

@@ -208,6 +208,44 @@ fn a_form_counts_only_with_its_own_cookie_value_and_origin() {
 }
 
 #[test]
+fn signing_in_ends_the_session_that_it_replaces_and_any_tab_can_sign_out() {
+    let (fleet, web) = (TestFleet::start(), Web::new());
+    let (url, token) = (fleet.url(), fleet.api_token("ada", "viewer"));
+    let mut session = web.sign_in(&fleet, &token).unwrap();
+    let again = web.submit(&format!("{url}/sign-in"), &session.cookie, &format!("token={token}"));
+    assert_eq!(web.page(&url, &session).status, 303);
+
+    session.cookie = again.head.split_once("set-cookie: ").unwrap().1.split_once(';').unwrap().0.into();
+    let from_elsewhere = [("cookie", session.cookie.as_str()), ("sec-fetch-site", "cross-site")];
+    assert_eq!(web.send("POST", &format!("{url}/sign-out"), &from_elsewhere, "").status, 403);
+    assert_eq!(web.page(&url, &session).status, 200);
+    web.submit(&format!("{url}/sign-out"), &session.cookie, &format!("csrf={}", session.csrf));
+    assert_eq!(web.page(&url, &session).status, 303);
+}
+
+#[test]
+fn a_mistake_in_an_address_or_a_field_gets_a_page_of_the_console() {
+    let (fleet, web) = (TestFleet::start(), Web::new());
+    let _agent = fleet.join("a");
+    let (url, session) = (fleet.url(), web.sign_in(&fleet, &fleet.api_token("ada", "operator")).unwrap());
+    let get =
+        |path, accept| web.send("GET", &format!("{url}{path}"), &[("cookie", &session.cookie), ("accept", accept)], "");
+    for (path, status) in [("/machines", 404), ("/?page=abc", 400)] {
+        let page = get(path, "text/html,*/*");
+        assert!(
+            page.status == status && page.body.contains("Sign out") && page.head.contains("frame-ancestors"),
+            "{page:?}"
+        );
+    }
+    assert!(get("/machines", "*/*").head.contains("application/json"));
+
+    let form = format!("csrf={}&target=a&text=true&timeout=0", session.csrf);
+    let refused = web.submit(&format!("{url}/run"), &session.cookie, &form);
+    let after_the_field = refused.body.split_once("name=\"timeout\"").expect("the form comes back").1;
+    assert!(refused.status == 400 && after_the_field.contains("no job can finish in no time"), "{refused:?}");
+}
+
+#[test]
 fn the_openapi_document_has_every_route_of_the_api_and_no_loose_end() {
     let fleet = TestFleet::start();
     let text = http::get(fleet.address, "/openapi.json", "").body;

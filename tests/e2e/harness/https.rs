@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fleetd_shared::digest::Digest;
 use reqwest::redirect::Policy;
 use tokio::runtime::Runtime;
 
@@ -59,10 +60,9 @@ impl Web {
         let between =
             |text: &str, start: &str, end: char| Some(text.split_once(start)?.1.split_once(end)?.0.to_owned());
         let answer = self.submit(&format!("{}/sign-in", fleet.url()), "", &format!("token={token}"));
-        let login = ConsoleLogin { cookie: between(&answer.head, "set-cookie: ", ';')?, csrf: String::new() };
-        Some(ConsoleLogin {
-            csrf: between(&self.page(&fleet.url(), &login).body, "name=\"csrf\" value=\"", '"')?,
-            ..login
-        })
+        let cookie = between(&answer.head, "set-cookie: ", ';')?;
+        // No page gives a viewer this value, and only their role may stand in their way.
+        let csrf = Digest::of(format!("csrf {}", cookie.split_once('=')?.1)).to_string();
+        Some(ConsoleLogin { cookie, csrf })
     }
 }

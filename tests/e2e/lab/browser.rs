@@ -99,6 +99,14 @@ impl Browser {
         wait_for(&format!("{selector} is clicked"), click, Result::is_ok).unwrap();
     }
 
+    /// Both clicks go to one point, whatever is there by the second.
+    pub fn double_click(&self, selector: &str) {
+        let element = self.command("/element", json!({"using": "css selector", "value": selector}));
+        let [down, up] = ["pointerDown", "pointerUp"].map(|kind| json!({"type": kind, "button": 0}));
+        let moves = json!([{"type": "pointerMove", "origin": element, "x": 0, "y": 0}, down, up, {"type": "pause", "duration": 250}, down, up]);
+        self.command("/actions", json!({"actions": [{"type": "pointer", "id": "mouse", "actions": moves}]}));
+    }
+
     /// To whatever has the focus.
     pub fn press(&self, keys: &str) {
         let strokes: Vec<Value> =

@@ -58,7 +58,7 @@ fn an_operator_applies_accepts_a_key_and_watches_a_job_in_chromium() {
     browser.shows("Its token proves that it is VM");
     browser.screenshot("keys");
     browser.click("[value=accept]");
-    browser.shows("No key is waiting");
+    browser.shows("This key is accepted");
     browser.press("gf");
     browser.shows("Ready\n6");
     assert_eq!((site.vmids().len(), &fleet.status("db-02")["key"]), (6, &json!("accepted")));
@@ -236,6 +236,12 @@ fn only_the_plan_that_the_page_shows_is_applied() {
     assert!(!browser.shows("The target has changed").contains("Apply"));
     browser.fill("[name=target]", "a");
     browser.shows("For 1 machine: a");
+
+    // Back does not lead to the browser's error page.
+    browser.click("nav [data-key=a]");
+    wait_for("it has left", || browser.eval("location.pathname"), |path| *path == "/audit");
+    browser.eval("history.back()");
+    wait_for("the form is back", || browser.eval("document.getElementById('target').value"), |target| *target == "a");
 
     // Without it, the server answers with the plan for the new target.
     browser.allow_scripts(false);
@@ -416,10 +422,11 @@ fn markup_from_a_machine_stays_text_in_the_console_and_in_the_terminal() {
 fn another_sites_page_cannot_act_for_someone_who_is_signed_in() {
     let fleet = TestFleet::start();
     let _agent = fleet.join("a");
-    let browser = sign_in(&fleet, "/");
+    let browser = sign_in(&fleet, "/run");
     assert_eq!(browser.eval("document.cookie"), "");
     // Even with the form's secret value, which it could not know.
     let (url, csrf) = (fleet.url(), browser.eval("document.querySelector('[name=csrf]').value"));
+    assert!(csrf.is_string());
     let page = format!(
         "<form method=post action='{url}/run'><input name=csrf value={csrf}><input name=target value=a>\
          <input name=text value=true><button>Win a prize</button></form><iframe src='{url}/sign-in'></iframe>"

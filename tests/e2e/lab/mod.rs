@@ -7,6 +7,7 @@ mod cases;
 mod clocks;
 mod cluster;
 mod console;
+mod console_keys;
 mod consul;
 mod containers;
 mod contract;

@@ -1,9 +1,10 @@
 //! The console's door. Three things each keep another site from acting for a user: the cookie is not sent for it, the
-//! browser says where a request comes from, and every form carries a value that only our pages have.
+//! browser says where a request comes from, and every form that acts on the fleet carries a value
+//! that only our pages have.
 
 use axum::body::{Body, to_bytes};
 use axum::extract::Request;
-use axum::http::{HeaderMap, HeaderName, HeaderValue, header};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use fleetd_shared::digest::Digest;
@@ -13,7 +14,7 @@ use fleetd_shared::secret::Secret;
 use super::Channel;
 use super::access::{catch_up, failure_in, has_type, only_https, require};
 use super::console;
-use crate::api::{Caller, Role};
+use crate::api::{Caller, Failure, Role};
 use crate::error::{Error, Result};
 use crate::http::server::Server;
 
@@ -63,7 +64,7 @@ pub(super) async fn guard(
                 request.uri().path_and_query().filter(|_| request.method().is_safe()).map_or("/", |it| it.as_str());
             Redirect::to(&console::address("/sign-in", &[("next", wanted)])).into_response()
         }
-        _ => match admit(request, role.zip(visitor.as_ref())).await.and_then(|request| freshness.map(|()| request)) {
+        _ => match admit(request, role, visitor.as_ref()).await.and_then(|request| freshness.map(|()| request)) {
             Ok(request) => next.run(request).await,
             Err(refusal) => refusal.into_response(),
         },
@@ -72,6 +73,21 @@ pub(super) async fn guard(
     if (status.is_client_error() || status.is_server_error()) && !has_type(&response, "text/html") {
         response = console::failure_page(server, visitor.as_ref(), status, &failure_in(response).await);
     }
+    with_headers(response)
+}
+
+/// For an address that no route has. It is `None` unless a browser asks for a page.
+pub(super) fn not_found_page(server: &Server, request: &Request) -> Option<Response> {
+    let Channel::Https(peer) = request.extensions().get()? else { return None };
+    if !request.headers().get(header::ACCEPT)?.as_bytes().starts_with(b"text/html") {
+        return None;
+    }
+    let visitor = visitor(server, request.headers(), format!("console {}", peer.address));
+    let failure = Failure { error: "the console has no such page; check the address".into(), diagnostics: Vec::new() };
+    Some(with_headers(console::failure_page(server, visitor.as_ref(), StatusCode::NOT_FOUND, &failure)))
+}
+
+fn with_headers(mut response: Response) -> Response {
     for (name, value) in HEADERS {
         response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
     }
@@ -87,10 +103,13 @@ fn visitor(server: &Server, headers: &HeaderMap, via: String) -> Option<Visitor>
     Some(Visitor { caller: server.tokens.session_holder(&cookie, via)?, session: cookie.digest(), csrf })
 }
 
-async fn admit(request: Request, needs: Option<(Role, &Visitor)>) -> Result<Request> {
+async fn admit(request: Request, role: Option<Role>, visitor: Option<&Visitor>) -> Result<Request> {
     let (mut head, body) = request.into_parts();
+    let needs = role.zip(visitor);
     if let Some((role, visitor)) = needs {
         require(visitor.caller.clone(), role)?;
+    }
+    if let Some(visitor) = visitor {
         head.extensions.insert(visitor.clone());
     }
     if head.method.is_safe() {

@@ -19,7 +19,7 @@ mod uploads;
 
 use std::sync::Arc;
 
-use axum::extract::DefaultBodyLimit;
+use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
@@ -53,9 +53,13 @@ fn router(server: &Arc<Server>, routes: impl Iterator<Item = Route>) -> Router {
         }
         router.route(path, handler.route_layer(from_fn_with_state((server.clone(), access), access::guard)))
     };
-    let unknown = async || Error::not_found("there is no such route", "/openapi.json lists them");
-    let router = routes.fold(Router::new(), add).fallback(unknown);
+    let router = routes.fold(Router::new(), add).fallback(no_such_route);
     router.layer(DefaultBodyLimit::max(limits::API_REQUEST)).with_state(server.clone())
+}
+
+async fn no_such_route(State(server): Shared, request: Request) -> Response {
+    browser::not_found_page(&server, &request)
+        .unwrap_or_else(|| Error::not_found("there is no such route", "/openapi.json lists them").into_response())
 }
 
 impl IntoResponse for Error {

@@ -79,16 +79,12 @@ impl PageContext {
 
     /// Every form that posts must have this.
     pub fn csrf(&self) -> Markup {
-        csrf(&self.visitor)
+        html! { input type="hidden" name="csrf" value=(self.visitor.csrf.expose()); }
     }
 
     pub fn page(&self, section: Section, title: &str, body: Markup) -> Response {
         framed(&self.server, &self.visitor, Some(section), title, body)
     }
-}
-
-fn csrf(visitor: &Visitor) -> Markup {
-    html! { input type="hidden" name="csrf" value=(visitor.csrf.expose()); }
 }
 
 pub(super) fn document(title: &str, body: Markup) -> Response {
@@ -134,7 +130,7 @@ fn framed(server: &Server, visitor: &Visitor, here: Option<Section>, title: &str
             footer {
                 p { strong { (visitor.caller.name) } span { (word(&visitor.caller.role)) } }
                 button #theme type="button" { "Theme" }
-                form method="post" action="/sign-out" { (csrf(visitor)) button { "Sign out" } }
+                form method="post" action="/sign-out" { button { "Sign out" } }
             }
         }
         main #main tabindex="-1" {

@@ -1,13 +1,14 @@
 //! Starting jobs, and watching them.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use axum::Form;
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Redirect, Response};
 use fleetd_shared::diagnostic::Problem;
-use fleetd_shared::job::JobId;
+use fleetd_shared::job::{Batch, JobId};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::state::Call;
 use fleetd_shared::text::{abridge, counted};
@@ -108,7 +109,24 @@ pub(super) struct JobForm {
     timeout: String,
 }
 
+fn unless_empty(field: &str) -> Option<&str> {
+    Some(field.trim()).filter(|text| !text.is_empty())
+}
+
 impl JobForm {
+    fn batch(&self) -> Result<Option<Batch>, Problem> {
+        unless_empty(&self.batch).map(str::parse).transpose()
+    }
+
+    fn timeout(&self) -> Result<Option<Duration>, Problem> {
+        match unless_empty(&self.timeout).map(parse_duration).transpose()? {
+            Some(Duration::ZERO) => {
+                Err(Problem::new("no job can finish in no time").next("write one like 10m, or none"))
+            }
+            timeout => Ok(timeout),
+        }
+    }
+
     fn request(&self) -> Result<CallRequest, Problem> {
         let text = self.text.replace("\r\n", "\n");
         let call = match (self.kind, shlex::split(&text).as_deref()) {
@@ -117,12 +135,9 @@ impl JobForm {
             (Kind::Function, Some([function, arguments @ ..])) => jobs::parse_call(function, arguments)?,
             (Kind::Function, _) => return Err("a quote is not closed; write the arguments as in a shell".into()),
         };
-        let [batch, timeout] =
-            [&self.batch, &self.timeout].map(|text| Some(text.trim()).filter(|text| !text.is_empty()));
-        let timeout_ms =
-            timeout.map(parse_duration).transpose()?.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX));
+        let timeout_ms = self.timeout()?.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX));
         Ok(CallRequest {
-            options: RolloutOptions { batch: batch.map(str::parse).transpose()?, ..RolloutOptions::default() },
+            options: RolloutOptions { batch: self.batch()?, ..RolloutOptions::default() },
             timeout_ms,
             live: true,
             ..CallRequest::new(self.target.trim(), call)
@@ -130,9 +145,11 @@ impl JobForm {
     }
 
     fn page(&self, context: &PageContext, refused: Option<Error>, beneath: Markup) -> Response {
+        let [about_batch, about_timeout] = [self.batch().err(), self.timeout().err()].map(|it| it.map(Error::Invalid));
+        let refused = refused.filter(|_| about_batch.is_none() && about_timeout.is_none());
         let body = html! {
             header { div { h1 { "Run a job" } p { "It runs as root, and at most once on each machine" } } }
-            form.card.stack method="post" action="/run" {
+            form.card.stack method="post" action="/run" data-address=(address("/run", &[("target", &self.target)])) {
                 @if let Some(error) = refused { (refusal(error)) }
                 (context.csrf())
                 label {
@@ -147,8 +164,8 @@ impl JobForm {
                     textarea.mono name="text" rows="3" aria-label="The command or function" required autofocus[!self.target.is_empty()] spellcheck="false" { "\n" (self.text) }
                 }
                 div.row {
-                    label { "Batch" input name="batch" value=(self.batch) placeholder="all at once"; small { "Like 5 or 10%. It stops after a failure" } }
-                    label { "Time-out" input name="timeout" value=(self.timeout) placeholder="the usual"; small { "For each machine, like 10m" } }
+                    label { "Batch" input name="batch" value=(self.batch) placeholder="all at once"; small { "Like 5 or 10%. It stops after a failure" } @if let Some(error) = about_batch { (refusal(error)) } }
+                    label { "Time-out" input name="timeout" value=(self.timeout) placeholder="the usual"; small { "For each machine, like 10m" } @if let Some(error) = about_timeout { (refusal(error)) } }
                 }
                 div { button.primary { "Run" } }
             }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::fleet::{agent, drift, unapplied_revision};
 use super::frame::{PageContext, Section};
 use super::parts::{Search, Tone, address, or_dash, prose, sanitize, stage, table, time};
-use super::{jobs, rollouts, updates};
+use super::{jobs, keys, rollouts, updates};
 use crate::api::words::{duration_text, run_text, value_text, word};
 use crate::api::{JobInfo, JobQuery, KeyState, Member, Stage};
 use crate::catalog;
@@ -40,8 +40,9 @@ pub(super) async fn show(
     grains.sort_keys();
     let declared = revision.fleet.machines.get(&id);
     let record = server.registry.vms.get(&id);
-    let key =
-        server.registry.keys.get(&id).and_then(|enrolment| enrolment.keys.iter().min_by_key(|key| key.state).cloned());
+    let known_keys = server.registry.keys.get(&id).map(|enrolment| enrolment.keys.clone()).unwrap_or_default();
+    let key = known_keys.iter().min_by_key(|key| key.state);
+    let has_second_key = known_keys.len() > 1 && known_keys.iter().any(|key| key.state == KeyState::Denied);
     let body = html! {
         div #machine data-live {
             header {
@@ -53,13 +54,14 @@ pub(super) async fn show(
                     }
                 }
                 a.button href=(address("/audit", &[("q", id.as_str())])) { "Audit" }
+                @if key.is_some() { a.button href=(keys::path(&id)) { "Keys" } }
                 @if context.may_operate() {
-                    @if machine.key == Some(KeyState::Pending) { a.button href=(address("/keys", &[("q", id.as_str())])) { "See its key" } }
                     a.button href=(address("/run", &[("target", id.as_str())])) { "Run a job" }
                     a.button.primary href=(address("/plan", &[("target", id.as_str())])) { "Plan" }
                 }
             }
             @if let Some(detail) = &machine.detail { p.notice.bad[machine.stage == Stage::Failed] { (prose(detail)) } }
+            @if has_second_key { p.notice.warning { (keys::second_key_advice(&id)) " " a href=(keys::path(&id)) { "See its keys" } } }
             @for note in &machine.notes { p.notice.warning { (prose(note)) } }
             @if !machine.pending_reboot.is_empty() {
                 p.notice.warning { (prose(&format!("A reboot is pending, for the change of: {}. `fleetd apply --reboot {id}` does it.", machine.pending_reboot.join(", ")))) }

@@ -47,11 +47,13 @@ pub(crate) fn routes() -> Vec<Route> {
     let pages = [
         page(Method::GET, "/sign-in", Access::Browser, session::form),
         page(Method::POST, "/sign-in", Access::Browser, session::sign_in),
-        page(Method::POST, "/sign-out", VIEWER, session::sign_out),
+        // It needs no value from a form, because a tab may have that of a session which another tab has replaced.
+        page(Method::POST, "/sign-out", Access::Browser, session::sign_out),
         page(Method::GET, "/", VIEWER, fleet::show),
         page(Method::GET, "/machines/{id}", VIEWER, machine::show),
         page(Method::GET, "/keys", VIEWER, keys::list),
-        page(Method::POST, "/keys", OPERATOR, keys::decide),
+        page(Method::GET, "/keys/{id}", VIEWER, keys::show),
+        page(Method::POST, "/keys/{id}", OPERATOR, keys::decide),
         page(Method::GET, "/plan", OPERATOR, plan::form),
         page(Method::POST, "/plan", OPERATOR, plan::preview),
         page(Method::POST, "/apply", OPERATOR, plan::apply),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::frame::{PageContext, Section};
 use super::outcome::{outcome, panel};
-use super::parts::{Tone, diagnostics, empty, prose, refusal, sanitize, time};
+use super::parts::{Tone, address, diagnostics, empty, prose, refusal, sanitize, time};
 use super::rollouts;
 use crate::api::words::{sequence_steps, vm_change, word};
 use crate::api::{ApplyRequest, Change, Plan, Published, RevisionInfo};
@@ -56,7 +56,7 @@ fn page(context: &PageContext, revision: Option<&RevisionInfo>, form: &PlanForm,
             }
             Some(RevisionInfo { number, author, time: published, .. }) => {
                 header { div { h1 { "Plan" } p { "Of revision " (number) ", published by " (author) " " (time(*published)) } } }
-                form method="post" action="/plan" {
+                form method="post" action="/plan" data-address=(address("/plan", &[("target", &form.target)])) {
                     (context.csrf())
                     div.card.row {
                         label { "Target" input #target .mono name="target" value=(form.target) placeholder="every machine" spellcheck="false" autocomplete="off"; }

@@ -8,11 +8,11 @@ use fleetd_shared::secret::Secret;
 use maud::html;
 use serde::Deserialize;
 
-use super::frame::{PageContext, brand, document};
+use super::frame::{brand, document};
 use super::parts::prose;
 use crate::api::{Action, Role};
 use crate::error::Result;
-use crate::http::{Channel, Shared, session_cookie};
+use crate::http::{Channel, Server, Shared, Visitor, session_cookie};
 
 #[derive(Deserialize)]
 pub(super) struct SignIn {
@@ -44,6 +44,7 @@ fn page(next: &str, refusal: Option<&str>) -> Response {
 pub(super) async fn sign_in(
     State(server): Shared,
     Extension(channel): Extension<Channel>,
+    earlier: Option<Extension<Visitor>>,
     Form(asked): Form<SignIn>,
 ) -> Result<Response> {
     let via = channel.peer().map(|peer| format!("console {}", peer.address)).unwrap_or_default();
@@ -56,14 +57,22 @@ pub(super) async fn sign_in(
         }
         Some(caller) => caller,
     };
+    end_session(&server, earlier).await?;
     let cookie = server.tokens.open_session(token).await?;
     server.audit.record(&caller, Action::SignIn, "the console", "").await;
     Ok((session_cookie(Some(&cookie)), Redirect::to(own_page(&asked.next))).into_response())
 }
 
-pub(super) async fn sign_out(PageContext { server, visitor }: PageContext) -> Result<Response> {
-    server.tokens.close_session(&visitor.session).await?;
+pub(super) async fn sign_out(State(server): Shared, visitor: Option<Extension<Visitor>>) -> Result<Response> {
+    end_session(&server, visitor).await?;
     Ok((session_cookie(None), Redirect::to("/sign-in")).into_response())
+}
+
+async fn end_session(server: &Server, visitor: Option<Extension<Visitor>>) -> Result<()> {
+    match visitor {
+        Some(visitor) => server.tokens.close_session(&visitor.session).await,
+        None => Ok(()),
+    }
 }
 
 /// A link to the sign-in page must not be able to send someone on to another site.
