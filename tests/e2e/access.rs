@@ -136,7 +136,7 @@ const ROUTES: &[(Door, &[&str])] = &[
     (
         Console(Operator),
         &[
-            "POST /keys/{id}",
+            "POST /keys",
             "GET /plan",
             "POST /plan",
             "POST /apply",

@@ -128,7 +128,7 @@ pub(super) fn second_key_advice(id: &NodeId) -> String {
 
 fn card(context: &PageContext, key: &KeyInfo, error: Option<Error>) -> Markup {
     html! {
-        form.card.request id={ "key-" (key.id) "-" (key.fingerprint) } method="post" action=(path(&key.id))
+        form.card.request id={ "key-" (key.id) "-" (key.fingerprint) } method="post" action="/keys"
             aria-label={ "The key of " (key.id) } data-keeps-place {
             div {
                 h2 { a href=(path(&key.id)) { (key.id) } " " (badge(key)) }
@@ -138,6 +138,7 @@ fn card(context: &PageContext, key: &KeyInfo, error: Option<Error>) -> Markup {
             }
             @if context.may_operate() {
                 (context.csrf())
+                input type="hidden" name="id" value=(key.id);
                 input type="hidden" name="fingerprint" value=(key.fingerprint);
                 (actions(key))
             }
@@ -171,14 +172,15 @@ fn question(verb: &str, text: &str) -> Markup {
 #[derive(Deserialize)]
 pub(super) struct Decision {
     action: KeyAction,
+    id: NodeId,
     fingerprint: Fingerprint,
     #[serde(default)]
     typed: String,
 }
 
-pub(super) async fn decide(context: PageContext, Path(id): Path<NodeId>, Form(decision): Form<Decision>) -> Response {
-    let fingerprint = decision.fingerprint;
-    match carry_out(&context, &id, decision).await {
+pub(super) async fn decide(context: PageContext, Form(decision): Form<Decision>) -> Response {
+    let (id, fingerprint) = (decision.id.clone(), decision.fingerprint);
+    match carry_out(&context, decision).await {
         Ok(()) => Redirect::to(&path(&id)).into_response(),
         Err(error) => {
             let page = keys_of_machine(&context, &id, Some(Refused { fingerprint, error }));
@@ -187,11 +189,7 @@ pub(super) async fn decide(context: PageContext, Path(id): Path<NodeId>, Form(de
     }
 }
 
-async fn carry_out(
-    context: &PageContext,
-    id: &NodeId,
-    Decision { action, fingerprint, typed }: Decision,
-) -> Result<()> {
+async fn carry_out(context: &PageContext, Decision { action, id, fingerprint, typed }: Decision) -> Result<()> {
     let vouched = typed.trim().parse().is_ok_and(|typed: Fingerprint| typed == fingerprint);
     if action == KeyAction::Accept && !vouched && !typed.is_empty() {
         return Err(Error::invalid(
@@ -199,7 +197,7 @@ async fn carry_out(
             "check it, or reject the key",
         ));
     }
-    let change = KeyChange { action, keys: vec![(id.clone(), fingerprint)], vouched };
+    let change = KeyChange { action, keys: vec![(id, fingerprint)], vouched };
     let (server, caller) = (context.server.clone(), context.caller());
     let changed = to_the_end(async move { Ok(server.enrolments.change(change, &caller).await) }).await?;
     match changed.into_iter().find_map(|changed| changed.error) {

@@ -53,7 +53,7 @@ pub(crate) fn routes() -> Vec<Route> {
         page(Method::GET, "/machines/{id}", VIEWER, machine::show),
         page(Method::GET, "/keys", VIEWER, keys::list),
         page(Method::GET, "/keys/{id}", VIEWER, keys::show),
-        page(Method::POST, "/keys/{id}", OPERATOR, keys::decide),
+        page(Method::POST, "/keys", OPERATOR, keys::decide),
         page(Method::GET, "/plan", OPERATOR, plan::form),
         page(Method::POST, "/plan", OPERATOR, plan::preview),
         page(Method::POST, "/apply", OPERATOR, plan::apply),
