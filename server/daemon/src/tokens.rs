@@ -159,7 +159,13 @@ impl Tokens {
     /// Whoever has the token with this digest, if it works.
     pub fn holder(&self, digest: Digest, via: String) -> Option<Caller> {
         let (name, token) = self.tokens.all().into_iter().find(|(_, known)| known.digest == digest)?;
-        token.works_at(Timestamp::now()).then_some(Caller { name, role: token.role, via, expires: token.expires })
+        token.works_at(Timestamp::now()).then_some(Caller {
+            name,
+            role: token.role,
+            scope: None,
+            via,
+            expires: token.expires,
+        })
     }
 
     /// Returns the cookie.

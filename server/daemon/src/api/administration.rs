@@ -1,54 +1,12 @@
 //! What the API says about the server itself: who may use it, who did what, and its keys.
 
 use fleetd_shared::job::JobId;
-use fleetd_shared::limits;
 use fleetd_shared::secret::Secret;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Time;
-use super::words::ago;
-
-/// Each role may do all that the ones before it may.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    /// May read /sd, /metrics and Consul's API
-    Discovery,
-    /// May also see machines, keys, the outcomes of jobs, history and the audit log
-    Viewer,
-    /// May also accept keys, plan, apply, destroy and run jobs, and so is root on every machine
-    Operator,
-    /// May also manage tokens, change sites and notifications, open secrets, make backups and rotate the server's keys
-    Admin,
-}
-
-/// Whoever is making a request.
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Caller {
-    /// A token's name, or a user on the server's socket.
-    pub name: String,
-    pub role: Role,
-    /// Like `socket`, `https 192.0.2.7` or `console 192.0.2.7`.
-    pub via: String,
-    /// When their token stops working.
-    #[schemars(with = "Option<Time>")]
-    pub expires: Option<Timestamp>,
-}
-
-impl Caller {
-    /// Someone who needs no token.
-    pub(crate) fn new(name: String, role: Role, via: String) -> Self {
-        Self { name, role, via, expires: None }
-    }
-
-    pub(crate) fn expiry_notice(&self) -> Option<String> {
-        let (name, expires) =
-            (&self.name, self.expires.filter(|time| *time < Timestamp::now() + limits::API_TOKEN_NOTICE)?);
-        Some(format!("the token {name} expires {}; an admin extends it with `fleetd token renew {name}`", ago(expires)))
-    }
-}
+use super::{Role, Time};
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct TokenRequest {

@@ -1,5 +1,6 @@
 //! The JSON of the HTTP API. The routes are declared in `routes.rs`, and served by `http/`.
 
+mod access;
 mod administration;
 mod catalog;
 mod changes;

@@ -13,7 +13,7 @@ use futures_util::future::try_join_all;
 use jiff::Timestamp;
 
 use super::plan::digest_of;
-use super::{Deployer, Scope, subject_of};
+use super::{Deployer, Selection, subject_of};
 use crate::api::words::names;
 use crate::api::{
     Action, ApplyRequest, Caller, Change, Published, RevisionInfo, RolloutInfo, RolloutKind, RolloutOptions, Sequence,
@@ -29,19 +29,24 @@ impl Deployer {
     pub async fn publish(&self, change: Change, caller: &Caller) -> Result<Published> {
         let revisions = &self.registry.revisions;
         let _held = revisions.lock(limits::PREVIEW_TIME).await?;
-        let (mut scope, mut warnings) = self.verify(&change, caller).await?;
-        let revision = self.add_revision(&change, &scope, caller).await?;
-        warnings.extend(self.leave_out_undone(&mut scope));
-        self.take_over(&scope, Some(change.snapshot), &format!("{} published revision {revision}", caller.name), None)
-            .await?;
+        let (mut selection, mut warnings) = self.verify(&change, caller).await?;
+        let revision = self.add_revision(&change, &selection, caller).await?;
+        warnings.extend(self.leave_out_undone(&mut selection));
+        self.take_over(
+            &selection,
+            Some(change.snapshot),
+            &format!("{} published revision {revision}", caller.name),
+            None,
+        )
+        .await?;
 
-        let moving: Vec<NodeId> = scope.moving().cloned().collect();
-        let known = scope.machines.iter().cloned().collect();
+        let moving: Vec<NodeId> = selection.moving().cloned().collect();
+        let known = selection.machines.iter().cloned().collect();
         let assign = |placement: &mut crate::revisions::Placement| {
             placement.assign(revision, &moving);
-            if scope.is_whole_fleet {
+            if selection.is_whole_fleet {
                 let rollout = placement.default.map(|slot| slot.rollout).unwrap_or_default();
-                placement.set_default(Slot { revision, rollout }, &scope.stay, &known);
+                placement.set_default(Slot { revision, rollout }, &selection.stay, &known);
             }
         };
         revisions.place(assign).await?;
@@ -59,13 +64,13 @@ impl Deployer {
     }
 
     /// A published revision runs at the next boot, with no snapshot and nobody watching.
-    fn leave_out_undone(&self, scope: &mut Scope) -> Option<Diagnostic> {
+    fn leave_out_undone(&self, selection: &mut Selection) -> Option<Diagnostic> {
         let placement = self.registry.revisions.loaded().placement.clone();
-        let undone: Vec<NodeId> = scope.moving().filter(|id| placement.undone_on(id).is_some()).cloned().collect();
+        let undone: Vec<NodeId> = selection.moving().filter(|id| placement.undone_on(id).is_some()).cloned().collect();
         let cause = format!("a change was undone on {}, so this is not published there", names(&undone));
         let warning = (!undone.is_empty()).then(|| Diagnostic::error(cause).hint("use `fleetd apply`").into_warning());
-        scope.stay.extend(undone);
-        scope.stay.sort();
+        selection.stay.extend(undone);
+        selection.stay.sort();
         warning
     }
 
@@ -74,12 +79,13 @@ impl Deployer {
         let vms = &self.registry.vms;
         let parent = parent.unwrap_or_else(|| self.parent_of(Some(change.snapshot)));
         self.refuse_if_stale(Some(change.snapshot), parent)?;
-        let (scope, warnings) = self.verify(&change, caller).await?;
+        let (selection, warnings) = self.verify(&change, caller).await?;
 
-        let sites = scope.machines.iter().filter_map(|id| self.registry.site_of(id, Some(&scope.revision))).collect();
+        let sites =
+            selection.machines.iter().filter_map(|id| self.registry.site_of(id, Some(&selection.revision))).collect();
         let _sites = vms.lock_sites(sites, &caller.name).await?;
         let busy = vms.busy();
-        let Planned { vms: plans, networks, .. } = self.plan_guests(&scope, &change).await?;
+        let Planned { vms: plans, networks, .. } = self.plan_guests(&selection, &change).await?;
         if digest_of(parent, Some(change.snapshot), &plans) != digest {
             return Err(Error::conflict(
                 "the VMs have changed since this plan was made, or the fleet has",
@@ -88,43 +94,43 @@ impl Deployer {
         }
         let sequence = match sequence {
             Some(sequence) => sequence,
-            None => self.preview(&scope, plans.clone(), change.options, parent).await?.sequence,
+            None => self.preview(&selection, plans.clone(), change.options, parent).await?.sequence,
         };
         let is_spared = |plan: &&VmPlan| plan.is_destructive() && !destroy.contains(&plan.id);
         let spared: Vec<NodeId> = plans.iter().filter(is_spared).map(|plan| plan.id.clone()).collect();
         let confirmed =
             plans.into_iter().map(|plan| if spared.contains(&plan.id) { without_destruction(plan) } else { plan });
         let plans = vms::without_busy(confirmed.collect(), &busy)?;
-        let blocked = vms.create_networks(&scope.revision, &networks).await;
+        let blocked = vms.create_networks(&selection.revision, &networks).await;
 
         let _held = self.registry.revisions.lock(limits::PREVIEW_TIME).await?;
         self.refuse_if_stale(Some(change.snapshot), parent)?;
-        let revision = self.add_revision(&change, &scope, caller).await?;
+        let revision = self.add_revision(&change, &selection, caller).await?;
         let mut rollout = self.rollouts.draft(RolloutKind::Apply, &subject_of(&change), caller).await?;
         rollout.info.message = message_of(&change);
         rollout.info.spared = spared.clone();
         let id = rollout.info.id;
         rollout.info.revision = Some(revision);
         let description = format!("{} applied revision {revision}", caller.name);
-        let baselines = self.take_over(&scope, Some(change.snapshot), &description, Some(&rollout.info)).await?;
+        let baselines = self.take_over(&selection, Some(change.snapshot), &description, Some(&rollout.info)).await?;
         let operations = self.record_what_needs_no_operation(plans, &blocked).await?;
-        self.start(rollout, &scope, &sequence, change.options, operations, baselines).await?;
+        self.start(rollout, &selection, &sequence, change.options, operations, baselines).await?;
 
         let mut detail =
-            format!("revision {revision}, to {}, in rollout {id}", counted(scope.moving().count(), "machine"));
+            format!("revision {revision}, to {}, in rollout {id}", counted(selection.moving().count(), "machine"));
         if !spared.is_empty() {
             let all: Vec<&str> = spared.iter().map(NodeId::as_str).collect();
             detail.push_str(&format!("; left undone, as it was not confirmed: the loss of data on {}", all.join(", ")));
         }
         self.audit.record(caller, Action::Apply, subject_of(&change), detail).await;
-        Ok(Published { revision, rollout: Some(id), machines: scope.machines, warnings, spared, blocked })
+        Ok(Published { revision, rollout: Some(id), machines: selection.machines, warnings, spared, blocked })
     }
 
-    async fn add_revision(&self, change: &Change, scope: &Scope, caller: &Caller) -> Result<u64> {
+    async fn add_revision(&self, change: &Change, selection: &Selection, caller: &Caller) -> Result<u64> {
         let info = RevisionInfo {
             number: 0,
             snapshot: change.snapshot,
-            fleet: scope.revision.fleet.settings.name.clone(),
+            fleet: selection.revision.fleet.settings.name.clone(),
             author: caller.name.clone(),
             message: message_of(change),
             commit: change.commit.clone(),
@@ -138,13 +144,13 @@ impl Deployer {
     /// Makes earlier plans stale, and stops earlier rollouts on the same machines. The caller holds the lock.
     pub(super) async fn take_over(
         &self,
-        scope: &Scope,
+        selection: &Selection,
         snapshot: Option<Digest>,
         description: &str,
         successor: Option<&RolloutInfo>,
     ) -> Result<BTreeMap<NodeId, Baseline>> {
         self.registry.revisions.place(|placement| placement.latest.replace(snapshot, description)).await?;
-        self.rollouts.overtake(scope.selection(), description, successor).await
+        self.rollouts.overtake(selection.chosen(), description, successor).await
     }
 
     /// Gives the rest, by machine. `None` is an operation that cannot be done, since its site lacks a network.
@@ -171,7 +177,7 @@ impl Deployer {
     pub(super) async fn start(
         &self,
         mut rollout: Rollout,
-        scope: &Scope,
+        selection: &Selection,
         sequence: &Sequence,
         options: RolloutOptions,
         mut operations: BTreeMap<NodeId, Option<VmChange>>,
@@ -179,17 +185,18 @@ impl Deployer {
     ) -> Result<()> {
         rollout.info.parent = self.registry.revisions.loaded().placement.default.map(|slot| slot.revision);
         let blocked = operations.iter().filter(|(_, change)| change.is_none()).map(|(id, _)| id);
-        rollout.fleet_except = scope.is_whole_fleet.then(|| scope.stay.iter().chain(blocked).cloned().collect());
+        rollout.fleet_except =
+            selection.is_whole_fleet.then(|| selection.stay.iter().chain(blocked).cloned().collect());
         let kind = rollout.info.kind;
         rollout.arrange(sequence, |id| {
             let change = match operations.remove(id) {
                 Some(change) => Some(change?),
-                None if scope.stays(id) || scope.machines.binary_search(id).is_err() => return None,
+                None if selection.stays(id) || selection.machines.binary_search(id).is_err() => return None,
                 None => None,
             };
             Some(Member {
                 baseline: baselines.remove(id),
-                ..self.rollouts.member(id, kind, &scope.revision, options, change)
+                ..self.rollouts.member(id, kind, &selection.revision, options, change)
             })
         });
         self.rollouts.add(rollout).await?;

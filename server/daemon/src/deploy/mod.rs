@@ -36,7 +36,7 @@ pub(crate) struct Deployer {
 }
 
 /// A revision, and the machines that are to get it.
-struct Scope {
+struct Selection {
     revision: Arc<Revision>,
     /// Sorted, and with those that `stay`.
     machines: Vec<NodeId>,
@@ -45,7 +45,7 @@ struct Scope {
     is_whole_fleet: bool,
 }
 
-impl Scope {
+impl Selection {
     fn stays(&self, id: &NodeId) -> bool {
         self.stay.binary_search(id).is_ok()
     }
@@ -55,15 +55,15 @@ impl Scope {
     }
 
     /// `None` for the whole fleet.
-    fn selection(&self) -> Option<&[NodeId]> {
+    fn chosen(&self) -> Option<&[NodeId]> {
         (!self.is_whole_fleet).then_some(&self.machines)
     }
 }
 
 impl Deployer {
-    async fn plan_guests(&self, scope: &Scope, change: &Change) -> Result<Planned> {
-        let node_agents = self.machines.nodes_with_agents(&scope.revision).await;
-        self.registry.vms.plan(&scope.revision, &scope.machines, change, node_agents).await
+    async fn plan_guests(&self, selection: &Selection, change: &Change) -> Result<Planned> {
+        let node_agents = self.machines.nodes_with_agents(&selection.revision).await;
+        self.registry.vms.plan(&selection.revision, &selection.machines, change, node_agents).await
     }
 
     /// What a plan of this snapshot rests on. A rollback has no snapshot.

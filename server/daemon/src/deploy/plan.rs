@@ -9,7 +9,7 @@ use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use futures_util::StreamExt;
 
-use super::{Deployer, Scope, subject_of};
+use super::{Deployer, Selection, subject_of};
 use crate::api::{
     Action, Caller, Change, MemberState, Outcome, Plan, RolloutKind, RolloutOptions, RolloutState, Safeguards, Sequence,
 };
@@ -23,27 +23,27 @@ const MISTAKES_SHOWN: usize = 20;
 impl Deployer {
     pub async fn plan(&self, change: Change, caller: &Caller) -> Result<Plan> {
         let parent = self.parent_of(Some(change.snapshot));
-        let (scope, mut warnings) = self.verify(&change, caller).await?;
-        let Planned { vms, networks, mistakes } = self.plan_guests(&scope, &change).await?;
+        let (selection, mut warnings) = self.verify(&change, caller).await?;
+        let Planned { vms, networks, mistakes } = self.plan_guests(&selection, &change).await?;
         let left_out = !mistakes.is_empty();
         warnings.retain(|warning| mistakes.iter().all(|mistake| mistake.message != warning.message));
         warnings.extend(mistakes);
         // A dry run executes `unless` and `onlyif`, so it belongs in the log.
         self.audit.record(caller, Action::Plan, subject_of(&change), "").await;
-        let playbooks = self.playbooks.due(&scope.revision, &scope.machines, &vms);
-        let plan = self.preview(&scope, vms, change.options, parent).await?;
+        let playbooks = self.playbooks.due(&selection.revision, &selection.machines, &vms);
+        let plan = self.preview(&selection, vms, change.options, parent).await?;
         Ok(Plan { networks, playbooks, left_out, warnings, ..plan })
     }
 
     /// Makes the dry runs, and puts the machines in order by what those and `vms` change.
     pub(super) async fn preview(
         &self,
-        scope: &Scope,
+        selection: &Selection,
         mut vms: Vec<VmPlan>,
         options: RolloutOptions,
         parent: u64,
     ) -> Result<Plan> {
-        let overtaken = self.rollouts.overtaken_by(scope.selection());
+        let overtaken = self.rollouts.overtaken_by(selection.chosen());
         let running = overtaken.iter().filter(|rollout| rollout.info.state == RolloutState::Running);
         let waiting =
             running.flat_map(|rollout| &rollout.members).filter(|(_, member)| member.state == MemberState::Waiting);
@@ -51,20 +51,20 @@ impl Deployer {
         let undoable = open.iter().flat_map(|rollout| &rollout.members).filter(|(_, member)| member.may_be_undone());
         let may_change_meanwhile: BTreeSet<&NodeId> = waiting.chain(undoable).map(|(id, _)| id).collect();
 
-        self.refuse_unrestorable(scope, &vms, options).await?;
+        self.refuse_unrestorable(selection, &vms, options).await?;
 
-        let states = self.dry_runs(scope, &vms).await?;
-        let sequence = self.sequence_of(scope, &vms, &states, &may_change_meanwhile, options);
-        let safeguards = self.safeguards(scope, &vms, &sequence, options);
-        for vm in vms.iter_mut().filter(|vm| scope.stays(&vm.id)) {
+        let states = self.dry_runs(selection, &vms).await?;
+        let sequence = self.sequence_of(selection, &vms, &states, &may_change_meanwhile, options);
+        let safeguards = self.safeguards(selection, &vms, &sequence, options);
+        for vm in vms.iter_mut().filter(|vm| selection.stays(&vm.id)) {
             let kept = self.registry.revisions.of(&vm.id).map(|assigned| assigned.number);
             if let Some((note, kept)) = vm.note.as_mut().zip(kept) {
                 note.push_str(&format!("\nit keeps revision {kept} until it is destroyed or declared again"));
             }
         }
         Ok(Plan {
-            machines: scope.machines.clone(),
-            digest: digest_of(parent, scope.revision.snapshot, &vms),
+            machines: selection.machines.clone(),
+            digest: digest_of(parent, selection.revision.snapshot, &vms),
             vms,
             networks: Vec::new(),
             playbooks: Vec::new(),
@@ -79,30 +79,38 @@ impl Deployer {
     }
 
     /// It looks at the machines that this plan leaves alone too, since their next change may be a patch at night.
-    async fn refuse_unrestorable(&self, scope: &Scope, vms: &[VmPlan], options: RolloutOptions) -> Result<()> {
+    async fn refuse_unrestorable(&self, selection: &Selection, vms: &[VmPlan], options: RolloutOptions) -> Result<()> {
         let keeps_system =
             |id: &&NodeId| !plan_of(vms, id).and_then(|vm| vm.operation).is_some_and(Operation::makes_system);
-        let machines = scope.moving().filter(keeps_system);
-        let found = self.registry.vms.unrestorable(&scope.revision, machines, options.on_failure).await;
+        let machines = selection.moving().filter(keeps_system);
+        let found = self.registry.vms.unrestorable(&selection.revision, machines, options.on_failure).await;
         let mistakes: Vec<_> = found.into_iter().take(MISTAKES_SHOWN).map(|(_, mistake)| mistake).collect();
         if mistakes.is_empty() { Ok(()) } else { Err(mistakes.into()) }
     }
 
-    fn safeguards(&self, scope: &Scope, vms: &[VmPlan], sequence: &Sequence, options: RolloutOptions) -> Safeguards {
+    fn safeguards(
+        &self,
+        selection: &Selection,
+        vms: &[VmPlan],
+        sequence: &Sequence,
+        options: RolloutOptions,
+    ) -> Safeguards {
         let policy_of = |id: &NodeId| {
             let plan = plan_of(vms, id).filter(|plan| plan.operation.is_some());
             let change = plan.map(|plan| VmChange::of(plan.clone(), self.registry.vms.get(id).as_deref()));
-            Policy::of(id, &scope.revision, RolloutKind::Apply, options.on_failure, change.as_ref())
+            Policy::of(id, &selection.revision, RolloutKind::Apply, options.on_failure, change.as_ref())
         };
         let batched = sequence.batches.iter().flatten().map(|id| (id, policy_of(id)));
         let drained = sequence.at_once.iter().filter(|id| self.rollouts.drained_by(id).is_some());
         Safeguards::of(batched.chain(drained.map(|id| (id, Policy { post: policy_of(id).post, ..Policy::default() }))))
     }
 
-    async fn dry_runs(&self, scope: &Scope, vms: &[VmPlan]) -> Result<BTreeMap<NodeId, Outcome>> {
+    async fn dry_runs(&self, selection: &Selection, vms: &[VmPlan]) -> Result<BTreeMap<NodeId, Outcome>> {
         let is_new = |id: &NodeId| plan_of(vms, id).is_some_and(|vm| vm.operation.is_some() && vm.observed.is_none());
-        let enrolled = scope.moving().filter(|id| self.registry.keys.is_accepted(id) && !is_new(id)).cloned().collect();
-        let spec = JobSpec::new(Work::Run(Run::highstate(true)), scope.revision.snapshot, Some(limits::PREVIEW_TIME))?;
+        let enrolled =
+            selection.moving().filter(|id| self.registry.keys.is_accepted(id) && !is_new(id)).cloned().collect();
+        let spec =
+            JobSpec::new(Work::Run(Run::highstate(true)), selection.revision.snapshot, Some(limits::PREVIEW_TIME))?;
         let job = self.jobs.prepare(spec).await?;
         let mut states: BTreeMap<NodeId, Outcome> = self.jobs.clone().dispatch(job, enrolled).collect().await;
         for vm in vms.iter().filter(|vm| is_stopped(vm)) {
@@ -115,27 +123,27 @@ impl Deployer {
 
     fn sequence_of(
         &self,
-        scope: &Scope,
+        selection: &Selection,
         vms: &[VmPlan],
         states: &BTreeMap<NodeId, Outcome>,
         may_change_meanwhile: &BTreeSet<&NodeId>,
         options: RolloutOptions,
     ) -> Sequence {
         // A mistake in `after` has been reported, and only `--force` gets past that.
-        let order = Order::of(&scope.revision, || self.registry.known_ids(None)).unwrap_or_default();
+        let order = Order::of(&selection.revision, || self.registry.known_ids(None)).unwrap_or_default();
         let shared = shared_state_ids(states);
         let candidate = |id: &NodeId| {
             let vm = plan_of(vms, id);
             let effect = match effect_on(id, vm, states.get(id), &shared, self.is_in_use(id), self.is_coming_up(id)) {
                 Effect::Destroyed => Effect::Destroyed,
-                _ if scope.stays(id) => return None,
+                _ if selection.stays(id) => return None,
                 // What the dry run saw is no guide: an earlier rollout may get to the machine before this one starts.
                 Effect::Unchanged if may_change_meanwhile.contains(id) => Effect::Changes([unknown_item()].into()),
                 effect => effect,
             };
-            Some(self.rollouts.candidate(id, effect, &scope.revision, &order))
+            Some(self.rollouts.candidate(id, effect, &selection.revision, &order))
         };
-        let candidates: Vec<Candidate> = scope.machines.iter().filter_map(candidate).collect();
+        let candidates: Vec<Candidate> = selection.machines.iter().filter_map(candidate).collect();
         sequence(&candidates, options.batch)
     }
 

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::apply::MESSAGE_LENGTH;
-use super::{Deployer, Scope};
+use super::{Deployer, Selection};
 use crate::api::{Action, Caller, RevisionInfo, Rollback, RollbackRequest, RolloutKind};
 use crate::error::{Error, Result};
 use crate::revisions::Revision;
@@ -28,18 +28,24 @@ impl Deployer {
         if !request.old_secrets {
             (revision, newer_secrets) = self.with_newest_secrets(&info, revision).await?;
         }
-        let scope = self.rollback_scope(&request, revision)?;
+        let selection = self.rollback_scope(&request, revision)?;
         let subject = request.target.as_deref().unwrap_or("every machine");
-        let machines: Vec<NodeId> = scope.moving().cloned().collect();
-        let answer =
-            Rollback { revision: info, machines, left: scope.stay.clone(), newer_secrets, plan: None, rollout: None };
+        let machines: Vec<NodeId> = selection.moving().cloned().collect();
+        let answer = Rollback {
+            revision: info,
+            machines,
+            left: selection.stay.clone(),
+            newer_secrets,
+            plan: None,
+            rollout: None,
+        };
 
         let Some(confirmed) = &request.machines else {
             self.audit
                 .record(caller, Action::Plan, subject, format!("a rollback to revision {}", request.revision))
                 .await;
             return Ok(Rollback {
-                plan: Some(self.preview(&scope, Vec::new(), request.options, parent).await?),
+                plan: Some(self.preview(&selection, Vec::new(), request.options, parent).await?),
                 ..answer
             });
         };
@@ -48,19 +54,19 @@ impl Deployer {
         }
         let sequence = match request.sequence {
             Some(sequence) => sequence,
-            None => self.preview(&scope, Vec::new(), request.options, parent).await?.sequence,
+            None => self.preview(&selection, Vec::new(), request.options, parent).await?.sequence,
         };
 
         let _held = revisions.lock(limits::PREVIEW_TIME).await?;
         self.refuse_if_stale(None, parent)?;
-        let number = self.number_for(&answer.revision, &scope.revision, caller).await?;
+        let number = self.number_for(&answer.revision, &selection.revision, caller).await?;
         let mut rollout = self.rollouts.draft(RolloutKind::Rollback, subject, caller).await?;
         rollout.info.message = request.message.map(|message| abridge(&message, MESSAGE_LENGTH).into());
         let id = rollout.info.id;
         rollout.info.revision = Some(number);
         let description = format!("{} rolled back to revision {}", caller.name, request.revision);
-        let baselines = self.take_over(&scope, None, &description, Some(&rollout.info)).await?;
-        self.start(rollout, &scope, &sequence, request.options, BTreeMap::new(), baselines).await?;
+        let baselines = self.take_over(&selection, None, &description, Some(&rollout.info)).await?;
+        self.start(rollout, &selection, &sequence, request.options, BTreeMap::new(), baselines).await?;
         let detail = format!("{}, to revision {number}, in rollout {id}", counted(answer.machines.len(), "machine"));
         self.audit.record(caller, Action::Rollback, subject, detail).await;
         Ok(Rollback { rollout: Some(id), ..answer })
@@ -91,7 +97,7 @@ impl Deployer {
         Ok((revisions.open(snapshot).await?, replaced))
     }
 
-    fn rollback_scope(&self, request: &RollbackRequest, revision: Arc<Revision>) -> Result<Scope> {
+    fn rollback_scope(&self, request: &RollbackRequest, revision: Arc<Revision>) -> Result<Selection> {
         let registry = &self.registry;
         let mut machines: Vec<NodeId> = registry.fleet_ids().into_iter().collect();
         if let Some(text) = &request.target {
@@ -107,7 +113,7 @@ impl Deployer {
             let cause = format!("revision {} does not declare {first}, so nothing would move", request.revision);
             return Err(Error::invalid(cause, "choose a later one from `fleetd history`"));
         }
-        Ok(Scope { revision, machines, stay, is_whole_fleet: request.target.is_none() })
+        Ok(Selection { revision, machines, stay, is_whole_fleet: request.target.is_none() })
     }
 
     /// Files with newer secrets are a revision of their own.

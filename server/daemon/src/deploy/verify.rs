@@ -7,7 +7,7 @@ use fleetd_provision::vm::Family;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::NodeId;
 
-use super::{Deployer, Scope, overrides};
+use super::{Deployer, Selection, overrides};
 use crate::api::{Caller, Change};
 use crate::check::{Findings, sample_grains};
 use crate::error::{Error, Result};
@@ -17,7 +17,7 @@ use crate::vms::Sites;
 
 impl Deployer {
     /// Gives the warnings too.
-    pub(super) async fn verify(&self, change: &Change, caller: &Caller) -> Result<(Scope, Vec<Diagnostic>)> {
+    pub(super) async fn verify(&self, change: &Change, caller: &Caller) -> Result<(Selection, Vec<Diagnostic>)> {
         let revisions = &self.registry.revisions;
         change.options.check()?;
         self.registry.vms.sites.guard_credentials(caller, Some(change.snapshot)).await?;
@@ -26,24 +26,25 @@ impl Deployer {
         if !change.other_fleet {
             revisions.refuse_other_fleet(&revision)?;
         }
-        let scope = self.scope_of(revision, change)?;
-        let moving: Vec<NodeId> = scope.moving().cloned().collect();
-        let mut replaced = revisions.loaded().replaced_by_change(&moving, scope.is_whole_fleet);
+        let selection = self.scope_of(revision, change)?;
+        let moving: Vec<NodeId> = selection.moving().cloned().collect();
+        let mut replaced = revisions.loaded().replaced_by_change(&moving, selection.is_whole_fleet);
         replaced.extend(self.shaped_before_rollback(&moving).await?);
-        overrides::refuse_forgotten(&replaced, &scope.revision, &change.drop_vars)?;
+        overrides::refuse_forgotten(&replaced, &selection.revision, &change.drop_vars)?;
 
         let _slot = self.jobs.compiling.acquire().await;
-        let (registry, revision) = (self.registry.clone(), scope.revision.clone());
+        let (registry, revision) = (self.registry.clone(), selection.revision.clone());
         let mut diagnostics = tokio::task::spawn_blocking(move || find_mistakes(&registry, &revision, &moving)).await?;
         if diagnostics.iter().any(Diagnostic::is_error) && !change.force {
             return Err(diagnostics.into());
         }
         // A site's mistake stops only that site, when it is planned.
         let mut of_sites = Findings::default();
-        of_sites.sites(&scope.revision);
-        diagnostics.extend(of_sites.into_diagnostics(&scope.revision));
-        diagnostics.extend(scope.revision.secrets.lack_of_operators(&revisions.snapshots.secrets_key().recipients()));
-        Ok((scope, diagnostics.into_iter().map(Diagnostic::into_warning).collect()))
+        of_sites.sites(&selection.revision);
+        diagnostics.extend(of_sites.into_diagnostics(&selection.revision));
+        diagnostics
+            .extend(selection.revision.secrets.lack_of_operators(&revisions.snapshots.secrets_key().recipients()));
+        Ok((selection, diagnostics.into_iter().map(Diagnostic::into_warning).collect()))
     }
 
     /// A rollback leaves a VM as a later revision shaped it, with that one's variables.
@@ -61,7 +62,7 @@ impl Deployer {
         Ok(found)
     }
 
-    fn scope_of(&self, revision: Arc<Revision>, change: &Change) -> Result<Scope> {
+    fn scope_of(&self, revision: Arc<Revision>, change: &Change) -> Result<Selection> {
         let registry = &self.registry;
         if change.vm_options.rebuild && change.target.as_ref().is_none_or(|target| !target.starts_with("L@")) {
             return Err(Error::invalid("a rebuild takes a list of names", "write it like L@a,b"));
@@ -78,7 +79,7 @@ impl Deployer {
         // A VM that has left the files would run the top file without its own states, pillar and tags.
         let is_leaving = |id: &&NodeId| registry.vms.get(id).is_some() && !revision.fleet.machines.contains_key(*id);
         let stay = machines.iter().filter(is_leaving).cloned().collect();
-        Ok(Scope { revision, machines, stay, is_whole_fleet: change.target.is_none() && change.site.is_none() })
+        Ok(Selection { revision, machines, stay, is_whole_fleet: change.target.is_none() && change.site.is_none() })
     }
 }
 

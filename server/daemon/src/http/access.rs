@@ -126,7 +126,7 @@ pub(super) fn only_https(server: &Server) -> Error {
 }
 
 pub(super) fn require(caller: Caller, role: Role) -> Result<Caller> {
-    if caller.role < role {
+    if !caller.role.includes(role) {
         let (name, has, needs) = (&caller.name, json_name(caller.role), json_name(role));
         return Err(Error::forbidden(
             format!("the token {name} has the role {has}, and this takes {needs}"),

@@ -1,0 +1,84 @@
+//! Who is asking, what they may do, and to which machines.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use fleetd_shared::limits;
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Time;
+use super::words::ago;
+
+/// From the weakest to the strongest. `includes` says what each may do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// May read /sd, /metrics and Consul's API
+    Discovery,
+    /// May send files and make an offline plan of them, and nothing else
+    Planner,
+    /// May see machines, keys, the outcomes of jobs, history and the audit log, and use discovery
+    Viewer,
+    /// May also accept keys, plan, apply, destroy and run jobs, and so is root on every machine
+    Operator,
+    /// May also manage tokens, change sites and notifications, open secrets, make backups and rotate the server's keys
+    Admin,
+}
+
+impl Role {
+    /// Whether it may do all that the other may. An offline plan shows pillar and files, which a viewer may not see.
+    pub fn includes(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Planner, _) => other == Self::Planner,
+            (Self::Viewer, Self::Planner) => false,
+            _ => self >= other,
+        }
+    }
+}
+
+/// The machines that a role is limited to: those that are declared on one of the sites, or with one of the tags.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scope {
+    pub sites: BTreeSet<String>,
+    pub tags: BTreeSet<String>,
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sites = self.sites.iter().map(|site| format!("site {site}"));
+        let tags = self.tags.iter().map(|tag| format!("tag {tag}"));
+        out.write_str(&sites.chain(tags).collect::<Vec<_>>().join(" or "))
+    }
+}
+
+/// Whoever is making a request.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Caller {
+    /// A token's name, or a user on the server's socket.
+    pub name: String,
+    pub role: Role,
+    /// `None` for the whole fleet.
+    #[serde(default)]
+    pub scope: Option<Scope>,
+    /// Like `socket`, `https 192.0.2.7` or `console 192.0.2.7`.
+    pub via: String,
+    /// When their token stops working.
+    #[schemars(with = "Option<Time>")]
+    pub expires: Option<Timestamp>,
+}
+
+impl Caller {
+    /// Someone who needs no token.
+    pub(crate) fn new(name: String, role: Role, via: String) -> Self {
+        Self { name, role, scope: None, via, expires: None }
+    }
+
+    pub(crate) fn expiry_notice(&self) -> Option<String> {
+        let (name, expires) =
+            (&self.name, self.expires.filter(|time| *time < Timestamp::now() + limits::API_TOKEN_NOTICE)?);
+        Some(format!("the token {name} expires {}; an admin extends it with `fleetd token renew {name}`", ago(expires)))
+    }
+}
