@@ -28,7 +28,7 @@ impl Deployer {
         if !request.old_secrets {
             (revision, newer_secrets) = self.with_newest_secrets(&info, revision).await?;
         }
-        let selection = self.rollback_scope(&request, revision)?;
+        let selection = self.select_for_rollback(&request, revision)?;
         let subject = request.target.as_deref().unwrap_or("every machine");
         let machines: Vec<NodeId> = selection.moving().cloned().collect();
         let answer = Rollback {
@@ -97,7 +97,7 @@ impl Deployer {
         Ok((revisions.open(snapshot).await?, replaced))
     }
 
-    fn rollback_scope(&self, request: &RollbackRequest, revision: Arc<Revision>) -> Result<Selection> {
+    fn select_for_rollback(&self, request: &RollbackRequest, revision: Arc<Revision>) -> Result<Selection> {
         let registry = &self.registry;
         let mut machines: Vec<NodeId> = registry.fleet_ids().into_iter().collect();
         if let Some(text) = &request.target {

@@ -26,7 +26,7 @@ impl Deployer {
         if !change.other_fleet {
             revisions.refuse_other_fleet(&revision)?;
         }
-        let selection = self.scope_of(revision, change)?;
+        let selection = self.select(revision, change)?;
         let moving: Vec<NodeId> = selection.moving().cloned().collect();
         let mut replaced = revisions.loaded().replaced_by_change(&moving, selection.is_whole_fleet);
         replaced.extend(self.shaped_before_rollback(&moving).await?);
@@ -62,7 +62,7 @@ impl Deployer {
         Ok(found)
     }
 
-    fn scope_of(&self, revision: Arc<Revision>, change: &Change) -> Result<Selection> {
+    fn select(&self, revision: Arc<Revision>, change: &Change) -> Result<Selection> {
         let registry = &self.registry;
         if change.vm_options.rebuild && change.target.as_ref().is_none_or(|target| !target.starts_with("L@")) {
             return Err(Error::invalid("a rebuild takes a list of names", "write it like L@a,b"));
