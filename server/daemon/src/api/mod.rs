@@ -34,9 +34,10 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::access::{Caller, Role, Scope};
 pub use self::administration::{
-    Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, Caller, Role, RotatedKey, Rotation, RotationRequest,
-    ScheduleInfo, ScheduleRun, ServerInfo, TokenInfo, TokenLife, TokenRequest,
+    Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, RotatedKey, Rotation, RotationRequest, ScheduleInfo,
+    ScheduleRun, ServerInfo, TokenInfo, TokenLife, TokenRequest,
 };
 pub use self::catalog::{
     Inventory, InventoryHost, Liveness, Maintenance, MaintenanceRequest, Member, ServiceFilter, TargetGroup, VmFilter,
