@@ -200,6 +200,8 @@ limits! {
     API_REQUEST: usize = 32 * MIB => bytes;
     /// Tokens for the API
     TOKENS: usize = 1000 => count;
+    /// Values of secrets that the server remembers as one scope's own; a further one replaces the oldest
+    SCOPE_SECRETS: usize = 1000 => count;
     /// Life of a token other than for discovery, without `--expires`
     API_TOKEN_LIFE: Duration = Duration::from_secs(90 * 24 * 3600) => days;
     /// Time before a token expires in which its holder is told so

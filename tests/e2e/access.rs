@@ -117,6 +117,7 @@ const ROUTES: &[(Door, &[&str])] = &[
             "POST /v1/exercises/{site}",
             "GET /v1/exercises/{site}",
             "DELETE /v1/exercises/{site}",
+            "POST /v1/secrets/seal",
             "POST /v1/call",
             "POST /v1/jobs/{id}/cancel",
         ],

@@ -37,6 +37,7 @@ mod rotation;
 mod salt;
 mod scale;
 mod schedules;
+mod scopes;
 mod secrets;
 mod states;
 mod store;

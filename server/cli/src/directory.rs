@@ -237,6 +237,7 @@ impl FleetDirectory {
         };
         Ok(Manifest {
             edition: self.edition(),
+            limit: None,
             files: self.files.iter().map(entry).collect::<Result<_>>()?,
             empty_folders: self.empty_folders.iter().cloned().collect(),
         })

@@ -24,6 +24,7 @@ use crate::jobs::{Job, JobSpec, Jobs, Work, shown_arguments};
 use crate::links::Links;
 use crate::registry::Registry;
 use crate::rollouts::{Effect, Item, Member, Policy, Rollout, Rollouts};
+use crate::scopes::Scopes;
 use crate::vms::VmChange;
 
 const EVENTS_QUEUED: usize = 1024;
@@ -34,6 +35,7 @@ const TEXT_LENGTH: usize = 500;
 /// Turns what operators and schedules ask for into jobs and rollouts.
 pub(crate) struct Calls {
     pub registry: Arc<Registry>,
+    pub scopes: Arc<Scopes>,
     pub links: Arc<Links>,
     pub jobs: Arc<Jobs>,
     pub rollouts: Arc<Rollouts>,
@@ -76,8 +78,11 @@ impl Calls {
         }
 
         let (events, receiver) = mpsc::channel(EVENTS_QUEUED);
-        let differs = |id: &NodeId| self.registry.revisions.of_or_empty(id).snapshot != request.snapshot;
-        let working_copy_differs = request.snapshot.is_some() && targets.iter().any(differs);
+        let differs = |id: &NodeId| {
+            let own = self.registry.revisions.of_or_empty(id);
+            job.working_copy.as_ref().is_some_and(|working_copy| !working_copy.has_same_files(&own))
+        };
+        let working_copy_differs = targets.iter().any(differs);
         let started = CallEvent::Started {
             job: job.id().cloned(),
             rollout: rollout_id,
@@ -106,13 +111,19 @@ impl Calls {
         let work = Work::parse(request.call.clone()).map_err(Error::Invalid)?;
         let mut spec = JobSpec::new(work, request.snapshot, request.timeout_ms.map(Duration::from_millis))?;
         spec.watched_on = request.live.then_some(self.this_server);
+        spec.scope = caller.scope.clone();
         let job = self.jobs.prepare(spec).await?;
         let working_copy = job.working_copy.as_ref();
+        if let Some(working_copy) = working_copy {
+            self.scopes.guard(working_copy, caller).await?;
+        }
         if let (Some(working_copy), Work::Run(_), false) = (working_copy, &job.spec.work, request.force) {
             self.registry.revisions.refuse_other_fleet(working_copy)?;
         }
         let target = self.registry.parse_target(&request.target, working_copy)?;
-        let targets = self.registry.select(self.registry.keys.accepted_ids(), &target, working_copy);
+        let scope = working_copy.map_or(caller.scope(), |working_copy| working_copy.scope.as_ref());
+        let accepted = self.registry.only_in_scope(scope, self.registry.keys.accepted_ids());
+        let targets = self.registry.select(accepted, &target, working_copy);
         if targets.is_empty() {
             return Err(Error::invalid(
                 format!("no accepted machine matches `{}`", request.target),
@@ -205,6 +216,12 @@ impl Calls {
     }
 
     pub async fn cancel(&self, id: &JobId, caller: &Caller) -> Result<JobInfo> {
+        if caller.scope.is_some() {
+            let machines = self.jobs.machines_of(id).await?;
+            if !machines.iter().all(|machine| self.registry.is_in_scope(caller.scope(), machine)) {
+                caller.require_no_scope("ending a job of other machines")?;
+            }
+        }
         let job = self.jobs.cancel(id).await?;
         self.audit.record(caller, Action::Cancel, &job.target, format!("job {id}")).await;
         Ok(job)
@@ -216,7 +233,8 @@ impl Calls {
         request.options.check_without_undo()?;
         let registry = &self.registry;
         let target = registry.parse_target(&request.target, None)?;
-        let matched = registry.select_some(registry.known_ids(None), &request.target, &target, None)?;
+        let known = registry.only_in_scope(caller.scope(), registry.known_ids(None));
+        let matched = registry.select_some(known, &request.target, &target, None)?;
         let is_up = |id: &NodeId| {
             let runs_without_agent =
                 registry.vms.get(id).is_some_and(|record| record.vm.spec.agentless && !record.stopped);

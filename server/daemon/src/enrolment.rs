@@ -58,8 +58,9 @@ impl Enrolments {
             || revision.fleet.machines.get(id).is_some_and(|machine| machine.vm.is_some())
     }
 
-    pub fn list(&self) -> Vec<KeyInfo> {
-        let all = self.registry.keys.all();
+    pub fn list(&self, caller: &Caller) -> Vec<KeyInfo> {
+        let mut all = self.registry.keys.all();
+        all.retain(|(id, _)| self.registry.is_in_scope(caller.scope(), id));
         let keys = all.iter().flat_map(|(id, enrolment)| enrolment.keys.iter().map(move |key| (id, key)));
         let info = keys.map(|(id, key)| KeyInfo {
             id: id.clone(),
@@ -83,6 +84,9 @@ impl Enrolments {
 
     pub async fn change(&self, KeyChange { action, keys, vouched }: KeyChange, caller: &Caller) -> Vec<KeyChanged> {
         let changes = keys.into_iter().map(|(id, fingerprint)| async move {
+            if let Err(refusal) = self.registry.require_in_scope(caller.scope(), &id) {
+                return KeyChanged { id, error: Some(refusal.to_string()) };
+            }
             let needs_proof = !vouched && self.is_declared_vm(&id);
             let decide = |enrolment: &mut Enrolment| {
                 enrolment.change(action, fingerprint, needs_proof).inspect(|()| enrolment.awaits_replacement = false)
@@ -108,7 +112,7 @@ impl Enrolments {
 
     /// Invites an existing machine. The operator has named it, so its token alone admits it.
     pub async fn join(&self, JoinRequest { id, address }: JoinRequest, caller: &Caller) -> Result<Joining> {
-        let id = self.registry.resolve_name(&id)?;
+        let id = self.registry.resolve_in_scope(caller.scope(), &id)?;
         let servers = match (address, self.registry.declared_servers()) {
             (Some(address), _) => vec![address],
             (None, declared) if !declared.is_empty() => declared,

@@ -35,6 +35,7 @@ pub mod revisions;
 mod rollouts;
 mod rotation;
 mod schedules;
+mod scopes;
 pub mod secrets;
 mod services;
 mod startup;

@@ -18,8 +18,8 @@ use fleetd_shared::diagnostic::{Diagnostic, Source};
 use fleetd_shared::secret::Secret;
 use fleetd_shared::{fs, limits, yaml};
 
-pub(crate) use self::vault::KeptSecrets;
 pub use self::vault::Vault;
+pub(crate) use self::vault::{CUT_MARK, KeptSecrets};
 
 pub const SECRETS_FILE: &str = "secrets.yaml";
 /// The comment after a recipient that is a server's key.

@@ -34,6 +34,7 @@ use crate::registry::Registry;
 use crate::revisions::Revisions;
 use crate::rollouts::Rollouts;
 use crate::schedules::Schedules;
+use crate::scopes::Scopes;
 use crate::status::Overview;
 use crate::tokens::Tokens;
 use crate::trust::TrustLog;
@@ -60,6 +61,7 @@ pub(crate) struct Services {
     pub machines: Arc<Machines>,
     pub nodes: Arc<Nodes>,
     pub rollouts: Arc<Rollouts>,
+    pub scopes: Arc<Scopes>,
     pub deployer: Deployer,
     pub calls: Arc<Calls>,
     pub patches: Arc<Patches>,
@@ -147,7 +149,9 @@ impl Services {
             audit.clone(),
         );
         let rollouts = Arc::new(rollouts.await?);
+        let scopes = Arc::new(Scopes::load(&store, registry.clone()).await?);
         let deployer = Deployer {
+            scopes: scopes.clone(),
             registry: registry.clone(),
             links: links.clone(),
             jobs: jobs.clone(),
@@ -157,6 +161,7 @@ impl Services {
             audit: audit.clone(),
         };
         let calls = Arc::new(Calls {
+            scopes: scopes.clone(),
             registry: registry.clone(),
             links: links.clone(),
             jobs: jobs.clone(),
@@ -214,6 +219,7 @@ impl Services {
             machines,
             nodes,
             rollouts,
+            scopes,
             deployer,
             calls,
             patches,

@@ -10,7 +10,7 @@ use fleetd_shared::names::NodeId;
 use fleetd_shared::text::abridge;
 
 use crate::api::{
-    HistoryEntry, MachineStatus, MemberState, RevisionInfo, Role, RolloutKind, RolloutState, Stage, Status,
+    Caller, HistoryEntry, MachineStatus, MemberState, RevisionInfo, RolloutKind, RolloutState, Stage, Status,
 };
 use crate::catalog::{self, Catalog};
 use crate::error::Result;
@@ -32,14 +32,12 @@ pub(crate) struct Overview {
 }
 
 impl Overview {
-    pub fn status(&self, target: Option<&str>, role: Role) -> Result<Status> {
+    pub fn status(&self, target: Option<&str>, caller: &Caller) -> Result<Status> {
         let version = *self.rollouts.subscribe().borrow();
-        let ids = match target {
-            None => self.ids().into_iter().collect(),
-            Some(text) => {
-                self.registry.select_some(self.ids(), text, &self.registry.parse_search(text, role)?, None)?
-            }
-        };
+        let mut ids = self.registry.only_in_scope(caller.scope(), self.ids());
+        if let Some(text) = target {
+            ids = self.registry.select_some(ids, text, &self.registry.parse_search(text, caller.role)?, None)?;
+        }
         let rollouts = self.rollouts.open();
         Ok(Status { version, machines: ids.iter().map(|id| self.describe(id, &rollouts)).collect() })
     }
@@ -90,7 +88,11 @@ impl Overview {
             notes.extend(vm_notes(record, &self.registry.revisions.of_or_empty(id)));
             let has_left =
                 self.registry.revisions.loaded().newest().is_some_and(|newest| !newest.fleet.machines.contains_key(id));
-            if has_left {
+            let is_of_scope = revision.is_some_and(|own| own.scope.is_some() && own.fleet.machines.contains_key(id));
+            if has_left && is_of_scope {
+                notes
+                    .push("only its scope's files declare it; add it to the fleet's, or their plan destroys it".into());
+            } else if has_left {
                 notes.push(format!(
                     "no longer declared; `fleetd destroy {id}` removes it, and `fleetd vm forget {id}` lets go of it"
                 ));

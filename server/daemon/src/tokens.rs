@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fleetd_provision::fleet::tag_name;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::limits;
 use fleetd_shared::names::{NAME_RULE, is_name};
 use fleetd_shared::secret::Secret;
-use fleetd_shared::text::{did_you_mean, json_name};
+use fleetd_shared::text::did_you_mean;
 use fleetd_store::{Record, Store, Table};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::api::words::ago;
-use crate::api::{Action, Caller, Role, TokenInfo, TokenLife, TokenRequest};
+use crate::api::{Action, Caller, Role, Scope, TokenInfo, TokenLife, TokenRequest};
 use crate::audit::Audit;
 use crate::error::{Error, Result};
 use crate::trust::{Holder, Standing, Standings, TrustLog};
@@ -27,10 +28,26 @@ fn expiry(role: Role, life: TokenLife, now: Timestamp) -> Option<Timestamp> {
     }
 }
 
+fn check_scope(role: Role, scope: &Scope) -> Result<()> {
+    if matches!(role, Role::Discovery | Role::Admin) {
+        return Err(Error::invalid("that role is always for the whole fleet", "choose planner, viewer or operator"));
+    }
+    // Many would read both together as "and", and so grant more than they meant.
+    if scope.sites.is_empty() == scope.tags.is_empty() {
+        return Err(Error::invalid("a scope has either sites or tags", "name one kind"));
+    }
+    if let Some(site) = scope.sites.iter().find(|site| !is_name(site)) {
+        return Err(Error::invalid(format!("`{site}` is not the name of a site"), NAME_RULE));
+    }
+    scope.tags.iter().try_for_each(|tag| tag_name(tag).map(drop)).map_err(Error::Invalid)
+}
+
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ApiToken {
     pub digest: Digest,
     pub role: Role,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    scope: Option<Scope>,
     created: Timestamp,
     expires: Option<Timestamp>,
     /// Set by a restore that cannot tell whether it has been revoked.
@@ -81,7 +98,8 @@ impl Tokens {
     }
 
     pub async fn create(&self, request: TokenRequest, caller: &Caller) -> Result<TokenInfo> {
-        let TokenRequest { name, role, life } = request;
+        let TokenRequest { name, role, scope, life } = request;
+        scope.iter().try_for_each(|scope| check_scope(role, scope))?;
         if !is_name(&name) {
             return Err(Error::invalid(format!("`{name}` is not a valid token name"), NAME_RULE));
         }
@@ -90,21 +108,24 @@ impl Tokens {
         }
         let (token, created) = (Secret::generate(), Timestamp::now());
         let expires = expiry(role, life, created);
-        let record = ApiToken { digest: token.digest(), role, created, expires, disabled: false };
+        let record = ApiToken { digest: token.digest(), role, scope: scope.clone(), created, expires, disabled: false };
         if self.tokens.update(&name, |slot| *slot.get_or_insert_with(|| record.clone()) != record).await? {
             return Err(Error::conflict(
                 format!("there is already a token named {name}"),
                 "revoke it, or choose another name",
             ));
         }
-        self.audit.record(caller, Action::Token, &name, format!("created, as {}", json_name(role))).await;
-        Ok(TokenInfo { name, role, created, expires, disabled: false, token: Some(token) })
+        self.audit
+            .record(caller, Action::Token, &name, format!("created, as {}", role.with_scope(scope.as_ref())))
+            .await;
+        Ok(TokenInfo { name, role, scope, created, expires, disabled: false, token: Some(token) })
     }
 
     pub fn list(&self) -> Vec<TokenInfo> {
-        let info = |name, &ApiToken { role, created, expires, disabled, .. }: &ApiToken| TokenInfo {
+        let info = |name, &ApiToken { role, ref scope, created, expires, disabled, .. }: &ApiToken| TokenInfo {
             name,
             role,
+            scope: scope.clone(),
             created,
             expires,
             disabled,
@@ -162,7 +183,7 @@ impl Tokens {
         token.works_at(Timestamp::now()).then_some(Caller {
             name,
             role: token.role,
-            scope: None,
+            scope: token.scope.clone(),
             via,
             expires: token.expires,
         })
@@ -213,6 +234,7 @@ mod tests {
         let token = ApiToken {
             digest: Digest::of("t"),
             role: Role::Admin,
+            scope: None,
             created: expires,
             expires: Some(expires),
             disabled: false,

@@ -95,7 +95,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
             });
             return Ok(());
         }
-        let request = TokenRequest { name: "dev".into(), role: Role::Admin, life: TokenLife::default() };
+        let request = TokenRequest { name: "dev".into(), role: Role::Admin, scope: None, life: TokenLife::default() };
         let token = client.call(routes::CREATE_TOKEN, &request).await?.token.unwrap_or_else(|| Secret::new(""));
         output::data(&what_next(folder, &socket, &server, token.expose())?);
         std::future::pending().await

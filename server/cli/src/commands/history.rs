@@ -38,9 +38,10 @@ fn row(entry: &HistoryEntry) -> [String; 6] {
 
 fn message(revision: &RevisionInfo) -> String {
     let message = abridge(revision.message.as_deref().unwrap_or_default(), 72);
+    let scope = revision.scope.as_ref().map(|scope| format!("(only {scope}) ")).unwrap_or_default();
     match revision.rollback_of {
-        Some(earlier) => format!("(rollback to {earlier}) {message}"),
-        None => message.into(),
+        Some(earlier) => format!("{scope}(rollback to {earlier}) {message}"),
+        None => format!("{scope}{message}"),
     }
 }
 

@@ -7,7 +7,7 @@ use fleetd_daemon::api::{BackupInfo, Info, RevisionInfo, ServerInfo, routes};
 use fleetd_shared::text::counted;
 
 use crate::Context;
-use crate::output::{ago, indent, word};
+use crate::output::{ago, indent};
 
 pub async fn run(context: &Context) -> Result<()> {
     context.out.print(&context.client()?.call(routes::INFO, ()).await?, text);
@@ -23,7 +23,7 @@ fn text(info: &Info) -> String {
         ("version", info.version.clone()),
         ("listening", info.listen.to_string()),
         ("https", info.https.to_string()),
-        ("you", format!("{}, {}", info.caller.name, word(&info.caller.role))),
+        ("you", format!("{}, {}", info.caller.name, info.caller.role_text())),
         ("data", info.data_dir.clone()),
         ("store", info.store.clone()),
         ("servers", info.servers.iter().map(server).collect::<Vec<_>>().join("\n")),

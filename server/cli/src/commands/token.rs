@@ -1,11 +1,11 @@
 //! `fleetd token`.
 
 use anyhow::Result;
-use fleetd_daemon::api::{Role, TokenInfo, TokenLife, TokenRequest, routes};
+use fleetd_daemon::api::{Role, Scope, TokenInfo, TokenLife, TokenRequest, routes};
 use fleetd_shared::units::TimeOrNever;
 
 use crate::Context;
-use crate::output::{ago, progress, table, word};
+use crate::output::{ago, progress, table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -16,6 +16,12 @@ pub enum Command {
         /// What it may do
         #[arg(long, value_enum, default_value = "discovery")]
         role: Role,
+        /// Limit it to the VMs of this site; may be repeated
+        #[arg(long = "site", value_name = "SITE", conflicts_with = "tags")]
+        sites: Vec<String>,
+        /// Limit it to the machines that are declared with this tag; may be repeated, and any one is enough
+        #[arg(long = "tag", value_name = "TAG")]
+        tags: Vec<String>,
         #[command(flatten)]
         life: Life,
     },
@@ -59,8 +65,11 @@ fn expiry(token: &TokenInfo) -> String {
 pub async fn run(context: &Context, command: Command) -> Result<()> {
     let client = context.client()?;
     match command {
-        Command::Create { name, role, life } => {
-            let created = client.call(routes::CREATE_TOKEN, &TokenRequest { name, role, life: life.into() }).await?;
+        Command::Create { name, role, sites, tags, life } => {
+            let scope = Scope { sites: sites.into_iter().collect(), tags: tags.into_iter().collect() };
+            let scope = Some(scope).filter(|scope| *scope != Scope::default());
+            let created =
+                client.call(routes::CREATE_TOKEN, &TokenRequest { name, role, scope, life: life.into() }).await?;
             progress(match role {
                 Role::Discovery => {
                     "The token is shown only now. In Prometheus, it goes under `authorization: {credentials: …}`."
@@ -77,7 +86,9 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             context.out.print(&renewed, |token| format!("The token {name} now expires {}.", expiry(token)));
         }
         Command::List => {
-            let row = |token: &TokenInfo| [token.name.clone(), word(&token.role), ago(token.created), expiry(token)];
+            let row = |token: &TokenInfo| {
+                [token.name.clone(), token.role.with_scope(token.scope.as_ref()), ago(token.created), expiry(token)]
+            };
             context.out.print(&client.call(routes::TOKENS, ()).await?, |tokens| {
                 table(["NAME", "ROLE", "CREATED", "EXPIRES"], tokens.iter().map(row))
             });

@@ -3,13 +3,16 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use fleetd_provision::fleet::Machine;
 use fleetd_shared::limits;
+use fleetd_shared::text::json_name;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Time;
 use super::words::ago;
+use crate::error::{Error, Result};
 
 /// From the weakest to the strongest. `includes` says what each may do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
@@ -36,6 +39,10 @@ impl Role {
             _ => self >= other,
         }
     }
+
+    pub fn with_scope(self, scope: Option<&Scope>) -> String {
+        format!("{}{}", json_name(self), scope.map(|scope| format!(" for {scope}")).unwrap_or_default())
+    }
 }
 
 /// The machines that a role is limited to: those that are declared on one of the sites, or with one of the tags.
@@ -44,6 +51,32 @@ impl Role {
 pub struct Scope {
     pub sites: BTreeSet<String>,
     pub tags: BTreeSet<String>,
+}
+
+impl Scope {
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        self.sites.is_superset(&other.sites) && self.tags.is_superset(&other.tags)
+    }
+
+    /// Whether a declaration puts a machine in it. A VM that exists is on the site where it was made.
+    pub(crate) fn has(&self, machine: &Machine, recorded_site: Option<&String>) -> bool {
+        let site = recorded_site.or(machine.vm.as_ref().map(|vm| &vm.spec.site));
+        site.is_some_and(|site| self.sites.contains(site)) || !self.tags.is_disjoint(&machine.tags)
+    }
+}
+
+/// What a snapshot from someone with a scope is limited to.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ScopeLimit {
+    pub scope: Scope,
+    /// The names of the secrets that its machines may be given.
+    pub secrets: BTreeSet<String>,
+}
+
+impl ScopeLimit {
+    pub(crate) fn without_secrets(scope: &Scope) -> Self {
+        Self { scope: scope.clone(), secrets: BTreeSet::new() }
+    }
 }
 
 impl fmt::Display for Scope {
@@ -74,6 +107,26 @@ impl Caller {
     /// Someone who needs no token.
     pub(crate) fn new(name: String, role: Role, via: String) -> Self {
         Self { name, role, scope: None, via, expires: None }
+    }
+
+    pub fn scope(&self) -> Option<&Scope> {
+        self.scope.as_ref()
+    }
+
+    /// Like `operator` or `operator for tag staging`.
+    pub fn role_text(&self) -> String {
+        self.role.with_scope(self.scope())
+    }
+
+    /// For what concerns the whole fleet.
+    pub(crate) fn require_no_scope(&self, what: &str) -> Result<()> {
+        match self.scope() {
+            Some(scope) => Err(Error::forbidden(
+                format!("{} is limited to {scope}, and {what} takes a role for the whole fleet", self.name),
+                "ask someone who has one",
+            )),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn expiry_notice(&self) -> Option<String> {

@@ -6,12 +6,15 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Role, Time};
+use super::{Role, Scope, Time};
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct TokenRequest {
     pub name: String,
     pub role: Role,
+    /// Sites or tags, for a planner, a viewer or an operator. Without it, the token is for the whole fleet.
+    #[serde(default)]
+    pub scope: Option<Scope>,
     #[serde(flatten)]
     pub life: TokenLife,
 }
@@ -28,6 +31,8 @@ pub struct TokenLife {
 pub struct TokenInfo {
     pub name: String,
     pub role: Role,
+    #[serde(default)]
+    pub scope: Option<Scope>,
     #[schemars(with = "Time")]
     pub created: Timestamp,
     #[schemars(with = "Option<Time>")]

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Outcome, RolloutId, RolloutOptions, Safeguards, Sequence, Time};
+use super::{Outcome, RolloutId, RolloutOptions, Safeguards, Scope, Sequence, Time};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RevisionInfo {
@@ -26,6 +26,9 @@ pub struct RevisionInfo {
     pub modified: bool,
     /// Set for a revision that a rollback made: the files of this earlier one, with the secrets' newest values.
     pub rollback_of: Option<u64>,
+    /// Set if its author had a scope. It reaches no other machine, and its settings never become the fleet's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scope: Option<Scope>,
     #[schemars(with = "Time")]
     pub time: Timestamp,
 }

@@ -34,7 +34,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::access::{Caller, Role, Scope};
+pub use self::access::{Caller, Role, Scope, ScopeLimit};
 pub use self::administration::{
     Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, RotatedKey, Rotation, RotationRequest, ScheduleInfo,
     ScheduleRun, ServerInfo, TokenInfo, TokenLife, TokenRequest,
@@ -187,6 +187,10 @@ pub struct Manifest {
     #[serde(default)]
     #[schemars(skip)]
     pub edition: Edition,
+    /// The server sets this too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(skip)]
+    pub limit: Option<ScopeLimit>,
     pub files: BTreeMap<String, Entry>,
     /// Those under `states/`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -394,6 +398,13 @@ pub enum Stage {
     /// fleetd switched it off.
     Stopped,
     Destroying,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct SealRequest {
+    pub value: Secret,
+    /// As in secrets.yaml.
+    pub recipients: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

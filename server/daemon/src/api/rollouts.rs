@@ -200,6 +200,9 @@ pub struct RolloutInfo {
     pub kind: RolloutKind,
     pub state: RolloutState,
     pub author: String,
+    /// The author's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scope: Option<super::Scope>,
     /// Why the change was made, or the command that is run.
     pub message: Option<String>,
     pub target: String,

@@ -139,6 +139,8 @@ pub const RENEW_TOKEN: Endpoint<(Path<String>, Json<TokenLife>), Json<TokenInfo>
     route(Method::POST, "/v1/tokens/{name}/renew", ADMIN, "Give a token a new time of expiry");
 pub const REVOKE_TOKEN: Endpoint<Path<String>, Json<()>> =
     route(Method::DELETE, "/v1/tokens/{name}", ADMIN, "Revoke a token, and end its sessions");
+pub const SEAL_SECRET: Endpoint<Json<SealRequest>, Json<Sealed>> =
+    route(Method::POST, "/v1/secrets/seal", OPERATOR, "Encrypt a value, which the caller's scope may then use");
 pub const OPEN_SECRET: Endpoint<Json<Sealed>, Json<Secret>> =
     route(Method::POST, "/v1/secrets/open", ADMIN, "Decrypt a value of secrets.yaml");
 pub const BACKUP: Endpoint<(), Download> = route(Method::POST, "/v1/backup", ADMIN, "A backup, not encrypted");

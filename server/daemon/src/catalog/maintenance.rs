@@ -124,6 +124,7 @@ impl Catalog {
         let mut known = self.registry.fleet_ids();
         known.extend(view.members.iter().map(|member| member.id.clone()));
         known.extend(self.maintenance.all().into_iter().map(|(id, _)| id));
+        let known = self.registry.only_in_scope(caller.scope(), known);
         let ids = self.registry.select_some(known, &target, &self.registry.parse_target(&target, None)?, None)?;
         let matched: Vec<_> = view.members.iter().filter(|member| ids.binary_search(&member.id).is_ok()).collect();
         let meant = |id: &NodeId| -> Vec<Option<String>> {

@@ -3,7 +3,7 @@
 mod offline;
 mod samples;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fleetd_provision::first_boot::password_secrets;
 use fleetd_provision::fleet::DeclaredHook;
@@ -43,6 +43,7 @@ impl Findings {
         };
         let mut diagnostics: Vec<Diagnostic> = self.found.into_values().map(describe).collect();
         revision.vault.mask_diagnostics(&mut diagnostics);
+        revision.vault.with_starts().mask_diagnostics(&mut diagnostics);
         diagnostics
     }
 
@@ -94,7 +95,7 @@ impl Findings {
 
     /// Checks that the secrets which hold users' passwords exist.
     pub fn passwords(&mut self, revision: &Revision) {
-        let vms = revision.fleet.machines.values().filter_map(|machine| machine.vm.as_ref());
+        let vms = revision.own_machines().filter_map(|(_, machine)| machine.vm.as_ref());
         for vm in vms {
             let missing = password_secrets(&vm.spec.cloud_config)
                 .into_iter()
@@ -120,12 +121,13 @@ impl Findings {
 
     /// Compiles each hook once for each machine that runs it, so that a mistake does not wait for a turn.
     pub(crate) fn hooks(&mut self, revision: &Revision, subject_of: impl Fn(&NodeId, JsonMap) -> Subject) {
-        let machines = &revision.fleet.machines;
+        let machines: BTreeMap<_, _> = revision.own_machines().collect();
         let mut seen = BTreeSet::new();
-        for (id, machine) in machines {
+        for (&id, machine) in &machines {
             let hooks = [&machine.rollout.pre, &machine.rollout.post].into_iter().flatten();
             for DeclaredHook { hook, at, .. } in hooks.filter(|declared| seen.insert(&declared.hook)) {
-                for runner in if hook.on.is_empty() { std::slice::from_ref(id) } else { &hook.on } {
+                let runners = if hook.on.is_empty() { std::slice::from_ref(id) } else { &hook.on };
+                for runner in runners.iter().filter(|runner| machines.contains_key(runner)) {
                     let mut subject = subject_of(runner, sample_grains(revision, runner, machines[runner].family));
                     subject.pillar.push(Node::from_json(&hook_pillar(id, machine.address).into()));
                     let mut found = Self::default();

@@ -30,6 +30,7 @@ impl Deployer {
         let revisions = &self.registry.revisions;
         let _held = revisions.lock(limits::PREVIEW_TIME).await?;
         let (mut selection, mut warnings) = self.verify(&change, caller).await?;
+        self.refuse_overtaking_others(&selection)?;
         let revision = self.add_revision(&change, &selection, caller).await?;
         warnings.extend(self.leave_out_undone(&mut selection));
         self.take_over(
@@ -51,7 +52,7 @@ impl Deployer {
         };
         revisions.place(assign).await?;
         let detail = format!("revision {revision}, to {}", counted(moving.len(), "machine"));
-        self.audit.record(caller, Action::Publish, subject_of(&change), detail).await;
+        self.audit.record(caller, Action::Publish, subject_of(&change, &selection), detail).await;
         self.trim_revisions().await?;
         Ok(Published {
             revision,
@@ -106,7 +107,7 @@ impl Deployer {
         let _held = self.registry.revisions.lock(limits::PREVIEW_TIME).await?;
         self.refuse_if_stale(Some(change.snapshot), parent)?;
         let revision = self.add_revision(&change, &selection, caller).await?;
-        let mut rollout = self.rollouts.draft(RolloutKind::Apply, &subject_of(&change), caller).await?;
+        let mut rollout = self.rollouts.draft(RolloutKind::Apply, &subject_of(&change, &selection), caller).await?;
         rollout.info.message = message_of(&change);
         rollout.info.spared = spared.clone();
         let id = rollout.info.id;
@@ -122,7 +123,7 @@ impl Deployer {
             let all: Vec<&str> = spared.iter().map(NodeId::as_str).collect();
             detail.push_str(&format!("; left undone, as it was not confirmed: the loss of data on {}", all.join(", ")));
         }
-        self.audit.record(caller, Action::Apply, subject_of(&change), detail).await;
+        self.audit.record(caller, Action::Apply, subject_of(&change, &selection), detail).await;
         Ok(Published { revision, rollout: Some(id), machines: selection.machines, warnings, spared, blocked })
     }
 
@@ -136,6 +137,7 @@ impl Deployer {
             commit: change.commit.clone(),
             modified: change.modified,
             rollback_of: None,
+            scope: selection.revision.scope.clone(),
             time: Timestamp::now(),
         };
         self.registry.revisions.add(info).await
@@ -149,6 +151,7 @@ impl Deployer {
         description: &str,
         successor: Option<&RolloutInfo>,
     ) -> Result<BTreeMap<NodeId, Baseline>> {
+        self.refuse_overtaking_others(selection)?;
         self.registry.revisions.place(|placement| placement.latest.replace(snapshot, description)).await?;
         self.rollouts.overtake(selection.chosen(), description, successor).await
     }

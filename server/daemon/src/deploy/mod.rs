@@ -21,12 +21,14 @@ use crate::machines::Machines;
 use crate::playbooks::Playbooks;
 use crate::registry::Registry;
 use crate::revisions::Revision;
-use crate::rollouts::Rollouts;
+use crate::rollouts::{Rollout, Rollouts};
+use crate::scopes::Scopes;
 use crate::vms::Planned;
 
 /// Turns a fleet directory into a revision, a plan and a rollout.
 pub(crate) struct Deployer {
     pub registry: Arc<Registry>,
+    pub scopes: Arc<Scopes>,
     pub links: Arc<Links>,
     pub jobs: Arc<Jobs>,
     pub machines: Arc<Machines>,
@@ -54,6 +56,11 @@ impl Selection {
         self.machines.iter().filter(|id| !self.stays(id))
     }
 
+    fn described(&self, target: Option<&str>) -> String {
+        let scope = self.revision.scope.as_ref().map(|scope| format!(" with {scope}")).unwrap_or_default();
+        format!("{}{scope}", target.unwrap_or("every machine"))
+    }
+
     /// `None` for the whole fleet.
     fn chosen(&self) -> Option<&[NodeId]> {
         (!self.is_whole_fleet).then_some(&self.machines)
@@ -64,6 +71,21 @@ impl Deployer {
     async fn plan_guests(&self, selection: &Selection, change: &Change) -> Result<Planned> {
         let node_agents = self.machines.nodes_with_agents(&selection.revision).await;
         self.registry.vms.plan(&selection.revision, &selection.machines, change, node_agents).await
+    }
+
+    /// A change stops the earlier rollouts of its machines, and a scope must not stop one that has others too.
+    fn refuse_overtaking_others(&self, selection: &Selection) -> Result<()> {
+        let Some(scope) = &selection.revision.scope else { return Ok(()) };
+        let overtaken = self.rollouts.overtaken_by(selection.chosen());
+        let is_ours =
+            |rollout: &Rollout| rollout.members.keys().all(|id| self.rollouts.is_own(scope, &rollout.info, id));
+        match overtaken.iter().find(|rollout| !is_ours(rollout)) {
+            Some(rollout) => Err(Error::conflict(
+                format!("this would stop rollout {}, which has machines outside the scope too", rollout.info.id),
+                "wait for its end, or have someone without a scope abort it",
+            )),
+            None => Ok(()),
+        }
     }
 
     /// What a plan of this snapshot rests on. A rollback has no snapshot.
@@ -82,7 +104,7 @@ impl Deployer {
 }
 
 /// The machines that a request is about, for people to read.
-fn subject_of(Change { target, site, .. }: &Change) -> String {
+fn subject_of(Change { target, site, .. }: &Change, selection: &Selection) -> String {
     let site = site.as_ref().map(|site| format!(" on {site}")).unwrap_or_default();
-    format!("{}{site}", target.as_deref().unwrap_or("every machine"))
+    format!("{}{site}", selection.described(target.as_deref()))
 }

@@ -29,7 +29,7 @@ impl Deployer {
         warnings.retain(|warning| mistakes.iter().all(|mistake| mistake.message != warning.message));
         warnings.extend(mistakes);
         // A dry run executes `unless` and `onlyif`, so it belongs in the log.
-        self.audit.record(caller, Action::Plan, subject_of(&change), "").await;
+        self.audit.record(caller, Action::Plan, subject_of(&change, &selection), "").await;
         let playbooks = self.playbooks.due(&selection.revision, &selection.machines, &vms);
         let plan = self.preview(&selection, vms, change.options, parent).await?;
         Ok(Plan { networks, playbooks, left_out, warnings, ..plan })
@@ -43,6 +43,7 @@ impl Deployer {
         options: RolloutOptions,
         parent: u64,
     ) -> Result<Plan> {
+        self.refuse_overtaking_others(selection)?;
         let overtaken = self.rollouts.overtaken_by(selection.chosen());
         let running = overtaken.iter().filter(|rollout| rollout.info.state == RolloutState::Running);
         let waiting =

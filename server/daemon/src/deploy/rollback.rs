@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::apply::MESSAGE_LENGTH;
 use super::{Deployer, Selection};
-use crate::api::{Action, Caller, RevisionInfo, Rollback, RollbackRequest, RolloutKind};
+use crate::api::{Action, Caller, RevisionInfo, Rollback, RollbackRequest, RolloutKind, Scope};
 use crate::error::{Error, Result};
 use crate::revisions::Revision;
 use crate::secrets::SECRETS_FILE;
@@ -26,10 +26,15 @@ impl Deployer {
         let mut revision = revisions.open(info.snapshot).await?;
         let mut newer_secrets = Vec::new();
         if !request.old_secrets {
-            (revision, newer_secrets) = self.with_newest_secrets(&info, revision).await?;
+            (revision, newer_secrets) =
+                self.with_newest_secrets(&info, revision, caller.scope().or(info.scope.as_ref())).await?;
+        }
+        if let Some((scope, snapshot)) = caller.scope().or(info.scope.as_ref()).zip(revision.snapshot) {
+            revision = revisions.open(self.scopes.limit(snapshot, scope).await?).await?;
+            self.scopes.guard(&revision, caller).await?;
         }
         let selection = self.select_for_rollback(&request, revision)?;
-        let subject = request.target.as_deref().unwrap_or("every machine");
+        let subject = &selection.described(request.target.as_deref());
         let machines: Vec<NodeId> = selection.moving().cloned().collect();
         let answer = Rollback {
             revision: info,
@@ -78,9 +83,13 @@ impl Deployer {
         &self,
         info: &RevisionInfo,
         old: Arc<Revision>,
+        scope: Option<&Scope>,
     ) -> Result<(Arc<Revision>, Vec<String>)> {
         let revisions = &self.registry.revisions;
-        let newest = revisions.open_newest().await?;
+        let counts =
+            |info: &RevisionInfo| info.rollback_of.is_none() && info.scope.iter().all(|its| Some(its) == scope);
+        let newest = revisions.all().into_iter().rfind(counts).map_or(info.snapshot, |newest| newest.snapshot);
+        let newest = revisions.open(newest).await?;
         let mut sealed = old.secrets.sealed.clone();
         let mut replaced = Vec::new();
         for (name, value) in &mut sealed {
@@ -99,24 +108,25 @@ impl Deployer {
 
     fn select_for_rollback(&self, request: &RollbackRequest, revision: Arc<Revision>) -> Result<Selection> {
         let registry = &self.registry;
-        let mut machines: Vec<NodeId> = registry.fleet_ids().into_iter().collect();
+        let mut machines = registry.only_in_scope(revision.scope.as_ref(), registry.fleet_ids());
         if let Some(text) = &request.target {
             machines = registry.select_some(machines, text, &registry.parse_target(text, None)?, None)?;
         }
         // Such a machine would lose its own states, pillar and tags, and run the top file without them.
         let is_declared_later = |id: &&NodeId| {
             !revision.fleet.machines.contains_key(*id)
-                && registry.revisions.of_or_empty(id).fleet.machines.contains_key(*id)
+                && (revision.scope.is_some() || registry.revisions.of_or_empty(id).fleet.machines.contains_key(*id))
         };
         let stay: Vec<NodeId> = machines.iter().filter(is_declared_later).cloned().collect();
         if let Some(first) = stay.first().filter(|_| stay.len() == machines.len()) {
             let cause = format!("revision {} does not declare {first}, so nothing would move", request.revision);
             return Err(Error::invalid(cause, "choose a later one from `fleetd history`"));
         }
-        Ok(Selection { revision, machines, stay, is_whole_fleet: request.target.is_none() })
+        let is_whole_fleet = request.target.is_none() && revision.scope.is_none();
+        Ok(Selection { revision, machines, stay, is_whole_fleet })
     }
 
-    /// Files with newer secrets are a revision of their own.
+    /// Files with newer secrets, or with another scope, are a revision of their own.
     async fn number_for(&self, original: &RevisionInfo, used: &Revision, caller: &Caller) -> Result<u64> {
         let Some(snapshot) = used.snapshot.filter(|snapshot| *snapshot != original.snapshot) else {
             return Ok(original.number);
@@ -126,6 +136,7 @@ impl Deployer {
             author: caller.name.clone(),
             message: Some(format!("Revision {}, with the newest secrets", original.number)),
             rollback_of: Some(original.number),
+            scope: used.scope.clone(),
             time: Timestamp::now(),
             ..original.clone()
         };

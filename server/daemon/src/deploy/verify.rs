@@ -23,6 +23,7 @@ impl Deployer {
         self.registry.vms.sites.guard_credentials(caller, Some(change.snapshot)).await?;
         let revision = revisions.open(change.snapshot).await?;
         revisions.refuse_earlier_edition(&revision)?;
+        self.scopes.guard(&revision, caller).await?;
         if !change.other_fleet {
             revisions.refuse_other_fleet(&revision)?;
         }
@@ -67,7 +68,7 @@ impl Deployer {
         if change.vm_options.rebuild && change.target.as_ref().is_none_or(|target| !target.starts_with("L@")) {
             return Err(Error::invalid("a rebuild takes a list of names", "write it like L@a,b"));
         }
-        let mut machines: Vec<NodeId> = registry.known_ids(Some(&revision)).into_iter().collect();
+        let mut machines: Vec<NodeId> = registry.ids_for(&revision);
         if let Some(site) = &change.site {
             Sites::require(&revision, site)?;
             machines.retain(|id| registry.site_of(id, Some(&revision)).as_ref() == Some(site));
@@ -76,10 +77,21 @@ impl Deployer {
             let target = registry.parse_target(text, Some(&revision))?;
             machines = registry.select_some(machines, text, &target, Some(&revision))?;
         }
-        // A VM that has left the files would run the top file without its own states, pillar and tags.
-        let is_leaving = |id: &&NodeId| registry.vms.get(id).is_some() && !revision.fleet.machines.contains_key(*id);
+        if let Some(scope) = revision.scope.as_ref().filter(|_| machines.is_empty()) {
+            return Err(Error::invalid(
+                format!("no machine is in the scope {scope}"),
+                "an admin sees it in `fleetd token list`",
+            ));
+        }
+        // A VM that has left the files would run the top file without its own states, pillar and tags. So would a
+        // machine that moves into or out of a scope's own files, which could choose its name to match more.
+        let has_scope = |id: &NodeId| revision.scope.is_some() || registry.revisions.of_or_empty(id).scope.is_some();
+        let is_leaving = |id: &&NodeId| {
+            !revision.fleet.machines.contains_key(*id) && (registry.vms.get(id).is_some() || has_scope(id))
+        };
         let stay = machines.iter().filter(is_leaving).cloned().collect();
-        Ok(Selection { revision, machines, stay, is_whole_fleet: change.target.is_none() && change.site.is_none() })
+        let is_whole_fleet = change.target.is_none() && change.site.is_none() && revision.scope.is_none();
+        Ok(Selection { revision, machines, stay, is_whole_fleet })
     }
 }
 

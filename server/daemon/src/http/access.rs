@@ -15,7 +15,7 @@ use fleetd_shared::sync::lock;
 use fleetd_shared::text::{abridge, json_name};
 
 use super::uploads::Incoming;
-use super::{Channel, browser, consul};
+use super::{Channel, Visitor, browser, consul};
 use crate::api::{Caller, Failure, NOTICE_HEADER, Role, SUDO_USER_HEADER};
 use crate::error::{Error, Result};
 use crate::http::server::Server;
@@ -77,6 +77,14 @@ pub(super) async fn guard(
         }
         _ => response,
     }
+}
+
+/// It runs after `guard`, which has found who is asking.
+pub(super) async fn refuse_scopes(request: Request, next: Next) -> Result<Response> {
+    let extensions = request.extensions();
+    let caller = extensions.get::<Caller>().or_else(|| extensions.get::<Visitor>().map(|visitor| &visitor.caller));
+    caller.into_iter().try_for_each(|caller| caller.require_no_scope("this"))?;
+    Ok(next.run(request).await)
 }
 
 /// While the database is down, questions are answered from memory. Anything else could not be put on record.
@@ -141,7 +149,9 @@ fn admit(server: &Server, channel: &Channel, token: Option<Secret>) -> Result<()
     let Some(peer) = channel.peer() else { return Ok(()) };
     if !server.registry.discovery().allow.iter().any(|network| network.contains(&peer.address)) {
         match token.and_then(|token| server.tokens.holder(token.digest(), String::new())) {
-            Some(caller) if caller.role == Role::Discovery || matches!(channel, Channel::Https(_)) => {}
+            Some(caller) if caller.role == Role::Discovery || matches!(channel, Channel::Https(_)) => {
+                require(caller, Role::Discovery)?.require_no_scope("discovery")?;
+            }
             Some(_) => {
                 return Err(Error::forbidden(
                     "that token was sent without TLS",

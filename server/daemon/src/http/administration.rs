@@ -16,7 +16,7 @@ use crate::viewers::HasContent;
 
 pub(super) fn routes() -> Vec<Route> {
     vec![
-        bind(routes::INFO, async |server, (), caller| Ok(info::info(&server, caller).await)),
+        bind(routes::INFO, async |server, (), caller| Ok(info::info(&server, caller).await)).within_scope(),
         bind(routes::AUDIT, async |server, query, caller: Caller| server.audit.page(query, caller.role).await),
         bind(routes::DESTINATIONS, async |server, (), caller: Caller| {
             // An empty list would hide that the revision which declares them is lost.
@@ -36,6 +36,8 @@ pub(super) fn routes() -> Vec<Route> {
         bind(routes::REVOKE_TOKEN, |server, name: String, caller| {
             to_the_end(async move { server.tokens.revoke(&name, &caller).await })
         }),
+        bind(routes::SEAL_SECRET, async |server, request, caller| server.scopes.seal(request, &caller).await)
+            .within_scope(),
         bind(routes::OPEN_SECRET, open_secret),
         bind(routes::BACKUP, back_up),
         bind(routes::ROTATE, |server, request, caller| {

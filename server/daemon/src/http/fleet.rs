@@ -10,7 +10,7 @@ use super::route::bind;
 use super::server::{Server, to_the_end};
 use super::{Route, uploads};
 use crate::api::{
-    Caller, Cause, ExerciseQuery, JobDetails, JobInfo, JobQuery, JobScope, RolloutQuery, StatusQuery, routes,
+    Caller, Cause, ExerciseQuery, JobDetails, JobInfo, JobQuery, JobScope, Member, RolloutQuery, StatusQuery, routes,
 };
 use crate::error::Result;
 use crate::viewers::HasContent;
@@ -20,28 +20,39 @@ use crate::{doctor, inventory};
 const LONG_POLL: Duration = Duration::from_secs(2);
 
 pub(super) fn routes() -> impl Iterator<Item = Route> {
-    [machines(), revisions(), vms(), jobs()].into_iter().flatten()
+    let within_scope = [machines(), revisions(), vms(), jobs()].into_iter().flatten().map(Route::within_scope);
+    within_scope.chain(whole_fleet())
 }
 
 fn machines() -> Vec<Route> {
     vec![
         bind(routes::STATUS, async |server, query: StatusQuery, caller: Caller| {
             wait_for_change(&server, query.after).await;
-            Ok(server.overview.status(query.target.as_deref(), caller.role)?.seen_by(caller.role))
+            Ok(server.overview.status(query.target.as_deref(), &caller)?.seen_by(caller.role))
         }),
-        bind(routes::RESOLVE_NAME, async |server, name, _: Caller| server.registry.resolve_name(&name)),
-        bind(routes::MEMBERS, async |server, (), _: Caller| Ok(server.catalog.view().await.members)),
-        bind(routes::INVENTORY, async |server, (), _: Caller| {
-            Ok(inventory::all(&server.registry, &server.listings).await)
+        bind(routes::RESOLVE_NAME, async |server, name, caller: Caller| {
+            server.registry.resolve_in_scope(caller.scope(), &name)
         }),
-        bind(routes::KEYS, async |server, (), _: Caller| Ok(server.enrolments.list())),
+        bind(routes::MEMBERS, async |server, (), caller: Caller| {
+            let members = server.catalog.view().await.members;
+            let is_in_scope = |member: &&Arc<Member>| server.registry.is_in_scope(caller.scope(), &member.id);
+            Ok(Arc::new(members.iter().filter(is_in_scope).cloned().collect::<Vec<_>>()))
+        }),
+        bind(routes::INVENTORY, async |server, (), caller: Caller| {
+            Ok(inventory::all(&server.registry, &server.listings, caller.scope()).await)
+        }),
+        bind(routes::KEYS, async |server, (), caller| Ok(server.enrolments.list(&caller))),
         bind(routes::CHANGE_KEYS, |server, change, caller| {
             to_the_end(async move { Ok(server.enrolments.change(change, &caller).await) })
         }),
         bind(routes::JOIN, |server, request, caller| {
             to_the_end(async move { server.enrolments.join(request, &caller).await })
         }),
-        bind(routes::MAINTENANCE, async |server, (), _: Caller| Ok(server.catalog.maintenance())),
+        bind(routes::MAINTENANCE, async |server, (), caller: Caller| {
+            let mut windows = server.catalog.maintenance();
+            windows.retain(|window| server.registry.is_in_scope(caller.scope(), &window.id));
+            Ok(windows)
+        }),
         bind(routes::CHANGE_MAINTENANCE, |server, request, caller| {
             to_the_end(async move { server.catalog.change_maintenance(request, &caller).await })
         }),
@@ -52,9 +63,7 @@ fn revisions() -> Vec<Route> {
     vec![
         bind(routes::STORE_FILE, uploads::store_file),
         bind(routes::STORE_FILES, uploads::store_files),
-        bind(routes::STORE_SNAPSHOT, async |server, files, _: Caller| {
-            server.registry.revisions.snapshots.store(files).await
-        }),
+        bind(routes::STORE_SNAPSHOT, async |server, files, caller| server.scopes.store(files, &caller).await),
         bind(routes::PLAN, async |server, change, caller| server.deployer.plan(change, &caller).await),
         bind(routes::PUBLISH, |server, change, caller| {
             to_the_end(async move { server.deployer.publish(change, &caller).await })
@@ -63,20 +72,19 @@ fn revisions() -> Vec<Route> {
             to_the_end(async move { server.deployer.apply(request, &caller).await })
         }),
         bind(routes::REVISIONS, async |server, (), _: Caller| Ok(server.overview.history())),
-        bind(routes::DIFF, async |server, query, _: Caller| server.registry.revisions.diff(query).await),
         bind(routes::ROLLBACK, |server, request, caller| {
             to_the_end(async move { server.deployer.roll_back(request, &caller).await })
         }),
-        bind(routes::ROLLOUTS, async |server, (), caller: Caller| Ok(server.rollouts.list().seen_by(caller.role))),
+        bind(routes::ROLLOUTS, async |server, (), caller: Caller| server.rollouts.list_for(&caller).await),
         bind(routes::ROLLOUT, async |server, (id, query): (_, RolloutQuery), caller: Caller| {
             wait_for_change(&server, query.after).await;
-            Ok(server.rollouts.details(id).await?.seen_by(caller.role))
+            server.rollouts.details_for(id, &caller).await
         }),
         bind(routes::STEER_ROLLOUT, |server, (id, action), caller| {
             to_the_end(async move { server.rollouts.steer(id, action, &caller).await })
         }),
-        bind(routes::RECORD_PLAYBOOK, async |server, (name, digest), _: Caller| {
-            server.playbooks.record(&server.registry.resolve_name(&name)?, digest).await
+        bind(routes::RECORD_PLAYBOOK, async |server, (name, digest), caller: Caller| {
+            server.playbooks.record(&server.registry.resolve_in_scope(caller.scope(), &name)?, digest).await
         }),
     ]
 }
@@ -91,13 +99,21 @@ fn vms() -> Vec<Route> {
                 async move { server.machines.order(&server.registry.resolve_name(&name)?, order, &caller).await },
             )
         }),
-        bind(routes::VM_ADDRESSES, async |server, name, _: Caller| {
-            server.machines.addresses(&server.registry.resolve_name(&name)?).await
+        bind(routes::VM_ADDRESSES, async |server, name, caller: Caller| {
+            server.machines.addresses(&server.registry.resolve_in_scope(caller.scope(), &name)?).await
         }),
-        bind(routes::VM_SNAPSHOTS, async |server, name, _: Caller| {
-            server.machines.snapshots(&server.registry.resolve_name(&name)?).await
+        bind(routes::VM_SNAPSHOTS, async |server, name, caller: Caller| {
+            server.machines.snapshots(&server.registry.resolve_in_scope(caller.scope(), &name)?).await
         }),
         bind(routes::UNMANAGED, async |server, query, caller| server.registry.vms.unmanaged(query, &caller).await),
+    ]
+}
+
+/// These take a role with no scope.
+fn whole_fleet() -> Vec<Route> {
+    vec![
+        bind(routes::DIFF, async |server, query, _: Caller| server.registry.revisions.diff(query).await),
+        bind(routes::SCHEDULES, async |server, (), caller: Caller| Ok(server.schedules.list().seen_by(caller.role))),
         bind(routes::DOCTOR, async |server, query, caller| {
             let listen = server.config.listen;
             doctor::examine(
@@ -147,16 +163,15 @@ fn jobs() -> Vec<Route> {
         bind(routes::RELEASE_PATCH, |server, release, caller| {
             to_the_end(async move { server.patches.release(release, &caller).await })
         }),
-        bind(routes::PATCH_WINDOWS, async |server, (), _: Caller| Ok(server.patches.windows())),
+        bind(routes::PATCH_WINDOWS, async |server, (), caller| Ok(server.patches.windows(&caller))),
         bind(routes::JOBS, list_jobs),
         bind(routes::JOB, show_job),
         bind(routes::CANCEL_JOB, |server, id, caller| {
             to_the_end(async move { server.calls.cancel(&id, &caller).await })
         }),
         bind(routes::CHANGES, async |server, query, caller: Caller| {
-            Ok(server.jobs.changes(&query, caller.role).await?.seen_by(caller.role))
+            Ok(server.jobs.changes(&query, &caller).await?.seen_by(caller.role))
         }),
-        bind(routes::SCHEDULES, async |server, (), caller: Caller| Ok(server.schedules.list().seen_by(caller.role))),
     ]
 }
 
@@ -171,9 +186,9 @@ fn resolved(server: &Server, name: Option<NodeId>) -> Result<Option<NodeId>> {
 
 async fn list_jobs(server: Arc<Server>, query: JobQuery, caller: Caller) -> Result<Vec<JobInfo>> {
     let query = JobQuery { machine: resolved(&server, query.machine)?, ..query };
-    Ok(server.jobs.list(&query).await?.seen_by(caller.role))
+    server.jobs.list_for(&query, &caller).await
 }
 
 async fn show_job(server: Arc<Server>, (id, scope): (JobId, JobScope), caller: Caller) -> Result<JobDetails> {
-    Ok(server.jobs.details(&id, resolved(&server, scope.machine)?.as_ref()).await?.seen_by(caller.role))
+    server.jobs.details_for(&id, resolved(&server, scope.machine)?.as_ref(), &caller).await
 }

@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{Method, StatusCode, header};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use fleetd_shared::limits;
@@ -47,7 +47,10 @@ pub fn routes() -> Vec<(Method, &'static str)> {
 }
 
 fn router(server: &Arc<Server>, routes: impl Iterator<Item = Route>) -> Router {
-    let add = |router: Router<_>, Route { path, access, mut handler, .. }| {
+    let add = |router: Router<_>, Route { path, access, admits_scopes, mut handler, .. }| {
+        if !admits_scopes && matches!(access, Access::Token(_) | Access::Session(_)) {
+            handler = handler.route_layer(from_fn(access::refuse_scopes));
+        }
         if lost_revisions::would_mislead(path, access) {
             handler = handler.route_layer(from_fn_with_state(server.clone(), lost_revisions::guard));
         }

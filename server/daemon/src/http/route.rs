@@ -29,8 +29,16 @@ pub(crate) struct Route {
     pub(super) method: Method,
     pub(super) path: &'static str,
     pub(super) access: Access,
+    pub(super) admits_scopes: bool,
     pub(super) handler: MethodRouter<Arc<Server>>,
     pub(super) manual: Option<Manual>,
+}
+
+impl Route {
+    /// For a handler that keeps to the caller's scope. Any other route refuses a caller who has one.
+    pub(crate) fn within_scope(self) -> Self {
+        Self { admits_scopes: true, ..self }
+    }
 }
 
 /// A route that is no part of the API.
@@ -41,7 +49,7 @@ pub(crate) fn page<H: Handler<T, Arc<Server>>, T: 'static>(
     handler: H,
 ) -> Route {
     let filter = MethodFilter::try_from(method.clone()).expect("routes use the standard methods");
-    Route { method, path, access, handler: on(filter, handler), manual: None }
+    Route { method, path, access, admits_scopes: false, handler: on(filter, handler), manual: None }
 }
 
 /// The handler gets the server, the route's input, and who is asking. That is the `Caller` on a route for viewers and

@@ -11,10 +11,10 @@ use fleetd_shared::names::NodeId;
 use futures_util::future::join_all;
 
 pub(crate) use self::listing::Listings;
-use crate::api::{Inventory, InventoryHost, KeyState};
+use crate::api::{Inventory, InventoryHost, KeyState, Scope};
 use crate::registry::Registry;
 
-pub(crate) async fn all(registry: &Arc<Registry>, listings: &Listings) -> Inventory {
+pub(crate) async fn all(registry: &Arc<Registry>, listings: &Listings, scope: Option<&Scope>) -> Inventory {
     let mut ids = registry.known_ids(None);
     let is_host =
         |id: &NodeId| registry.revisions.of_or_empty(id).fleet.machines.get(id).is_some_and(|it| it.vm.is_none());
@@ -44,7 +44,14 @@ pub(crate) async fn all(registry: &Arc<Registry>, listings: &Listings) -> Invent
         hosts.entry(id.to_string()).and_modify(|host| host.grains = grains);
     }
     let failures = listings.into_iter().filter_map(|listing| Some(format!("{}; run `fleetd doctor`", listing.error?)));
-    let warnings = failures.chain(drop_doubtful_addresses(registry, &ids, &mut hosts)).collect();
+    let doubts = drop_doubtful_addresses(registry, &ids, &mut hosts).into_iter();
+    let doubts = doubts.filter(|(id, _)| registry.is_in_scope(scope, id)).map(|(_, doubt)| doubt);
+    let warnings = failures.chain(doubts).collect();
+    hosts.retain(|name, host| match (scope, host.managed) {
+        (None, _) => true,
+        (Some(_), true) => name.parse().is_ok_and(|id| registry.is_in_scope(scope, &id)),
+        (Some(scope), false) => host.site.as_ref().is_some_and(|site| scope.sites.contains(site)),
+    });
     Inventory { hosts: hosts.into_values().collect(), warnings }
 }
 
@@ -53,7 +60,7 @@ fn drop_doubtful_addresses(
     registry: &Registry,
     ids: &BTreeSet<NodeId>,
     hosts: &mut BTreeMap<String, InventoryHost>,
-) -> Vec<String> {
+) -> Vec<(NodeId, String)> {
     let mut holders: HashMap<IpAddr, usize> = HashMap::new();
     hosts.values().filter_map(|host| host.address).for_each(|address| *holders.entry(address).or_default() += 1);
     let mut doubt = |id: &NodeId| {
@@ -74,7 +81,7 @@ fn drop_doubtful_addresses(
                 && !enrolled_from(*address)
         };
         let address = host.address.take_if(is_doubtful)?;
-        Some(format!("{id} says that it is at {address}, which is not its alone; give it an `ip`"))
+        Some((id.clone(), format!("{id} says that it is at {address}, which is not its alone; give it an `ip`")))
     };
     ids.iter().filter_map(&mut doubt).collect()
 }

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use super::live::LiveFeed;
 use super::{Job, Jobs, Work};
 use crate::api::{CallEvent, JobInfo, Outcome};
+use crate::registry::Registry;
 use crate::revisions::Revision;
 
 pub(super) struct Attempt {
@@ -25,6 +26,7 @@ pub(super) struct Attempt {
     pub revisions: Vec<Arc<Revision>>,
     /// Those that it had before. They are loaded only where they are needed.
     earlier: OnceLock<Vec<Arc<Revision>>>,
+    registry: Arc<Registry>,
     live: Option<LiveFeed>,
     cancelled: watch::Receiver<HashSet<JobId>>,
 }
@@ -45,6 +47,7 @@ impl Jobs {
             is_dry_run: false,
             revisions: used.into_iter().chain([self.registry.revisions.of_or_empty(machine)]).collect(),
             earlier: OnceLock::new(),
+            registry: self.registry.clone(),
             live: None,
             cancelled: self.records.cancelled.subscribe(),
         }
@@ -101,21 +104,24 @@ impl Attempt {
     }
 
     pub fn mask(&self, outcome: &mut Outcome) {
-        self.all_revisions().for_each(|revision| revision.mask(outcome));
+        self.all_revisions().for_each(|revision| self.registry.mask(&self.machine, revision, outcome));
     }
 
     pub fn pass_output(&self, stream: Stream, text: &str) {
         let Some(live) = &self.live else { return };
-        let mut text = text.to_owned();
-        self.all_revisions().for_each(|revision| revision.vault.mask(&mut text));
+        let mut output = Outcome::Error(text.into());
+        self.mask(&mut output);
+        let Outcome::Error(text) = output else { return };
         live.pass(text.len(), CallEvent::Output { id: self.machine.clone(), stream, text });
     }
 
     pub fn pass_state(&self, result: &StateResult) {
         let Some(live) = &self.live else { return };
-        let mut result = Box::new(result.clone());
-        self.all_revisions().for_each(|revision| revision.mask_result(&mut result));
-        live.pass(0, CallEvent::State { id: self.machine.clone(), result });
+        let mut outcome = Outcome::States(vec![result.clone()]);
+        self.mask(&mut outcome);
+        for result in outcome.states() {
+            live.pass(0, CallEvent::State { id: self.machine.clone(), result: Box::new(result.clone()) });
+        }
     }
 }
 

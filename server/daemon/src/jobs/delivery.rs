@@ -116,8 +116,9 @@ impl Jobs {
 
     async fn perform(&self, link: &Link, job: &Job, attempt: Option<&Arc<Attempt>>) -> Outcome {
         let own = self.registry.revisions.of_or_empty(&link.id);
+        let files = job.files_in_place_of(&own);
         let mut outcome = match &job.spec.work {
-            Work::Run(wanted) => Box::pin(self.run_states(link, job.working_copy.clone(), wanted, attempt)).await,
+            Work::Run(wanted) => Box::pin(self.run_states(link, files, wanted, attempt)).await,
             Work::UpdateMine => Box::pin(self.update_mine(link)).await.map(|()| true.into()).into(),
             Work::RotateKey => Box::pin(self.rotate_key(link)).await.unwrap_or_else(Outcome::from),
             Work::UpgradeAgent { patience } => {
@@ -134,9 +135,9 @@ impl Jobs {
                 }
                 outcome
             }
-            question => Box::pin(self.answer(link, job.working_copy.as_ref().unwrap_or(&own), question)).await,
+            question => Box::pin(self.answer(link, files.as_ref().unwrap_or(&own), question)).await,
         };
-        own.mask(&mut outcome);
+        self.registry.mask(&link.id, &own, &mut outcome);
         outcome
     }
 
@@ -159,7 +160,7 @@ impl Jobs {
             | Work::RotateKey
             | Work::UpgradeAgent { .. } => Outcome::Error("that function cannot be used here".into()),
         };
-        revision.mask(&mut outcome);
+        self.registry.mask(&link.id, revision, &mut outcome);
         outcome
     }
 

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::records::{JobRecord, OpenJob};
 use super::{Jobs, Work};
-use crate::api::{JobInfo, Tally};
+use crate::api::{JobInfo, Scope, Tally};
 use crate::error::{Error, Result};
 use crate::revisions::Revision;
 use crate::secrets::seal;
@@ -33,6 +33,9 @@ pub(crate) struct JobSpec {
     pub agents: BTreeMap<String, Digest>,
     /// The server on which someone follows the job live.
     pub watched_on: Option<ServerId>,
+    /// That of whoever asked for it.
+    #[serde(default)]
+    pub scope: Option<Scope>,
 }
 
 impl JobSpec {
@@ -46,7 +49,7 @@ impl JobSpec {
         }
         let longest = if matches!(work, Work::Ping) { limits::HANDSHAKE_TIME } else { limits::RUN_TIME };
         let timeout = timeout.unwrap_or(longest).min(longest);
-        Ok(Self { work, snapshot, timeout, agents: BTreeMap::new(), watched_on: None })
+        Ok(Self { work, snapshot, timeout, agents: BTreeMap::new(), watched_on: None, scope: None })
     }
 }
 
@@ -61,6 +64,16 @@ pub(crate) struct Job {
 impl Job {
     pub fn id(&self) -> Option<&JobId> {
         self.open.as_ref().map(|open| &open.info.id)
+    }
+
+    /// What someone with a scope makes up reads only that scope's part of the mine. A plain highstate is not theirs,
+    /// and must give what it gives at boot.
+    pub(super) fn files_in_place_of(&self, own: &Revision) -> Option<Arc<Revision>> {
+        let is_highstate = matches!(&self.spec.work, Work::Run(run) if run.is_full());
+        if self.working_copy.is_some() || self.spec.scope.is_none() || is_highstate {
+            return self.working_copy.clone();
+        }
+        Some(Arc::new(Revision { scope: self.spec.scope.clone(), ..own.clone() }))
     }
 }
 

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 
 use super::history::Entry;
 use super::{Jobs, ids, runs};
-use crate::api::{Cause, Changes, ChangesQuery, JobDetails, JobInfo, JobQuery, Role, RunSummary, StateChange};
+use crate::api::{Caller, Cause, Changes, ChangesQuery, JobDetails, JobInfo, JobQuery, RunSummary, StateChange};
 use crate::error::{Error, Result};
 
 impl Jobs {
@@ -115,9 +115,10 @@ impl Jobs {
         Ok(JobInfo { cancelled: true, ..job })
     }
 
-    pub async fn changes(&self, query: &ChangesQuery, role: Role) -> Result<Changes> {
-        let target = self.registry.parse_search(&query.target, role)?;
-        let machines = self.registry.select_some(self.registry.fleet_ids(), &query.target, &target, None)?;
+    pub async fn changes(&self, query: &ChangesQuery, caller: &Caller) -> Result<Changes> {
+        let target = self.registry.parse_search(&query.target, caller.role)?;
+        let known = self.registry.only_in_scope(caller.scope(), self.registry.fleet_ids());
+        let machines = self.registry.select_some(known, &query.target, &target, None)?;
         let oldest = query.since_ms.and_then(|ms| Timestamp::now().checked_sub(Duration::from_millis(ms)).ok());
         let mut found = Changes { changes: Vec::new(), left_out: 0 };
         for machine in machines {

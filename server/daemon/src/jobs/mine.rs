@@ -121,15 +121,18 @@ impl Jobs {
         let kind = text("tgt_type").or_else(|| text("expr_form")).unwrap_or_else(|| "glob".into());
         let target = Target::of_kind(&kind, &text("tgt").unwrap_or_default(), &settings.nodegroups)?;
         let is_left_out = |id: &NodeId| id == reader && arguments.get("exclude_minion") == Some(&Value::Bool(true));
-        let ids = self.registry.select(self.registry.keys.accepted_ids().filter(|id| !is_left_out(id)), &target, None);
-        let may_read = |entry: &&Entry| {
-            entry.readers.as_ref().is_none_or(|(kind, readers)| {
-                let readers = Target::of_kind(kind, readers, &settings.nodegroups);
-                readers.is_ok_and(|readers| !self.registry.select([reader.clone()], &readers, None).is_empty())
-            })
+        let ids = self.publishers(revision, &target, is_left_out);
+        let may_read = |entry: &Entry, publisher: &NodeId| {
+            let is_across_scopes = !self.registry.is_in_scope(revision.scope.as_ref(), publisher);
+            let Some((kind, readers)) = &entry.readers else { return !is_across_scopes };
+            match is_across_scopes {
+                true => self.is_named_in_published_files(reader, kind, readers),
+                false => Target::of_kind(kind, readers, &settings.nodegroups)
+                    .is_ok_and(|readers| !self.registry.select([reader.clone()], &readers, None).is_empty()),
+            }
         };
         let by_machine = |name: &str| -> JsonMap {
-            let value = |id: &NodeId| Some(self.mine.get(id)?.0.get(name).filter(may_read)?.value.clone());
+            let value = |id: &NodeId| Some(self.mine.get(id)?.0.get(name).filter(|it| may_read(it, id))?.value.clone());
             ids.iter().filter_map(|id| Some((id.to_string(), value(id)?))).collect()
         };
         let names = text("fun").unwrap_or_default();
@@ -139,5 +142,34 @@ impl Jobs {
             }
             false => by_machine(&names).into(),
         })
+    }
+
+    /// The machines that the target of a `mine.get` means.
+    fn publishers(&self, revision: &Revision, target: &Target, is_left_out: impl Fn(&NodeId) -> bool) -> Vec<NodeId> {
+        let registry = &self.registry;
+        let mut ids: Vec<NodeId> = registry.keys.accepted_ids().filter(|id| !is_left_out(id)).collect();
+        if let Some(scope) = &revision.scope {
+            // A pillar is matched unmasked, so a match would confirm a guess at another's secret.
+            ids.retain(|id| !target.grains().contains(&"*") || registry.is_in_scope(Some(scope), id));
+            return registry.select(ids, target, None);
+        }
+        // No edit within a scope may put a machine into the templates of the others.
+        let published = registry.revisions.loaded().newest();
+        let is_scoped = |id: &NodeId| registry.revisions.of_or_empty(id).scope.is_some();
+        let (mut scoped, others): (Vec<_>, Vec<_>) = ids.into_iter().partition(is_scoped);
+        scoped.retain(|id| published.as_ref().is_some_and(|published| published.fleet.machines.contains_key(id)));
+        let mut found =
+            [registry.select(others, target, None), registry.select(scoped, target, published.as_ref())].concat();
+        found.sort();
+        found
+    }
+
+    /// Whether `allow_tgt` means the reader by its name or its tags, which its own scope cannot change there.
+    fn is_named_in_published_files(&self, reader: &NodeId, kind: &str, readers: &str) -> bool {
+        let Some(published) = self.registry.revisions.loaded().newest() else { return false };
+        let Ok(readers) = Target::of_kind(kind, readers, &published.fleet.settings.nodegroups) else { return false };
+        published.fleet.machines.contains_key(reader)
+            && readers.grains().is_empty()
+            && !self.registry.select([reader.clone()], &readers, Some(&published)).is_empty()
     }
 }

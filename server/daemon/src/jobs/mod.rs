@@ -18,6 +18,7 @@ mod records;
 mod render;
 mod run;
 mod runs;
+mod scope;
 mod work;
 
 use std::sync::Arc;

@@ -197,9 +197,12 @@ impl Jobs {
     }
 
     async fn mask_run(&self, machine: &NodeId, used: &Revision, outcome: &mut Outcome) {
-        used.mask(outcome);
+        self.registry.mask(machine, used, outcome);
         if !outcome.is_quiet() {
-            self.earlier_revisions(machine).await.iter().for_each(|revision| revision.mask(outcome));
+            self.earlier_revisions(machine)
+                .await
+                .iter()
+                .for_each(|revision| self.registry.mask(machine, revision, outcome));
         }
     }
 

@@ -74,7 +74,7 @@ impl Machines {
     /// The function's value or its error, with secrets masked. `None` if no answer came, so that it is still due.
     async fn ask_guest(&self, link: &Link, call: &Call) -> Option<Result<Value, String>> {
         let mut outcome = self.jobs.ask_agent(link, call).await;
-        self.registry.revisions.of_or_empty(&link.id).mask(&mut outcome);
+        self.registry.mask(&link.id, &self.registry.revisions.of_or_empty(&link.id), &mut outcome);
         match outcome {
             Outcome::Value { value, success: true } => Some(Ok(value)),
             Outcome::NoAnswer(_) => {

@@ -20,7 +20,7 @@ use crate::vms::{OwnMachine, Progress, VmRecord};
 impl Machines {
     /// Lists the VMs that a target means. With the instances from such a list, starts destroying those.
     pub async fn destroy(&self, request: DestroyRequest, caller: &Caller) -> Result<Vec<VmInfo>> {
-        let records = self.vms_to_destroy(&request)?;
+        let records = self.vms_to_destroy(&request, caller)?;
         let sites = records.iter().map(|record| record.vm.spec.site.clone()).collect();
         let _sites = self.registry.vms.lock_sites(sites, &caller.name).await?;
         for record in records.iter().filter(|_| request.instances.is_some()) {
@@ -30,14 +30,15 @@ impl Machines {
         Ok(records.iter().map(|record| record.info()).collect())
     }
 
-    fn vms_to_destroy(&self, request: &DestroyRequest) -> Result<Vec<Arc<VmRecord>>> {
+    fn vms_to_destroy(&self, request: &DestroyRequest, caller: &Caller) -> Result<Vec<Arc<VmRecord>>> {
         let target = self.registry.parse_target(&request.target, None)?;
         if !target.grains().is_empty() {
             let cause = "`destroy` does not select by grain or pillar, which a machine can lie about";
             return Err(Error::invalid(cause, "use a name, a glob or T@tag"));
         }
         let vms = &self.registry.vms;
-        let matched = self.registry.select(vms.all().into_iter().map(|(id, _)| id), &target, None);
+        let ids = self.registry.only_in_scope(caller.scope(), vms.all().into_iter().map(|(id, _)| id));
+        let matched = self.registry.select(ids, &target, None);
         let mut records: Vec<Arc<VmRecord>> = matched.iter().filter_map(|id| vms.get(id)).collect();
         records.retain(|record| request.site.as_ref().is_none_or(|site| *site == record.vm.spec.site));
         records.retain(|record| {
@@ -68,6 +69,11 @@ impl Machines {
     }
 
     pub async fn order(&self, id: &NodeId, order: VmOrder, caller: &Caller) -> Result<VmInfo> {
+        self.registry.require_in_scope(caller.scope(), id)?;
+        // Either could give a machine what the fleet's top files match by its name.
+        if matches!(order, VmOrder::Rename(_) | VmOrder::Forget) {
+            caller.require_no_scope("renaming or forgetting a VM")?;
+        }
         let vms = &self.registry.vms;
         let _site = vms.lock_sites([vms.find(id)?.vm.spec.site.clone()].into(), &caller.name).await?;
         let record = vms.find(id)?;

@@ -53,14 +53,14 @@ impl Patches {
     }
 
     pub async fn plan(&self, request: &PatchRequest, caller: &Caller) -> Result<PatchPlan> {
-        let machines = self.select(request)?;
+        let machines = self.select(request, caller)?;
         self.audit.record(caller, Action::Plan, &request.target, "a patch").await;
         self.plan_for(machines, request).await
     }
 
     pub async fn start(&self, start: PatchStart, caller: &Caller) -> Result<RolloutInfo> {
         let PatchStart { request, mut sequence, nodes: shown } = start;
-        let mut left_out: BTreeSet<NodeId> = self.select(&request)?.into_iter().collect();
+        let mut left_out: BTreeSet<NodeId> = self.select(&request, caller)?.into_iter().collect();
         let stale = |cause: String| Err(Error::conflict(cause, "run `fleetd patch` again"));
         let mut planned = sequence.batches.iter().flatten().chain(&sequence.at_once).chain(&sequence.last);
         if let Some(stranger) = planned.find(|id| !left_out.remove(*id)) {
@@ -79,7 +79,7 @@ impl Patches {
 
     /// Gives the machines that held a window.
     pub async fn release(&self, PatchRelease { target }: PatchRelease, caller: &Caller) -> Result<Vec<NodeId>> {
-        let mut machines = self.select(&PatchRequest { target: target.clone(), ..PatchRequest::default() })?;
+        let mut machines = self.select(&PatchRequest { target: target.clone(), ..PatchRequest::default() }, caller)?;
         machines.retain(|id| self.hold_of(id).is_some());
         let release = |slot: &mut Option<LastPatch>| slot.iter_mut().for_each(|last| last.holds_window = false);
         try_join_all(machines.iter().map(|id| self.jobs.patches.update(id, release))).await?;
@@ -89,11 +89,11 @@ impl Patches {
     }
 
     /// Sorted.
-    fn select(&self, request: &PatchRequest) -> Result<Vec<NodeId>> {
+    fn select(&self, request: &PatchRequest, caller: &Caller) -> Result<Vec<NodeId>> {
         request.options.check()?;
         request.exclude.iter().try_for_each(|glob| package_glob(glob).map(drop)).map_err(Error::Invalid)?;
         let target = self.registry.parse_target(&request.target, None)?;
-        let enrolled: BTreeSet<NodeId> = self.registry.keys.accepted_ids().collect();
+        let enrolled = self.registry.only_in_scope(caller.scope(), self.registry.keys.accepted_ids());
         self.registry.select_some(enrolled, &request.target, &target, None)
     }
 

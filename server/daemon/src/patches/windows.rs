@@ -65,14 +65,19 @@ fn caller() -> Caller {
 }
 
 impl Patches {
-    pub fn windows(&self) -> Vec<PatchWindowInfo> {
+    pub fn windows(&self, caller: &Caller) -> Vec<PatchWindowInfo> {
+        let mut groups = groups(&self.registry.revisions.loaded());
+        for group in groups.values_mut() {
+            group.machines.retain(|id| self.registry.is_in_scope(caller.scope(), id));
+        }
+        groups.retain(|_, group| !group.machines.is_empty());
         let info = |(name, group): (String, Group)| PatchWindowInfo {
             window: name,
             next: group.window.opens.next_after(Timestamp::now()),
             held_by: self.holders(&group.machines),
             machines: group.machines,
         };
-        groups(&self.registry.revisions.loaded()).into_iter().map(info).collect()
+        groups.into_iter().map(info).collect()
     }
 
     /// Were the window to go on without them, the next machine would get the package that broke these.

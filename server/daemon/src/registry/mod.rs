@@ -1,7 +1,9 @@
 //! What is known about each machine, from its key, its agent, its VM and its revision. It only reads.
 
 mod address;
+mod masks;
 mod nodes;
+mod scope;
 mod targets;
 
 use std::collections::BTreeSet;

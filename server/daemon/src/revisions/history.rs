@@ -18,7 +18,7 @@ use super::kept_secrets::KeptSecretsLoader;
 use super::loaded::{Assigned, Loaded};
 use super::placement::Placement;
 use super::snapshots::Snapshots;
-use crate::api::RevisionInfo;
+use crate::api::{Manifest, RevisionInfo};
 use crate::error::{Error, Result};
 use crate::keyring::Keyring;
 
@@ -95,7 +95,7 @@ impl Revisions {
 
     /// The machines that any revision in use declares.
     pub fn declared_ids(&self) -> BTreeSet<NodeId> {
-        self.loaded().in_use.values().flat_map(|revision| revision.fleet.machines.keys().cloned()).collect()
+        self.loaded().in_use.values().flat_map(|revision| revision.own_machines()).map(|(id, _)| id.clone()).collect()
     }
 
     /// The sites of the newest revision, and of the one for newcomers.
@@ -104,9 +104,10 @@ impl Revisions {
         loaded.newest().iter().chain(&loaded.for_fleet()).flat_map(|it| it.fleet.sites.keys().cloned()).collect()
     }
 
-    /// The last one that someone published.
+    /// The last one that someone without a scope published.
     pub fn newest(&self) -> Option<RevisionInfo> {
-        let newest = self.history.all().into_iter().rfind(|(_, info)| info.rollback_of.is_none());
+        let newest =
+            self.history.all().into_iter().rfind(|(_, info)| info.rollback_of.is_none() && info.scope.is_none());
         newest.map(|(_, info)| RevisionInfo::clone(&info))
     }
 
@@ -157,6 +158,18 @@ impl Revisions {
             "this snapshot was made for an earlier release",
             "upgrade the CLI, and send the files again",
         ))
+    }
+
+    /// A revision's digest is no secret, but its list of files leads to every one of them.
+    pub fn refuse_snapshots_as_files(&self, manifest: &Manifest) -> Result<()> {
+        let digests = manifest.digests();
+        match self.all().iter().find(|info| digests.contains(&info.snapshot)) {
+            Some(info) => Err(Error::invalid(
+                format!("one of these files is the server's own list for revision {}", info.number),
+                "leave it out",
+            )),
+            None => Ok(()),
+        }
     }
 
     pub fn refuse_other_fleet(&self, working_copy: &Revision) -> Result<()> {
@@ -265,7 +278,10 @@ impl Revisions {
     /// Forgets the oldest revisions. The caller holds the lock.
     pub async fn trim(&self, also_kept: &BTreeSet<u64>) -> Result<()> {
         let loaded = self.loaded();
-        for (number, _) in self.history.all().iter().rev().skip(limits::REVISIONS) {
+        // Those with a scope are counted apart, so that they cannot push out what the fleet may roll back to.
+        let (scoped, others): (Vec<_>, Vec<_>) = self.history.all().into_iter().partition(|(_, it)| it.scope.is_some());
+        let surplus = scoped.iter().rev().skip(limits::REVISIONS).chain(others.iter().rev().skip(limits::REVISIONS));
+        for (number, _) in surplus.collect::<Vec<_>>() {
             if !loaded.wanted.contains(number) && !also_kept.contains(number) {
                 self.history.remove(number).await?;
             }

@@ -64,9 +64,10 @@ impl Loaded {
         self.placement.revisions().contains(&number)
     }
 
-    /// Those that someone published, the newest first.
+    /// Those that someone without a scope published, the newest first.
     pub(super) fn published(&self) -> impl Iterator<Item = &Arc<Revision>> {
-        self.in_use.iter().rev().filter(|(number, _)| !self.rollbacks.contains(number)).map(|(_, revision)| revision)
+        let published = self.in_use.iter().rev().filter(|(number, _)| !self.rollbacks.contains(number));
+        published.map(|(_, revision)| revision).filter(|revision| revision.scope.is_none())
     }
 
     pub fn newest(&self) -> Option<Arc<Revision>> {

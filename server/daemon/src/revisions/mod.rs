@@ -11,7 +11,7 @@ mod snapshots;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use fleetd_provision::fleet::{Fleet, PillarSettings, Settings};
+use fleetd_provision::fleet::{Fleet, Machine, PillarSettings, Settings};
 use fleetd_provision::providers::GuestId;
 use fleetd_provision::vm::Vm;
 use fleetd_shared::JsonMap;
@@ -19,31 +19,41 @@ use fleetd_shared::address::DEFAULT_PORT;
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
-use fleetd_shared::state::StateResult;
 use fleetd_shared::tree::Tree;
-use fleetd_sls::{Compiler, Dialect, Occasion, Options, PillarRules, SlsName, Subject};
+use fleetd_sls::{Compiler, Dialect, Occasion, Options, PillarRules, Secrets, SlsName, Subject};
 use serde_json::json;
 
 pub(crate) use self::history::Revisions;
 pub(crate) use self::loaded::Loaded;
 pub(crate) use self::placement::{Placement, Slot};
-use crate::api::Outcome;
+use crate::api::{Outcome, Scope, ScopeLimit};
 use crate::secrets::{SECRETS_FILE, SecretsFile, SecretsKey, Vault};
 
 /// All that compiling and planning read, from one state of the fleet directory.
+#[derive(Clone)]
 pub struct Revision {
     /// `None` for a directory that the server has not stored.
     pub snapshot: Option<Digest>,
+    /// Set for files from someone who has a scope.
+    pub scope: Option<Scope>,
     pub tree: Arc<dyn Tree>,
-    pub fleet: Fleet,
+    pub fleet: Arc<Fleet>,
     pub secrets: SecretsFile,
     pub vault: Arc<Vault>,
-    pub compiler: Compiler,
+    pub compiler: Arc<Compiler>,
 }
 
 impl Revision {
     /// Without a key, secrets are placeholders.
     pub fn load(tree: Arc<dyn Tree>, key: Option<&SecretsKey>) -> Result<Self, Vec<Diagnostic>> {
+        Self::load_limited(tree, key, None)
+    }
+
+    fn load_limited(
+        tree: Arc<dyn Tree>,
+        key: Option<&SecretsKey>,
+        limit: Option<ScopeLimit>,
+    ) -> Result<Self, Vec<Diagnostic>> {
         tree.edition().refuse(|| fleetd_sls::misnamed_file(&*tree)).map_err(|mistake| vec![mistake])?;
         let tree = fleetd_sls::with_formulas(tree);
         let secrets = tree.contains(SECRETS_FILE).then(|| SecretsFile::parse(&tree.source(SECRETS_FILE)?)).transpose();
@@ -54,10 +64,34 @@ impl Revision {
         let of_sites = fleet.sites.values().filter_map(|site| site.credential());
         let credentials = of_sites.chain(fleet.notify.values().flat_map(|destination| destination.credentials()));
         let credentials = credentials.filter_map(|credential| credential.secret_name()).map(String::from);
-        let vault = Arc::new(Vault::open(&secrets, key, credentials.collect()));
-        let compiler =
-            Compiler::new(tree.clone(), vault.clone(), options(&fleet.settings).map_err(|mistake| vec![mistake])?);
-        Ok(Self { snapshot: None, tree, fleet, secrets, vault, compiler })
+        let vault = Vault::open(&secrets, key, credentials.collect());
+        let (vault, scope) = match limit {
+            Some(limit) => (Arc::new(vault.limited_to(limit.secrets)), Some(limit.scope)),
+            None => (Arc::new(vault), None),
+        };
+        let options = options(&fleet.settings).map_err(|mistake| vec![mistake])?;
+        let compiler = Arc::new(Compiler::new(tree.clone(), vault.clone(), options));
+        Ok(Self { snapshot: None, scope, tree, fleet: Arc::new(fleet), secrets, vault, compiler })
+    }
+
+    pub(crate) fn compiler_with(&self, secrets: Arc<dyn Secrets>) -> Compiler {
+        let options = options(&self.fleet.settings).expect("loading has read them");
+        Compiler::new(self.tree.clone(), secrets, options)
+    }
+
+    /// The machines that it declares and may reach. With a scope, it declares others too.
+    pub(crate) fn own_machines(&self) -> impl Iterator<Item = (&NodeId, &Machine)> {
+        let machines = self.fleet.machines.iter();
+        machines.filter(|(_, machine)| self.scope.as_ref().is_none_or(|scope| scope.has(machine, None)))
+    }
+
+    /// A scope gives the same files another digest.
+    pub(crate) fn has_same_files(&self, other: &Self) -> bool {
+        if self.snapshot == other.snapshot || self.scope == other.scope {
+            return self.snapshot == other.snapshot;
+        }
+        let (paths, [own, other]) = (self.tree.paths(""), [&self.tree, &other.tree]);
+        paths == other.paths("") && paths.iter().all(|path| own.content(path).ok() == other.content(path).ok())
     }
 
     /// Whether it declares the site, and without a mistake.
@@ -106,21 +140,27 @@ impl Revision {
         }
     }
 
-    /// Hides this revision's secrets in what is about to be shown or stored.
+    /// Hides this revision's secrets from someone who has them all. A server uses `Registry::mask`.
     pub fn mask(&self, outcome: &mut Outcome) {
-        let vault = &self.vault;
-        match outcome {
-            Outcome::Value { value, .. } => vault.mask_value(value),
-            Outcome::Mistakes(mistakes) => vault.mask_diagnostics(mistakes),
-            Outcome::Error(text) | Outcome::NoAnswer(text) | Outcome::Skipped(text) => vault.mask(text),
-            Outcome::States(results) => results.iter_mut().for_each(|result| self.mask_result(result)),
-        }
+        outcome.mask(&self.vault);
+        outcome.mask(&self.vault.with_starts());
     }
+}
 
-    pub(crate) fn mask_result(&self, result: &mut StateResult) {
-        let texts = [&mut result.id, &mut result.name, &mut result.comment].into_iter().chain(&mut result.warnings);
-        texts.for_each(|text| self.vault.mask(text));
-        self.vault.mask_map(&mut result.changes);
+impl Outcome {
+    pub(crate) fn mask(&mut self, vault: &Vault) {
+        match self {
+            Self::Value { value, .. } => vault.mask_value(value),
+            Self::Mistakes(mistakes) => vault.mask_diagnostics(mistakes),
+            Self::Error(text) | Self::NoAnswer(text) | Self::Skipped(text) => vault.mask(text),
+            Self::States(results) => {
+                for result in results {
+                    let texts = [&mut result.id, &mut result.name, &mut result.comment];
+                    texts.into_iter().chain(&mut result.warnings).for_each(|text| vault.mask(text));
+                    vault.mask_map(&mut result.changes);
+                }
+            }
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 
 use super::Revision;
 use super::snapshot::{StoredTree, read_manifest};
-use crate::api::{Entry, Manifest, Stored};
+use crate::api::{Entry, Manifest, ScopeLimit, Stored};
 use crate::error::{Error, Result};
 use crate::keyring::Keyring;
 use crate::secrets::{KeptSecrets, SECRETS_FILE, SecretsFile, SecretsKey};
@@ -47,7 +47,7 @@ impl Snapshots {
 
     /// Stores a manifest that a client sent. Whatever it says, today's rules apply to it.
     pub async fn store(&self, manifest: Manifest) -> Result<Stored> {
-        self.store_as_it_is(Manifest { edition: Edition::CURRENT, ..manifest }).await
+        self.store_as_it_is(Manifest { edition: Edition::CURRENT, limit: None, ..manifest }).await
     }
 
     /// Stores a manifest, once every file in it is here.
@@ -83,6 +83,15 @@ impl Snapshots {
         spawn_blocking(move || blobs.put(text.as_bytes())).await??;
         self.files.share(content.digest).await?;
         manifest.files.insert(path.into(), Entry { content, origin: None, mode: None });
+        self.store_copy(manifest).await
+    }
+
+    /// Stores a copy of a snapshot, which has this limit.
+    pub async fn with_limit(&self, snapshot: Digest, limit: ScopeLimit) -> Result<Digest> {
+        self.store_copy(Manifest { limit: Some(limit), ..self.manifest(snapshot).await? }).await
+    }
+
+    async fn store_copy(&self, manifest: Manifest) -> Result<Digest> {
         let stored = self.store_as_it_is(manifest).await?;
         stored.snapshot.ok_or_else(|| Error::conflict("files of that revision are missing", "publish it again"))
     }
@@ -120,7 +129,7 @@ impl Snapshots {
     }
 
     /// Without fetching or loading the snapshot's other files.
-    pub(super) async fn secrets_file(&self, snapshot: Digest) -> Result<SecretsFile> {
+    pub async fn secrets_file(&self, snapshot: Digest) -> Result<SecretsFile> {
         let manifest = self.manifest(snapshot).await?;
         let Some(entry) = manifest.files.get(SECRETS_FILE) else { return Ok(SecretsFile::default()) };
         self.files.fetch([entry.content.digest].into()).await?;
@@ -139,9 +148,10 @@ impl Snapshots {
         }
         let manifest = self.manifest(snapshot).await?;
         self.files.fetch(manifest.digests()).await?;
+        let limit = manifest.limit.clone();
         let tree = Arc::new(StoredTree::new(manifest, self.files.local.clone()));
         let (key, read) = (self.secrets_key(), tree.clone());
-        let revision = spawn_blocking(move || Revision::load(read, Some(&key))).await?;
+        let revision = spawn_blocking(move || Revision::load_limited(read, Some(&key), limit)).await?;
         // Loading puts up with some files that cannot be read, and the next publish would not mend what it made.
         if let Some(loss) = tree.first_loss.get() {
             return Err(Error::Lost(loss.clone().into()));

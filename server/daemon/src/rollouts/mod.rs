@@ -9,6 +9,7 @@ mod member;
 mod phases;
 mod policy;
 mod record;
+mod scope;
 mod sequence;
 #[cfg(test)]
 mod simulation;
@@ -147,6 +148,7 @@ impl Rollouts {
     }
 
     pub async fn steer(&self, id: RolloutId, action: RolloutAction, caller: &Caller) -> Result<RolloutInfo> {
+        self.require_only_own_machines(id, caller).await?;
         let resumes_change =
             self.find(id)?.info.revision.is_some() && matches!(action, RolloutAction::Resume | RolloutAction::Skip);
         let revisions = &self.registry.revisions;
@@ -232,7 +234,8 @@ impl Rollouts {
     ) -> Sequence {
         let revisions = &self.registry.revisions;
         // An `after` that was applied to only these machines is not in the fleet's revision yet.
-        let newest = machines.iter().filter_map(|id| revisions.of(id)).max_by_key(|assigned| assigned.number);
+        let assigned = machines.iter().filter_map(|id| revisions.of(id));
+        let newest = assigned.max_by_key(|assigned| (assigned.revision.scope.is_none(), assigned.number));
         let order = newest
             .map(|assigned| assigned.revision)
             .and_then(|revision| Order::of(&revision, || self.registry.known_ids(None)).ok());
@@ -318,6 +321,7 @@ impl Rollout {
             kind,
             state: RolloutState::Running,
             author: caller.name.clone(),
+            scope: caller.scope.clone(),
             message: None,
             target: abridge(target, 500).into(),
             revision: None,

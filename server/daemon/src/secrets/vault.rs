@@ -13,15 +13,19 @@ use serde_json::Value;
 use super::{SecretsFile, SecretsKey};
 
 const MASK: &str = "<secret>";
+/// Where a message has cut a text short.
+pub(crate) const CUT_MARK: char = '…';
 
 #[derive(Default)]
 pub struct Vault {
     secrets: BTreeMap<String, Result<Secret, String>>,
     /// The names of the credentials of sites and destinations, which no machine is given.
     credentials: BTreeSet<String>,
+    /// Set for a revision with a scope: the only names that machines are given.
+    usable: Option<BTreeSet<String>>,
     finder: SecretFinder,
-    /// Masked even where a message has cut them short. Credentials are not: an operator could then find each next
-    /// character by echoing guesses.
+    /// Masked even where a message has cut them short. These must be secrets that the reader could get anyway, who
+    /// could otherwise find each next character by echoing guesses.
     masked_in_part: Vec<String>,
     kept: OnceLock<Arc<KeptSecrets>>,
 }
@@ -54,9 +58,22 @@ impl Vault {
         let mut vault = Self { secrets, credentials, ..Self::default() };
         if key.is_some() {
             vault.finder = SecretFinder::new(vault.secrets.values().flatten());
-            vault.masked_in_part = SecretFinder::new(vault.for_machines().map(|(_, secret)| secret)).forms().into();
         }
         vault
+    }
+
+    /// Machines get no secret but these.
+    pub(crate) fn limited_to(self, usable: BTreeSet<String>) -> Self {
+        Self { usable: Some(usable), ..self }
+    }
+
+    /// Masks what a machine may be given, even where a message has cut it short.
+    pub(crate) fn with_starts(&self) -> Self {
+        Self::masking_in_part(SecretFinder::new(self.for_machines().map(|(_, secret)| secret)))
+    }
+
+    fn masking_in_part(finder: SecretFinder) -> Self {
+        Self { masked_in_part: finder.forms().into(), finder, ..Self::default() }
     }
 
     /// From now on, it masks these too.
@@ -69,8 +86,17 @@ impl Vault {
     }
 
     fn for_machines(&self) -> impl Iterator<Item = (&String, &Secret)> {
-        let allowed = self.secrets.iter().filter(|(name, _)| !self.credentials.contains(*name));
+        let allowed =
+            self.secrets.iter().filter(|(name, _)| !self.credentials.contains(*name) && self.is_in_scope(name));
         allowed.filter_map(|(name, secret)| Some((name, secret.as_ref().ok()?)))
+    }
+
+    pub(crate) fn names_for_machines(&self) -> impl Iterator<Item = &String> {
+        self.for_machines().map(|(name, _)| name)
+    }
+
+    fn is_in_scope(&self, name: &str) -> bool {
+        self.usable.as_ref().is_none_or(|usable| usable.contains(name))
     }
 
     /// For the server's own use.
@@ -118,8 +144,7 @@ impl Vault {
             }
             known.extend(part);
         }
-        let finder = SecretFinder::new(&known);
-        Self { masked_in_part: finder.forms().into(), finder, ..Self::default() }
+        Self::masking_in_part(SecretFinder::new(&known))
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -136,7 +161,7 @@ impl Vault {
         if !places.is_empty() {
             *text = with_masks(text, places);
         }
-        if text.contains('…') {
+        if text.contains(CUT_MARK) {
             self.mask_starts(text);
         }
     }
@@ -145,7 +170,7 @@ impl Vault {
     fn mask_starts(&self, text: &mut String) {
         for secret in &self.masked_in_part {
             let starts = (SHORTEST_SECRET..secret.len().min(1000)).rev().filter_map(|length| secret.get(..length));
-            if let Some(start) = starts.map(|start| format!("{start}…")).find(|start| text.contains(start)) {
+            if let Some(start) = starts.map(|start| format!("{start}{CUT_MARK}")).find(|start| text.contains(start)) {
                 *text = text.replace(&start, MASK);
             }
         }
@@ -208,6 +233,12 @@ impl fleetd_sls::Secrets for Vault {
             ))
             .next("set another secret for this"));
         }
+        if self.secrets.contains_key(name) && !self.is_in_scope(name) {
+            let cause = format!("the secret `{name}`, with this value, is not one of the scope's");
+            return Err(
+                Problem::new(cause).next(format!("pull the published files, or run `fleetd secret set {name}`"))
+            );
+        }
         self.credential(name)
     }
 
@@ -239,6 +270,7 @@ mod tests {
         let vault = vault(&[("db", "hunter2-new"), ("pin", "481516")], &[("db", "hunter2"), ("gone", "a b@c")]);
         let mut shown = json!(["hunter2-new hunter2hunter2", "db://x:a%20b%40c@h", 481_516, "was hunter2-…", 7]);
         vault.mask_value(&mut shown);
+        vault.with_starts().mask_value(&mut shown);
         assert_eq!(shown, json!(["<secret> <secret><secret>", "db://x:<secret>@h", "<secret>", "was <secret>-…", 7]));
     }
 

@@ -120,7 +120,10 @@ fn subjects<'a>(
         .values()
         .filter(|network| network.own.is_some())
         .filter_map(|network| network.site.clone());
-    let is_asked = |site: &String| change.target.is_none() && change.site.as_ref().is_none_or(|only| only == site);
+    let is_in_scope = |site: &String| revision.scope.as_ref().is_none_or(|scope| scope.sites.contains(site));
+    let is_asked = |site: &String| {
+        change.target.is_none() && change.site.as_ref().is_none_or(|only| only == site) && is_in_scope(site)
+    };
     let mut by_site: BTreeMap<_, Vec<_>> = with_networks.filter(is_asked).map(|site| (site, Vec::new())).collect();
     for id in machines {
         let (declared, record) = (revision.fleet.machines.get(id).and_then(|machine| machine.vm.as_ref()), vms.get(id));
@@ -146,7 +149,10 @@ struct Reviewer<'a> {
 impl Reviewer<'_> {
     /// Every address that is declared or applied.
     fn addresses(&self) -> HashSet<IpAddr> {
-        let machines = || self.revision.fleet.machines.values();
+        // A scope's own files need not have the other machines.
+        let published = self.vms.revisions.loaded().newest().filter(|_| self.revision.scope.is_some());
+        let of_others = || published.iter().flat_map(|published| published.fleet.machines.values());
+        let machines = || self.revision.fleet.machines.values().chain(of_others());
         let specs = machines()
             .filter_map(|machine| Some(&machine.vm.as_ref()?.spec))
             .chain(self.records.iter().map(|record| &record.vm.spec));

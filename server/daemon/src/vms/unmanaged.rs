@@ -57,7 +57,9 @@ impl Vms {
             let not_backed_up = if error.is_none() { self.without_backup(&revision, site).await } else { Vec::new() };
             Unmanaged { site: site.clone(), vms, not_backed_up, error }
         };
-        Ok(join_all(revision.fleet.sites.keys().filter(|site| query.covers(site)).map(listing)).await)
+        let is_in_scope = |site: &String| caller.scope().is_none_or(|scope| scope.sites.contains(site));
+        let sites = revision.fleet.sites.keys().filter(|site| query.covers(site) && is_in_scope(site));
+        Ok(join_all(sites.map(listing)).await)
     }
 
     /// None, if the login may not read the site's jobs.

@@ -9,7 +9,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, anyhow};
-use fleetd_daemon::api::{Sealed, routes};
+use fleetd_daemon::api::{SealRequest, Sealed, routes};
 use fleetd_daemon::secrets::{SECRETS_FILE, SecretsFile, seal};
 use fleetd_shared::names::{NAME_RULE, is_name};
 use fleetd_shared::secret::Secret;
@@ -143,9 +143,19 @@ pub(super) async fn store(
     let file = editor::read(&path)?;
     let recipients = Recipients::settle(context, &file, file.sealed.is_empty(), yes).await?;
     let values = values()?;
+    // The server lets a scope use only the values that it knows to be that scope's.
+    let mut by_server = HashMap::new();
+    for (name, value) in values.iter().filter(|_| recipients.is_scoped) {
+        let request = SealRequest { value: value.clone(), recipients: file.recipients.clone() };
+        by_server.insert(name, context.client()?.call(routes::SEAL_SECRET, &request).await?.sealed);
+    }
     editor::update(&path, |editor| {
         recipients.write(editor)?;
-        values.iter().try_for_each(|(name, value)| editor.set(name, Some(seal(value, &editor.file.recipients)?)))
+        for (name, value) in &values {
+            let sealed = by_server.get(name).cloned().map_or_else(|| seal(value, &editor.file.recipients), Ok)?;
+            editor.set(name, Some(sealed))?;
+        }
+        Ok(())
     })?;
     recipients.explain();
     Ok(())

@@ -15,6 +15,8 @@ pub(super) struct Recipients {
     former_servers: Vec<String>,
     /// The user's own key and name, if no other person's key is there.
     own: Option<(String, String)>,
+    /// Whether the user's role has a scope.
+    pub is_scoped: bool,
 }
 
 impl Recipients {
@@ -34,8 +36,9 @@ impl Recipients {
         }
         // A recipient opens the sites' credentials and the backups, which takes an admin.
         let needs_person = file.operators(&server_keys).is_empty() && seals_all && info.caller.role == Role::Admin;
+        let is_scoped = info.caller.scope.is_some();
         let own = if needs_person { Some((own_key::load_or_create()?.recipient(), info.caller.name)) } else { None };
-        Ok(Self { server: Some(info.age_recipient), former_servers: info.former_age_recipients, own })
+        Ok(Self { server: Some(info.age_recipient), former_servers: info.former_age_recipients, own, is_scoped })
     }
 
     pub fn write(&self, editor: &mut Editor) -> Result<()> {

@@ -57,7 +57,12 @@ impl FleetStatus {
             return Ok(cached.clone());
         }
         let started = Instant::now();
-        let machines = Arc::new(tokio::task::block_in_place(|| server.overview.status(None, Role::Viewer))?.machines);
+        let machines = Arc::new(
+            tokio::task::block_in_place(|| {
+                server.overview.status(None, &crate::api::Caller::new(String::new(), Role::Viewer, String::new()))
+            })?
+            .machines,
+        );
         let members = server.catalog.view().await.members;
         let status = Self { machines, members, version, made: Instant::now(), cost: started.elapsed() };
         *cache = Some(status.clone());

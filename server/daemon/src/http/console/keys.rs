@@ -26,7 +26,7 @@ fn needs_decision(key: &KeyInfo) -> bool {
 }
 
 pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> Response {
-    let (mut keys, matches) = (context.server.enrolments.list(), search.matcher());
+    let (mut keys, matches) = (context.server.enrolments.list(&context.caller()), search.matcher());
     keys.retain(|key| matches(&|| format!("{} {} {} {}", key.id, key.fingerprint, key.from, word(&key.state))));
     // A newcomer goes last, so that it does not take the place of the key that someone is about to accept.
     keys.sort_by_key(|key| (!needs_decision(key), needs_decision(key).then_some(key.first_seen)));
@@ -74,7 +74,7 @@ struct Refused {
 
 /// Every decision leads here, where no other machine's button can be under the pointer.
 fn keys_of_machine(context: &PageContext, id: &NodeId, mut refused: Option<Refused>) -> Response {
-    let mut keys = context.server.enrolments.list();
+    let mut keys = context.server.enrolments.list(&context.caller());
     keys.retain(|key| key.id == *id);
     keys.sort_by_key(|key| key.first_seen);
     let body = html! {

@@ -106,8 +106,15 @@ fn a_token_counts_in_its_last_two_weeks() {
         (Some(now() + 13 * 24 * HOUR), true),
         (Some(now() - HOUR), false),
     ] {
-        let token =
-            TokenInfo { name: "ada".into(), role: Role::Admin, created: now(), expires, disabled: false, token: None };
+        let token = TokenInfo {
+            name: "ada".into(),
+            role: Role::Admin,
+            scope: None,
+            created: now(),
+            expires,
+            disabled: false,
+            token: None,
+        };
         assert_eq!(of_token(&token, now()).is_some(), counts, "{expires:?}");
     }
 }

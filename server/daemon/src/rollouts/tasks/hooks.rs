@@ -66,6 +66,9 @@ impl Assignment {
         wait_until(|| !hook.on.iter().any(|other| *other != self.id && self.is_being_changed(other))).await;
         let _slot = if hook.on.is_empty() { None } else { self.rollouts.hook_slots.acquire().await.ok() };
 
+        let Some(files) = self.files_for(hook, files).await? else {
+            return Ok(Some("it would run outside the scope, and the published files do not have it".into()));
+        };
         let targets = if hook.on.is_empty() { vec![self.id.clone()] } else { hook.on.clone() };
         let job = self.start_job(self.order_for(hook, files, targets.clone()).await?).await?;
         for machine in targets {
@@ -80,6 +83,19 @@ impl Assignment {
         Ok(None)
     }
 
+    /// A scope's own files never run on a machine outside it. The published ones do, if they have the same hook.
+    async fn files_for(&self, hook: &Hook, declaring: Option<Digest>) -> Result<Option<Digest>> {
+        let (registry, Some(declaring)) = (&self.rollouts.registry, declaring) else { return Ok(None) };
+        let scope = registry.revisions.open(declaring).await?.scope.clone();
+        if hook.on.iter().all(|runner| registry.is_in_scope(scope.as_ref(), runner)) {
+            return Ok(Some(declaring));
+        }
+        let published = registry.revisions.open_newest().await?;
+        let policy = published.fleet.machines.get(&self.id).map(|machine| &machine.rollout);
+        let mut declared = policy.into_iter().flat_map(|policy| [&policy.pre, &policy.post]).flatten();
+        Ok(published.snapshot.filter(|_| declared.any(|declared| declared.hook == *hook)))
+    }
+
     /// A balancer may have its own turn in the same batch.
     fn is_being_changed(&self, id: &NodeId) -> bool {
         let is_changing = |member: &Member| {
@@ -88,16 +104,13 @@ impl Assignment {
         self.rollouts.open().iter().any(|rollout| rollout.members.get(id).is_some_and(is_changing))
     }
 
-    async fn order_for(&self, hook: &Hook, files: Option<Digest>, targets: Vec<NodeId>) -> Result<Order> {
+    async fn order_for(&self, hook: &Hook, files: Digest, targets: Vec<NodeId>) -> Result<Order> {
         let registry = &self.rollouts.registry;
-        let revision = match files {
-            Some(files) => Some(registry.revisions.open(files).await?),
-            None => None,
-        };
-        let pillar = hook_pillar(&self.id, registry.declared_address(&self.id, revision.as_deref()));
+        let revision = registry.revisions.open(files).await?;
+        let pillar = hook_pillar(&self.id, registry.declared_address(&self.id, Some(&revision)));
         let run = Run { selection: Selection::Named(hook.states.clone()), test: false, pillar: Some(pillar) };
         Ok(Order {
-            spec: JobSpec::new(Work::Run(run), files, Some(limits::HOOK_TIME))?,
+            spec: JobSpec::new(Work::Run(run), Some(files), Some(limits::HOOK_TIME))?,
             cause: Cause::Hook,
             function: "state.apply",
             arguments: format!("{} for {}", hook.states.join(","), self.id),

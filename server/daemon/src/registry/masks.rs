@@ -1,0 +1,34 @@
+//! Hides secrets in what a machine has said.
+
+use fleetd_shared::names::NodeId;
+
+use super::Registry;
+use crate::api::Outcome;
+use crate::revisions::Revision;
+use crate::secrets::CUT_MARK;
+
+impl Registry {
+    /// A secret that a message has cut short is masked only if the machine was given it. Whoever controls the machine
+    /// could otherwise find another's secret a character at a time, by echoing guesses.
+    pub fn mask(&self, id: &NodeId, revision: &Revision, outcome: &mut Outcome) {
+        outcome.mask(&revision.vault);
+        if revision.vault.is_empty() || !has_cut_text(outcome) {
+            return;
+        }
+        match revision.compiler.pillar(&self.subject(id, revision, self.claimed_grains(id))) {
+            Ok(pillar) => outcome.mask(&revision.vault.known_from(&pillar.to_json())),
+            // They are the pillar's own, since that is compiled first.
+            Err(_) if matches!(outcome, Outcome::Mistakes(_)) => outcome.mask(&revision.vault.with_starts()),
+            Err(_) => {}
+        }
+    }
+}
+
+fn has_cut_text(outcome: &Outcome) -> bool {
+    let is_cut = |text: &String| text.contains(CUT_MARK);
+    let Outcome::States(results) = outcome else { return serde_json::to_string(outcome).is_ok_and(|it| is_cut(&it)) };
+    results.iter().any(|result| {
+        [&result.id, &result.name, &result.comment].into_iter().chain(&result.warnings).any(is_cut)
+            || result.changes.values().any(|change| is_cut(&change.to_string()))
+    })
+}
