@@ -161,6 +161,11 @@ fn no_edit_of_the_files_reaches_production_or_its_secrets() {
     team.sam(&["apply", "-y"]).exits(0);
     team.sam(&["rollback", "-y", "2"]).exits(0);
     assert_eq!(team.staging.read("password").trim(), "sams-own");
+
+    fleet.piped(&["--server", &fleet.url(), "secret", "set", "prod"], "also-sams").exits(0);
+    fleet.write("fleet.yaml", FLEET.replace("!secret staging", "!secret prod"));
+    team.sam(&["apply", "-y"]).exits(0);
+    team.sam(&["run", "stage", "--", "echo correct-h…"]).says("| correct-h…");
     fleet.ok(&["rollback", "-y", "1"]);
 
     let guesses = team.sam(&["run", "stage", "--", "echo correct-h… correct-x… staging-p…"]).exits(0);
@@ -238,8 +243,13 @@ fn a_sites_scope_makes_and_destroys_its_own_vms_and_no_others() {
     remotely(fleet, &["status", "new"]).exits(0).never_says("no longer declared");
     remotely(fleet, &["vm", "forget", "-y", "new"]).exits(2).says("limited to site pve");
     site.declare("old: {profile: bare}");
+    fleet.write("vms/hosts.yaml", "hosts: {new: {tags: [prod]}}");
+    fleet.run(&["publish"]).exits(2).says("the scope site pve has made a VM new");
+    fleet.write("vms/hosts.yaml", "hosts: {}");
     remotely(fleet, &["apply", "-y", "--allow-destroy"]).exits(0);
     wait_for("the VM is gone", || site.vmids().len(), |count| *count == 1);
+    let _host_of_that_name = fleet.join("new");
+    assert_eq!(fleet.status("new")["revision"], 1);
 
     fleet.run(&["token", "create", "x", "--role=admin", "--site=pve"]).exits(2).says("always for the whole fleet");
     fleet.ok(&["token", "list"]).says("operator for site pve");

@@ -52,6 +52,14 @@ impl Enrolments {
         Ok(outcome)
     }
 
+    /// A host that takes the name of a scope's former VM must not run that scope's files.
+    async fn free_name(&self, id: &NodeId) -> Result<()> {
+        if self.registry.is_left_to_scope(id) {
+            self.registry.revisions.place(|placement| placement.unpin(id)).await?;
+        }
+        Ok(())
+    }
+
     fn is_declared_vm(&self, id: &NodeId) -> bool {
         let revision = self.registry.revisions.of_or_empty(id);
         self.registry.vms.get(id).is_some()
@@ -84,7 +92,11 @@ impl Enrolments {
 
     pub async fn change(&self, KeyChange { action, keys, vouched }: KeyChange, caller: &Caller) -> Vec<KeyChanged> {
         let changes = keys.into_iter().map(|(id, fingerprint)| async move {
-            if let Err(refusal) = self.registry.require_in_scope(caller.scope(), &id) {
+            let prepared = async {
+                self.registry.require_in_scope(caller.scope(), &id)?;
+                self.free_name(&id).await
+            };
+            if let Err(refusal) = prepared.await {
                 return KeyChanged { id, error: Some(refusal.to_string()) };
             }
             let needs_proof = !vouched && self.is_declared_vm(&id);
@@ -113,6 +125,7 @@ impl Enrolments {
     /// Invites an existing machine. The operator has named it, so its token alone admits it.
     pub async fn join(&self, JoinRequest { id, address }: JoinRequest, caller: &Caller) -> Result<Joining> {
         let id = self.registry.resolve_in_scope(caller.scope(), &id)?;
+        self.free_name(&id).await?;
         let servers = match (address, self.registry.declared_servers()) {
             (Some(address), _) => vec![address],
             (None, declared) if !declared.is_empty() => declared,

@@ -19,7 +19,7 @@ use fleetd_shared::secret::Secret;
 use fleetd_shared::{fs, limits, yaml};
 
 pub use self::vault::Vault;
-pub(crate) use self::vault::{CUT_MARK, KeptSecrets};
+pub(crate) use self::vault::{CUT_MARK, KeptSecrets, mask_cut_words};
 
 pub const SECRETS_FILE: &str = "secrets.yaml";
 /// The comment after a recipient that is a server's key.

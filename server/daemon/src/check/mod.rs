@@ -95,8 +95,9 @@ impl Findings {
 
     /// Checks that the secrets which hold users' passwords exist.
     pub fn passwords(&mut self, revision: &Revision) {
-        let vms = revision.own_machines().filter_map(|(_, machine)| machine.vm.as_ref());
-        for vm in vms {
+        let vms = revision.fleet.machines.values().filter_map(|machine| machine.vm.as_ref());
+        // A scope's VMs get theirs from the published files.
+        for vm in vms.filter(|_| revision.scope.is_none()) {
             let missing = password_secrets(&vm.spec.cloud_config)
                 .into_iter()
                 .filter_map(|name| revision.vault.reveal(&name).err());

@@ -42,7 +42,11 @@ impl Deployer {
         .await?;
 
         let moving: Vec<NodeId> = selection.moving().cloned().collect();
-        let known = selection.machines.iter().cloned().collect();
+        let mut known: BTreeSet<NodeId> = selection.machines.iter().cloned().collect();
+        // A scope's new VM may have begun meanwhile, and must not lose its revision.
+        for scoped in revisions.loaded().in_use.values().filter(|revision| revision.scope.is_some()) {
+            known.extend(scoped.own_machines().map(|(id, _)| id.clone()));
+        }
         let assign = |placement: &mut crate::revisions::Placement| {
             placement.assign(revision, &moving);
             if selection.is_whole_fleet {

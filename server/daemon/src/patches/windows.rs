@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use super::{Patches, add_problems};
 use crate::api::words::names;
-use crate::api::{Caller, PatchRequest, PatchWindowInfo, Role, RolloutKind};
+use crate::api::{Caller, PatchRequest, PatchWindowInfo, Role, RolloutKind, Scope};
 use crate::error::Result;
 use crate::revisions::Loaded;
 
@@ -38,21 +38,30 @@ impl Record for Served {
 #[derive(Clone)]
 struct Group {
     window: Window,
+    /// Set for a window that only a scope's own files declare. It shares no rollout with the others.
+    scope: Option<String>,
     machines: Vec<NodeId>,
 }
+
+/// Windows that open together are one rollout.
+type Opening = (Timestamp, Option<String>);
 
 /// By the window, as it is shown.
 type Groups = BTreeMap<String, Group>;
 
 /// Each machine has the window of the revision that it is on.
 fn groups(loaded: &Loaded) -> Groups {
-    let mut groups = Groups::new();
+    let (mut groups, published) = (Groups::new(), loaded.newest());
+    let published_window =
+        |id: &NodeId| Some(published.as_ref()?.fleet.machines.get(id)?.patch.window.as_ref()?.to_string());
     for (number, revision) in &loaded.in_use {
         let is_on_it = |id: &NodeId| loaded.placement.of(id).is_some_and(|slot| slot.revision == *number);
         for (id, machine) in revision.fleet.machines.iter().filter(|(id, it)| !it.agentless && is_on_it(id)) {
             if let Some(window) = &machine.patch.window {
-                let new = || Group { window: window.clone(), machines: Vec::new() };
-                groups.entry(window.to_string()).or_insert_with(new).machines.push(id.clone());
+                let scope = revision.scope.as_ref().filter(|_| published_window(id) != Some(window.to_string()));
+                let name = scope.map_or(window.to_string(), |scope| format!("{window}, for {scope}"));
+                let new = || Group { window: window.clone(), scope: scope.map(Scope::to_string), machines: Vec::new() };
+                groups.entry(name).or_insert_with(new).machines.push(id.clone());
             }
         }
     }
@@ -90,7 +99,7 @@ impl Patches {
         let mut revisions = self.registry.revisions.subscribe();
         let mut declared = groups(&revisions.borrow_and_update());
         let mut tasks = JoinSet::new();
-        let mut running: BTreeMap<Timestamp, AbortHandle> = BTreeMap::new();
+        let mut running: BTreeMap<Opening, AbortHandle> = BTreeMap::new();
         loop {
             sleep(TICK).await;
             if revisions.has_changed().unwrap_or(false) {
@@ -103,7 +112,8 @@ impl Patches {
                 Err(error) => error.log("keep the patch windows"),
                 Ok(due) => {
                     for (opening, groups) in due {
-                        running.entry(opening).or_insert_with(|| tasks.spawn(self.clone().open(opening, groups)));
+                        let time = opening.0;
+                        running.entry(opening).or_insert_with(|| tasks.spawn(self.clone().open(time, groups)));
                     }
                 }
             }
@@ -111,19 +121,19 @@ impl Patches {
     }
 
     /// A window that is open when it is first declared waits for its next time, so that no apply sets off reboots.
-    async fn due_openings(&self, declared: &Groups) -> Result<BTreeMap<Timestamp, Groups>> {
+    async fn due_openings(&self, declared: &Groups) -> Result<BTreeMap<Opening, Groups>> {
         for (name, _) in self.served.all().iter().filter(|(name, _)| !declared.contains_key(name)) {
             self.served.remove(name).await?;
         }
         let now = Timestamp::now();
-        let mut due: BTreeMap<Timestamp, Groups> = BTreeMap::new();
+        let mut due: BTreeMap<Opening, Groups> = BTreeMap::new();
         for (name, group) in declared {
             let Some(served) = self.served.get(name).filter(|served| served.0 < now + CLOCK_ERROR) else {
                 self.served.set(name, Served(now)).await?;
                 continue;
             };
             if let Some(opening) = group.window.due_opening(served.0, now) {
-                due.entry(opening).or_default().insert(name.clone(), group.clone());
+                due.entry((opening, group.scope.clone())).or_default().insert(name.clone(), group.clone());
             }
         }
         Ok(due)

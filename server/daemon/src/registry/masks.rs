@@ -1,11 +1,12 @@
 //! Hides secrets in what a machine has said.
 
+use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::NodeId;
 
 use super::Registry;
 use crate::api::Outcome;
 use crate::revisions::Revision;
-use crate::secrets::CUT_MARK;
+use crate::secrets::{CUT_MARK, mask_cut_words};
 
 impl Registry {
     /// A secret that a message has cut short is masked only if the machine was given it. Whoever controls the machine
@@ -17,9 +18,12 @@ impl Registry {
         }
         match revision.compiler.pillar(&self.subject(id, revision, self.claimed_grains(id))) {
             Ok(pillar) => outcome.mask(&revision.vault.known_from(&pillar.to_json())),
-            // They are the pillar's own, since that is compiled first.
-            Err(_) if matches!(outcome, Outcome::Mistakes(_)) => outcome.mask(&revision.vault.with_starts()),
-            Err(_) => {}
+            // The mistake may quote any secret that the pillar had opened, or a guess at one.
+            Err(_) => {
+                if let Outcome::Mistakes(mistakes) = outcome {
+                    mistakes.iter_mut().flat_map(Diagnostic::texts_mut).for_each(mask_cut_words);
+                }
+            }
         }
     }
 }

@@ -84,7 +84,9 @@ impl Registry {
         let machine = revision.fleet.machines.get(id);
         let declared = machine.and_then(|machine| machine.is_node.clone());
         let is_vm = self.vms.get(id).is_some() || machine.is_some_and(|machine| machine.vm.is_some());
-        let looks_like_node = looks_like_node(&self.claimed_grains(id));
+        // A scope chooses the names of its VMs, and is root on them.
+        let is_made_by_scope = is_vm && revision.scope.is_some();
+        let looks_like_node = !is_made_by_scope && looks_like_node(&self.claimed_grains(id));
         let could_be_node = declared != Some(DeclaredNode::No) && (!is_vm || looks_like_node);
         could_be_node.then(|| Candidate { id: id.clone(), declared, looks_like_node, is_vm })
     }

@@ -29,11 +29,23 @@ impl Registry {
         };
         let unscoped: Vec<_> = loaded.newest().into_iter().chain(own).filter(declares_it).collect();
         if !unscoped.is_empty() {
-            return unscoped;
+            return unscoped.into_iter().chain(own_scoped.filter(declares_it)).collect();
         }
         // A VM that a scope has made for itself. Its name is free again once the VM is gone.
         let made_in_scope = own_scoped.filter(|_| self.vms.get(id).is_some());
         loaded.for_fleet().into_iter().chain(made_in_scope).filter(declares_it).take(1).collect()
+    }
+
+    /// For a VM that only a scope's own files declare.
+    pub fn scope_that_made(&self, id: &NodeId) -> Option<Scope> {
+        self.revisions.of(id)?.revision.scope.as_ref()?;
+        self.revisions_that_place(id).first()?.scope.clone()
+    }
+
+    /// Whether a scope's files are placed under the name of a VM that was never made, or is gone.
+    pub fn is_left_to_scope(&self, id: &NodeId) -> bool {
+        let is_scoped = self.revisions.of(id).is_some_and(|assigned| assigned.revision.scope.is_some());
+        is_scoped && !self.keys.is_accepted(id) && self.revisions_that_place(id).is_empty()
     }
 
     /// Whether no machine has the name, and nobody without a scope has declared one that will.

@@ -134,6 +134,13 @@ impl Placement {
         self.tidy();
     }
 
+    /// The machine is a newcomer again.
+    pub fn unpin(&mut self, id: &NodeId) {
+        self.pinned.remove(id);
+        self.undone.remove(id);
+        self.tidy();
+    }
+
     pub fn rename(&mut self, from: &NodeId, to: &NodeId) {
         for slots in [&mut self.pinned, &mut self.undone] {
             if let Some(slot) = slots.remove(from) {

@@ -170,8 +170,8 @@ impl Rollouts {
 
     /// A rollout that has its number, and no machines yet. It does nothing until it is added.
     pub async fn draft(&self, kind: RolloutKind, target: &str, caller: &Caller) -> Result<Rollout> {
-        let unfinished =
-            self.open().iter().filter(|rollout| rollout.info.kind == kind && rollout.info.ended.is_none()).count();
+        let is_alike = |info: &RolloutInfo| info.kind == kind && info.scope == caller.scope;
+        let unfinished = self.open().iter().filter(|it| is_alike(&it.info) && it.info.ended.is_none()).count();
         if unfinished >= limits::ROLLOUTS {
             let cause = format!("{unfinished} such rollouts are unfinished");
             return Err(Error::conflict(cause, "see `fleetd rollout list`, and abort some"));

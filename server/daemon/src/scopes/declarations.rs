@@ -2,7 +2,7 @@
 //!
 //! What it says of machines outside the scope does not matter, since they never get this revision.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use fleetd_provision::first_boot::password_secrets;
@@ -21,6 +21,9 @@ pub(super) enum Standing {
     Unused,
 }
 
+/// The machines that exist or are published, each with its declared or reported address.
+type Known = BTreeMap<NodeId, Option<IpAddr>>;
+
 /// The error says what the directory does, like `takes web-01 out of the scope`.
 type Verdict = Result<(), String>;
 
@@ -28,13 +31,15 @@ pub(super) fn check(
     scope: &Scope,
     asked: &Fleet,
     published: &Fleet,
-    known: &BTreeSet<NodeId>,
-    published_secrets: &BTreeSet<String>,
+    known: &Known,
     standing: impl Fn(&NodeId) -> Standing,
 ) -> Verdict {
     check_fleet(scope, asked, published)?;
     let (inside, outside) = published.machines.iter().partition(|(id, _)| standing(id) == Standing::Inside);
-    let precedent = Precedent::of(inside, outside);
+    let mut precedent = Precedent::of(inside, outside);
+    let others = known.iter().filter(|(id, _)| standing(id) == Standing::Outside);
+    let reported = others.flat_map(|(_, address)| *address).filter(|address| !precedent.addresses.contains(address));
+    precedent.others_addresses.extend(reported);
     for (id, machine) in &asked.machines {
         match (standing(id), scope.has(machine, None)) {
             (Standing::Inside, true) => {}
@@ -44,12 +49,7 @@ pub(super) fn check(
             (Standing::Outside | Standing::Unused, false) => continue,
         }
         precedent.check(scope, id, machine)?;
-        check_hooks(id, machine, published.machines.get(id), |runner| standing(runner) == Standing::Outside)?;
-        // First boot takes a password from the published files, by its name.
-        let passwords = machine.vm.iter().flat_map(|vm| password_secrets(&vm.spec.cloud_config));
-        if let Some(name) = passwords.into_iter().find(|name| !published_secrets.contains(name)) {
-            return Err(format!("makes the secret `{name}` a password on {id}"));
-        }
+        precedent.check_hooks(id, machine, |runner| standing(runner) == Standing::Outside)?;
     }
     Ok(())
 }
@@ -73,34 +73,22 @@ fn check_fleet(scope: &Scope, asked: &Fleet, published: &Fleet) -> Verdict {
 }
 
 /// A host has whatever its name matches in the fleet's top files. A VM that those files do not declare gets nothing.
-fn check_new(id: &NodeId, machine: &Machine, known: &BTreeSet<NodeId>) -> Verdict {
+fn check_new(id: &NodeId, machine: &Machine, known: &Known) -> Verdict {
     if machine.vm.is_none() {
         return Err(format!("adds the host {id}"));
     }
-    match known.iter().find(|other| *other != id && other.host() == id.host()) {
+    match known.keys().find(|other| *other != id && other.host() == id.host()) {
         Some(_) => Err(format!("gives {id} the short name of another machine")),
         None => Ok(()),
     }
 }
 
-/// A hook that runs outside the scope, as on a shared balancer, must be the published one. It then runs the published
-/// states too.
-fn check_hooks(id: &NodeId, new: &Machine, old: Option<&Machine>, is_outside: impl Fn(&NodeId) -> bool) -> Verdict {
-    for hook in hooks(new).filter(|hook| !old.into_iter().flat_map(hooks).any(|published| published == *hook)) {
-        if let Some(runner) = hook.on.iter().find(|runner| is_outside(runner)) {
-            return Err(format!("has a hook of {id} run on {runner}"));
-        }
-    }
-    Ok(())
-}
-
-fn hooks(machine: &Machine) -> impl Iterator<Item = &Hook> {
-    [&machine.rollout.pre, &machine.rollout.post].into_iter().flatten().map(|declared| &declared.hook)
-}
-
 /// What the published files give to the machines inside the scope, and to the others.
 struct Precedent<'a> {
     uses: BTreeSet<Use>,
+    hooks: BTreeSet<&'a Hook>,
+    passwords: BTreeSet<String>,
+    addresses: BTreeSet<IpAddr>,
     others_tags: BTreeSet<&'a String>,
     others_addresses: BTreeSet<IpAddr>,
 }
@@ -109,8 +97,12 @@ impl<'a> Precedent<'a> {
     fn of(inside: Vec<(&'a NodeId, &'a Machine)>, outside: Vec<(&'a NodeId, &'a Machine)>) -> Self {
         let own_tags: BTreeSet<&String> = inside.iter().flat_map(|(_, machine)| &machine.tags).collect();
         let others = || outside.iter().map(|(_, machine)| *machine);
+        let own = || inside.iter().map(|(_, machine)| *machine);
         Self {
-            uses: inside.iter().flat_map(|(_, machine)| &machine.vm).flat_map(|vm| uses(&vm.spec)).collect(),
+            hooks: own().flat_map(Machine::hooks).collect(),
+            passwords: own().flat_map(passwords).collect(),
+            addresses: own().flat_map(addresses).collect(),
+            uses: own().flat_map(|machine| &machine.vm).flat_map(|vm| uses(&vm.spec)).collect(),
             others_tags: others().flat_map(|machine| &machine.tags).filter(|tag| !own_tags.contains(tag)).collect(),
             others_addresses: others().flat_map(addresses).collect(),
         }
@@ -124,12 +116,30 @@ impl<'a> Precedent<'a> {
         if let Some(address) = addresses(machine).find(|address| self.others_addresses.contains(address)) {
             return Err(format!("gives {id} another machine's address {address}"));
         }
+        // First boot takes a password from the published files, by its name.
+        if let Some(name) = passwords(machine).find(|name| !self.passwords.contains(name)) {
+            return Err(format!("makes the secret `{name}` a password on {id}"));
+        }
         let on_shared_site = machine.vm.iter().filter(|vm| !scope.sites.contains(&vm.spec.site));
         match on_shared_site.flat_map(|vm| uses(&vm.spec)).find(|wanted| !self.uses.contains(wanted)) {
             Some(Use { field, .. }) => Err(format!("gives {id} a `{field}` that no machine in the scope has")),
             None => Ok(()),
         }
     }
+
+    /// A hook that runs outside the scope, as on a shared balancer, must be a published one. It then runs the published
+    /// states too.
+    fn check_hooks(&self, id: &NodeId, machine: &Machine, is_outside: impl Fn(&NodeId) -> bool) -> Verdict {
+        let mut runners = machine.hooks().filter(|hook| !self.hooks.contains(hook)).flat_map(|hook| &hook.on);
+        match runners.find(|runner| is_outside(runner)) {
+            Some(runner) => Err(format!("has a hook of {id} run on {runner}")),
+            None => Ok(()),
+        }
+    }
+}
+
+fn passwords(machine: &Machine) -> impl Iterator<Item = String> {
+    machine.vm.iter().flat_map(|vm| password_secrets(&vm.spec.cloud_config))
 }
 
 fn addresses(machine: &Machine) -> impl Iterator<Item = IpAddr> {

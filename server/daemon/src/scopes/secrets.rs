@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use fleetd_provision::first_boot::password_secrets;
 use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::sync::lock;
@@ -38,7 +37,6 @@ fn given_to_scope(registry: &Registry, published: &Revision, scope: &Scope) -> B
     let compiler = published.compiler_with(recorder.clone());
     let mut given = BTreeSet::new();
     for (id, machine) in published.fleet.machines.iter().filter(|(id, _)| registry.is_in_scope(Some(scope), id)) {
-        given.extend(machine.vm.iter().flat_map(|vm| password_secrets(&vm.spec.cloud_config)));
         let claimed = registry.facts.get(id).map(|facts| facts.grains());
         let grains = claimed.unwrap_or_else(|| sample_grains(published, id, machine.family));
         let pillar = compiler.pillar(&registry.subject(id, published, grains));

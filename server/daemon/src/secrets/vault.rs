@@ -139,7 +139,8 @@ impl Vault {
         let mut known = Vec::new();
         for (name, secret) in self.for_machines() {
             let part = pillar.part_of(secret);
-            if part.iter().any(|part| part.digest() == secret.digest()) {
+            // A scope may have set its own value under the name of another's secret.
+            if self.usable.is_none() && part.iter().any(|part| part.digest() == secret.digest()) {
                 known.extend(kept.by_name.iter().filter(|(other, _)| other == name).map(|(_, value)| value.clone()));
             }
             known.extend(part);
@@ -209,6 +210,13 @@ impl Vault {
     pub fn mask_diagnostics(&self, diagnostics: &mut [Diagnostic]) {
         diagnostics.iter_mut().flat_map(Diagnostic::texts_mut).for_each(|text| self.mask(text));
     }
+}
+
+/// Masks the word before each cut, whatever it is.
+pub(crate) fn mask_cut_words(text: &mut String) {
+    let start_of_word = |cut: usize| text[..cut].trim_end_matches(|c: char| !c.is_whitespace()).len();
+    let places = text.match_indices(CUT_MARK).map(|(cut, mark)| start_of_word(cut)..cut + mark.len()).collect();
+    *text = with_masks(text, places);
 }
 
 /// Places that overlap get one mask, so that no end of a longer secret is left beside a shorter one.

@@ -52,6 +52,12 @@ pub struct Machine {
     pub vm: Option<DeclaredVm>,
 }
 
+impl Machine {
+    pub fn hooks(&self) -> impl Iterator<Item = &hook::Hook> {
+        [&self.rollout.pre, &self.rollout.post].into_iter().flatten().map(|declared| &declared.hook)
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct DeclaredVm {
     pub spec: VmSpec,

@@ -83,7 +83,7 @@ impl Assignment {
         Ok(None)
     }
 
-    /// A scope's own files never run on a machine outside it. The published ones do, if they have the same hook.
+    /// A scope's own files never run on a machine outside it. The published ones do, if they give the scope the same hook.
     async fn files_for(&self, hook: &Hook, declaring: Option<Digest>) -> Result<Option<Digest>> {
         let (registry, Some(declaring)) = (&self.rollouts.registry, declaring) else { return Ok(None) };
         let scope = registry.revisions.open(declaring).await?.scope.clone();
@@ -91,9 +91,9 @@ impl Assignment {
             return Ok(Some(declaring));
         }
         let published = registry.revisions.open_newest().await?;
-        let policy = published.fleet.machines.get(&self.id).map(|machine| &machine.rollout);
-        let mut declared = policy.into_iter().flat_map(|policy| [&policy.pre, &policy.post]).flatten();
-        Ok(published.snapshot.filter(|_| declared.any(|declared| declared.hook == *hook)))
+        let own = published.fleet.machines.iter().filter(|(id, _)| registry.is_in_scope(scope.as_ref(), id));
+        let is_published = own.flat_map(|(_, machine)| machine.hooks()).any(|declared| declared == hook);
+        Ok(published.snapshot.filter(|_| is_published))
     }
 
     /// A balancer may have its own turn in the same batch.

@@ -33,8 +33,12 @@ fn verdict(scope: &Scope, from: &str, to: &str) -> String {
         Some(_) => Standing::Outside,
         None => Standing::Unused,
     };
-    let known = published.machines.keys().cloned().collect();
-    check(scope, &asked, &published, &known, &BTreeSet::new(), standing).err().unwrap_or("allowed".into())
+    let known = published
+        .machines
+        .keys()
+        .map(|id| (id.clone(), (id.as_str() == "pve-01").then(|| [10, 0, 20, 3].into())))
+        .collect();
+    check(scope, &asked, &published, &known, standing).err().unwrap_or("allowed".into())
 }
 
 #[test]
@@ -48,6 +52,8 @@ fn a_scope_of_tags_changes_its_own_machines_and_uses_only_what_they_have_of_the_
         ("[staging, web]", "[staging, canary]".into(), "allowed"),
         ("[prod, web]", "[prod, web], cores: 8".into(), "allowed"),
         ("vms:", new("stage-2", usual), "allowed"),
+        ("vms:", new("stage-2", &format!("{usual}, rollout: {{pre: {{states: drain, on: lb}}}}")), "allowed"),
+        ("10.0.20.5", "10.0.20.3".into(), "gives stage another machine's address"),
         ("[prod, web]", "[staging]".into(), "puts web in the scope"),
         ("[staging, web]", "[web]".into(), "takes stage out of the scope"),
         ("[staging, web]", "[staging, prod]".into(), "gives stage the tag prod"),
