@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::{self, printable};
 
+/// The start of the note that shows a template's output around a mistake.
+pub(crate) const RENDERED_LINES: &str = "after Jinja, the lines around it are:";
+
 /// What is wrong and what to do about it, from code that does not know the place. [`Location::explain`] adds that.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Problem {
@@ -294,6 +297,25 @@ impl Location {
             }
             _ => diagnostic,
         }
+    }
+
+    /// For a mistake in the YAML itself, whose cause in a template's output is often on a line nearby.
+    pub(crate) fn error_among_lines(&self, message: impl Into<String>) -> Diagnostic {
+        const AROUND: usize = 3;
+        const LONGEST: usize = 200;
+        if self.source.origins.is_empty() {
+            return self.error(message);
+        }
+        let last = self.source.line_at(self.source.text.trim_end().len()).min(self.line + AROUND).max(self.line);
+        let mut note = RENDERED_LINES.to_owned();
+        for number in self.line.saturating_sub(AROUND).max(1)..=last {
+            let text = self.source.line_text(number);
+            // A secret that was cut short might not be recognised and masked.
+            let text = if text.len() > LONGEST { "(a long line)" } else { text };
+            let mark = if number == self.line { '>' } else { ' ' };
+            note.push_str(&format!("\n{mark} {number:>4} | {text}"));
+        }
+        self.error(message).note(note)
     }
 
     /// An error at this place, with the problem's next step as its hint.

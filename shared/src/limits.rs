@@ -164,6 +164,26 @@ limits! {
     RUN_TIME: Duration = Duration::from_secs(4 * 3600) => time;
     /// Time that a plan waits for one machine's dry run
     PREVIEW_TIME: Duration = Duration::from_secs(300) => time;
+    /// Time for one offline plan; they are made one at a time
+    OFFLINE_PLAN_TIME: Duration = Duration::from_secs(120) => time;
+    /// Memory for one offline plan
+    OFFLINE_PLAN_MEMORY: usize = 512 * MIB => bytes;
+    /// The differences that an offline plan shows; further ones are counted
+    OFFLINE_DIFFERENCES: usize = 8 * MIB => bytes;
+    /// A whole offline plan, as JSON
+    OFFLINE_PLAN: usize = 32 * MIB => bytes;
+    /// An offline plan as Markdown
+    MARKDOWN: usize = 60 * KIB => bytes;
+    /// Planners' uploads and plans that the server works on at once; further ones wait
+    PLANNER_REQUESTS: usize = 4 => count;
+    /// A JSON request from a planner
+    PLANNER_REQUEST: usize = 8 * MIB => bytes;
+    /// One file from a planner that is not published yet
+    PROPOSED_FILE: usize = 32 * MIB => bytes;
+    /// All such files in one directory
+    PROPOSAL: usize = 128 * MIB => bytes;
+    /// Planners' files that a server keeps; the oldest make way
+    PROPOSALS: usize = 256 * MIB => bytes;
     /// State runs waiting for one machine
     QUEUED_RUNS: usize = 8 => count;
     /// State runs at once in the whole fleet

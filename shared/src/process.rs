@@ -40,6 +40,24 @@ pub fn lower_thread_priority() {
     }
 }
 
+/// The kernel refuses this process more memory than that, and kills it after that much work. It leaves no core file.
+#[allow(unsafe_code)]
+pub fn limit_resources(memory: usize, processor_time: std::time::Duration) -> std::io::Result<()> {
+    use nix::libc::{RLIMIT_CORE, RLIMIT_CPU, RLIMIT_DATA, rlim_t, rlimit, setrlimit};
+    for (resource, most) in
+        [(RLIMIT_DATA, memory as rlim_t), (RLIMIT_CPU, processor_time.as_secs() as rlim_t), (RLIMIT_CORE, 0)]
+    {
+        // SAFETY: it only reads the value, which outlives the call.
+        let outcome =
+            nix::errno::Errno::result(unsafe { setrlimit(resource, &rlimit { rlim_cur: most, rlim_max: most }) });
+        // Only raising a limit is refused, and then the lower one holds.
+        if outcome != Err(nix::errno::Errno::EPERM) {
+            outcome?;
+        }
+    }
+    Ok(())
+}
+
 /// Gives freed memory back to the system. glibc would keep what the largest burst of work needed.
 #[allow(unsafe_code)]
 pub fn trim_memory() {

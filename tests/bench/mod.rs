@@ -4,6 +4,7 @@ mod cfengine;
 mod consul;
 mod fleetd;
 mod growth;
+mod offline;
 mod peers;
 mod salt;
 mod states;

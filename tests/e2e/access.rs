@@ -15,8 +15,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
-use self::Door::{Api, Console, Discovery, Open, SignIn};
-use self::Who::{Admin, Operator, Stranger, Viewer};
+use self::Door::{Api, Console, Discovery, Open, Planning, SignIn};
+use self::Who::{Admin, Operator, Planner, Stranger, Viewer};
 use crate::harness::http::Answer;
 use crate::harness::https::Web;
 use crate::harness::{TestFleet, wait_for};
@@ -26,6 +26,7 @@ use crate::wire::Peer;
 enum Who {
     Stranger,
     Discovery,
+    Planner,
     Viewer,
     Operator,
     Admin,
@@ -38,6 +39,8 @@ enum Door {
     Discovery,
     /// A token of this role or above, over HTTPS.
     Api(Who),
+    /// A planner's token, or an operator's or above, over HTTPS.
+    Planning,
     SignIn,
     /// A session of this role or above.
     Console(Who),
@@ -90,15 +93,13 @@ const ROUTES: &[(Door, &[&str])] = &[
             "GET /v1/rollouts/{id}",
         ],
     ),
+    (Planning, &["PUT /v1/files/{digest}", "POST /v1/files", "POST /v1/snapshots", "POST /v1/plan/offline"]),
     (
         Api(Operator),
         &[
             "POST /v1/keys",
             "POST /v1/join",
             "POST /v1/maintenance",
-            "PUT /v1/files/{digest}",
-            "POST /v1/files",
-            "POST /v1/snapshots",
             "POST /v1/plan",
             "POST /v1/publish",
             "POST /v1/apply",
@@ -294,12 +295,17 @@ fn try_routes() {
     let (revoked, spare) = (fleet.api_token("revoked", "admin"), fleet.api_token("spare", "viewer"));
     let ended = web.sign_in(&fleet, &revoked);
     fleet.ok(&["token", "revoke", "revoked"]);
-    let known = [(Who::Discovery, "discovery"), (Viewer, "viewer"), (Operator, "operator"), (Admin, "admin")].map(
-        |(who, role)| {
-            let token = fleet.api_token(role, role);
-            (who, web.sign_in(&fleet, &token), token)
-        },
-    );
+    let known = [
+        (Who::Discovery, "discovery"),
+        (Planner, "planner"),
+        (Viewer, "viewer"),
+        (Operator, "operator"),
+        (Admin, "admin"),
+    ]
+    .map(|(who, role)| {
+        let token = fleet.api_token(role, role);
+        (who, web.sign_in(&fleet, &token), token)
+    });
     let is_let_in = |answer: Answer| {
         assert!((200..500).contains(&answer.status), "{answer:?}");
         ![401, 403].contains(&answer.status) && !answer.head.contains("location: /sign-in?")
@@ -334,8 +340,9 @@ fn try_routes() {
                 [send(&plain, by_token), send(&plain, by_cookie), send(&https, by_token), send(&https, by_cookie)];
             let expected = match door {
                 Open => [true; 4],
-                Discovery => [who == Who::Discovery, false, who > Stranger, false],
-                Api(least) => [false, false, who >= least, false],
+                Discovery => [who == Who::Discovery, false, who > Stranger && who != Planner, false],
+                Api(least) => [false, false, who >= least || (who, route) == (Planner, "GET /v1/info"), false],
+                Planning => [false, false, who == Planner || who >= Operator, false],
                 SignIn => [false, false, true, true],
                 Console(least) => [false, false, false, who >= least],
             };

@@ -30,6 +30,7 @@ mod providers;
 mod proxmox;
 mod remote;
 mod requisites;
+mod review;
 mod revisions;
 mod revocations;
 mod rollouts;

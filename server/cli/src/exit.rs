@@ -49,6 +49,11 @@ pub fn shown_bad_input() -> Error {
     Marked::Shown(2).into()
 }
 
+/// Whether the command has printed its result, and this only carries the exit code.
+pub fn is_shown(error: &Error) -> bool {
+    matches!(error.downcast_ref(), Some(Marked::Shown(_)))
+}
+
 pub fn report(format: Format, outcome: Result<()>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     let diagnostics =

@@ -130,6 +130,8 @@ enum Command {
     Rollback(commands::rollback::Args),
     /// Show what `apply` would change, in VMs and on them
     Plan(commands::plan::Args),
+    /// Show a machine's SLS files after Jinja, or a file as it would be written
+    Render(commands::render::Args),
     /// Create and change VMs, apply their states, and wait until they are ready
     Apply(apply::Args),
     /// Make the directory the fleet's revision, without running anything
@@ -204,6 +206,9 @@ enum Command {
     /// One machine of `fleetd dev`
     #[command(hide = true)]
     LocalMachine { root: PathBuf },
+    /// The process in which the server makes an offline plan
+    #[command(hide = true, name = fleetd_daemon::WORKER_COMMAND)]
+    OfflinePlanner,
 }
 
 /// The command lines of `fleetd`, `fleetd-key` and `fleetd-agent`.
@@ -238,6 +243,8 @@ pub fn main() -> ExitCode {
             Command::Run(args) => block_on(run::run(context, args)),
             Command::Jobs(command) => block_on(jobs::run(context, command)),
             Command::Plan(args) => block_on(commands::plan::run(context, args)),
+            Command::Render(args) => block_on(commands::render::run(context, args)),
+            Command::OfflinePlanner => with_compiler_stack(|| Ok(fleetd_daemon::work_on_offline_plan()?)),
             Command::Apply(args) => block_on(apply::apply(context, args)),
             Command::Publish(args) => block_on(apply::publish(context, args)),
             Command::Rollout(command) => block_on(commands::rollout::run(context, command)),

@@ -1,5 +1,7 @@
 //! `call`, `run`, `upgrade-agents` and `reboot`. A call goes to all its machines at once, or in batches as a rollout.
 
+mod stored;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -89,7 +91,7 @@ impl Calls {
             self.jobs.watch(id, &events);
         }
         match rollout {
-            None => drop(tokio::spawn(report_all(self.jobs.clone().dispatch(job, targets), events))),
+            None => drop(tokio::spawn(report_all(self.clone().answers(job, targets), events))),
             Some(mut rollout) => {
                 let id = rollout.info.id;
                 rollout.info.message = Some(abridge(format!("{function} {arguments}").trim_end(), TEXT_LENGTH).into());
@@ -279,12 +281,12 @@ impl Calls {
     }
 }
 
-async fn report_all(outcomes: impl futures_util::Stream<Item = (NodeId, Outcome)>, events: mpsc::Sender<CallEvent>) {
-    let mut outcomes = std::pin::pin!(outcomes);
+async fn report_all(answers: impl futures_util::Stream<Item = CallEvent>, events: mpsc::Sender<CallEvent>) {
+    let mut answers = std::pin::pin!(answers);
     let mut reader = Some(events);
-    while let Some((id, outcome)) = outcomes.next().await {
+    while let Some(answer) = answers.next().await {
         if let Some(events) = &reader
-            && events.send_timeout(CallEvent::Returned { id, outcome }, STALL_TIME).await.is_err()
+            && events.send_timeout(answer, STALL_TIME).await.is_err()
         {
             reader = None;
         }

@@ -31,6 +31,7 @@ mod notify;
 mod patches;
 mod playbooks;
 mod registry;
+mod review;
 pub mod revisions;
 mod rollouts;
 mod rotation;
@@ -47,5 +48,6 @@ mod vms;
 pub use fleetd_store::DatabaseUrl;
 
 pub use self::http::routes;
+pub use self::review::{WORKER_COMMAND, work_on_offline_plan};
 pub use self::startup::{Running, runtime, start};
 pub use self::vms::own_addresses;

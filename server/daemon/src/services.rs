@@ -31,6 +31,7 @@ use crate::notify::{BackupReports, Notifier, Observer};
 use crate::patches::Patches;
 use crate::playbooks::Playbooks;
 use crate::registry::Registry;
+use crate::review::Reviews;
 use crate::revisions::Revisions;
 use crate::rollouts::Rollouts;
 use crate::schedules::Schedules;
@@ -61,6 +62,7 @@ pub(crate) struct Services {
     pub nodes: Arc<Nodes>,
     pub rollouts: Arc<Rollouts>,
     pub deployer: Deployer,
+    pub reviews: Reviews,
     pub calls: Arc<Calls>,
     pub patches: Arc<Patches>,
     pub schedules: Schedules,
@@ -198,6 +200,7 @@ impl Services {
             schedules: Schedules::load(&store, revisions, jobs.clone(), calls.clone()).await?,
             exercises: Exercises::load(&store, registry.clone(), machines.clone(), audit.clone()).await?,
             backups: Arc::new(backups),
+            reviews: Reviews::new(registry.clone(), &config.data_dir),
             config,
             store,
             cluster,

@@ -1,7 +1,10 @@
 //! The compiler's result: states for the agent, and the files that those states may ask for.
 
+use std::borrow::Cow;
+
 use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::digest::{Content, Digest};
+use fleetd_shared::limits;
 use fleetd_shared::state::State;
 
 use crate::jinja::Renderer;
@@ -71,6 +74,18 @@ impl Compiled {
     /// Only the files that these states name can be had.
     pub fn body(&self, digest: Digest) -> Option<&Body> {
         self.supplier.bodies.get(&digest)
+    }
+
+    /// `None` for a file that is too large to show, or is not text.
+    pub fn text_of(&self, content: Content) -> Option<Cow<'_, str>> {
+        if content.size > limits::DIFF as u64 {
+            return None;
+        }
+        let text: Cow<'_, str> = match self.body(content.digest)? {
+            Body::Rendered(bytes) => str::from_utf8(bytes).ok()?.into(),
+            Body::File(path) => self.supplier.renderer.templates().exact_text(path, limits::DIFF).ok()?.into(),
+        };
+        (!text.contains('\0')).then_some(text)
     }
 
     /// Renders a template that was left until its state runs, and makes the result available.

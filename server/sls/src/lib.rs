@@ -16,6 +16,7 @@ mod misnamed;
 mod needs;
 mod order;
 mod pillar;
+mod preview;
 mod secret_use;
 mod secrets;
 mod shapes;
@@ -49,6 +50,7 @@ use self::jinja::{Powers, Renderer, Templates};
 pub use self::misnamed::{is_meant_as_top_file, misnamed_file};
 use self::order::{Ordered, Sorted};
 pub use self::pillar::PillarRules;
+pub use self::preview::{Preview, Written, files_of};
 pub use self::secrets::{PillarText, SHORTEST_SECRET, SecretFinder};
 pub use self::supply::Body;
 use self::template::Template;
@@ -144,7 +146,8 @@ impl Answers {
 /// Why a compile ended early: a question for the machine, or mistakes.
 #[derive(Debug, Clone)]
 pub enum Stop {
-    Ask(Box<Call>),
+    /// With the line that asks.
+    Ask(Box<Call>, Location),
     Failed(Vec<Diagnostic>),
 }
 
@@ -184,7 +187,7 @@ impl Compiler {
     pub fn pillar(&self, subject: &Subject) -> Result<Data, Vec<Diagnostic>> {
         pillar::compile(&self.pillar, subject, &self.secrets).map_err(|stop| match stop {
             Stop::Failed(diagnostics) => diagnostics,
-            Stop::Ask(call) => vec![Diagnostic::error(format!("pillar cannot call {}", call.function))],
+            Stop::Ask(call, _) => vec![Diagnostic::error(format!("pillar cannot call {}", call.function))],
         })
     }
 
@@ -264,6 +267,19 @@ impl Compiler {
             shown.insert(format!("file_|-{}_|-{}_|-managed", state.id, state.name), outcome);
         }
         Ok(shown.into())
+    }
+
+    /// The text after Jinja: of one SLS, of the file at an absolute path on the machine, or else of all its SLS files.
+    pub fn preview(&self, subject: &Subject, name: Option<&str>, answers: &Answers) -> Result<Preview, Stop> {
+        if let Some(path) = name.filter(|name| name.starts_with('/')) {
+            return Preview::of_path(self.compile(subject, &Selection::Highstate, answers)?, path, answers);
+        }
+        let (renderer, pillar) = self.renderer(subject, answers)?;
+        let names = match name {
+            Some(name) => vec![preview::sls_named(name)],
+            None => assigned(&renderer, subject, &pillar)?,
+        };
+        Preview::of_sls(&renderer, &names, name.is_none())
     }
 
     /// The SLS names that the top file and the fleet file give the machine.

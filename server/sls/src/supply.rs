@@ -72,7 +72,7 @@ impl Supplier {
         self.renderer.set_answers(&Answers::default());
         match template.render(&self.renderer) {
             Ok(text) => Ok(Supply::Ready(self.keep(text))),
-            Err(Stop::Ask(_)) => {
+            Err(Stop::Ask(..)) => {
                 self.deferred.push(Some(template));
                 Ok(Supply::Deferred(self.deferred.len() - 1))
             }

@@ -248,7 +248,7 @@ fn a_question_for_the_host_stops_the_compile_or_defers_the_template() {
     let a = "{{ salt['cmd.run']('one') }}: cmd.run\n/a:\n  file.managed: [source: salt://t, template: jinja]";
     let files = [("states/a.sls", a), ("states/t", "{{ salt.cmd.run('one') }}")];
     let answered = |stop, value: &str| {
-        let Stop::Ask(call) = stop else { panic!("{stop:?}") };
+        let Stop::Ask(call, _) = stop else { panic!("{stop:?}") };
         assert_eq!((call.function.as_str(), &call.args[..]), ("cmd.run", &[json!("one")][..]));
         let mut answers = Answers::default();
         answers.add(*call, Returned::Value(value.into()));

@@ -27,6 +27,10 @@ impl Blobs {
         Ok(Self { directory: directory.into() })
     }
 
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
     /// Whoever reads from this path checks the content.
     pub fn path(&self, digest: Digest) -> PathBuf {
         self.directory.join(digest.to_string())

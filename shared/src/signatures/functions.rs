@@ -210,6 +210,7 @@ pub const FLEET_FUNCTIONS: &[FunctionSignature] = &[
     function("pillar.ls", &[], 0),
     function("state.apply", &["mods", "test", "pillar", "saltenv"], 0),
     function("state.highstate", &["test", "pillar", "saltenv"], 0),
+    function("state.render", &["name", "pillar"], 0),
     function("state.show_highstate", &["pillar", "saltenv"], 0),
     function("state.show_low_sls", &["mods", "test", "pillar", "saltenv"], 1),
     function("state.show_lowstate", &["pillar", "saltenv"], 0),

@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use granit_parser::{Event, Parser, ScalarStyle, ScanError, Span, StrInput, Tag};
 
 use super::{Kind, Node, Scalar, references};
-use crate::diagnostic::{Diagnostic, Location, Source};
+use crate::diagnostic::{Diagnostic, Location, RENDERED_LINES, Source};
 use crate::{limits, slips};
 
 /// Parses one document. An empty one is null.
@@ -34,7 +34,11 @@ fn with_cause(
     source: &Arc<Source>,
     parse: impl Fn(&Arc<Source>) -> Result<Node, Diagnostic>,
 ) -> Diagnostic {
-    slips::cause_of_syntax_error(source, |text| parse(&Source::new("", text)).is_ok()).unwrap_or(mistake)
+    let Some(mut cause) = slips::cause_of_syntax_error(source, |text| parse(&Source::new("", text)).is_ok()) else {
+        return mistake;
+    };
+    cause.notes.extend(mistake.notes.into_iter().filter(|note| note.starts_with(RENDERED_LINES)));
+    cause
 }
 
 fn parse_text(source: &Arc<Source>, text: &str, restore: fn(Cow<'_, str>) -> String) -> Result<Node, Diagnostic> {
@@ -115,7 +119,7 @@ impl<'a> Builder<'a> {
                 let tag = tag.filter(|tag| tag != "!!map" && tag != "!!omap");
                 Node { kind: Kind::Map(entries(self.children(depth)?)?), tag, at }
             }
-            _ => return Err(at.error("invalid YAML: expected a value")),
+            _ => return Err(at.error_among_lines("invalid YAML: expected a value")),
         };
         if let Some(anchor) = anchor {
             let usage = Usage { values: self.used.values - before.values, bytes: self.used.bytes - before.bytes };
@@ -178,7 +182,7 @@ impl<'a> Builder<'a> {
         } else {
             "check the indentation and colons here and on the line above, and quote text that holds `: ` or brackets"
         };
-        at.error(format!("invalid YAML: {}", error.info())).hint(hint)
+        at.error_among_lines(format!("invalid YAML: {}", error.info())).hint(hint)
     }
 }
 
@@ -213,7 +217,10 @@ fn entries(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Diagnostic> {
     let mut children = children.into_iter();
     while let (Some(key), Some(value)) = (children.next(), children.next()) {
         let Some(name) = key.as_text() else {
-            return Err(key.error("a key must be text").hint("put it in quotes; `{{ }}` is not expanded here"));
+            return Err(key
+                .at
+                .error_among_lines("a key must be text")
+                .hint("put it in quotes; `{{ }}` is not expanded here"));
         };
         if matches!(&key.kind, Kind::Plain(name) if name == "<<") {
             for map in value.items().iter().rev() {
@@ -224,7 +231,8 @@ fn entries(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Diagnostic> {
         } else {
             let first = own.iter().find(|(other, _)| other.as_text() == Some(name)).map_or(&key, |(other, _)| other);
             return Err(key
-                .error(format!("`{name}` appears twice"))
+                .at
+                .error_among_lines(format!("`{name}` appears twice"))
                 .hint(format!("merge it with the one at {}", first.at)));
         }
     }

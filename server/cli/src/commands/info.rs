@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use anyhow::Result;
-use fleetd_daemon::api::{BackupInfo, Info, RevisionInfo, ServerInfo, routes};
+use fleetd_daemon::api::{BackupInfo, Info, RevisionInfo, Role, ServerInfo, routes};
 use fleetd_shared::text::counted;
 
 use crate::Context;
@@ -47,7 +47,13 @@ fn text(info: &Info) -> String {
         ("linked agents", info.linked.to_string()),
         ("revision", info.revision.as_ref().map_or("none yet".into(), revision)),
     ];
-    lines.iter().map(|(name, value)| format!("{name:<14} {}\n", indent(value, 15).trim())).collect()
+    let is_told =
+        |name: &str| info.caller.role != Role::Planner || ["version", "you", "https key", "revision"].contains(&name);
+    lines
+        .iter()
+        .filter(|(name, _)| is_told(name))
+        .map(|(name, value)| format!("{name:<14} {}\n", indent(value, 15).trim()))
+        .collect()
 }
 
 fn server(ServerInfo { name, leader, this, linked }: &ServerInfo) -> String {

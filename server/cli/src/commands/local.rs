@@ -196,7 +196,7 @@ fn with_host<T>(
         match render(&answers) {
             Ok(value) => return Ok(value),
             Err(Stop::Failed(mistakes)) => return Err(mistakes),
-            Err(Stop::Ask(call)) => answers.add((*call).clone(), ask(machine, &call)),
+            Err(Stop::Ask(call, _)) => answers.add((*call).clone(), ask(machine, &call)),
         }
     }
 }

@@ -30,6 +30,7 @@ pub mod notify;
 pub mod patch;
 pub mod plan;
 pub mod reboot;
+pub mod render;
 pub mod restore;
 pub mod rollback;
 pub mod rollout;

@@ -12,6 +12,7 @@ use super::apply::{Scope, send_directory};
 use super::flags::ChangeFlags;
 use crate::client::Client;
 use crate::exit::{self, bad_input};
+use crate::output::{Format, markdown};
 use crate::{Context, output};
 
 #[derive(clap::Args)]
@@ -20,6 +21,9 @@ pub struct Args {
     scope: Scope,
     #[command(flatten)]
     rollout: ChangeFlags,
+    /// Compare with each machine's present revision by its stored grains, and ask no machine or hypervisor
+    #[arg(long, conflicts_with_all = ["reboot", "save", "batch", "settle", "deadline", "on_failure"])]
+    offline: bool,
     /// Plan the restarts that changes wait for
     #[arg(long)]
     reboot: bool,
@@ -52,6 +56,12 @@ pub(super) async fn make(client: &Client, change: &Change) -> Result<Plan> {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<()> {
+    if args.offline {
+        return run_offline(context, args).await.inspect_err(|error| say_in_markdown(context.out, error));
+    }
+    if context.out == Format::Markdown {
+        return Err(bad_input("only an offline plan comes as Markdown; add --offline"));
+    }
     let client = context.client()?;
     let mut change = send_directory(context, &client, args.scope).await?;
     change.vm_options.reboot = args.reboot;
@@ -71,6 +81,23 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     exit::unless(dry_runs_succeeded && every_vm_was_seen)?;
     let differs = !plan.is_empty() || plan.vms.iter().any(|vm| !vm.changes.is_empty());
     if args.check && differs { Err(exit::differences()) } else { Ok(()) }
+}
+
+async fn run_offline(context: &Context, args: Args) -> Result<()> {
+    let client = context.client()?;
+    let change = send_directory(context, &client, args.scope).await?;
+    let plan = client.call(routes::PLAN_OFFLINE, &change).await?;
+    output::diagnostics(&plan.warnings);
+    context.out.print(&plan, if context.out == Format::Markdown { markdown::plan } else { output::offline::text });
+    exit::unless(plan.failed.is_empty())?;
+    if args.check && !plan.changed.is_empty() { Err(exit::differences()) } else { Ok(()) }
+}
+
+/// A pipeline posts what is on stdout, and a pull request's author needs to see the mistakes most of all.
+fn say_in_markdown(format: Format, error: &anyhow::Error) {
+    if format == Format::Markdown && !exit::is_shown(error) {
+        output::data(&markdown::refusal(&format!("{error:#}")));
+    }
 }
 
 async fn save(client: &Client, path: &Path, info: Info, mut change: Change, plan: &Plan) -> Result<()> {

@@ -65,6 +65,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
                 Role::Discovery => {
                     "The token is shown only now. In Prometheus, it goes under `authorization: {credentials: …}`."
                 }
+                Role::Planner => "The token is shown only now. It is for `fleetd login` and `fleetd plan --offline`.",
                 _ => "The token is shown only now. It is for `fleetd login`, the console and the API.",
             });
             if let Some(expires) = created.expires {

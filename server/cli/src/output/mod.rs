@@ -1,6 +1,8 @@
 //! Everything that the CLI prints. Data goes to stdout and progress to stderr, and machines' text stays text.
 
 mod highstate;
+pub mod markdown;
+pub mod offline;
 pub mod outcome;
 pub mod patch;
 pub mod plan;
@@ -24,6 +26,8 @@ pub enum Format {
     Json,
     /// Salt's layout for state runs, and text for the rest
     Highstate,
+    /// A pull request's comment for `plan --offline`, and text for the rest
+    Markdown,
     /// Text on stderr, for a step of a command that has other data for stdout
     #[value(skip)]
     Progress,
@@ -34,7 +38,7 @@ impl Format {
     pub fn print<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) {
         match self {
             Self::Json => json(value),
-            Self::Text | Self::Highstate => data(&text(value)),
+            Self::Text | Self::Highstate | Self::Markdown => data(&text(value)),
             Self::Progress => progress(&text(value)),
         }
     }
@@ -43,7 +47,7 @@ impl Format {
     pub fn preview(self, text: &str) {
         match self {
             Self::Json | Self::Progress => progress(text),
-            Self::Text | Self::Highstate => data(text),
+            Self::Text | Self::Highstate | Self::Markdown => data(text),
         }
     }
 }

@@ -66,7 +66,7 @@ pub enum CallEvent {
         targets: Vec<NodeId>,
         working_copy_differs: bool,
     },
-    /// Whole lines.
+    /// Whole lines. A notice that an answer is from what is stored comes even without `live`.
     Output {
         id: NodeId,
         stream: Stream,

@@ -9,6 +9,7 @@ mod jobs;
 mod nodes;
 mod notify;
 mod patches;
+mod review;
 mod rollouts;
 pub mod routes;
 mod update_words;
@@ -55,6 +56,7 @@ pub use self::notify::{DeliveryError, DestinationStatus, NotifyTest, NotifyTestR
 pub use self::patches::{
     LastPatch, MachinePatch, PatchPlan, PatchRelease, PatchRequest, PatchResult, PatchStart, PatchWindowInfo,
 };
+pub use self::review::{Declaration, Difference, Guess, OfflinePlan, Part, SharedDifferences};
 pub use self::rollouts::{
     MemberState, Phase, PlannedHook, Reboot, RebootRequest, RolloutAction, RolloutDetails, RolloutId, RolloutInfo,
     RolloutKind, RolloutMember, RolloutOptions, RolloutQuery, RolloutState, RolloutTally, Safeguards, Sequence, Undo,

@@ -11,6 +11,7 @@ use super::*;
 
 const ANYONE: Option<Role> = None;
 const DISCOVERY: Option<Role> = Some(Role::Discovery);
+const PLANNER: Option<Role> = Some(Role::Planner);
 const VIEWER: Option<Role> = Some(Role::Viewer);
 const OPERATOR: Option<Role> = Some(Role::Operator);
 const ADMIN: Option<Role> = Some(Role::Admin);
@@ -49,13 +50,15 @@ pub const CHANGE_MAINTENANCE: Endpoint<Json<MaintenanceRequest>, Json<Vec<Mainte
 
 // Changing the fleet.
 pub const STORE_FILE: Endpoint<(Path<Digest>, Body), Json<()>> =
-    route(Method::PUT, "/v1/files/{digest}", OPERATOR, "Send one file of a fleet directory");
+    route(Method::PUT, "/v1/files/{digest}", PLANNER, "Send one file of a fleet directory");
 pub const STORE_FILES: Endpoint<Body, Json<()>> =
-    route(Method::POST, "/v1/files", OPERATOR, "Send small files of a fleet directory together, as a tar file");
+    route(Method::POST, "/v1/files", PLANNER, "Send small files of a fleet directory together, as a tar file");
 pub const STORE_SNAPSHOT: Endpoint<Json<Manifest>, Json<Stored>> =
-    route(Method::POST, "/v1/snapshots", OPERATOR, "Send a fleet directory's list of files");
+    route(Method::POST, "/v1/snapshots", PLANNER, "Send a fleet directory's list of files");
 pub const PLAN: Endpoint<Json<Change>, Json<Plan>> =
     route(Method::POST, "/v1/plan", OPERATOR, "What an apply would change");
+pub const PLAN_OFFLINE: Endpoint<Json<Change>, Json<OfflinePlan>> =
+    route(Method::POST, "/v1/plan/offline", PLANNER, "How a snapshot differs for each machine, with nothing run");
 pub const PUBLISH: Endpoint<Json<Change>, Json<Published>> =
     route(Method::POST, "/v1/publish", OPERATOR, "Make a snapshot the fleet's revision");
 pub const APPLY: Endpoint<Json<ApplyRequest>, Json<Published>> =

@@ -18,6 +18,7 @@ use indexmap::IndexMap;
 
 pub use self::offline::{Report, Scope, offline};
 pub use self::samples::sample_grains;
+pub(crate) use self::samples::{likely_family, made_up_answer};
 use crate::jobs::Work;
 use crate::revisions::Revision;
 use crate::rollouts::{Order, hook_pillar};
@@ -46,7 +47,7 @@ impl Findings {
         diagnostics
     }
 
-    fn add(&mut self, diagnostic: Diagnostic, id: Option<&NodeId>) {
+    pub(crate) fn add(&mut self, diagnostic: Diagnostic, id: Option<&NodeId>) {
         const ENOUGH: usize = 10_000;
         let key = identity(&diagnostic);
         let is_first_error = || diagnostic.is_error() && !self.found.values().any(|(found, _)| found.is_error());
@@ -73,7 +74,7 @@ impl Findings {
         let diagnostics = match revision.compiler.compile(subject, selection, &Answers::default()) {
             Ok(compiled) => compiled.findings,
             Err(Stop::Failed(mistakes)) => mistakes,
-            Err(Stop::Ask(_)) => Vec::new(),
+            Err(Stop::Ask(..)) => Vec::new(),
         };
         diagnostics.into_iter().for_each(|diagnostic| self.add(diagnostic, Some(&subject.id)));
     }

@@ -115,7 +115,7 @@ impl Report {
             match compile(&answers) {
                 Ok(mut compiled) => break (std::mem::take(&mut compiled.findings), Some(compiled)),
                 Err(Stop::Failed(mistakes)) => break (mistakes, None),
-                Err(Stop::Ask(call)) => {
+                Err(Stop::Ask(call, _)) => {
                     let answer = made_up_answer(revision, subject, &call);
                     is_guess |= !matches!(answer, fleetd_shared::state::Returned::Error(_));
                     answers.add(*call, answer);

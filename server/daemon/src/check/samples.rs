@@ -11,7 +11,7 @@ use crate::jobs::SWITCHED_OFF;
 use crate::revisions::Revision;
 
 /// What a freshly installed machine would likely say.
-pub(super) fn made_up_answer(revision: &Revision, subject: &Subject, call: &Call) -> Returned {
+pub(crate) fn made_up_answer(revision: &Revision, subject: &Subject, call: &Call) -> Returned {
     let address = subject.grains.get("fqdn_ip4").and_then(|list| list.get(0)).cloned().unwrap_or("192.0.2.10".into());
     Returned::Value(match call.function.split_once('.').unwrap_or_default() {
         ("mine", _) if !revision.fleet.settings.mine.enabled && revision.tree.contains("fleet.yaml") => {
@@ -28,6 +28,10 @@ pub(super) fn made_up_answer(revision: &Revision, subject: &Subject, call: &Call
         ("service", _) | (_, "has_exec" | "file_exists" | "directory_exists" | "is_link" | "in_subnet") => false.into(),
         _ => "".into(),
     })
+}
+
+pub(crate) fn likely_family(grains: &JsonMap) -> Family {
+    if grains.get("os_family").is_some_and(|family| family == "RedHat") { Family::Redhat } else { Family::Debian }
 }
 
 /// The grains of a machine that does not exist yet.

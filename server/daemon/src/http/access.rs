@@ -16,7 +16,7 @@ use fleetd_shared::text::{abridge, json_name};
 
 use super::uploads::Incoming;
 use super::{Channel, browser, consul};
-use crate::api::{Caller, Failure, NOTICE_HEADER, Role, SUDO_USER_HEADER};
+use crate::api::{Caller, Failure, NOTICE_HEADER, Role, SUDO_USER_HEADER, routes};
 use crate::error::{Error, Result};
 use crate::http::server::Server;
 
@@ -54,7 +54,11 @@ pub(super) async fn guard(
         }
         Access::Token(role) => {
             let freshness = catch_up(&server, request.method()).await;
-            let caller = identify(&server, &channel, request.headers()).and_then(|caller| require(caller, role));
+            // The CLI asks this when it logs in, and before it sends a directory.
+            let is_info = request.uri().path() == routes::INFO.path;
+            let caller = identify(&server, &channel, request.headers()).and_then(|caller| {
+                if is_info && caller.role == Role::Planner { Ok(caller) } else { require(caller, role) }
+            });
             if caller.is_ok() && freshness.is_err() {
                 Incoming::new(std::mem::take(request.body_mut()), limits::FILE).discard().await;
             }
@@ -141,6 +145,7 @@ fn admit(server: &Server, channel: &Channel, token: Option<Secret>) -> Result<()
     let Some(peer) = channel.peer() else { return Ok(()) };
     if !server.registry.discovery().allow.iter().any(|network| network.contains(&peer.address)) {
         match token.and_then(|token| server.tokens.holder(token.digest(), String::new())) {
+            Some(caller) if caller.role == Role::Planner => return require(caller, Role::Discovery).map(drop),
             Some(caller) if caller.role == Role::Discovery || matches!(channel, Channel::Https(_)) => {}
             Some(_) => {
                 return Err(Error::forbidden(

@@ -16,7 +16,7 @@ use crate::viewers::HasContent;
 
 pub(super) fn routes() -> Vec<Route> {
     vec![
-        bind(routes::INFO, async |server, (), caller| Ok(info::info(&server, caller).await)),
+        bind(routes::INFO, async |server, (), caller| Ok(super::planners::narrowed(info::info(&server, caller).await))),
         bind(routes::AUDIT, async |server, query, caller: Caller| server.audit.page(query, caller.role).await),
         bind(routes::DESTINATIONS, async |server, (), caller: Caller| {
             // An empty list would hide that the revision which declares them is lost.

@@ -52,9 +52,8 @@ fn revisions() -> Vec<Route> {
     vec![
         bind(routes::STORE_FILE, uploads::store_file),
         bind(routes::STORE_FILES, uploads::store_files),
-        bind(routes::STORE_SNAPSHOT, async |server, files, _: Caller| {
-            server.registry.revisions.snapshots.store(files).await
-        }),
+        bind(routes::STORE_SNAPSHOT, uploads::store_snapshot),
+        bind(routes::PLAN_OFFLINE, async |server, change, caller| server.reviews.plan(change, &caller).await),
         bind(routes::PLAN, async |server, change, caller| server.deployer.plan(change, &caller).await),
         bind(routes::PUBLISH, |server, change, caller| {
             to_the_end(async move { server.deployer.publish(change, &caller).await })

@@ -12,6 +12,7 @@ mod listeners;
 mod lost_revisions;
 mod metrics;
 mod openapi;
+mod planners;
 mod public;
 mod route;
 mod server;
@@ -32,7 +33,7 @@ pub(crate) use self::certificate::{Certificate, keep_certificate};
 pub(crate) use self::listeners::{Channel, bind_socket, serve_consul, serve_https, serve_plain, serve_socket};
 pub(crate) use self::route::{Route, Shared, page};
 pub(crate) use self::server::Server;
-use crate::api::Failure;
+use crate::api::{Failure, Role};
 use crate::error::Error;
 
 fn table() -> impl Iterator<Item = Route> {
@@ -50,6 +51,9 @@ fn router(server: &Arc<Server>, routes: impl Iterator<Item = Route>) -> Router {
     let add = |router: Router<_>, Route { path, access, mut handler, .. }| {
         if lost_revisions::would_mislead(path, access) {
             handler = handler.route_layer(from_fn_with_state(server.clone(), lost_revisions::guard));
+        }
+        if access == Access::Token(Role::Planner) {
+            handler = handler.route_layer(from_fn_with_state(server.clone(), planners::take_turn));
         }
         router.route(path, handler.route_layer(from_fn_with_state((server.clone(), access), access::guard)))
     };

@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 use super::server::Server;
-use crate::api::Caller;
+use crate::api::{Caller, Manifest, Role, Stored};
 use crate::error::{Error, Result};
 
 const STALL_TIME: Duration = Duration::from_secs(60);
@@ -42,13 +42,25 @@ impl Incoming {
         Ok(piece)
     }
 
+    async fn whole(mut self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        while let Some(piece) = self.next().await? {
+            bytes.extend_from_slice(&piece);
+        }
+        Ok(bytes)
+    }
+
     /// A client that is answered while it still sends sees only a broken connection, and never the answer.
     pub async fn discard(mut self) {
         while let Ok(Some(_)) = self.next().await {}
     }
 }
 
-pub(super) async fn store_file(server: Arc<Server>, (digest, body): (Digest, Body), _: Caller) -> Result<()> {
+pub(super) async fn store_file(server: Arc<Server>, (digest, body): (Digest, Body), caller: Caller) -> Result<()> {
+    if caller.role == Role::Planner {
+        let file = Incoming::new(body, limits::PROPOSED_FILE).whole().await?;
+        return server.reviews.proposals.put_all(vec![file]).await;
+    }
     let mut incoming = Incoming::new(body, limits::FILE);
     let mut upload = block_in_place(|| server.store.files.local.upload());
     // After a failure, the rest is read and dropped, so that the client hears of the failure.
@@ -61,13 +73,20 @@ pub(super) async fn store_file(server: Arc<Server>, (digest, body): (Digest, Bod
     Ok(server.store.files.share(digest).await?)
 }
 
-pub(super) async fn store_files(server: Arc<Server>, body: Body, _: Caller) -> Result<()> {
-    let (mut incoming, mut archive) = (Incoming::new(body, limits::FILE_BATCH), Vec::new());
-    while let Some(piece) = incoming.next().await? {
-        archive.extend_from_slice(&piece);
-    }
+pub(super) async fn store_files(server: Arc<Server>, body: Body, caller: Caller) -> Result<()> {
+    let archive = Incoming::new(body, limits::FILE_BATCH).whole().await?;
     let files = unpack(&archive).map_err(|_| Error::invalid("the upload is not a whole tar file", "send it again"))?;
+    if caller.role == Role::Planner {
+        return server.reviews.proposals.put_all(files).await;
+    }
     Ok(server.store.files.put_all(files).await?)
+}
+
+pub(super) async fn store_snapshot(server: Arc<Server>, manifest: Manifest, caller: Caller) -> Result<Stored> {
+    if caller.role == Role::Planner {
+        return server.reviews.propose(manifest).await;
+    }
+    server.registry.revisions.snapshots.store(manifest).await
 }
 
 /// Names mean nothing here, since a file is stored under its digest. No entry is expanded, so none outgrows the archive.

@@ -106,7 +106,7 @@ impl Jobs {
     }
 
     /// `mine.get`, as `reader` may see it.
-    pub(super) fn read_mine(&self, reader: &NodeId, revision: &Arc<Revision>, call: &Call) -> Result<Value, Problem> {
+    pub(crate) fn read_mine(&self, reader: &NodeId, revision: &Arc<Revision>, call: &Call) -> Result<Value, Problem> {
         let settings = &revision.fleet.settings;
         if !settings.mine.enabled {
             return Err(SWITCHED_OFF.into());

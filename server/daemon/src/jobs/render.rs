@@ -152,7 +152,7 @@ impl Jobs {
             match rendered {
                 Ok(value) => return Ok((state, Ok(value))),
                 Err(Stop::Failed(mistakes)) => return Ok((state, Err(mistakes))),
-                Err(Stop::Ask(call)) => {
+                Err(Stop::Ask(call, _)) => {
                     let returned = match call.function == MINE_GET.name {
                         true => self
                             .read_mine(&link.id, revision, &call)

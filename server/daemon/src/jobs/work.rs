@@ -59,6 +59,8 @@ pub enum Query {
     HighData(Selection),
     LowStates(Selection),
     Templates(Selection),
+    /// An SLS or a path on the machine, or else all its SLS files.
+    Preview(Option<String>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -87,6 +89,7 @@ impl Query {
             Self::HighData(selection) => compiler.high_data(subject, selection, answers)?,
             Self::LowStates(selection) => compiler.low_states(subject, selection, answers)?,
             Self::Templates(selection) => compiler.templates(subject, selection, answers)?,
+            Self::Preview(name) => json!(compiler.preview(subject, name.as_deref(), answers)?),
         })
     }
 }
@@ -137,6 +140,7 @@ impl Work {
         let selection = files.clone().map_or(Selection::Highstate, Selection::Named);
         let [key, keys, id, function] = ["key", "keys", "id_", "fun"].map(|name| texts(name).unwrap_or_default());
         let patience = texts("patience");
+        let previewed = if call.function == "state.render" { texts("name") } else { None };
         let run = |selection| Ok(Self::Run(Run { selection, test, pillar: pillar.clone() }));
         let source = if call.function.starts_with("grains.") { DataSource::Grains } else { DataSource::Pillar };
         let query = match call.function.as_str() {
@@ -154,6 +158,7 @@ impl Work {
                 source,
                 Part::One { key: key.concat(), default: arguments.get("default").cloned().unwrap_or("".into()) },
             ),
+            "state.render" => Query::Preview(previewed.map(|name| name.concat())),
             "state.show_top" => Query::Top,
             "state.show_states" => Query::States,
             "state.show_highstate" | "state.show_sls" => Query::HighData(selection),

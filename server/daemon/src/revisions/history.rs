@@ -160,7 +160,11 @@ impl Revisions {
     }
 
     pub fn refuse_other_fleet(&self, working_copy: &Revision) -> Result<()> {
-        let name = working_copy.fleet.settings.name.as_ref();
+        self.refuse_other_name(working_copy.fleet.settings.name.as_ref())
+    }
+
+    /// `name` is a working copy's `fleet.name`.
+    pub fn refuse_other_name(&self, name: Option<&String>) -> Result<()> {
         let Some(served) = self.newest().and_then(|newest| newest.fleet).filter(|served| Some(served) != name) else {
             return Ok(());
         };

@@ -5,10 +5,11 @@ mod history;
 mod kept_secrets;
 mod loaded;
 mod placement;
+mod sealed;
 mod snapshot;
 mod snapshots;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fleetd_provision::fleet::{Fleet, PillarSettings, Settings};
@@ -44,6 +45,14 @@ pub struct Revision {
 impl Revision {
     /// Without a key, secrets are placeholders.
     pub fn load(tree: Arc<dyn Tree>, key: Option<&SecretsKey>) -> Result<Self, Vec<Diagnostic>> {
+        Self::load_with(tree, |secrets, credentials| Vault::open(secrets, key, credentials))
+    }
+
+    /// `vault` also gets the names of the secrets that are credentials.
+    fn load_with(
+        tree: Arc<dyn Tree>,
+        vault: impl FnOnce(&SecretsFile, BTreeSet<String>) -> Vault,
+    ) -> Result<Self, Vec<Diagnostic>> {
         tree.edition().refuse(|| fleetd_sls::misnamed_file(&*tree)).map_err(|mistake| vec![mistake])?;
         let tree = fleetd_sls::with_formulas(tree);
         let secrets = tree.contains(SECRETS_FILE).then(|| SecretsFile::parse(&tree.source(SECRETS_FILE)?)).transpose();
@@ -54,7 +63,7 @@ impl Revision {
         let of_sites = fleet.sites.values().filter_map(|site| site.credential());
         let credentials = of_sites.chain(fleet.notify.values().flat_map(|destination| destination.credentials()));
         let credentials = credentials.filter_map(|credential| credential.secret_name()).map(String::from);
-        let vault = Arc::new(Vault::open(&secrets, key, credentials.collect()));
+        let vault = Arc::new(vault(&secrets, credentials.collect()));
         let compiler =
             Compiler::new(tree.clone(), vault.clone(), options(&fleet.settings).map_err(|mistake| vec![mistake])?);
         Ok(Self { snapshot: None, tree, fleet, secrets, vault, compiler })

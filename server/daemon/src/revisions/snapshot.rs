@@ -12,7 +12,7 @@ use fleetd_store::Blobs;
 use crate::api::Manifest;
 
 impl Manifest {
-    pub(super) fn digests(&self) -> BTreeSet<Digest> {
+    pub(crate) fn digests(&self) -> BTreeSet<Digest> {
         self.files.values().map(|entry| entry.content.digest).collect()
     }
 }
@@ -25,13 +25,15 @@ pub(super) fn read_manifest(blobs: &Blobs, snapshot: Digest) -> io::Result<Manif
 pub(super) struct StoredTree {
     manifest: Manifest,
     blobs: Blobs,
+    /// A planner's own files, which are kept apart.
+    pub proposed: Option<Blobs>,
     /// The error of the first file that could not be opened.
     pub first_loss: OnceLock<String>,
 }
 
 impl StoredTree {
     pub fn new(manifest: Manifest, blobs: Blobs) -> Self {
-        Self { manifest, blobs, first_loss: OnceLock::new() }
+        Self { manifest, blobs, proposed: None, first_loss: OnceLock::new() }
     }
 }
 
@@ -46,7 +48,9 @@ impl Tree for StoredTree {
 
     fn open(&self, path: &str) -> io::Result<Box<dyn Read + Send>> {
         let note = |error: &io::Error| drop(self.first_loss.set(format!("cannot read {}: {error}", self.shown(path))));
-        Ok(Box::new(self.blobs.file(self.content(path)?.digest).inspect_err(note)?))
+        let digest = self.content(path)?.digest;
+        let blobs = self.proposed.as_ref().filter(|proposed| proposed.size(digest).is_some()).unwrap_or(&self.blobs);
+        Ok(Box::new(blobs.file(digest).inspect_err(note)?))
     }
 
     fn content(&self, path: &str) -> io::Result<Content> {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use fleetd_shared::diagnostic::{Diagnostic, Problem};
+use fleetd_shared::digest::Digest;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::sync::lock;
 use fleetd_shared::text::closest;
@@ -57,6 +58,13 @@ impl Vault {
             vault.masked_in_part = SecretFinder::new(vault.for_machines().map(|(_, secret)| secret)).forms().into();
         }
         vault
+    }
+
+    /// Each secret is a placeholder that changes with its encrypted form, and so says nothing of its value.
+    pub(crate) fn sealed(file: &SecretsFile, credentials: BTreeSet<String>) -> Self {
+        let placeholder = |name, sealed| Ok(Secret::new(format!("secret-{name}-{:.12}", Digest::of(sealed))));
+        let secrets = file.sealed.iter().map(|(name, sealed)| (name.clone(), placeholder(name, sealed))).collect();
+        Self { secrets, credentials, ..Self::default() }
     }
 
     /// From now on, it masks these too.

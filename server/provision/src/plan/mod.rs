@@ -8,6 +8,7 @@ mod creation;
 mod disks;
 mod hardware;
 mod needs;
+mod offline;
 mod placement;
 mod rebuild;
 mod reinstall;
@@ -26,6 +27,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::addresses::keeps_addresses;
 pub use self::compare::{option_holds, wanted_tags};
+pub use self::offline::{FieldChange, declared_changes};
 pub use self::rebuild::{needs_rebuild, replaced_password};
 pub use self::survey::{Abilities, HaStatus, Inventory, Observed, Settings, Storage, Survey, Template, UnmanagedGuest};
 use crate::fleet::DeclaredVm;
@@ -73,7 +75,7 @@ pub struct Change {
     pub impact: Impact,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Impact {
     Live,

@@ -40,7 +40,7 @@ pub(super) fn defined(value: &Value) -> Result<&Value, Error> {
 /// Carries on with the end of a render that a template started.
 pub(super) fn pass_on(stop: Stop) -> Error {
     match stop {
-        Stop::Ask(call) => ask(*call),
+        Stop::Ask(call, _) => ask(*call),
         Stop::Failed(mistakes) => mistakes.into_iter().next().map_or_else(|| fail(""), raise),
     }
 }
@@ -77,15 +77,15 @@ pub(super) fn note_missing(key: &Value, dict: Value) {
 
 pub(super) fn explain(error: &Error, scope: &Scope, outermost: &Arc<Source>) -> Stop {
     let causes: Vec<_> = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source()).collect();
-    if let Some(Question(call)) = causes.iter().find_map(|cause| cause.downcast_ref()) {
-        return Stop::Ask(Box::new(call.clone()));
-    }
     let innermost =
         causes.iter().filter_map(|cause| cause.downcast_ref::<Error>()).rfind(|error| error.line().is_some());
     let innermost = innermost.unwrap_or(error);
     let templates = &scope.compilation.templates;
     let source = |name: &str| templates.source(name).unwrap_or_else(|_| outermost.clone());
     let at = source(innermost.name().unwrap_or_default()).line(innermost.line().unwrap_or(1));
+    if let Some(Question(call)) = causes.iter().find_map(|cause| cause.downcast_ref()) {
+        return Stop::Ask(Box::new(call.clone()), at);
+    }
 
     let raised = causes.iter().find_map(|cause| cause.downcast_ref::<Diagnostic>()).cloned();
     let slip = || slips::in_expression(&at).filter(|_| innermost.detail() == Some("unexpected character"));

@@ -158,12 +158,23 @@ impl Renderer {
 
     fn text(&self, template: &Arc<Source>, path: &str, variables: &Data) -> Result<String, Stop> {
         let scope = Scope::new(&self.0, path, None, variables);
-        let rendered = self.render(template, &scope, &self.templates().options.file_dialect)?;
+        let rendered = self.output(template, &scope, &self.templates().options.file_dialect, false)?;
         Ok(Arc::try_unwrap(rendered).map_or_else(|shared| shared.text.clone(), |source| source.text))
     }
 
-    /// A scope with no path is for text that is not a file.
+    /// For output that is parsed, and whose mistakes must lead back to the template's lines.
     fn render(&self, template: &Arc<Source>, scope: &Arc<Scope>, dialect: &Dialect) -> Result<Arc<Source>, Stop> {
+        self.output(template, scope, dialect, true)
+    }
+
+    /// A scope with no path is for text that is not a file.
+    fn output(
+        &self,
+        template: &Arc<Source>,
+        scope: &Arc<Scope>,
+        dialect: &Dialect,
+        keeps_origins: bool,
+    ) -> Result<Arc<Source>, Stop> {
         let dialect = dialect.for_template(template)?;
         let environment = self.templates().environment(&dialect);
         let _budget = (!self.templates().edition().is_first()).then(|| Budget::start(limits::TEMPLATE_MEMORY));
@@ -173,6 +184,7 @@ impl Renderer {
                 let prepared = templates::prepare(template, "", &dialect)?;
                 Ok((environment.render_named_str("", &prepared, scope.value())?, Vec::new()))
             }
+            path if !keeps_origins => Ok((environment.get_template(path)?.render(scope.value())?, Vec::new())),
             path => {
                 let (text, spans) = environment.get_template(path)?.render_with_spans(scope.value())?;
                 Ok((text, spans.iter().filter_map(|span| self.origin(span)).collect()))

@@ -121,6 +121,11 @@ impl Templates {
         self.files.tree.source(&format!("{}{path}", self.root()))
     }
 
+    /// By its path in the whole tree, with its line endings as they are.
+    pub fn exact_text(&self, path: &str, limit: usize) -> std::io::Result<String> {
+        std::io::read_to_string(self.files.tree.open(path)?.take(limit as u64))
+    }
+
     /// A file's path in the whole tree, and its digest.
     pub fn content(&self, path: &str) -> Result<(String, Content), Diagnostic> {
         let path = format!("{}{path}", self.root());

@@ -94,7 +94,7 @@ pub async fn run(context: &Context, Args { command, yes }: Args) -> Result<()> {
             let secret = opener.open(context, &name, sealed(&editor::read(&path)?, &name)?).await?;
             match context.out {
                 Format::Json => output::json(&secret),
-                Format::Text | Format::Highstate | Format::Progress => {
+                Format::Text | Format::Highstate | Format::Markdown | Format::Progress => {
                     writeln!(std::io::stdout(), "{}", secret.expose().trim_end_matches('\n'))?
                 }
             }

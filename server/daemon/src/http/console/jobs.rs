@@ -191,12 +191,14 @@ pub(super) async fn start(context: PageContext, Form(form): Form<JobForm>) -> Re
         };
     let mut answers = BTreeMap::new();
     let mut count = 0;
+    let mut notices = BTreeMap::new();
     while let Some(event) = events.recv().await {
         match event {
             CallEvent::Started { job: Some(job), .. } => {
                 tokio::spawn(feed::follow(context.server.clone(), job.clone(), events));
                 return Redirect::to(&format!("/jobs/{job}")).into_response();
             }
+            CallEvent::Output { id, text, .. } => drop(notices.insert(id, text)),
             CallEvent::Returned { id, outcome } => {
                 answers.insert((outcome.succeeded(), id), outcome);
                 count += 1;
@@ -209,7 +211,10 @@ pub(super) async fn start(context: PageContext, Form(form): Form<JobForm>) -> Re
     }
     let answers = html! {
         h2 { (counted(count, "answer")) @if count > answers.len() { ", of which these are the first " (answers.len()) } }
-        @for ((_, id), answer) in &answers { (outcome::outcome(id, answer)) }
+        @for ((_, id), answer) in &answers {
+            @if let Some(notice) = notices.get(id) { p { (id) ": " (notice) } }
+            (outcome::outcome(id, answer))
+        }
     };
     form.page(&context, None, answers)
 }

@@ -53,7 +53,7 @@ pub(super) async fn sign_in(
     let caller = match server.tokens.holder(token, via) {
         None => return refuse(&server.tokens.refusal(token).to_string()),
         Some(caller) if caller.role < Role::Viewer => {
-            return refuse("that token is only for discovery; use a viewer's");
+            return refuse("that token is only for discovery or for offline plans; use a viewer's");
         }
         Some(caller) => caller,
     };
