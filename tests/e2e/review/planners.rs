@@ -42,7 +42,7 @@ fn a_planners_files_run_nothing_read_no_secret_and_redirect_nothing() {
     fleet.ok(&["call", "host", "grains.setval", "careless", PASSWORD]);
     log_in(fleet, "ci", "planner");
     let state = || {
-        (["history", "audit"].map(|it| fleet.json(&[it])), fleet.json(&["jobs", "list"]), files_in(fleet, "data/blobs"))
+        (["history", "audit"].map(|it| fleet.json(&[it])), fleet.json(&["jobs", "list"]), files_in(fleet, "data/files"))
     };
     let (before, requests) = (state(), requests_to(&site));
 
@@ -113,7 +113,7 @@ fn a_planner_exhausts_neither_the_compiler_nor_the_disk() {
     fleet.write("fleet.yaml", format!("fleet: {{name: test}}\nhosts:\n  h[1:9999]: {{pillar: {{a: {large}}}}}"));
     let snapshot = propose(&fleet, &[("fleet.yaml", &read(&fleet.path("fleet/fleet.yaml")))]);
     let refusal = as_planner(&fleet, "POST", "/v1/plan/offline", &json!({"snapshot": snapshot}).to_string());
-    assert!(refusal["error"].as_str().unwrap().contains("past the limit of 512MiB of memory"), "{refusal}");
+    assert!(refusal["error"].as_str().unwrap().contains("past the limit of 512 MiB of memory"), "{refusal}");
 
     fleet.write("fleet.yaml", "fleet: {name: test}\nhosts:\n  h[1:999]: {}");
     fleet.write("states/shown", "{% for i in range(9999) %}{% for j in range(9999) %}{% endfor %}{% endfor %}");

@@ -55,7 +55,7 @@ fn an_offline_plan_shows_each_difference_once_while_the_machines_are_off() {
         "+ Hello",
         "~ file /srv/site/index.html",
         "- file /srv/site/gone.txt",
-        "+ /srv/site/logo.png: 2B, sha256",
+        "+ /srv/site/logo.png: 2 bytes, sha256",
         "+ test.nop new",
         "- test.nop old: no longer managed",
         "~ the order of the states",
@@ -117,9 +117,9 @@ fn vm_changes_are_planned_without_the_hypervisor() {
     let requests = requests_to(&site);
     let rows = [
         "- VM on pve: destroy",
-        "- memory: 1GiB",
-        "+ memory: 2GiB",
-        "- disks.data.size: 1GiB (erased)",
+        "- memory: 1 GiB",
+        "+ memory: 2 GiB",
+        "- disks.data.size: 1 GiB (erased)",
         "+ template: debian-13 (needs a rebuild)",
         "+ VM on pve: create",
         "+ cores: 3",

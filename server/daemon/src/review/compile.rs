@@ -98,7 +98,7 @@ impl Comparison<'_> {
         let (new, mut findings) = compile(self.proposed, &subject, &mut answers, &mut guesses);
 
         let has_mistakes = findings.iter().any(Diagnostic::is_error);
-        if has_mistakes && guesses.is_empty() && self.known.grains.is_some() {
+        if has_mistakes && self.known.grains.is_some() {
             // As in `plan`, one machine's claims must not block the fleet.
             let sample = self.subject(self.proposed, sample_grains(self.proposed, self.id, family), &occasion);
             let (_, of_sample) = compile(self.proposed, &sample, &mut Answers::default(), &mut BTreeSet::new());
@@ -106,7 +106,8 @@ impl Comparison<'_> {
                 findings = findings.into_iter().map(Diagnostic::into_warning).collect();
             }
         }
-        compared.has_failed = has_mistakes || new.is_none();
+        compared.has_failed =
+            has_mistakes || new.as_ref().is_none_or(|new| new.states.iter().any(|state| state.fault.is_some()));
         compared.findings = findings;
 
         let is_unchanged = self.present.is_some_and(|present| std::ptr::eq(present, self.proposed));

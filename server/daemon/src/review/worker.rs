@@ -116,6 +116,6 @@ mod tests {
     #[tokio::test]
     async fn a_process_that_never_ends_or_never_stops_writing_is_refused() {
         assert!(refusal("sleep", "600", Duration::from_millis(50)).await.contains("past the limit of 50ms"));
-        assert!(refusal("cat", "/dev/zero", Duration::from_secs(600)).await.contains("past the limit of 32MiB"));
+        assert!(refusal("cat", "/dev/zero", Duration::from_secs(600)).await.contains("past the limit of 32 MiB"));
     }
 }

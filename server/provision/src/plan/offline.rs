@@ -136,8 +136,8 @@ mod tests {
     fn a_dropped_disk_is_a_loss_and_a_new_template_needs_a_rebuild() {
         let declared = VmSpec { memory: Some(Size(2 << 30)), template: Some("new".into()), ..VmSpec::default() };
         let expected = [
-            r#"disks.data.size Some("1GiB") None Some(Destructive)"#,
-            r#"memory Some("1GiB") Some("2GiB") None"#,
+            r#"disks.data.size Some("1 GiB") None Some(Destructive)"#,
+            r#"memory Some("1 GiB") Some("2 GiB") None"#,
             r#"template None Some("new") Some(NeedsRebuild)"#,
         ];
         assert_eq!(shown(&declared), expected);
