@@ -12,6 +12,8 @@ use serde_json::Value;
 pub const SHORTEST_SECRET: usize = 4;
 /// The same, for one line of a secret whose other lines are not there.
 const SHORTEST_LONE_LINE: usize = 8;
+/// A single quote, inside single quotes.
+const SHELL_QUOTE: &str = r#"'"'"'"#;
 
 #[derive(Default)]
 pub struct SecretFinder {
@@ -41,8 +43,10 @@ impl SecretFinder {
         let Some(searcher) = &self.searcher else { return Vec::new() };
         let mut places: Vec<Range<usize>> = searcher.find_overlapping_iter(text).map(|found| found.range()).collect();
         // Programs differ in which characters they escape in a URL, so the text is decoded instead.
-        if text.contains('%') {
-            let (decoded, starts) = url_decoded(text);
+        let in_url = text.contains('%').then(|| url_decoded(text));
+        // So do the filters that put text in quotes, whose output `fleetd render` and YAML errors show.
+        let in_quotes = ["\\", "''", SHELL_QUOTE].iter().any(|mark| text.contains(mark)).then(|| unescaped(text));
+        for (decoded, starts) in in_url.into_iter().chain(in_quotes) {
             let found = searcher.find_overlapping_iter(&decoded);
             places.extend(found.map(|found| starts[found.start()]..starts[found.end()]));
         }
@@ -67,6 +71,40 @@ fn url_decoded(text: &str) -> (Vec<u8>, Vec<usize>) {
     }
     starts.push(at);
     (decoded, starts)
+}
+
+/// As [`url_decoded`], for the escapes of YAML, JSON, Python and the shell.
+fn unescaped(text: &str) -> (Vec<u8>, Vec<usize>) {
+    let (mut decoded, mut starts, mut at) = (String::new(), Vec::new(), 0);
+    while let Some(first) = text[at..].chars().next() {
+        let (meant, length) = escape_at(&text[at..]).unwrap_or((first, first.len_utf8()));
+        decoded.push(meant);
+        starts.resize(decoded.len(), at);
+        at += length;
+    }
+    starts.push(at);
+    (decoded.into_bytes(), starts)
+}
+
+/// The character that an escape at the start stands for, and the escape's length.
+fn escape_at(text: &str) -> Option<(char, usize)> {
+    if let Some(quote) = [SHELL_QUOTE, "''"].into_iter().find(|quote| text.starts_with(quote)) {
+        return Some(('\'', quote.len()));
+    }
+    let number = |digits: Range<usize>| u32::from_str_radix(text.get(digits)?, 16).ok();
+    let by_number = |length: usize| Some((char::from_u32(number(2..length)?)?, length));
+    let by_pair = || {
+        let units = [number(2..6)? as u16, number(8..12)? as u16];
+        Some((char::decode_utf16(units).next()?.ok()?, 12))
+    };
+    match text.strip_prefix('\\')?.chars().next()? {
+        itself @ ('\\' | '"' | '\'') => Some((itself, 2)),
+        't' => Some(('\t', 2)),
+        'x' => by_number(4),
+        'u' => by_number(6).or_else(by_pair),
+        'U' => by_number(10),
+        _ => None,
+    }
 }
 
 /// Without the lines around a key in PEM, which every such key has.
@@ -152,6 +190,20 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_is_found_however_a_filter_quotes_it() {
+        let finder = SecretFinder::new([&Secret::new("it's <ä😀\\")]);
+        for written in [
+            r"it''s <ä😀\",
+            r"it's <\xE4\U0001F600\\",
+            r"it\u0027s \u003c\u00e4\ud83d\ude00\\",
+            r"it\'s <ä😀\\",
+            r#"it'"'"'s <ä😀\"#,
+        ] {
+            assert_eq!(finder.pieces_of(&format!("é\\q: {written} b")).last(), Some(written));
+        }
+    }
+
+    #[test]
     fn a_pillar_does_not_give_away_a_key_that_only_looks_like_its_own() {
         let key =
             |body: &str| format!("-----BEGIN PRIVATE KEY-----\nsame-first-line\n{body}\n-----END PRIVATE KEY-----\n");
@@ -165,6 +217,8 @@ mod tests {
     #[test]
     fn fuzzing_secrets_in_text() {
         let finder = SecretFinder::new([&Secret::new("wörd é")]);
-        fleetd_fuzz::texts(&["a w%C3%B6rd%20%c3%a9 wörd+é %"], |text| finder.pieces_of(text).count() > 0);
+        fleetd_fuzz::texts(&["a w%C3%B6rd%20%c3%a9 wörd+é % w\\xF6rd \\u00e9 \\ud83d\\ude00 ''"], |text| {
+            finder.pieces_of(text).count() > 0
+        });
     }
 }

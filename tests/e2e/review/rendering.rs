@@ -58,7 +58,7 @@ fn a_working_copy_is_rendered_for_a_machine_whether_it_is_on_or_off() {
     let ask =
         |words: &[&str]| fleet.ok(&[&["call", "web"], words].concat()).says("web: it is offline, so this is from");
     assert_eq!(ask(&["grains.items", "--out=json"]).json()["web"]["kernel"], "Linux");
-    ask(&["pillar.items"]).has_row("password: <secret>").never_says(PASSWORD);
+    ask(&["pillar.items"]).has_row("password: \"<secret>\"").never_says(PASSWORD);
     ask(&["state.show_sls", "more"]).says("said-:").says("states/more.sls:1: cmd.run was not called");
     render("/etc/app.conf").exits(0).says("password = <secret>").says("it is offline");
     fleet.run(&["call", "web", "state.apply"]).exits(1).says("it is not connected");
