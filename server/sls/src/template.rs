@@ -4,7 +4,7 @@ use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::signatures::{ArgumentSupport, StateSignature};
 use fleetd_shared::text::closest;
 use fleetd_shared::units::Mode;
-use fleetd_shared::yaml::{Kind, Node};
+use fleetd_shared::yaml::{Kind, Node, Scalar};
 
 use crate::data::Map;
 use crate::declaration::Declaration;
@@ -25,7 +25,7 @@ impl Sources {
     pub fn choose(templates: &Templates, source: &Node) -> Result<Self, Diagnostic> {
         let (mut candidates, mut missing, mut hash) = (Vec::new(), None, None);
         for item in source.items() {
-            let with_hash = item.entries().ok().and_then(<[_]>::first);
+            let with_hash = if let Kind::Map(entries) = &item.kind { entries.first() } else { None };
             hash = hash.or(with_hash.map(|(_, hash)| hash.string()).transpose()?);
             let item = with_hash.map_or(item, |(url, _)| url);
             match tree_path(item.text()?, |message| item.error(message))? {
@@ -141,7 +141,12 @@ pub(crate) fn engine(state: &Declaration) -> Result<Option<&Node>, Diagnostic> {
             .argument("source")
             .filter(|source| source.as_text().is_some_and(|url| url.starts_with("salt://"))));
     }
-    let Some(engine) = state.argument("template").filter(|engine| engine.flag() != Ok(false)) else { return Ok(None) };
+    let Some(engine) = state
+        .argument("template")
+        .filter(|engine| !matches!(engine.as_text().map(Scalar::resolve), Some(Scalar::Bool(false))))
+    else {
+        return Ok(None);
+    };
     match engine.text()? {
         "" => Ok(None),
         "jinja" => Ok(Some(engine)),

@@ -3,6 +3,9 @@
 mod functions;
 mod states;
 
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
 use serde_json::Value;
 
 pub use self::functions::{FLEET_FUNCTIONS, FunctionSignature, HOST_FUNCTIONS, MINE_GET};
@@ -98,12 +101,20 @@ impl StateSignature {
         })
     }
 
+    /// A compile asks this for every argument of every state, so the table's words are read only once.
+    fn kind_of(&self, argument: &str) -> Option<Kind> {
+        static KINDS: LazyLock<HashMap<&str, Vec<(&str, Kind)>>> = LazyLock::new(|| {
+            STATES.iter().chain([&GLOBAL]).map(|signature| (signature.name, signature.arguments().collect())).collect()
+        });
+        KINDS.get(self.name)?.iter().find(|(name, _)| *name == argument).map(|(_, kind)| *kind)
+    }
+
     pub fn support_for(&self, argument: &str) -> ArgumentSupport {
-        if let Some((_, kind)) = self.arguments().chain(GLOBAL.arguments()).find(|(name, _)| *name == argument) {
+        if let Some(kind) = self.kind_of(argument).or_else(|| GLOBAL.kind_of(argument)) {
             ArgumentSupport::Known(kind)
         } else if self.lacking.split(' ').chain(GLOBAL.lacking.split(' ')).any(|name| name == argument) {
             ArgumentSupport::Lacking
-        } else if is_requisite(argument) || self.arguments().any(|(name, _)| name == "**") {
+        } else if is_requisite(argument) || self.kind_of("**").is_some() {
             ArgumentSupport::Known(Kind::Any)
         } else {
             ArgumentSupport::Unknown
