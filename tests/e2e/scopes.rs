@@ -81,6 +81,8 @@ fn a_scope_sees_and_touches_only_its_own_machines_whatever_they_claim() {
         for command in [
             &["run", target, "--", "true"][..],
             &["plan", target],
+            &["plan", "--offline", target],
+            &["render", target],
             &["apply", "-y", target],
             &["rollback", "-y", "1", target],
             &["reboot", "-y", target],
@@ -123,6 +125,7 @@ fn no_edit_of_the_files_reaches_production_or_its_secrets() {
 
     fleet.write_states(&format!("{STATES}/new: {{file.managed: [contents: new]}}\n"));
     fleet.write("fleet.yaml", format!("{FLEET}schedules: {{all: {{every: 1m, target: '*', run: 'touch x'}}}}\n"));
+    team.sam(&["plan", "--offline"]).exits(0).says("1 of 1 machine").never_says("prod-db");
     team.sam(&["apply", "-y"]).exits(0).never_says("prod-db");
     assert_eq!((team.staging.read("new"), team.staging.read("password").trim()), ("new\n".into(), STAGING_SECRET));
     assert!(!team.production.path("new").exists());

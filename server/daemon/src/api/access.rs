@@ -73,12 +73,6 @@ pub struct ScopeLimit {
     pub secrets: BTreeSet<String>,
 }
 
-impl ScopeLimit {
-    pub(crate) fn without_secrets(scope: &Scope) -> Self {
-        Self { scope: scope.clone(), secrets: BTreeSet::new() }
-    }
-}
-
 impl fmt::Display for Scope {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sites = self.sites.iter().map(|site| format!("site {site}"));

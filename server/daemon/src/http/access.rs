@@ -16,7 +16,7 @@ use fleetd_shared::text::{abridge, json_name};
 
 use super::uploads::Incoming;
 use super::{Channel, Visitor, browser, consul};
-use crate::api::{Caller, Failure, NOTICE_HEADER, Role, SUDO_USER_HEADER};
+use crate::api::{Caller, Failure, NOTICE_HEADER, Role, SUDO_USER_HEADER, routes};
 use crate::error::{Error, Result};
 use crate::http::server::Server;
 
@@ -54,7 +54,11 @@ pub(super) async fn guard(
         }
         Access::Token(role) => {
             let freshness = catch_up(&server, request.method()).await;
-            let caller = identify(&server, &channel, request.headers()).and_then(|caller| require(caller, role));
+            // The CLI asks this when it logs in, and before it sends a directory.
+            let is_info = request.uri().path() == routes::INFO.path;
+            let caller = identify(&server, &channel, request.headers()).and_then(|caller| {
+                if is_info && caller.role == Role::Planner { Ok(caller) } else { require(caller, role) }
+            });
             if caller.is_ok() && freshness.is_err() {
                 Incoming::new(std::mem::take(request.body_mut()), limits::FILE).discard().await;
             }

@@ -70,10 +70,8 @@ impl Job {
     /// and must give what it gives at boot.
     pub(super) fn files_in_place_of(&self, own: &Revision) -> Option<Arc<Revision>> {
         let is_highstate = matches!(&self.spec.work, Work::Run(run) if run.is_full());
-        if self.working_copy.is_some() || self.spec.scope.is_none() || is_highstate {
-            return self.working_copy.clone();
-        }
-        Some(Arc::new(Revision { scope: self.spec.scope.clone(), ..own.clone() }))
+        let scope = self.spec.scope.as_ref().filter(|_| !is_highstate);
+        self.working_copy.clone().or_else(|| scope.map(|scope| own.read_by(scope)))
     }
 }
 

@@ -5,10 +5,11 @@ mod history;
 mod kept_secrets;
 mod loaded;
 mod placement;
+mod sealed;
 mod snapshot;
 mod snapshots;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fleetd_provision::fleet::{Fleet, Machine, PillarSettings, Settings};
@@ -46,13 +47,14 @@ pub struct Revision {
 impl Revision {
     /// Without a key, secrets are placeholders.
     pub fn load(tree: Arc<dyn Tree>, key: Option<&SecretsKey>) -> Result<Self, Vec<Diagnostic>> {
-        Self::load_limited(tree, key, None)
+        Self::load_with(tree, None, |secrets, credentials| Vault::open(secrets, key, credentials))
     }
 
-    fn load_limited(
+    /// `vault` also gets the names of the secrets that are credentials.
+    fn load_with(
         tree: Arc<dyn Tree>,
-        key: Option<&SecretsKey>,
         limit: Option<ScopeLimit>,
+        vault: impl FnOnce(&SecretsFile, BTreeSet<String>) -> Vault,
     ) -> Result<Self, Vec<Diagnostic>> {
         tree.edition().refuse(|| fleetd_sls::misnamed_file(&*tree)).map_err(|mistake| vec![mistake])?;
         let tree = fleetd_sls::with_formulas(tree);
@@ -64,7 +66,7 @@ impl Revision {
         let of_sites = fleet.sites.values().filter_map(|site| site.credential());
         let credentials = of_sites.chain(fleet.notify.values().flat_map(|destination| destination.credentials()));
         let credentials = credentials.filter_map(|credential| credential.secret_name()).map(String::from);
-        let vault = Vault::open(&secrets, key, credentials.collect());
+        let vault = vault(&secrets, credentials.collect());
         let (vault, scope) = match limit {
             Some(limit) => (Arc::new(vault.limited_to(limit.secrets)), Some(limit.scope)),
             None => (Arc::new(vault), None),
@@ -72,6 +74,11 @@ impl Revision {
         let options = options(&fleet.settings).map_err(|mistake| vec![mistake])?;
         let compiler = Arc::new(Compiler::new(tree.clone(), vault.clone(), options));
         Ok(Self { snapshot: None, scope, tree, fleet: Arc::new(fleet), secrets, vault, compiler })
+    }
+
+    /// The same files, which read only that scope's part of the mine.
+    pub(crate) fn read_by(&self, scope: &Scope) -> Arc<Self> {
+        Arc::new(Self { scope: Some(scope.clone()), ..self.clone() })
     }
 
     pub(crate) fn compiler_with(&self, secrets: Arc<dyn Secrets>) -> Compiler {

@@ -18,7 +18,7 @@ use super::snapshot::{StoredTree, read_manifest};
 use crate::api::{Entry, Manifest, ScopeLimit, Stored};
 use crate::error::{Error, Result};
 use crate::keyring::Keyring;
-use crate::secrets::{KeptSecrets, SECRETS_FILE, SecretsFile, SecretsKey};
+use crate::secrets::{KeptSecrets, SECRETS_FILE, SecretsFile, SecretsKey, Vault};
 
 const KEPT_OPEN: usize = 4;
 /// A working copy's files must outlast the longest job that may be using them.
@@ -151,7 +151,10 @@ impl Snapshots {
         let limit = manifest.limit.clone();
         let tree = Arc::new(StoredTree::new(manifest, self.files.local.clone()));
         let (key, read) = (self.secrets_key(), tree.clone());
-        let revision = spawn_blocking(move || Revision::load_limited(read, Some(&key), limit)).await?;
+        let revision = spawn_blocking(move || {
+            Revision::load_with(read, limit, |file, credentials| Vault::open(file, Some(&key), credentials))
+        })
+        .await?;
         // Loading puts up with some files that cannot be read, and the next publish would not mend what it made.
         if let Some(loss) = tree.first_loss.get() {
             return Err(Error::Lost(loss.clone().into()));

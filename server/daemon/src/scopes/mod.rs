@@ -18,7 +18,7 @@ use tokio::task::spawn_blocking;
 
 use self::declarations::Standing;
 use self::own_secrets::OwnSecret;
-use crate::api::{Caller, Manifest, Role, Scope, ScopeLimit, Stored};
+use crate::api::{Caller, Manifest, Scope, ScopeLimit, Stored};
 use crate::error::{Error, Result};
 use crate::registry::Registry;
 use crate::revisions::Revision;
@@ -38,13 +38,9 @@ impl Scopes {
     /// Stores a fleet directory's list of files, limited to the caller's scope.
     pub async fn store(&self, manifest: Manifest, caller: &Caller) -> Result<Stored> {
         self.registry.revisions.refuse_snapshots_as_files(&manifest)?;
-        let snapshots = &self.registry.revisions.snapshots;
-        let stored = snapshots.store(manifest).await?;
+        let stored = self.registry.revisions.snapshots.store(manifest).await?;
         let Some((snapshot, scope)) = stored.snapshot.zip(caller.scope()) else { return Ok(stored) };
-        let limited = match caller.role {
-            Role::Planner => snapshots.with_limit(snapshot, ScopeLimit::without_secrets(scope)).await?,
-            _ => self.limit(snapshot, scope).await?,
-        };
+        let limited = self.limit(snapshot, scope).await?;
         Ok(Stored { snapshot: Some(limited), ..stored })
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use fleetd_shared::diagnostic::{Diagnostic, Problem};
+use fleetd_shared::digest::Digest;
 use fleetd_shared::secret::Secret;
 use fleetd_shared::sync::lock;
 use fleetd_shared::text::closest;
@@ -60,6 +61,13 @@ impl Vault {
             vault.finder = SecretFinder::new(vault.secrets.values().flatten());
         }
         vault
+    }
+
+    /// Each secret is a placeholder that changes with its encrypted form, and so says nothing of its value.
+    pub(crate) fn sealed(file: &SecretsFile, credentials: BTreeSet<String>) -> Self {
+        let placeholder = |name, sealed| Ok(Secret::new(format!("secret-{name}-{:.12}", Digest::of(sealed))));
+        let secrets = file.sealed.iter().map(|(name, sealed)| (name.clone(), placeholder(name, sealed))).collect();
+        Self { secrets, credentials, ..Self::default() }
     }
 
     /// Machines get no secret but these.
