@@ -206,10 +206,20 @@ limits! {
     API_TOKEN_NOTICE: Duration = Duration::from_secs(14 * 24 * 3600) => days;
     /// Changes to keys and tokens that a server's folder remembers for a restore
     TRUST_LOG: usize = 100_000 => count;
-    /// Console sessions of one token; a further one ends the oldest
+    /// Console sessions of one token, and sign-ins of one person; a further one ends the oldest
     SESSIONS: usize = 20 => count;
-    /// Life of a console session
+    /// Life of a console session, and of a person's sign-in
     SESSION_LIFE: Duration = Duration::from_secs(12 * 3600) => time;
+    /// Time to sign in at the OpenID Connect provider, and then to bring the code to `fleetd login`
+    SIGN_IN_TIME: Duration = Duration::from_secs(600) => time;
+    /// Sign-ins of one person within that time
+    RECENT_SIGN_INS: usize = 100 => count;
+    /// Groups that are kept with a sign-in; of more, only those that have a role are
+    PERSON_GROUPS: usize = 500 => count;
+    /// Time for one answer of the OpenID Connect provider
+    PROVIDER_TIME: Duration = Duration::from_secs(10) => time;
+    /// One answer of the OpenID Connect provider
+    PROVIDER_ANSWER: usize = MIB => bytes;
     /// Destinations under `notify:`
     NOTIFY_DESTINATIONS: usize = 20 => count;
     /// Recipients of one destination's mail

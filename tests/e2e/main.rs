@@ -38,6 +38,7 @@ mod salt;
 mod scale;
 mod schedules;
 mod secrets;
+mod sign_in;
 mod states;
 mod store;
 mod threats;

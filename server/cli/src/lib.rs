@@ -14,6 +14,7 @@ mod output;
 mod own_key;
 mod salt_tree;
 mod saved_text;
+mod sign_in;
 mod terminal;
 mod usage;
 mod variables;
@@ -173,12 +174,15 @@ enum Command {
     /// Manage tokens for discovery, the API and the console
     #[command(subcommand)]
     Token(token::Command),
+    /// See and end the sign-ins of people
+    #[command(subcommand)]
+    SignIns(commands::sign_ins::Command),
     /// Test the destinations under `notify:`, and see what they have got
     #[command(subcommand)]
     Notify(commands::notify::Command),
     /// Use a server over HTTPS from now on
     Login(commands::login::Args),
-    /// Forget a server's token
+    /// End your sign-in at a server, or forget its token
     Logout {
         /// The server [default: that of the last login]
         url: Option<String>,
@@ -257,7 +261,8 @@ pub fn main() -> ExitCode {
             Command::Token(command) => block_on(token::run(context, command)),
             Command::Notify(command) => block_on(commands::notify::run(context, command)),
             Command::Login(args) => block_on(commands::login::login(context, args)),
-            Command::Logout { url } => commands::login::logout(url),
+            Command::Logout { url } => block_on(commands::login::logout(url)),
+            Command::SignIns(command) => block_on(commands::sign_ins::run(context, command)),
             Command::Audit(args) => block_on(commands::audit::run(context, args)),
             Command::Backup(args) => block_on(commands::backup::back_up(context, args)),
             Command::Restore(args) => on_server_runtime(commands::restore::restore(context, args)),

@@ -80,21 +80,26 @@ fn ask(prompt: &str) -> Result<String> {
     Ok(answer)
 }
 
+/// From a terminal, with its line ending.
+pub fn read_hidden_line(prompt: &str) -> Result<String> {
+    let shown = tcgetattr(stdin())?;
+    let mut hidden = shown.clone();
+    hidden.local_flags = (hidden.local_flags - LocalFlags::ECHO) | LocalFlags::ECHONL;
+    tcsetattr(stdin(), SetArg::TCSANOW, &hidden)?;
+    let answer = ask(prompt);
+    let has_more = poll(&mut [PollFd::new(stdin().as_fd(), PollFlags::POLLIN)], PASTE_MS)? > 0;
+    // Flushing drops the rest of a pasted block, which the shell would otherwise run.
+    tcsetattr(stdin(), SetArg::TCSAFLUSH, &shown)?;
+    if has_more {
+        return Err(bad_input("that is more than one line, and nothing was set; pipe it in from a file"));
+    }
+    answer
+}
+
 /// One hidden line from a terminal, or all of a pipe. A single line loses its line ending; several keep theirs.
 pub fn read_secret(prompt: &str) -> Result<Secret> {
     let text = if stdin().is_terminal() {
-        let shown = tcgetattr(stdin())?;
-        let mut hidden = shown.clone();
-        hidden.local_flags = (hidden.local_flags - LocalFlags::ECHO) | LocalFlags::ECHONL;
-        tcsetattr(stdin(), SetArg::TCSANOW, &hidden)?;
-        let answer = ask(prompt);
-        let has_more = poll(&mut [PollFd::new(stdin().as_fd(), PollFlags::POLLIN)], PASTE_MS)? > 0;
-        // Flushing drops the rest of a pasted block, which the shell would otherwise run.
-        tcsetattr(stdin(), SetArg::TCSAFLUSH, &shown)?;
-        if has_more {
-            return Err(bad_input("that is more than one line, and nothing was set; pipe it in from a file"));
-        }
-        answer?
+        read_hidden_line(prompt)?
     } else {
         let mut bytes = Vec::new();
         stdin().take(limits::SECRET as u64 + 1).read_to_end(&mut bytes)?;

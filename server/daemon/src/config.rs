@@ -14,6 +14,7 @@ use fleetd_store::DatabaseUrl;
 use nix::unistd::{User, geteuid};
 
 use crate::backup::{AgeRecipient, Schedule};
+use crate::people::{OIDC_SETTINGS, OidcFlags, OidcSettings};
 
 pub const SYSTEM_SOCKET: &str = "/run/fleetd/fleetd.sock";
 pub const HTTPS_PORT: u16 = 7451;
@@ -84,6 +85,8 @@ pub struct Flags {
     /// Encrypt backups to this age recipient; may be repeated [default: the recipients in secrets.yaml]
     #[arg(long, value_name = "age1…")]
     backup_recipient: Vec<String>,
+    #[command(flatten)]
+    oidc: OidcFlags,
 }
 
 #[derive(Debug, Clone)]
@@ -94,6 +97,7 @@ pub struct Config {
     pub https: SocketAddr,
     /// The files of a certificate and of its key.
     pub own_certificate: Option<(PathBuf, PathBuf)>,
+    pub oidc: Option<OidcSettings>,
     pub backups: Option<Schedule>,
     pub consul: Option<SocketAddr>,
     pub socket: PathBuf,
@@ -115,7 +119,7 @@ impl Config {
             }
         };
         let document = yaml::parse_settings(&source)?;
-        let file = document.settings(SETTINGS)?;
+        let file = document.settings(&[SETTINGS, OIDC_SETTINGS].concat())?;
         let path = |flag: Option<PathBuf>, key| {
             file.optional(key, yaml::Node::string).map(|set| flag.or(set.map(PathBuf::from)))
         };
@@ -162,6 +166,7 @@ impl Config {
             listen,
             https: https.unwrap_or((listen.ip(), next_port).into()),
             own_certificate,
+            oidc: OidcSettings::load(flags.oidc, &file)?,
             backups,
             consul: flags.consul.or(file.optional("consul", |at| at.parse_as("IP:PORT", "0.0.0.0:8500"))?),
             socket,

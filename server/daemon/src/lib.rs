@@ -29,6 +29,7 @@ pub mod names;
 mod nodes;
 mod notify;
 mod patches;
+mod people;
 mod playbooks;
 mod registry;
 pub mod revisions;

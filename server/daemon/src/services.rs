@@ -29,6 +29,7 @@ use crate::machines::Machines;
 use crate::nodes::Nodes;
 use crate::notify::{BackupReports, Notifier, Observer};
 use crate::patches::Patches;
+use crate::people::People;
 use crate::playbooks::Playbooks;
 use crate::registry::Registry;
 use crate::revisions::Revisions;
@@ -48,6 +49,7 @@ pub(crate) struct Services {
     pub keyring: Arc<Keyring>,
     pub audit: Arc<Audit>,
     pub tokens: Arc<Tokens>,
+    pub people: Arc<People>,
     trust: Arc<TrustLog>,
     pub agent_binaries: AgentBinaries,
     pub backups: Arc<Backups>,
@@ -194,6 +196,7 @@ impl Services {
         };
         Ok(Self {
             tokens,
+            people: Arc::new(People::load(&store, config.oidc.clone(), audit.clone()).await?),
             notifier: Arc::new(Notifier::load(&store, observer, audit.clone()).await?),
             schedules: Schedules::load(&store, revisions, jobs.clone(), calls.clone()).await?,
             exercises: Exercises::load(&store, registry.clone(), machines.clone(), audit.clone()).await?,
@@ -237,6 +240,7 @@ impl Services {
             tasks.spawn(self.backups.clone().keep_schedule(schedule, self.registry.vms.sites.fleet_id.clone()));
         }
         tasks.spawn(self.clone().report_backups());
+        tasks.spawn(self.people.clone().check_provider());
         tasks.spawn(self.trust.clone().keep_on_disk());
         tasks.spawn(self.clone().remove_old_records());
         tasks.spawn(trim_memory(self.store.clone()));

@@ -29,6 +29,7 @@ mod patching;
 mod postgres;
 mod prometheus;
 mod rollouts;
+mod sign_in;
 mod terraform;
 mod twins;
 mod undo;

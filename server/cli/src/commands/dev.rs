@@ -64,6 +64,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         https: SocketAddr::new(usual.ip(), if is_free { HTTPS_PORT } else { 0 }),
         store: None,
         own_certificate: None,
+        oidc: None,
         backups: None,
         socket: if args.once { folder.join("dev.sock") } else { user_socket("dev")? },
         consul: None,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
-use fleetd_daemon::api::{Info, routes};
+use fleetd_daemon::api::{Info, is_sign_in, routes};
 use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::{fs, limits};
 use reqwest::tls::TlsInfo;
@@ -16,15 +16,19 @@ use crate::dev_fleet::DevFleet;
 use crate::exit::bad_input;
 use crate::login::{Login, Logins, Trust, origin};
 use crate::output::{progress, word};
+use crate::sign_in::{self, Method, Proof};
 use crate::{Context, terminal};
 
 const PROBE_TIME: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
-#[command(after_help = "The token is typed at a prompt, or piped in.")]
+#[command(after_help = "A token is typed at a prompt, or piped in.")]
 pub struct Args {
-    /// The server, like fleet.example or https://fleet.example:7451
-    url: String,
+    /// The server, like fleet.example or https://fleet.example:7451 [default: that of --server, else of the last login]
+    url: Option<String>,
+    /// How to log in; without it, a terminal offers the server's provider, and a pipe holds a token
+    #[arg(long, value_enum, value_name = "METHOD")]
+    with: Option<Method>,
     /// Pin this key, which `fleetd info` on the server shows as "https key"
     #[arg(long, value_name = "FINGERPRINT")]
     fingerprint: Option<Fingerprint>,
@@ -34,7 +38,10 @@ pub struct Args {
 }
 
 pub async fn login(context: &Context, args: Args) -> Result<()> {
-    let (origin, logins) = (origin(&args.url)?, Logins::load()?);
+    let logins = Logins::load()?;
+    let named = context.server.as_ref().and_then(|server| server.to_str()).filter(|server| server.contains(':'));
+    let url = args.url.as_deref().or(named).or(logins.last.as_deref());
+    let origin = origin(url.ok_or_else(|| bad_input("name the server, like `fleetd login fleet.example`"))?)?;
     let trust = match (args.fingerprint, args.ca_file) {
         (Some(key), _) => Trust::Key(key),
         (_, Some(path)) => {
@@ -47,12 +54,26 @@ pub async fn login(context: &Context, args: Args) -> Result<()> {
         }
         (None, None) => find_trust(&origin, logins.servers.get(&origin).map(|earlier| earlier.trust.clone())).await?,
     };
-    let login = Login { token: terminal::read_secret("Token (hidden): ")?, trust };
+    let (token, person) = match sign_in::prove(&origin, &trust, args.with).await? {
+        Proof::Token(token) => (token, None),
+        Proof::Person(signed_in) => (signed_in.secret, Some(signed_in.caller)),
+    };
+    let login = Login { token, trust };
     if !login.token.expose().trim().chars().all(|c| c.is_ascii_graphic()) {
         return Err(bad_input("that is not a token; give only what `fleetd token create` printed"));
     }
-    let Info { caller, temporary, .. } =
-        Client::over_https(origin.clone(), login.clone())?.call(routes::INFO, ()).await?;
+    let (caller, temporary) = match person {
+        Some(caller) => (caller, false),
+        None => {
+            let Info { caller, temporary, .. } =
+                Client::over_https(origin.clone(), login.clone())?.call(routes::INFO, ()).await?;
+            (caller, temporary)
+        }
+    };
+    if let Some(replaced) = logins.servers.get(&origin).filter(|it| it.token.digest() != login.token.digest()) {
+        // If this fails, it still expires.
+        let _ = sign_in::end(&origin, replaced.clone()).await;
+    }
     DevFleet::note_login(&origin, temporary)?;
     Logins::update(|logins| {
         logins.servers.insert(origin.clone(), login);
@@ -93,7 +114,7 @@ async fn find_trust(origin: &str, earlier: Option<Trust>) -> Result<Trust> {
     terminal::confirm("Trust it?", false).map(|()| Trust::Key(key))
 }
 
-pub fn logout(url: Option<String>) -> Result<()> {
+pub async fn logout(url: Option<String>) -> Result<()> {
     let logins = Logins::load()?;
     let origin =
         url.as_deref().map(origin).transpose()?.or(logins.last.clone()).filter(|it| logins.servers.contains_key(it));
@@ -109,6 +130,14 @@ pub fn logout(url: Option<String>) -> Result<()> {
         logins.servers.remove(&origin);
         logins.last.take_if(|last| *last == origin);
     })?;
-    progress(&format!("Logged out of {origin}. The token works until `fleetd token revoke` ends it."));
+    let login = &logins.servers[&origin];
+    if !is_sign_in(&login.token) {
+        progress(&format!("Logged out of {origin}. The token works until `fleetd token revoke` ends it."));
+        return Ok(());
+    }
+    sign_in::end(&origin, login.clone()).await.map_err(|error| {
+        anyhow!("your sign-in is forgotten here, but lasts until it expires or `fleetd sign-ins end` ends it: {error}")
+    })?;
+    progress(&format!("Logged out of {origin}, and the sign-in has ended."));
     Ok(())
 }

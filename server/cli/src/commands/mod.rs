@@ -38,6 +38,7 @@ pub mod run;
 pub mod schema;
 pub mod secret;
 pub mod server;
+pub mod sign_ins;
 pub mod status;
 pub mod token;
 pub mod upgrade;

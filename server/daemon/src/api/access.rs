@@ -54,10 +54,13 @@ impl fmt::Display for Scope {
     }
 }
 
+/// Every person's name has this in it, like `ada#3f9a1c02`, and no token's can.
+pub const PERSON_MARK: char = '#';
+
 /// Whoever is making a request.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Caller {
-    /// A token's name, or a user on the server's socket.
+    /// A token's name, a person's, or a user on the server's socket.
     pub name: String,
     pub role: Role,
     /// `None` for the whole fleet.
@@ -65,7 +68,7 @@ pub struct Caller {
     pub scope: Option<Scope>,
     /// Like `socket`, `https 192.0.2.7` or `console 192.0.2.7`.
     pub via: String,
-    /// When their token stops working.
+    /// When their token or sign-in stops working.
     #[schemars(with = "Option<Time>")]
     pub expires: Option<Timestamp>,
 }
@@ -76,7 +79,19 @@ impl Caller {
         Self { name, role, scope: None, via, expires: None }
     }
 
+    fn is_person(&self) -> bool {
+        self.name.contains(PERSON_MARK)
+    }
+
+    /// How a message names them: `the token ci`, or `ada#3f9a1c02`.
+    pub(crate) fn title(&self) -> String {
+        if self.is_person() { self.name.clone() } else { format!("the token {}", self.name) }
+    }
+
     pub(crate) fn expiry_notice(&self) -> Option<String> {
+        if self.is_person() {
+            return None;
+        }
         let (name, expires) =
             (&self.name, self.expires.filter(|time| *time < Timestamp::now() + limits::API_TOKEN_NOTICE)?);
         Some(format!("the token {name} expires {}; an admin extends it with `fleetd token renew {name}`", ago(expires)))

@@ -9,6 +9,7 @@ mod jobs;
 mod nodes;
 mod notify;
 mod patches;
+mod people;
 mod rollouts;
 pub mod routes;
 mod update_words;
@@ -34,7 +35,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::access::{Caller, Role, Scope};
+pub use self::access::{Caller, PERSON_MARK, Role, Scope};
 pub use self::administration::{
     Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, RotatedKey, Rotation, RotationRequest, ScheduleInfo,
     ScheduleRun, ServerInfo, TokenInfo, TokenLife, TokenRequest,
@@ -54,6 +55,10 @@ pub use self::nodes::NodePlan;
 pub use self::notify::{DeliveryError, DestinationStatus, NotifyTest, NotifyTestRequest, WaitingMessage};
 pub use self::patches::{
     LastPatch, MachinePatch, PatchPlan, PatchRelease, PatchRequest, PatchResult, PatchStart, PatchWindowInfo,
+};
+pub use self::people::{
+    ProviderInfo, SIGN_IN_PAGE, SIGN_IN_PREFIX, SignInInfo, SignInPlace, SignInRequest, SignedIn, code_prefix,
+    is_sign_in,
 };
 pub use self::rollouts::{
     MemberState, Phase, PlannedHook, Reboot, RebootRequest, RolloutAction, RolloutDetails, RolloutId, RolloutInfo,

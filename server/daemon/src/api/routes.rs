@@ -139,6 +139,16 @@ pub const RENEW_TOKEN: Endpoint<(Path<String>, Json<TokenLife>), Json<TokenInfo>
     route(Method::POST, "/v1/tokens/{name}/renew", ADMIN, "Give a token a new time of expiry");
 pub const REVOKE_TOKEN: Endpoint<Path<String>, Json<()>> =
     route(Method::DELETE, "/v1/tokens/{name}", ADMIN, "Revoke a token, and end its sessions");
+pub const PROVIDER: Endpoint<(), Json<Option<ProviderInfo>>> =
+    route(Method::GET, "/v1/sign-in", ANYONE, "The provider that people sign in through, if there is one");
+pub const SIGN_IN: Endpoint<Json<SignInRequest>, Json<SignedIn>> =
+    route(Method::POST, "/v1/sign-in", ANYONE, "Exchange the code from a person's browser for a sign-in");
+pub const SIGN_OUT: Endpoint<Json<Secret>, Json<()>> =
+    route(Method::POST, "/v1/sign-out", ANYONE, "End the sign-in that has this secret");
+pub const SIGN_INS: Endpoint<(), Json<Vec<SignInInfo>>> =
+    route(Method::GET, "/v1/sign-ins", ADMIN, "Who is signed in through the provider");
+pub const END_SIGN_INS: Endpoint<Path<String>, Json<Vec<SignInInfo>>> =
+    route(Method::DELETE, "/v1/sign-ins/{name}", ADMIN, "End a person's sign-ins, or one by its id");
 pub const OPEN_SECRET: Endpoint<Json<Sealed>, Json<Secret>> =
     route(Method::POST, "/v1/secrets/open", ADMIN, "Decrypt a value of secrets.yaml");
 pub const BACKUP: Endpoint<(), Download> = route(Method::POST, "/v1/backup", ADMIN, "A backup, not encrypted");

@@ -32,12 +32,13 @@ use crate::api::{BackupInfo, RevisionInfo};
 use crate::error::Result;
 use crate::keyring::Keyring;
 use crate::links::Presence;
+use crate::people::SignIn;
 use crate::revisions::Revisions;
 use crate::tokens::ConsoleSession;
 use crate::trust::TrustLog;
 
 /// They mean nothing to a server that is restored.
-const LEFT_OUT: [&str; 2] = [Presence::TABLE, ConsoleSession::TABLE];
+const LEFT_OUT: [&str; 3] = [Presence::TABLE, ConsoleSession::TABLE, SignIn::TABLE];
 
 /// Makes backups of the running server, one at a time.
 pub(crate) struct Backups {

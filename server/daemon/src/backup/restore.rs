@@ -15,6 +15,7 @@ use super::encryption::{self, Opener};
 use super::format::{self, Header, Item, MissingFile};
 use super::revocations::{self, Trust};
 use super::sources::{self, FleetMark, Search};
+use crate::people::SignIn;
 use crate::tokens::ConsoleSession;
 use crate::trust::History;
 
@@ -148,6 +149,7 @@ pub async fn salvage(data_dir: &Path, url: Option<&DatabaseUrl>) -> Result<Salva
     for (cookie, _) in sessions.all() {
         sessions.remove(&cookie).await?;
     }
+    SignIn::end_all(&restoration.store).await?;
     let faults = std::mem::take(&mut restoration.faults);
     finish(restoration, data_dir).await?;
     Ok(Salvaged { faults, trust })

@@ -15,7 +15,7 @@ use fleetd_shared::sync::lock;
 use fleetd_shared::text::{abridge, json_name};
 
 use super::uploads::Incoming;
-use super::{Channel, browser, consul};
+use super::{Channel, browser, consul, people};
 use crate::api::{Caller, Failure, NOTICE_HEADER, Role, SUDO_USER_HEADER};
 use crate::error::{Error, Result};
 use crate::http::server::Server;
@@ -23,6 +23,8 @@ use crate::http::server::Server;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
     Anyone,
+    /// For those who are about to sign in, or who prove themselves in the request's body.
+    AnyoneOverHttps,
     /// The networks of `discovery.allow`, and any token. Without TLS, only a discovery token.
     Discovery,
     /// The same, with Consul's ways to send a token and to refuse one.
@@ -45,6 +47,8 @@ pub(super) async fn guard(
     };
     let admitted = match access {
         Access::Anyone => Ok(()),
+        Access::AnyoneOverHttps if matches!(channel, Channel::Https(_)) => catch_up(&server, request.method()).await,
+        Access::AnyoneOverHttps => Err(only_https(&server)),
         Access::Discovery => admit(&server, &channel, token_in(request.headers())),
         Access::Consul => {
             return match admit(&server, &channel, consul::token_in(&request).or_else(|| token_in(request.headers()))) {
@@ -113,8 +117,7 @@ fn identify(server: &Server, channel: &Channel, headers: &HeaderMap) -> Result<C
             let token = token_in(headers).filter(|_| !is_password(headers));
             let token = token
                 .ok_or(Error::unauthorized("this needs a token, as `Authorization: Bearer …`", "see `fleetd login`"))?;
-            let caller = server.tokens.holder(token.digest(), format!("https {}", peer.address));
-            let caller = caller.ok_or_else(|| server.tokens.refusal(token.digest()))?;
+            let caller = people::bearer(server, &token, format!("https {}", peer.address))?;
             peer.is_known.fetch_or(caller.role > Role::Discovery, SeqCst);
             Ok(caller)
         }
@@ -127,11 +130,8 @@ pub(super) fn only_https(server: &Server) -> Error {
 
 pub(super) fn require(caller: Caller, role: Role) -> Result<Caller> {
     if !caller.role.includes(role) {
-        let (name, has, needs) = (&caller.name, json_name(caller.role), json_name(role));
-        return Err(Error::forbidden(
-            format!("the token {name} has the role {has}, and this takes {needs}"),
-            "ask an admin",
-        ));
+        let (name, has, needs) = (caller.title(), json_name(caller.role), json_name(role));
+        return Err(Error::forbidden(format!("{name} has the role {has}, and this takes {needs}"), "ask an admin"));
     }
     Ok(caller)
 }
@@ -140,7 +140,7 @@ pub(super) fn require(caller: Caller, role: Role) -> Result<Caller> {
 fn admit(server: &Server, channel: &Channel, token: Option<Secret>) -> Result<()> {
     let Some(peer) = channel.peer() else { return Ok(()) };
     if !server.registry.discovery().allow.iter().any(|network| network.contains(&peer.address)) {
-        match token.and_then(|token| server.tokens.holder(token.digest(), String::new())) {
+        match token.and_then(|token| people::bearer(server, &token, String::new()).ok()) {
             Some(caller) if caller.role == Role::Discovery || matches!(channel, Channel::Https(_)) => {}
             Some(_) => {
                 return Err(Error::forbidden(

@@ -14,7 +14,7 @@ use fleetd_shared::secret::Secret;
 use super::Channel;
 use super::access::{catch_up, failure_in, has_type, only_https, require};
 use super::console;
-use crate::api::{Caller, Failure, Role};
+use crate::api::{Caller, Failure, Role, SignInPlace, is_sign_in};
 use crate::error::{Error, Result};
 use crate::http::server::Server;
 
@@ -94,13 +94,21 @@ fn with_headers(mut response: Response) -> Response {
     response
 }
 
-fn visitor(server: &Server, headers: &HeaderMap, via: String) -> Option<Visitor> {
+pub(super) fn cookie_in(headers: &HeaderMap, name: &str) -> Option<Secret> {
     let mut pairs =
         headers.get_all(header::COOKIE).iter().flat_map(|value| value.as_bytes().split(|byte| *byte == b';'));
-    let cookie = pairs.find_map(|pair| pair.trim_ascii().strip_prefix(COOKIE.as_bytes())?.strip_prefix(b"="))?;
-    let cookie = Secret::new(String::from_utf8_lossy(cookie));
+    let cookie = pairs.find_map(|pair| pair.trim_ascii().strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+    Some(Secret::new(String::from_utf8_lossy(cookie)))
+}
+
+fn visitor(server: &Server, headers: &HeaderMap, via: String) -> Option<Visitor> {
+    let cookie = cookie_in(headers, COOKIE)?;
+    let caller = match is_sign_in(&cookie) {
+        true => server.people.holder(&cookie, SignInPlace::Console, via).ok()?,
+        false => server.tokens.session_holder(&cookie, via)?,
+    };
     let csrf = Secret::new(Digest::of(format!("csrf {}", cookie.expose())).to_string());
-    Some(Visitor { caller: server.tokens.session_holder(&cookie, via)?, session: cookie.digest(), csrf })
+    Some(Visitor { caller, session: cookie.digest(), csrf })
 }
 
 async fn admit(request: Request, role: Option<Role>, visitor: Option<&Visitor>) -> Result<Request> {

@@ -12,6 +12,7 @@ mod listeners;
 mod lost_revisions;
 mod metrics;
 mod openapi;
+mod people;
 mod public;
 mod route;
 mod server;
@@ -39,6 +40,7 @@ fn table() -> impl Iterator<Item = Route> {
     [public::routes(), consul::routes(), fleet::routes().collect(), administration::routes(), console::routes()]
         .into_iter()
         .flatten()
+        .chain(people::routes())
 }
 
 /// The method and path of every route.

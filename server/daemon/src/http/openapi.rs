@@ -71,7 +71,7 @@ fn operation(route: &Route, manual: &Manual, schemas: &mut SchemaGenerator) -> O
     let (role, security) = match route.access {
         Access::Token(role) | Access::Session(role) => (json_name(role), vec![token]),
         Access::Discovery | Access::Consul => ("discovery".into(), vec![token, IndexMap::new()]),
-        Access::Anyone | Access::Browser => ("anyone".into(), Vec::new()),
+        Access::Anyone | Access::AnyoneOverHttps | Access::Browser => ("anyone".into(), Vec::new()),
     };
     let failure = match route.access {
         Access::Consul => Text::content(schemas),

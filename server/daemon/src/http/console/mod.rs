@@ -10,6 +10,7 @@ mod machine;
 mod outcome;
 mod parts;
 mod plan;
+mod provider;
 mod records;
 mod rollout;
 mod rollouts;
@@ -21,8 +22,9 @@ use axum::http::{Method, header};
 
 pub(crate) use self::frame::failure_page;
 pub(crate) use self::parts::address;
-use crate::api::Role;
+use crate::api::{Role, SIGN_IN_PAGE};
 use crate::http::{Access, Route, page};
+use crate::people::RETURN_PAGE;
 
 const VIEWER: Access = Access::Session(Role::Viewer);
 const OPERATOR: Access = Access::Session(Role::Operator);
@@ -47,6 +49,8 @@ pub(crate) fn routes() -> Vec<Route> {
     let pages = [
         page(Method::GET, "/sign-in", Access::Browser, session::form),
         page(Method::POST, "/sign-in", Access::Browser, session::sign_in),
+        page(Method::GET, SIGN_IN_PAGE, Access::Browser, provider::leave),
+        page(Method::GET, RETURN_PAGE, Access::Browser, provider::come_back),
         // It needs no value from a form, because a tab may have that of a session which another tab has replaced.
         page(Method::POST, "/sign-out", Access::Browser, session::sign_out),
         page(Method::GET, "/", VIEWER, fleet::show),
