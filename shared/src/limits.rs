@@ -217,9 +217,9 @@ limits! {
     /// Groups that are kept with a sign-in; of more, only those that have a role are
     PERSON_GROUPS: usize = 500 => count;
     /// Time for one answer of the OpenID Connect provider
-    PROVIDER_TIME: Duration = Duration::from_secs(10) => time;
+    OIDC_ANSWER_TIME: Duration = Duration::from_secs(10) => time;
     /// One answer of the OpenID Connect provider
-    PROVIDER_ANSWER: usize = MIB => bytes;
+    OIDC_ANSWER: usize = MIB => bytes;
     /// Destinations under `notify:`
     NOTIFY_DESTINATIONS: usize = 20 => count;
     /// Recipients of one destination's mail

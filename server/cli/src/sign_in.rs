@@ -5,6 +5,7 @@
 
 use std::net::Ipv4Addr;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use fleetd_daemon::api::{ProviderInfo, SIGN_IN_PAGE, SignInRequest, SignedIn, code_prefix, is_sign_in, routes};
@@ -24,6 +25,7 @@ use crate::login::{Login, Trust};
 use crate::output::progress;
 use crate::terminal;
 
+const SIGN_OUT_TIME: Duration = Duration::from_secs(10);
 const LONGEST_REQUEST: u64 = 64 << 10;
 const LAST_PAGE: &str = "HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nCache-Control: no-store\r\n\
                          Connection: close\r\n\r\nYou can close this page, and go back to your terminal.\n";
@@ -51,7 +53,7 @@ pub async fn prove(origin: &str, trust: &Trust, method: Option<Method>) -> Resul
         return read_token();
     }
     let client = Client::over_https(origin.into(), Login { token: Secret::new(""), trust: trust.clone() })?;
-    let provider = client.call(routes::PROVIDER, ()).await;
+    let provider = client.call(routes::OIDC_PROVIDER, ()).await;
     let (provider, method) = match method {
         Some(method) => {
             let missing = || bad_input("this server has no provider to sign in through; use a token");
@@ -100,7 +102,7 @@ pub async fn end(origin: &str, login: Login) -> Result<()> {
         return Ok(());
     }
     let client = Client::over_https(origin.into(), login)?;
-    let answer = timeout(limits::PROVIDER_TIME, client.call(routes::SIGN_OUT, &secret)).await;
+    let answer = timeout(SIGN_OUT_TIME, client.call(routes::SIGN_OUT, &secret)).await;
     answer.map_err(|_| anyhow!("{origin} does not answer"))?
 }
 

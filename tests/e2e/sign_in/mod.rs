@@ -176,7 +176,7 @@ fn an_expired_replayed_or_foreign_token_is_refused() {
     assert_eq!(signed_in["caller"]["scope"]["tags"], json!(["staging"]));
     is_refused(&team.exchange(&code, "mine"), "was used");
 
-    team.provider.publish(json!({"keys": [], "padding": " ".repeat(limits::PROVIDER_ANSWER)}));
+    team.provider.publish(json!({"keys": [], "padding": " ".repeat(limits::OIDC_ANSWER)}));
     is_refused(&team.come_back(&other), "over the limit");
 }
 
@@ -212,7 +212,7 @@ fn a_sign_in_has_its_groups_present_role_until_it_expires_or_is_ended() {
 
     // A store that has gone back in time cannot know what was ended since.
     let data = team.fleet.place("data");
-    for command in [&["salvage"][..], &["restore", &backup, "--replace"]] {
+    for command in [&["salvage", "-y"][..], &["restore", &backup, "--replace"]] {
         team.fleet.server = None;
         team.fleet.ok(&[command, &["--data-dir", &data]].concat());
         team.fleet.start_server();

@@ -19,7 +19,7 @@ pub fn is_sign_in(secret: &Secret) -> bool {
 
 /// How the codes of one console start. `fleetd login` checks it, so that it hands no server the code for another.
 pub fn code_prefix(console_url: &str) -> String {
-    format!("{:.16}-", Digest::of(console_url))
+    format!("{:.16}", Digest::of(console_url))
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -139,7 +139,7 @@ pub const RENEW_TOKEN: Endpoint<(Path<String>, Json<TokenLife>), Json<TokenInfo>
     route(Method::POST, "/v1/tokens/{name}/renew", ADMIN, "Give a token a new time of expiry");
 pub const REVOKE_TOKEN: Endpoint<Path<String>, Json<()>> =
     route(Method::DELETE, "/v1/tokens/{name}", ADMIN, "Revoke a token, and end its sessions");
-pub const PROVIDER: Endpoint<(), Json<Option<ProviderInfo>>> =
+pub const OIDC_PROVIDER: Endpoint<(), Json<Option<ProviderInfo>>> =
     route(Method::GET, "/v1/sign-in", ANYONE, "The provider that people sign in through, if there is one");
 pub const SIGN_IN: Endpoint<Json<SignInRequest>, Json<SignedIn>> =
     route(Method::POST, "/v1/sign-in", ANYONE, "Exchange the code from a person's browser for a sign-in");

@@ -13,7 +13,7 @@ const STRANGERS_REQUEST: usize = 16 << 10;
 
 pub(super) fn routes() -> Vec<Route> {
     vec![
-        for_strangers(bind(routes::PROVIDER, async |server, (), _: Channel| {
+        for_strangers(bind(routes::OIDC_PROVIDER, async |server, (), _: Channel| {
             Ok(server.people.provider().ok().map(|provider| provider.info()))
         })),
         for_strangers(bind(routes::SIGN_IN, |server, request, channel: Channel| {

@@ -208,7 +208,7 @@ fn all_claims(token: &CoreIdToken) -> Option<Claims> {
 
 fn refused(error: ClaimsVerificationError) -> Error {
     let (what, next_step) = match error {
-        ClaimsVerificationError::Expired(_) => ("has expired", "an admin compares this server's clock with its"),
+        ClaimsVerificationError::Expired(_) => ("has expired", "an admin checks its clock and this server's"),
         ClaimsVerificationError::InvalidNonce(_) => ("is from another sign-in", "sign in again"),
         ClaimsVerificationError::InvalidIssuer(_) => ("is from another issuer", "an admin checks oidc-issuer"),
         ClaimsVerificationError::InvalidAudience(_) => ("is for another client", "an admin checks oidc-client-id"),

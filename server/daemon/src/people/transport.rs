@@ -19,7 +19,7 @@ impl Transport {
         let issuer = settings.issuer.url();
         let mut builder = Client::builder()
             .redirect(Policy::none())
-            .timeout(limits::PROVIDER_TIME)
+            .timeout(limits::OIDC_ANSWER_TIME)
             .user_agent(format!("fleetd/{}", fleetd_shared::VERSION));
         if is_loopback(issuer) {
             builder = builder.no_proxy();
@@ -43,8 +43,8 @@ impl Transport {
         *answer.status_mut() = response.status();
         *answer.headers_mut() = response.headers().clone();
         while let Some(piece) = response.chunk().await.map_err(explain)? {
-            if answer.body().len() + piece.len() > limits::PROVIDER_ANSWER {
-                let limit = limits::bytes(limits::PROVIDER_ANSWER);
+            if answer.body().len() + piece.len() > limits::OIDC_ANSWER {
+                let limit = limits::bytes(limits::OIDC_ANSWER);
                 return Err(Problem::new(format!("its answer is over the limit of {limit}")));
             }
             answer.body_mut().extend_from_slice(&piece);

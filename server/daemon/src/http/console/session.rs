@@ -42,7 +42,7 @@ pub(super) fn page(server: &Server, next: &str, refusal: Option<&str>) -> Respon
                 label { "Token" input type="password" name="token" required autofocus[provider.is_none()] autocomplete="current-password"; }
                 @if provider.is_some() { button { "Sign in with a token" } } @else { button.primary { "Sign in" } }
             }
-            p.dim { "An admin makes one with" br; code { "fleetd token create NAME --role operator" } }
+            p.dim { "An admin makes a token with" br; code { "fleetd token create NAME --role operator" } }
         }
     };
     document("Sign in", body)
