@@ -107,7 +107,7 @@ enum Command {
     /// Try fleetd: a server and three local machines in a scratch folder, with no root and no hypervisor
     Dev(dev::Args),
     /// Run the server
-    Server(fleetd_daemon::config::Flags),
+    Server(Box<fleetd_daemon::config::Flags>),
     /// Start a fleet directory
     Init(init::Args),
     /// Find mistakes in the fleet directory, offline
@@ -226,7 +226,7 @@ pub fn main() -> ExitCode {
         context.out,
         match command {
             Command::LocalMachine { root } => return dev::local_machine(&root),
-            Command::Server(flags) => on_server_runtime(server::run(flags)),
+            Command::Server(flags) => on_server_runtime(server::run(*flags)),
             Command::Dev(args) => on_server_runtime(dev::run(context, args)),
             Command::Init(args) => block_on(init::run(context, args)),
             Command::Check(args) => with_compiler_stack(|| check::run(context, args)),
