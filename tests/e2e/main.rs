@@ -40,6 +40,7 @@ mod scale;
 mod schedules;
 mod scopes;
 mod secrets;
+mod sign_in;
 mod states;
 mod store;
 mod threats;
