@@ -10,6 +10,7 @@ Summary: Server that provisions, configures and discovers VMs
 License: MIT OR Apache-2.0
 Requires(post): systemd
 Requires(preun): systemd
+Recommends: git-core
 
 %description
 fleetd creates VMs on Proxmox and libvirt, enrols their agents, applies Salt

@@ -74,6 +74,16 @@ limits! {
     FILE_BATCH: usize = 4 * MIB => bytes;
     /// Revisions kept, besides those in use
     REVISIONS: usize = 100 => count;
+    /// Files in a commit that the server follows, with its submodules
+    GIT_FILES: usize = 200_000 => count;
+    /// Those files together
+    GIT_CHECKOUT: usize = 8192 * MIB => bytes;
+    /// Submodules of that commit, with theirs
+    GIT_SUBMODULES: usize = 200 => count;
+    /// Time for one fetch or checkout by the server
+    GIT_TIME: Duration = Duration::from_secs(600) => time;
+    /// A request from a git host's webhook
+    GIT_WEBHOOK: usize = 25 * MIB => bytes;
     /// A YAML file or a template, before and after rendering
     TEXT: usize = 16 * MIB => bytes;
     /// A Terraform state that is imported

@@ -39,6 +39,8 @@ enum Door {
     /// A token of this role or above, over HTTPS.
     Api(Who),
     SignIn,
+    /// Anyone over HTTPS. The request's signature is checked behind the door.
+    Webhook,
     /// A session of this role or above.
     Console(Who),
 }
@@ -133,6 +135,11 @@ const ROUTES: &[(Door, &[&str])] = &[
             "POST /v1/rotate",
         ],
     ),
+    (Api(Viewer), &["GET /v1/git"]),
+    (Api(Operator), &["POST /v1/git/fetch", "POST /v1/git/approve", "POST /v1/git/accept"]),
+    (Console(Viewer), &["GET /git"]),
+    (Console(Operator), &["POST /git/fetch", "POST /git/plan", "POST /git/approve", "POST /git/accept"]),
+    (Door::Webhook, &["POST /hooks/git"]),
     (
         Console(Operator),
         &[
@@ -336,7 +343,7 @@ fn try_routes() {
                 Open => [true; 4],
                 Discovery => [who == Who::Discovery, false, who > Stranger, false],
                 Api(least) => [false, false, who >= least, false],
-                SignIn => [false, false, true, true],
+                SignIn | Door::Webhook => [false, false, true, true],
                 Console(least) => [false, false, false, who >= least],
             };
             assert_eq!(seen, expected, "{route} for {who:?}: plain by token and by cookie, then HTTPS likewise");

@@ -98,10 +98,7 @@ fn a_highstate_that_ends_while_the_link_is_down_becomes_the_last_run() {
 #[test]
 fn a_revision_has_its_message_and_says_whether_the_checkout_was_modified() {
     let fleet = TestFleet::start();
-    let git = |arguments: &[&str]| {
-        let identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"];
-        Ran::of(&mut fleet.command("git", &[&identity, arguments].concat()), "").exits(0).stdout
-    };
+    let git = |arguments: &[&str]| fleet.git(arguments);
     write_conf(&fleet, "one");
     git(&["init", "-q"]);
     git(&["add", "."]);

@@ -15,6 +15,7 @@ mod editing;
 mod enrolment;
 mod files;
 mod formulas;
+mod git;
 mod harness;
 mod health;
 mod history;

@@ -1,4 +1,4 @@
-use crate::harness::{Ran, TestFleet, wait_for, write};
+use crate::harness::{TestFleet, wait_for, write};
 
 fn version(fleet: &TestFleet, version: &str) {
     fleet.write_states(&format!("/version: {{file.managed: [contents: {version}]}}"));
@@ -34,10 +34,7 @@ fn a_machine_converges_to_the_revision_that_was_last_applied_to_it() {
 #[test]
 fn another_fleets_directory_and_a_stale_checkout_are_refused() {
     let fleet = TestFleet::start();
-    let git = |arguments: &[&str]| {
-        let identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"];
-        Ran::of(&mut fleet.command("git", &[&identity, arguments].concat()), "").exits(0).stdout
-    };
+    let git = |arguments: &[&str]| fleet.git(arguments);
     git(&["init", "-q"]);
     git(&["commit", "-q", "--allow-empty", "-m", "one"]);
     git(&["commit", "-q", "--allow-empty", "-m", "two"]);

@@ -137,6 +137,9 @@ enum Command {
     /// Follow, pause, resume or abort what the server is rolling out
     #[command(subcommand)]
     Rollout(commands::rollout::Command),
+    /// See the branch that the server follows, and approve its commits
+    #[command(subcommand)]
+    Git(commands::git::Command),
     /// Update packages, one machine after another, and restart those that need it
     Patch(commands::patch::Args),
     /// Restart machines in turn, each when the one before is back and well
@@ -241,6 +244,7 @@ pub fn main() -> ExitCode {
             Command::Apply(args) => block_on(apply::apply(context, args)),
             Command::Publish(args) => block_on(apply::publish(context, args)),
             Command::Rollout(command) => block_on(commands::rollout::run(context, command)),
+            Command::Git(command) => block_on(commands::git::run(context, command)),
             Command::Patch(args) => block_on(commands::patch::run(context, args)),
             Command::Reboot(args) => block_on(commands::reboot::run(context, args)),
             Command::Changes(args) => block_on(commands::changes::run(context, args)),

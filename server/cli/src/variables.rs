@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fleetd_provision::fleet::{VAR_FLAGS_PATH, overridden_variables, var_file_path};
+use fleetd_daemon::directory::{FleetDirectory, Variables};
+use fleetd_provision::fleet::{VAR_FLAGS_PATH, overridden_variables};
 use fleetd_shared::yaml::quote;
-use fleetd_shared::{fs, limits};
 
-use crate::directory::FleetDirectory;
 use crate::exit::bad_input;
 
 #[derive(Clone, Default, clap::Args)]
@@ -29,16 +28,12 @@ fn assignment(text: &str) -> Result<(String, String), &'static str> {
     Ok((name.trim().into(), value.into()))
 }
 
-impl Overrides {
-    pub fn add_to(&self, directory: &mut FleetDirectory) -> Result<()> {
+impl Variables for Overrides {
+    fn add_to(&self, directory: &mut FleetDirectory) -> Result<()> {
         refuse_split("--var", self.vars.len())?;
         refuse_split("--var-file", self.var_files.len())?;
         refuse_split("--drop-var", self.drop_vars.len())?;
-        for (index, file) in self.var_files.iter().enumerate() {
-            let bytes = fs::read_limited(file, limits::TEXT)
-                .map_err(|error| bad_input(format!("{}; check --var-file", fs::at(file, "read", error))))?;
-            directory.add_bytes(&var_file_path(index), file.clone(), bytes);
-        }
+        directory.add_var_files(&self.var_files)?;
         // Sorted, so that the order of the flags makes no new revision.
         let vars: BTreeMap<_, _> = self.vars.iter().cloned().collect();
         if !vars.is_empty() {

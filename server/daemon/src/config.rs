@@ -1,5 +1,8 @@
 //! The server's flags, and `server.yaml`, which takes the same names. A flag wins.
 
+pub(crate) mod git;
+pub(crate) mod git_url;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
@@ -84,6 +87,8 @@ pub struct Flags {
     /// Encrypt backups to this age recipient; may be repeated [default: the recipients in secrets.yaml]
     #[arg(long, value_name = "age1…")]
     backup_recipient: Vec<String>,
+    #[command(flatten)]
+    git: Box<git::GitFlags>,
 }
 
 #[derive(Debug, Clone)]
@@ -95,6 +100,7 @@ pub struct Config {
     /// The files of a certificate and of its key.
     pub own_certificate: Option<(PathBuf, PathBuf)>,
     pub backups: Option<Schedule>,
+    pub git: Option<git::GitSettings>,
     pub consul: Option<SocketAddr>,
     pub socket: PathBuf,
     pub agent_dir: PathBuf,
@@ -115,7 +121,7 @@ impl Config {
             }
         };
         let document = yaml::parse_settings(&source)?;
-        let file = document.settings(SETTINGS)?;
+        let file = document.settings(&[SETTINGS, git::SETTINGS].concat())?;
         let path = |flag: Option<PathBuf>, key| {
             file.optional(key, yaml::Node::string).map(|set| flag.or(set.map(PathBuf::from)))
         };
@@ -163,6 +169,7 @@ impl Config {
             https: https.unwrap_or((listen.ip(), next_port).into()),
             own_certificate,
             backups,
+            git: git::GitSettings::load(*flags.git, &file)?,
             consul: flags.consul.or(file.optional("consul", |at| at.parse_as("IP:PORT", "0.0.0.0:8500"))?),
             socket,
             agent_dir: path(flags.agent_dir, "agent-dir")?.unwrap_or_else(default_agent_dir),

@@ -21,6 +21,7 @@ use crate::deploy::Deployer;
 use crate::enrolment::Enrolments;
 use crate::error::{Error, Result};
 use crate::exercises::Exercises;
+use crate::git::Follower;
 use crate::jobs::Jobs;
 use crate::keyring::Keyring;
 use crate::keys::AgentKeys;
@@ -60,7 +61,8 @@ pub(crate) struct Services {
     pub machines: Arc<Machines>,
     pub nodes: Arc<Nodes>,
     pub rollouts: Arc<Rollouts>,
-    pub deployer: Deployer,
+    pub deployer: Arc<Deployer>,
+    pub follower: Arc<Follower>,
     pub calls: Arc<Calls>,
     pub patches: Arc<Patches>,
     pub schedules: Schedules,
@@ -147,7 +149,7 @@ impl Services {
             audit.clone(),
         );
         let rollouts = Arc::new(rollouts.await?);
-        let deployer = Deployer {
+        let deployer = Arc::new(Deployer {
             registry: registry.clone(),
             links: links.clone(),
             jobs: jobs.clone(),
@@ -155,7 +157,8 @@ impl Services {
             rollouts: rollouts.clone(),
             playbooks: playbooks.clone(),
             audit: audit.clone(),
-        };
+        });
+        let follower = Arc::new(Follower::load(&store, &config, deployer.clone()).await?);
         let calls = Arc::new(Calls {
             registry: registry.clone(),
             links: links.clone(),
@@ -189,6 +192,7 @@ impl Services {
             catalog: catalog.clone(),
             machines: machines.clone(),
             rollouts: rollouts.clone(),
+            follower: follower.clone(),
             tokens: tokens.clone(),
             backups: BackupReports::load(&store, name).await?,
         };
@@ -215,6 +219,7 @@ impl Services {
             nodes,
             rollouts,
             deployer,
+            follower,
             calls,
             patches,
             overview,
@@ -262,6 +267,7 @@ impl Services {
                         self.patches.keep_windows(),
                         self.machines.remove_expired_snapshots(),
                         self.exercises.drive(),
+                        self.follower.drive(),
                         self.notifier.drive(),
                         migrate
                     )
@@ -279,7 +285,7 @@ impl Services {
     async fn remove_old_records(self: Arc<Self>) {
         let hourly = async {
             loop {
-                report("remove unused files", self.registry.revisions.sweep().await);
+                report("remove unused files", self.registry.revisions.sweep(self.follower.latest_snapshot()).await);
                 sleep(60 * MINUTE).await;
                 report("forget dead servers' links", self.links.forget_departed().await.map_err(Error::from));
             }

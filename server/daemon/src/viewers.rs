@@ -6,8 +6,8 @@ use fleetd_shared::state::StateResult;
 use serde_json::{Value, json};
 
 use crate::api::{
-    Action, AuditEntry, Changes, JobDetails, JobInfo, MachineStatus, MemberState, Outcome, Role, RolloutDetails,
-    RolloutInfo, RunSummary, ScheduleInfo, Stage, Status,
+    Action, AuditEntry, Changes, GitStatus, JobDetails, JobInfo, MachineStatus, MemberState, Outcome, Role,
+    RolloutDetails, RolloutInfo, RunSummary, ScheduleInfo, Stage, Status,
 };
 
 const HIDDEN: &str = "<only operators see this>";
@@ -111,6 +111,13 @@ impl HasContent for ScheduleInfo {
     fn hide_content(&mut self) {
         hide(&mut self.arguments);
         self.last.iter_mut().flat_map(|last| &mut last.error).for_each(hide);
+    }
+}
+
+impl HasContent for GitStatus {
+    fn hide_content(&mut self) {
+        self.fetch_failure.iter_mut().for_each(|failure| hide(&mut failure.error));
+        self.latest.iter_mut().for_each(|latest| latest.mistakes.clear());
     }
 }
 

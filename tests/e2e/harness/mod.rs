@@ -1,5 +1,6 @@
 //! A server, a fleet directory and agents for one test.
 
+pub mod git;
 pub mod guest_folders;
 pub mod http;
 pub mod https;

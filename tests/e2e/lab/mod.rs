@@ -16,6 +16,7 @@ mod examples;
 mod faults;
 mod first_boot;
 mod first_release;
+mod git;
 mod guests;
 pub mod guides;
 mod inside_container;

@@ -1,5 +1,4 @@
 //! For those who keep their playbooks: the inventory, and the runs that `apply` makes.
 
-pub mod files;
 pub mod inventory;
 pub mod play;

@@ -1,13 +1,12 @@
 //! `fleetd apply` and `publish`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
+use fleetd_daemon::api::endpoint::{Endpoint, Json};
 use fleetd_daemon::api::words::names;
-use fleetd_daemon::api::{
-    ApplyRequest, Change, KeyState, MachineStatus, MemberState, Plan, Published, RevisionInfo, Stage, routes,
-};
+use fleetd_daemon::api::{ApplyRequest, Change, KeyState, MachineStatus, MemberState, Plan, Published, Stage, routes};
 use fleetd_provision::vm::Operation;
 use fleetd_shared::job::Batch;
 use fleetd_shared::names::NodeId;
@@ -18,6 +17,7 @@ use super::flags::{ChangeFlags, ConfirmFlags};
 use super::plan;
 use crate::ansible::play;
 use crate::client::Client;
+use crate::git::Repository;
 use crate::watch::rollout::Progress;
 use crate::watch::summary::Summary;
 use crate::{Context, exit, git, output, terminal, watch};
@@ -87,34 +87,22 @@ pub(super) enum DataLoss {
 /// Uploads the fleet directory, and describes it as a change.
 pub(super) async fn send_directory(context: &Context, client: &Client, scope: Scope) -> Result<Change> {
     let directory = context.fleet_directory()?;
-    let commit = commit_of(client, &directory.root, scope.force).await?;
+    let repository = Repository::at(&directory.root);
+    if !scope.force {
+        git::refuse_if_behind(client, repository.as_ref()).await?;
+    }
     let mut change = Change::of(client.upload(&directory).await?);
     change.drop_vars = context.overrides.drop_vars.clone();
     change.other_fleet = context.other_fleet;
-    if commit.is_some() {
-        change.modified = git::is_modified(&directory.root);
-        change.message = git::subject(&directory.root).map(|subject| abridge(&subject, SUBJECT_LENGTH).into());
-    }
-    Ok(Change { target: scope.target, site: scope.site, force: scope.force, commit, ..change })
-}
-
-/// The checkout's commit, if it is one. One that is behind what was published would undo someone's work.
-pub(super) async fn commit_of(client: &Client, root: &Path, force: bool) -> Result<Option<String>> {
-    let commit = git::head(root);
-    if (commit.is_some() || git::is_unreadable(root))
-        && !force
-        && let Some(RevisionInfo { commit: Some(published), author, .. }) =
-            client.call(routes::INFO, ()).await?.revision
-        && !git::contains(root, &published)
+    if let Some(repository) = &repository
+        && let Some(commit) = repository.head()
     {
-        let (doubt, next_step) = match commit {
-            Some(_) => ("this checkout lacks", "pull first"),
-            None => ("git cannot tell whether this checkout has", "see what `git status` says"),
-        };
-        let behind = format!("{doubt} the commit {published:.12}, which {author} published");
-        return Err(exit::bad_input(format!("{behind}; {next_step}, or pass --force")));
+        change.commit = Some(commit);
+        change.checkout = Some(repository.checkout());
+        change.modified = repository.is_modified();
+        change.message = repository.subject().map(|subject| abridge(&subject, SUBJECT_LENGTH).into());
     }
-    Ok(commit)
+    Ok(Change { target: scope.target, site: scope.site, force: scope.force, ..change })
 }
 
 pub async fn publish(context: &Context, args: PublishArgs) -> Result<()> {
@@ -169,6 +157,19 @@ pub(super) async fn carry_out(
     confirm: ConfirmFlags,
     data_loss: DataLoss,
 ) -> Result<()> {
+    carry_out_by(routes::APPLY, context, client, change, plan, confirm, data_loss).await
+}
+
+/// `route` is the one that starts the rollout.
+pub(super) async fn carry_out_by(
+    route: Endpoint<Json<ApplyRequest>, Json<Published>>,
+    context: &Context,
+    client: &Client,
+    change: Change,
+    plan: Plan,
+    confirm: ConfirmFlags,
+    data_loss: DataLoss,
+) -> Result<()> {
     context.out.preview(&output::plan::text(&plan));
     if !plan.playbooks.is_empty() {
         play::require_ansible()?;
@@ -179,7 +180,7 @@ pub(super) async fn carry_out(
     let mut request = ApplyRequest::of(change, &plan);
     request.destroy = confirm_data_loss(&plan, confirm.yes, data_loss)?;
 
-    let Published { revision, rollout, spared, blocked, .. } = client.call(routes::APPLY, &request).await?;
+    let Published { revision, rollout, spared, blocked, .. } = client.call(route, &request).await?;
     for (site, reason) in &blocked {
         output::progress(&format!("error: the site {site} is left alone: {reason}"));
     }
@@ -252,6 +253,9 @@ async fn run_playbooks(
     timeout: Duration,
 ) -> Result<Vec<NodeId>> {
     let due: Vec<_> = plan.playbooks.iter().filter(|due| summary.is_ready(&due.id)).collect();
+    if due.is_empty() {
+        return Ok(Vec::new());
+    }
     let root = context.fleet_root()?;
     // Watching the rollout has caught Ctrl-C, which from then on no longer ends the process by itself.
     tokio::select! {

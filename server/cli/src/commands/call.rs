@@ -4,10 +4,11 @@ use anyhow::Result;
 use fleetd_daemon::jobs::{Work, parse_call};
 use fleetd_shared::state::Call;
 
-use super::{apply, jobs, local};
+use super::{jobs, local};
 use crate::Context;
 use crate::directory::{self, FleetDirectory};
 use crate::exit::bad_input;
+use crate::git::{self, Repository};
 use crate::output::results::Layout;
 
 #[derive(clap::Args)]
@@ -41,8 +42,10 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     }
     let client = context.client_of_this_fleet().await?;
     let root = if work.needs_fleet_directory() { directory::find(context.directory.as_deref())? } else { None };
-    if let (Some(root), Work::Run(_)) = (&root, work) {
-        apply::commit_of(&client, root, args.force).await?;
+    if let (Some(root), Work::Run(_)) = (&root, work)
+        && !args.force
+    {
+        git::refuse_if_behind(&client, Repository::at(root).as_ref()).await?;
     }
     let snapshot = match root {
         Some(root) => Some(client.upload(&FleetDirectory::read(&root, &context.overrides)?).await?),

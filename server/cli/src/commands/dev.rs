@@ -65,6 +65,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
         store: None,
         own_certificate: None,
         backups: None,
+        git: None,
         socket: if args.once { folder.join("dev.sock") } else { user_socket("dev")? },
         consul: None,
         agent_dir: folder.into(),

@@ -14,6 +14,7 @@ pub mod doctor;
 mod exercise;
 mod flags;
 pub mod fmt;
+pub mod git;
 pub mod history;
 pub mod import;
 pub mod info;

@@ -32,6 +32,10 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     let status = client.call(routes::STATUS, &StatusQuery { target: args.target.clone(), after: None }).await?;
     context.out.print(&status.machines, |machines| text(machines));
     if args.target.is_none() && context.out != Format::Json {
+        // Whoever may not ask about the branch still gets the rest.
+        if let Some(notice) = client.call(routes::GIT, ()).await.ok().flatten().and_then(|git| git.notice()) {
+            data(&format!("\n{notice}; see `fleetd git status`."));
+        }
         let sites = ask_sites().await?;
         for part in [not_backed_up(&sites), unmanaged(&sites)].into_iter().flatten() {
             data(&format!("\n{part}"));

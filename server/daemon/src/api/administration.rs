@@ -92,6 +92,8 @@ pub enum Action {
     Rotate,
     /// A test message was sent.
     Notify,
+    /// A force push was accepted.
+    Git,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -24,10 +24,40 @@ pub struct RevisionInfo {
     /// Whether the checkout had changes that were not committed.
     #[serde(default)]
     pub modified: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkout: Option<Checkout>,
     /// Set for a revision that a rollback made: the files of this earlier one, with the secrets' newest values.
     pub rollback_of: Option<u64>,
     #[schemars(with = "Time")]
     pub time: Timestamp,
+}
+
+/// Where a commit was published from. By this a later checkout that lacks the commit tells whether it is behind.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Checkout {
+    pub branch: Option<String>,
+    /// Whether that is the repository's main branch.
+    pub is_main: bool,
+    /// Whether it went to every machine. The server sets this.
+    pub is_whole_fleet: bool,
+    /// When the commit was made, in seconds since 1970.
+    pub committed: i64,
+    /// The commits just before it.
+    pub ancestors: Vec<String>,
+}
+
+impl Checkout {
+    pub const ANCESTORS: usize = 10;
+
+    /// The same commit has been published again, as when a canary's branch is merged. It counts as widely as it has gone.
+    pub(crate) fn widen(&mut self, again: &Self) {
+        if again.is_main {
+            self.branch.clone_from(&again.branch);
+            self.is_main = true;
+        }
+        self.is_whole_fleet |= again.is_whole_fleet;
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -51,6 +81,11 @@ pub struct Change {
     /// Whether the checkout has changes that are not committed.
     #[serde(default)]
     pub modified: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkout: Option<Checkout>,
+    /// The revision's author, if that is not whoever asks. Only the server sets it.
+    #[serde(skip)]
+    pub author: Option<String>,
     /// Why the change is made.
     pub message: Option<String>,
     /// Goes on despite mistakes in states.
@@ -77,6 +112,8 @@ impl Change {
             site: None,
             commit: None,
             modified: false,
+            checkout: None,
+            author: None,
             message: None,
             force: false,
             other_fleet: false,

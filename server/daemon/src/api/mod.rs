@@ -5,6 +5,7 @@ mod administration;
 mod catalog;
 mod changes;
 pub mod endpoint;
+mod git;
 mod jobs;
 mod nodes;
 mod notify;
@@ -43,8 +44,11 @@ pub use self::catalog::{
     Inventory, InventoryHost, Liveness, Maintenance, MaintenanceRequest, Member, ServiceFilter, TargetGroup, VmFilter,
 };
 pub use self::changes::{
-    ApplyRequest, Change, DiffQuery, FileChange, FileDiff, HistoryEntry, NetworkPlan, Plan, PlaybookPlan, Published,
-    RevisionDiff, RevisionInfo, Rollback, RollbackRequest,
+    ApplyRequest, Change, Checkout, DiffQuery, FileChange, FileDiff, HistoryEntry, NetworkPlan, Plan, PlaybookPlan,
+    Published, RevisionDiff, RevisionInfo, Rollback, RollbackRequest,
+};
+pub use self::git::{
+    AppliedCommit, Commit, CommitChoice, CommitState, FetchFailure, FollowMode, FollowedBranch, GitStatus, LatestCommit,
 };
 pub use self::jobs::{
     CallEvent, CallRequest, Cause, Changes, ChangesQuery, Drift, JobDetails, JobInfo, JobQuery, JobScope, Outcome,

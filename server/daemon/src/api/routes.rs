@@ -89,6 +89,16 @@ pub const STEER_ROLLOUT: Endpoint<(Path<RolloutId>, Json<RolloutAction>), Json<R
 pub const RECORD_PLAYBOOK: Endpoint<(Path<NodeId>, Json<Digest>), Json<()>> =
     route(Method::POST, "/v1/playbooks/{id}", OPERATOR, "Record that a machine's playbook has run");
 
+// The branch that the server follows.
+pub const GIT: Endpoint<(), Json<Option<GitStatus>>> =
+    route(Method::GET, "/v1/git", VIEWER, "The followed branch and its latest commit, or null");
+pub const FETCH_GIT: Endpoint<(), Json<GitStatus>> =
+    route(Method::POST, "/v1/git/fetch", OPERATOR, "Fetch the branch now, and judge its latest commit again");
+pub const APPROVE_COMMIT: Endpoint<Json<ApplyRequest>, Json<Published>> =
+    route(Method::POST, "/v1/git/approve", OPERATOR, "Carry out a plan of the branch's latest commit");
+pub const ACCEPT_FORCE_PUSH: Endpoint<Json<CommitChoice>, Json<GitStatus>> =
+    route(Method::POST, "/v1/git/accept", OPERATOR, "Go on following the branch after a force push");
+
 // VMs and their sites.
 pub const DESTROY: Endpoint<Json<DestroyRequest>, Json<Vec<VmInfo>>> =
     route(Method::POST, "/v1/destroy", OPERATOR, "Destroy VMs");

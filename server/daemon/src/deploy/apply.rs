@@ -16,7 +16,8 @@ use super::plan::digest_of;
 use super::{Deployer, Selection, subject_of};
 use crate::api::words::names;
 use crate::api::{
-    Action, ApplyRequest, Caller, Change, Published, RevisionInfo, RolloutInfo, RolloutKind, RolloutOptions, Sequence,
+    Action, ApplyRequest, Caller, Change, Checkout, Published, RevisionInfo, RolloutInfo, RolloutKind, RolloutOptions,
+    Sequence,
 };
 use crate::error::{Error, Result};
 use crate::revisions::Slot;
@@ -131,10 +132,11 @@ impl Deployer {
             number: 0,
             snapshot: change.snapshot,
             fleet: selection.revision.fleet.settings.name.clone(),
-            author: caller.name.clone(),
+            author: change.author.as_ref().unwrap_or(&caller.name).clone(),
             message: message_of(change),
             commit: change.commit.clone(),
             modified: change.modified,
+            checkout: change.checkout.as_ref().map(|given| checkout_to_keep(given, selection)),
             rollback_of: None,
             time: Timestamp::now(),
         };
@@ -213,6 +215,16 @@ impl Deployer {
 fn message_of(change: &Change) -> Option<String> {
     let message = change.message.as_deref().map(str::trim).filter(|message| !message.is_empty())?;
     Some(abridge(message, MESSAGE_LENGTH).into())
+}
+
+fn checkout_to_keep(given: &Checkout, selection: &Selection) -> Checkout {
+    let short = |text: &String| abridge(text, MESSAGE_LENGTH).into();
+    Checkout {
+        branch: given.branch.as_ref().map(short),
+        is_whole_fleet: selection.is_whole_fleet,
+        ancestors: given.ancestors.iter().take(Checkout::ANCESTORS).map(short).collect(),
+        ..*given
+    }
 }
 
 /// What is left of a plan whose destructive part is not confirmed.

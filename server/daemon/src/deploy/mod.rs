@@ -12,7 +12,7 @@ use std::sync::Arc;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
 
-use crate::api::Change;
+use crate::api::{Caller, Change};
 use crate::audit::Audit;
 use crate::error::{Error, Result};
 use crate::jobs::Jobs;
@@ -23,6 +23,9 @@ use crate::registry::Registry;
 use crate::revisions::Revision;
 use crate::rollouts::Rollouts;
 use crate::vms::Planned;
+
+/// The subject of a request that has no target.
+pub(crate) const EVERY_MACHINE: &str = "every machine";
 
 /// Turns a fleet directory into a revision, a plan and a rollout.
 pub(crate) struct Deployer {
@@ -61,6 +64,11 @@ impl Selection {
 }
 
 impl Deployer {
+    /// Refuses what `plan` would refuse of the files. It runs nothing on any machine, and asks no site.
+    pub async fn refuse_mistakes(&self, change: &Change, caller: &Caller) -> Result<()> {
+        self.verify(change, caller).await.map(drop)
+    }
+
     async fn plan_guests(&self, selection: &Selection, change: &Change) -> Result<Planned> {
         let node_agents = self.machines.nodes_with_agents(&selection.revision).await;
         self.registry.vms.plan(&selection.revision, &selection.machines, change, node_agents).await
@@ -84,5 +92,5 @@ impl Deployer {
 /// The machines that a request is about, for people to read.
 fn subject_of(Change { target, site, .. }: &Change) -> String {
     let site = site.as_ref().map(|site| format!(" on {site}")).unwrap_or_default();
-    format!("{}{site}", target.as_deref().unwrap_or("every machine"))
+    format!("{}{site}", target.as_deref().unwrap_or(EVERY_MACHINE))
 }

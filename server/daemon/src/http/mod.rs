@@ -7,6 +7,7 @@ mod certificate;
 mod console;
 mod consul;
 mod fleet;
+mod git;
 mod info;
 mod listeners;
 mod lost_revisions;
@@ -36,9 +37,16 @@ use crate::api::Failure;
 use crate::error::Error;
 
 fn table() -> impl Iterator<Item = Route> {
-    [public::routes(), consul::routes(), fleet::routes().collect(), administration::routes(), console::routes()]
-        .into_iter()
-        .flatten()
+    [
+        public::routes(),
+        consul::routes(),
+        fleet::routes().collect(),
+        administration::routes(),
+        git::routes(),
+        console::routes(),
+    ]
+    .into_iter()
+    .flatten()
 }
 
 /// The method and path of every route.

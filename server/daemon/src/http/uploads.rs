@@ -29,7 +29,7 @@ impl Incoming {
         Self { pieces: body.into_data_stream(), size: 0, limit }
     }
 
-    async fn next(&mut self) -> Result<Option<Bytes>> {
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
         let broken = || Error::Invalid("the upload broke off".into());
         let piece = timeout(STALL_TIME, self.pieces.next()).await.map_err(|_| broken())?;
         let piece = piece.transpose().map_err(|_| broken())?;

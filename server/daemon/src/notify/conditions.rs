@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::backups::BackupReport;
 use super::message::minute;
 use super::summary::{self, EndedRollout};
-use crate::api::{Drift, Liveness, RolloutKind, RunSummary, TokenInfo};
+use crate::api::{Drift, GitStatus, Liveness, RolloutKind, RunSummary, TokenInfo};
 
 /// Time for a backup that is due to be made, also by a server that has just started.
 const BACKUP_TIME: Duration = Duration::from_secs(30 * 60);
@@ -27,6 +27,7 @@ pub(super) struct Observed {
     pub keys: Vec<PendingKey>,
     pub tokens: Vec<TokenInfo>,
     pub backups: Vec<(String, Arc<BackupReport>)>,
+    pub git: Option<GitStatus>,
 }
 
 pub(super) struct MachineView {
@@ -103,6 +104,7 @@ pub(super) fn conditions(observed: &Observed, now: Timestamp) -> Vec<Condition> 
     found.extend(observed.keys.iter().map(of_key));
     found.extend(observed.tokens.iter().filter_map(|token| of_token(token, now)));
     found.extend(observed.backups.iter().filter_map(|(server, report)| of_backups(server, report, now)));
+    found.extend(observed.git.iter().flat_map(of_branch));
     found
 }
 
@@ -186,6 +188,24 @@ fn of_backups(server: &str, report: &BackupReport, now: Timestamp) -> Option<Con
     };
     let last = report.last.map_or("there is none yet".into(), |last| format!("the last is from {}", minute(last)));
     Some(Condition { delay, ..Condition::new(EventKind::BackupMissed, server, format!("{what}, and {last}")) })
+}
+
+/// What the next fetch may mend is told only once that has failed too.
+fn of_branch(status: &GitStatus) -> Vec<Condition> {
+    let two_fetches = 2 * Duration::from_secs(status.branch.every_seconds);
+    let mut found = Vec::new();
+    if status.fetch_failure.is_some() {
+        let condition = Condition::new(EventKind::GitFailed, &status.branch.name, "the branch cannot be fetched");
+        found.push(Condition { delay: two_fetches, ..condition });
+    }
+    if let Some(latest) = status.latest.as_ref().filter(|it| it.state.is_failure() || it.state.needs_approval()) {
+        let kind = if latest.state.is_failure() { EventKind::GitFailed } else { EventKind::GitWaiting };
+        found.push(Condition {
+            delay: if latest.is_retried { two_fetches } else { Duration::ZERO },
+            ..Condition::new(kind, format!("commit {}", latest.commit.short_id()), latest.standing())
+        });
+    }
+    found
 }
 
 #[cfg(test)]

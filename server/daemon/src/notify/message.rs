@@ -154,6 +154,8 @@ fn wording(event: &Event) -> (String, String) {
         (EventKind::BackupMissed, _) => ("A backup was missed".into(), "fleetd info"),
         (EventKind::TokenExpiring, Some(name)) => (format!("The token {name} expires soon"), "fleetd token list"),
         (EventKind::TokenExpiring, None) => (format!("{count} tokens expire soon"), "fleetd token list"),
+        (EventKind::GitFailed, _) => ("The git branch cannot be followed".into(), "fleetd git status"),
+        (EventKind::GitWaiting, _) => ("A commit waits for approval".into(), "fleetd git status"),
     };
     (headline, format!("See `{command}`."))
 }

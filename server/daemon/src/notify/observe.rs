@@ -12,6 +12,7 @@ use super::summary::EndedRollout;
 use crate::api::{KeyState, Liveness, Member, MemberState, RolloutId, Stage};
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
+use crate::git::Follower;
 use crate::jobs::Jobs;
 use crate::links::Links;
 use crate::machines::Machines;
@@ -27,6 +28,7 @@ pub(crate) struct Observer {
     pub catalog: Arc<Catalog>,
     pub machines: Arc<Machines>,
     pub rollouts: Arc<Rollouts>,
+    pub follower: Arc<Follower>,
     pub tokens: Arc<Tokens>,
     pub backups: BackupReports,
 }
@@ -48,6 +50,7 @@ impl Observer {
             keys: self.pending_keys(published),
             tokens: self.tokens.list(),
             backups: self.backups.all(),
+            git: self.follower.status(),
         })
     }
 

@@ -192,6 +192,12 @@ impl Revisions {
         if let Some(last) = &last
             && (last.snapshot, &last.commit, last.modified) == (info.snapshot, &info.commit, info.modified)
         {
+            if let Some(again) = &info.checkout {
+                let widen = |slot: &mut Option<RevisionInfo>| {
+                    slot.iter_mut().for_each(|it| it.checkout.get_or_insert_with(|| again.clone()).widen(again));
+                };
+                self.history.update(&last.number, widen).await?;
+            }
             return Ok(last.number);
         }
         info.number = last.map_or(1, |last| last.number + 1);
@@ -273,7 +279,7 @@ impl Revisions {
         Ok(())
     }
 
-    pub async fn sweep(&self) -> Result<()> {
-        self.snapshots.sweep(self.all().iter().map(|info| info.snapshot).collect()).await
+    pub async fn sweep(&self, also_kept: Option<Digest>) -> Result<()> {
+        self.snapshots.sweep(self.all().iter().map(|info| info.snapshot).chain(also_kept).collect()).await
     }
 }

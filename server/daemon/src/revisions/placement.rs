@@ -80,7 +80,7 @@ impl Placement {
         self.authors.get(&rollout.0)
     }
 
-    fn slots(&self) -> impl Iterator<Item = &Slot> {
+    pub fn slots(&self) -> impl Iterator<Item = &Slot> {
         self.pinned.values().chain(&self.default)
     }
 

@@ -47,6 +47,8 @@ pub(super) const EVENT_NAMES: &[&str] = &[
     "key.pending",
     "backup.missed",
     "token.expiring",
+    "git.failed",
+    "git.waiting",
 ];
 
 /// What a destination can be told of.
@@ -68,11 +70,15 @@ pub enum EventKind {
     BackupMissed,
     #[serde(rename = "token.expiring")]
     TokenExpiring,
+    #[serde(rename = "git.failed")]
+    GitFailed,
+    #[serde(rename = "git.waiting")]
+    GitWaiting,
 }
 
 impl EventKind {
     /// In the order of `EVENT_NAMES`.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::RolloutFailed,
         Self::RolloutSucceeded,
         Self::RunFailed,
@@ -81,9 +87,12 @@ impl EventKind {
         Self::KeyPending,
         Self::BackupMissed,
         Self::TokenExpiring,
+        Self::GitFailed,
+        Self::GitWaiting,
     ];
     /// What a destination without `events` is told of.
-    pub const FAILURES: [Self; 4] = [Self::RolloutFailed, Self::RunFailed, Self::MachineDown, Self::BackupMissed];
+    pub const FAILURES: [Self; 5] =
+        [Self::RolloutFailed, Self::RunFailed, Self::MachineDown, Self::BackupMissed, Self::GitFailed];
 }
 
 /// One entry of `notify:`.

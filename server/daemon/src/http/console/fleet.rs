@@ -111,6 +111,7 @@ pub(super) async fn show(context: PageContext, Query(search): Query<Search>) -> 
     let listed: Vec<&MachineStatus> = found.iter().copied().filter(|machine| test(machine)).collect();
     let (rows, pager) = search.page("/", &listed);
     let body = html! {
+        (super::git::notice(&context))
         header {
             div {
                 h1 { "Fleet" }

@@ -30,16 +30,18 @@ impl Section {
     pub const KEYS: Self =
         Self("Keys", "/keys", 'k', "M10 13.5a3.5 3.5 0 1 1-7 0a3.5 3.5 0 0 1 7 0M9 11l8-8M14 6l2.5 2.5");
     pub const PLAN: Self = Self("Plan", "/plan", 'p', "M10 3v8M6 7h8M6 16h8");
+    pub const GIT: Self = Self("Git", "/git", 'c', "M6 3v14M15 5v2a4 4 0 0 1-4 4H6");
     pub const ROLLOUTS: Self = Self("Rollouts", "/rollouts", 'r', "M3 5h4M3 10h8M3 15h14");
     pub const JOBS: Self = Self("Jobs", "/jobs", 'j', "M4 5l5 5l-5 5M11 15h6");
     pub const SCHEDULES: Self = Self("Schedules", "/schedules", 's', "M17 10a7 7 0 1 1-14 0a7 7 0 0 1 14 0M10 6v4l3 2");
     pub const HISTORY: Self = Self("History", "/history", 'h', "M13 10a3 3 0 1 1-6 0a3 3 0 0 1 6 0M10 2v5M10 13v5");
     pub const AUDIT: Self = Self("Audit", "/audit", 'a', "M4 5h12M4 10h12M4 15h7");
     pub const SERVER: Self = Self("Server", "/server", 'v', "M3 4h14v5H3zM3 11h14v5H3zM6 6.5h1M6 13.5h1");
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::FLEET,
         Self::KEYS,
         Self::PLAN,
+        Self::GIT,
         Self::ROLLOUTS,
         Self::JOBS,
         Self::SCHEDULES,
@@ -114,12 +116,13 @@ fn framed(server: &Server, visitor: &Visitor, here: Option<Section>, title: &str
     let keys = enrolments.iter().flat_map(|(_, enrolment)| &enrolment.keys);
     let pending = keys.filter(|key| key.state == KeyState::Pending).count();
     let is_offered = |section: &Section| *section != Section::PLAN || visitor.caller.role >= Role::Operator;
+    let is_in_use = |section: &Section| *section != Section::GIT || server.follower.is_following();
     let page = html! {
         a.skip href="#main" { "Skip to the content" }
         aside.sidebar {
             a.brand href="/" { (brand()) span { (server.registry.revisions.newest().and_then(|it| it.fleet).unwrap_or_default()) } }
             nav #navigation aria-label="Sections" {
-                @for section @ Section(name, path, key, outline) in Section::ALL.into_iter().filter(is_offered) {
+                @for section @ Section(name, path, key, outline) in Section::ALL.into_iter().filter(is_offered).filter(is_in_use) {
                     a href=(path) data-key=(key) title={ "g, then " (key) } aria-current=[(here == Some(section)).then_some("page")] {
                         svg viewBox="0 0 20 20" aria-hidden="true" { path d=(outline) {} }
                         (name)

@@ -3,6 +3,7 @@
 mod feed;
 mod fleet;
 mod frame;
+mod git;
 mod history;
 mod jobs;
 mod keys;
@@ -57,6 +58,11 @@ pub(crate) fn routes() -> Vec<Route> {
         page(Method::GET, "/plan", OPERATOR, plan::form),
         page(Method::POST, "/plan", OPERATOR, plan::preview),
         page(Method::POST, "/apply", OPERATOR, plan::apply),
+        page(Method::GET, "/git", VIEWER, git::show),
+        page(Method::POST, "/git/fetch", OPERATOR, git::fetch),
+        page(Method::POST, "/git/plan", OPERATOR, git::plan),
+        page(Method::POST, "/git/approve", OPERATOR, git::approve),
+        page(Method::POST, "/git/accept", OPERATOR, git::accept),
         page(Method::GET, "/rollouts", VIEWER, rollouts::list),
         page(Method::GET, "/rollouts/{id}", VIEWER, rollout::show),
         page(Method::POST, "/rollouts/{id}", OPERATOR, rollout::steer),

@@ -107,7 +107,7 @@ async fn make_plan(context: &PageContext, form: &PlanForm, notice: Markup) -> Re
     page(context, Some(&revision), form, beneath)
 }
 
-fn warnings(plan: &Plan) -> Markup {
+pub(super) fn warnings(plan: &Plan) -> Markup {
     html! {
         (diagnostics(&plan.warnings))
         @for id in &plan.overtakes { p.notice.warning { "This overtakes " (rollouts::link(*id)) ", which is not finished and then stops." } }
@@ -116,7 +116,7 @@ fn warnings(plan: &Plan) -> Markup {
     }
 }
 
-fn order(plan: &Plan) -> Markup {
+pub(super) fn order(plan: &Plan) -> Markup {
     let steps = sequence_steps(&plan.sequence);
     html! {
         @if !steps.is_empty() {
@@ -128,7 +128,7 @@ fn order(plan: &Plan) -> Markup {
 }
 
 /// What loses data or fails comes first.
-fn changes(plan: &Plan) -> Markup {
+pub(super) fn changes(plan: &Plan) -> Markup {
     let mut vms: Vec<_> = plan.notable_vms().collect();
     vms.sort_by_key(|vm| !vm.is_destructive());
     let mut states: Vec<_> = plan.states.iter().filter(|(_, dry_run)| !dry_run.is_quiet()).collect();
@@ -218,7 +218,7 @@ fn refused(context: &PageContext, form: &PlanForm, conflict: Error) -> Response 
 }
 
 /// Leads to the rollout. Its record does not name the sites that were left alone, so those are shown first.
-fn applied(context: &PageContext, published: &Published) -> Response {
+pub(super) fn applied(context: &PageContext, published: &Published) -> Response {
     let next = published.rollout.map_or("/".into(), rollouts::path);
     if published.blocked.is_empty() {
         return Redirect::to(&next).into_response();

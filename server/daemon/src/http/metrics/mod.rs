@@ -1,5 +1,6 @@
 //! `/metrics`, in Prometheus's text format.
 
+mod git;
 mod notify;
 mod page;
 mod updates;
@@ -62,6 +63,7 @@ pub(crate) async fn text(server: &Server) -> String {
     rollouts(&mut page, server);
     upkeep(&mut page, server).await;
     notify::add(&mut page, &server.notifier.list());
+    git::add(&mut page, server.follower.status());
     page.text
 }
 

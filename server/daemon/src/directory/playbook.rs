@@ -5,20 +5,20 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fleetd_daemon::secrets::SECRETS_FILE;
 use fleetd_provision::fleet::FLEET_FILE;
 use fleetd_shared::digest::{Content, Digest};
 use fleetd_shared::{fs, limits};
 
-use crate::directory::is_clutter;
-use crate::exit::bad_input;
+use super::{Boundary, bad_input, is_clutter};
+use crate::secrets::SECRETS_FILE;
 
 /// Where Ansible looks, beside a playbook.
 const ANSIBLES_OWN: &str =
     "ansible.cfg roles collections library group_vars host_vars vars tasks handlers files templates";
 
 /// Everything in the playbook's folder. If the fleet directory is that folder or inside it, only what Ansible reads.
-pub fn digest(fleet_root: &Path, playbook: &Path) -> Result<Digest> {
+pub(super) fn digest(fleet_root: &Path, playbook: &Path, boundary: &Boundary) -> Result<Digest> {
+    boundary.check(playbook)?;
     let playbook = playbook.canonicalize()?;
     let folder = playbook.parent().unwrap_or(&playbook);
     let is_shared = fleet_root.canonicalize()?.starts_with(folder);
@@ -38,6 +38,7 @@ pub fn digest(fleet_root: &Path, playbook: &Path) -> Result<Digest> {
         names.retain(|name| !is_left_by_tools(name) && (!is_shared || here != folder || belongs(name)));
         names.sort();
         for (name, path) in names.iter().map(|name| (relative.join(name), here.join(name))) {
+            boundary.check(&path)?;
             if path.is_dir() {
                 folders.push(name);
             } else if path.is_file() {
