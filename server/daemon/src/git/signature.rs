@@ -42,7 +42,7 @@ impl Signature {
         }
     }
 
-    pub fn is_right(self) -> bool {
+    pub fn holds(self) -> bool {
         match self {
             Self::Hex { claimed, mac } => is_same(&claimed, &hex(mac.sign().as_ref())),
             Self::Standard { claimed, mac } => {
@@ -68,7 +68,7 @@ mod tests {
         let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
         Signature::of(&headers, &Secret::new(secret)).is_some_and(|mut signature| {
             body.as_bytes().chunks(3).for_each(|piece| signature.update(piece));
-            signature.is_right()
+            signature.holds()
         })
     }
 

@@ -56,7 +56,7 @@ async fn webhook(
         Ok::<_, Error>(())
     };
     timeout(WEBHOOK_TIME, read).await.map_err(|_| Error::Invalid("the request took too long".into()))??;
-    if !signature.is_right() {
+    if !signature.holds() {
         return Err(refusal());
     }
     server.follower.prompt().await?;
