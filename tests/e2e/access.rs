@@ -42,6 +42,8 @@ enum Door {
     /// A planner's token, or an operator's or above, over HTTPS.
     Planning,
     SignIn,
+    /// Anyone over HTTPS. The request's signature is checked behind the door.
+    Webhook,
     /// A session of this role or above.
     Console(Who),
 }
@@ -137,6 +139,11 @@ const ROUTES: &[(Door, &[&str])] = &[
             "POST /v1/rotate",
         ],
     ),
+    (Api(Viewer), &["GET /v1/git"]),
+    (Api(Operator), &["POST /v1/git/fetch", "POST /v1/git/approve", "POST /v1/git/accept"]),
+    (Console(Viewer), &["GET /git"]),
+    (Console(Operator), &["POST /git/fetch", "POST /git/plan", "POST /git/approve", "POST /git/accept"]),
+    (Door::Webhook, &["POST /hooks/git"]),
     (
         Console(Operator),
         &[
@@ -351,7 +358,7 @@ fn try_routes() {
                 Discovery => [who == Who::Discovery, false, who > Stranger && who != Planner, false],
                 Api(least) => [false, false, who >= least || (who, route) == (Planner, "GET /v1/info"), false],
                 Planning => [false, false, who == Planner || who >= Operator, false],
-                SignIn => [false, false, true, true],
+                SignIn | Door::Webhook => [false, false, true, true],
                 Console(least) => [false, false, false, who >= least],
             };
             assert_eq!(seen, expected, "{route} for {who:?}: plain by token and by cookie, then HTTPS likewise");

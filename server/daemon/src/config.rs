@@ -1,5 +1,8 @@
 //! The server's flags, and `server.yaml`, which takes the same names. A flag wins.
 
+pub(crate) mod git;
+pub(crate) mod git_url;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
@@ -87,6 +90,8 @@ pub struct Flags {
     backup_recipient: Vec<String>,
     #[command(flatten)]
     oidc: OidcFlags,
+    #[command(flatten)]
+    git: Box<git::GitFlags>,
 }
 
 #[derive(Debug, Clone)]
@@ -99,6 +104,7 @@ pub struct Config {
     pub own_certificate: Option<(PathBuf, PathBuf)>,
     pub oidc: Option<OidcSettings>,
     pub backups: Option<Schedule>,
+    pub git: Option<git::GitSettings>,
     pub consul: Option<SocketAddr>,
     pub socket: PathBuf,
     pub agent_dir: PathBuf,
@@ -119,7 +125,7 @@ impl Config {
             }
         };
         let document = yaml::parse_settings(&source)?;
-        let file = document.settings(&[SETTINGS, OIDC_SETTINGS].concat())?;
+        let file = document.settings(&[SETTINGS, OIDC_SETTINGS, git::SETTINGS].concat())?;
         let path = |flag: Option<PathBuf>, key| {
             file.optional(key, yaml::Node::string).map(|set| flag.or(set.map(PathBuf::from)))
         };
@@ -168,6 +174,7 @@ impl Config {
             own_certificate,
             oidc: OidcSettings::load(flags.oidc, &file)?,
             backups,
+            git: git::GitSettings::load(*flags.git, &file)?,
             consul: flags.consul.or(file.optional("consul", |at| at.parse_as("IP:PORT", "0.0.0.0:8500"))?),
             socket,
             agent_dir: path(flags.agent_dir, "agent-dir")?.unwrap_or_else(default_agent_dir),

@@ -21,6 +21,7 @@ use crate::deploy::Deployer;
 use crate::enrolment::Enrolments;
 use crate::error::{Error, Result};
 use crate::exercises::Exercises;
+use crate::git::Follower;
 use crate::jobs::Jobs;
 use crate::keyring::Keyring;
 use crate::keys::AgentKeys;
@@ -65,7 +66,8 @@ pub(crate) struct Services {
     pub nodes: Arc<Nodes>,
     pub rollouts: Arc<Rollouts>,
     pub scopes: Arc<Scopes>,
-    pub deployer: Deployer,
+    pub deployer: Arc<Deployer>,
+    pub follower: Arc<Follower>,
     pub reviews: Reviews,
     pub calls: Arc<Calls>,
     pub patches: Arc<Patches>,
@@ -154,7 +156,7 @@ impl Services {
         );
         let rollouts = Arc::new(rollouts.await?);
         let scopes = Arc::new(Scopes::load(&store, registry.clone()).await?);
-        let deployer = Deployer {
+        let deployer = Arc::new(Deployer {
             scopes: scopes.clone(),
             registry: registry.clone(),
             links: links.clone(),
@@ -163,7 +165,8 @@ impl Services {
             rollouts: rollouts.clone(),
             playbooks: playbooks.clone(),
             audit: audit.clone(),
-        };
+        });
+        let follower = Arc::new(Follower::load(&store, &config, deployer.clone()).await?);
         let calls = Arc::new(Calls {
             scopes: scopes.clone(),
             registry: registry.clone(),
@@ -198,6 +201,7 @@ impl Services {
             catalog: catalog.clone(),
             machines: machines.clone(),
             rollouts: rollouts.clone(),
+            follower: follower.clone(),
             tokens: tokens.clone(),
             backups: BackupReports::load(&store, name).await?,
         };
@@ -227,6 +231,7 @@ impl Services {
             rollouts,
             scopes,
             deployer,
+            follower,
             calls,
             patches,
             overview,
@@ -275,6 +280,7 @@ impl Services {
                         self.patches.keep_windows(),
                         self.machines.remove_expired_snapshots(),
                         self.exercises.drive(),
+                        self.follower.drive(),
                         self.notifier.drive(),
                         migrate
                     )
@@ -292,7 +298,7 @@ impl Services {
     async fn remove_old_records(self: Arc<Self>) {
         let hourly = async {
             loop {
-                report("remove unused files", self.registry.revisions.sweep().await);
+                report("remove unused files", self.registry.revisions.sweep(self.follower.latest_snapshot()).await);
                 sleep(60 * MINUTE).await;
                 report("forget dead servers' links", self.links.forget_departed().await.map_err(Error::from));
             }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use fleetd_shared::digest::Digest;
 use fleetd_shared::names::NodeId;
 
-use crate::api::Change;
+use crate::api::{Caller, Change};
 use crate::audit::Audit;
 use crate::error::{Error, Result};
 use crate::jobs::Jobs;
@@ -24,6 +24,9 @@ use crate::revisions::Revision;
 use crate::rollouts::{Rollout, Rollouts};
 use crate::scopes::Scopes;
 use crate::vms::Planned;
+
+/// The subject of a request that has no target.
+pub(crate) const EVERY_MACHINE: &str = "every machine";
 
 /// Turns a fleet directory into a revision, a plan and a rollout.
 pub(crate) struct Deployer {
@@ -58,7 +61,7 @@ impl Selection {
 
     fn described(&self, target: Option<&str>) -> String {
         let scope = self.revision.scope.as_ref().map(|scope| format!(" with {scope}")).unwrap_or_default();
-        format!("{}{scope}", target.unwrap_or("every machine"))
+        format!("{}{scope}", target.unwrap_or(EVERY_MACHINE))
     }
 
     /// `None` for the whole fleet.
@@ -68,6 +71,11 @@ impl Selection {
 }
 
 impl Deployer {
+    /// Refuses what `plan` would refuse of the files. It runs nothing on any machine, and asks no site.
+    pub async fn refuse_mistakes(&self, change: &Change, caller: &Caller) -> Result<()> {
+        self.verify(change, caller).await.map(drop)
+    }
+
     async fn plan_guests(&self, selection: &Selection, change: &Change) -> Result<Planned> {
         let node_agents = self.machines.nodes_with_agents(&selection.revision).await;
         self.registry.vms.plan(&selection.revision, &selection.machines, change, node_agents).await

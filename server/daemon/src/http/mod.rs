@@ -7,6 +7,7 @@ mod certificate;
 mod console;
 mod consul;
 mod fleet;
+mod git;
 mod info;
 mod listeners;
 mod lost_revisions;
@@ -38,10 +39,17 @@ use crate::api::{Failure, Role};
 use crate::error::Error;
 
 fn table() -> impl Iterator<Item = Route> {
-    [public::routes(), consul::routes(), fleet::routes().collect(), administration::routes(), console::routes()]
-        .into_iter()
-        .flatten()
-        .chain(people::routes())
+    [
+        public::routes(),
+        consul::routes(),
+        fleet::routes().collect(),
+        administration::routes(),
+        git::routes(),
+        people::routes(),
+        console::routes(),
+    ]
+    .into_iter()
+    .flatten()
 }
 
 /// The method and path of every route.
