@@ -238,6 +238,8 @@ limits! {
     NOTIFY_RETRY_TIME: Duration = Duration::from_secs(24 * 3600) => time;
     /// Entries that the audit log keeps
     AUDIT_ENTRIES: usize = 100_000 => count;
+    /// Characters of a call's target, and of its arguments, that its job and its audit entry keep
+    CALL_TEXT: usize = 200_000 => count;
     /// Server keys, and secrets keys, that are held during rotations
     KEYS_HELD: usize = 8 => count;
     /// Open connections on each HTTP listener

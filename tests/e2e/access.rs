@@ -159,6 +159,7 @@ const ROUTES: &[(Door, &[&str])] = &[
             "GET /rollouts/{id}",
             "GET /jobs",
             "GET /jobs/{id}",
+            "GET /jobs/{id}/output",
             "GET /schedules",
             "GET /history",
             "GET /audit",

@@ -56,7 +56,7 @@ fn a_batch_stops_at_a_failure_and_every_target_is_accounted_for() {
     );
     assert!(!agents[3].path("ran").exists());
     let job = &fleet.json(&["jobs", "list"])[0];
-    assert_eq!([&job["awaited"], &job["succeeded"], &job["failed"]], [0, 1, 3]);
+    assert_eq!([&job["awaited"], &job["succeeded"], &job["failed"], &job["skipped"]], [0, 1, 2, 1]);
     fleet.run(&["jobs", "show", job["id"].as_str().unwrap()]).exits(1).says("(failed)").says("d: skipped");
     fleet.run(&["run", "--batch=0", "*", "--", "true"]).exits(2).says("like 5 or 10%");
     fleet.run(&["jobs", "show", "1"]).exits(2).says("there is no job 1");

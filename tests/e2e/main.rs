@@ -8,6 +8,7 @@ mod bench;
 mod boot;
 mod command_line;
 mod compatibility;
+mod console;
 mod consul;
 mod damage;
 mod discovery;

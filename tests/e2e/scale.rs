@@ -105,6 +105,7 @@ fn browse(fleet: &TestFleet, count: usize) {
     fleet.api_token("another", "viewer");
     for (what, path, has_last) in [
         ("The console's first page, after a change", "/".into(), false),
+        ("The same, with no change", "/".into(), false),
         ("Its last page", format!("/?page={last_page}"), true),
         ("A search by words", format!("/?q=node+{last}"), true),
         ("A search by grain", "/?q=G@kernel:Linux".into(), false),

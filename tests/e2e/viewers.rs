@@ -37,12 +37,14 @@ fn only_an_operator_sees_arguments_output_diffs_and_reasons() {
         ["/v1/status", "/v1/jobs", "/v1/rollouts", "/v1/changes?target=a", "/v1/schedules", "/v1/audit"]
             .map(String::from)
             .to_vec();
-    with_content.extend(["/machines/a", "/jobs", "/rollouts", "/schedules", "/audit"].map(String::from));
+    with_content.extend(["/", "/machines/a", "/jobs", "/rollouts", "/schedules", "/audit"].map(String::from));
     let jobs = ids(&["jobs", "list", "--machine=a"]);
     for prefix in ["/v1", ""] {
         with_content.extend(jobs[jobs.len() - 3..].iter().map(|id| format!("{prefix}/jobs/{id}?machine=a")));
         with_content.extend(ids(&["rollout", "list"]).iter().map(|id| format!("{prefix}/rollouts/{id}")));
     }
+
+    with_content.extend(jobs[jobs.len() - 3..].iter().map(|id| format!("/jobs/{id}/output?machine=a")));
 
     let reader = |role: &str| {
         let token = fleet.api_token(role, role);
@@ -60,7 +62,7 @@ fn only_an_operator_sees_arguments_output_diffs_and_reasons() {
         assert!(operator(path).contains(CONTENT), "{path} has nothing to hide: {}", operator(path));
         assert!(!viewer(path).contains(CONTENT), "{path}: {}", viewer(path));
     }
-    for path in ["/", "/history", "/server", "/v1/members", "/v1/inventory", "/v1/revisions", "/metrics"] {
+    for path in ["/history", "/server", "/v1/members", "/v1/inventory", "/v1/revisions", "/metrics"] {
         assert!(!viewer(path).contains(CONTENT), "{path}: {}", viewer(path));
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fleetd_shared::job::JobId;
+use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::state::Call;
 use fleetd_shared::text::{abridge, counted};
@@ -29,7 +30,8 @@ use crate::vms::VmChange;
 const EVENTS_QUEUED: usize = 1024;
 /// A reader that takes no event for this long gets no more.
 const STALL_TIME: Duration = Duration::from_secs(600);
-const TEXT_LENGTH: usize = 500;
+/// Of the command in a rollout's message. Its job has the whole.
+const MESSAGE_LENGTH: usize = 500;
 
 /// Turns what operators and schedules ask for into jobs and rollouts.
 pub(crate) struct Calls {
@@ -62,16 +64,30 @@ impl Calls {
         let rollout_id = rollout.as_ref().map(|rollout| rollout.info.id);
         let function = &request.call.function;
         if job.spec.work.is_job() {
-            let info =
-                JobInfo::begin(self.jobs.next_id(), function, &abridge(&request.target, TEXT_LENGTH), &caller.name);
-            let info =
-                JobInfo { cause, rollout: rollout_id, arguments: abridge(&arguments, TEXT_LENGTH).into(), ..info };
+            let info = JobInfo::begin(
+                self.jobs.next_id(),
+                function,
+                &abridge(&request.target, limits::CALL_TEXT),
+                &caller.name,
+            );
+            let info = JobInfo {
+                cause,
+                rollout: rollout_id,
+                arguments: abridge(&arguments, limits::CALL_TEXT).into(),
+                ..info
+            };
             self.jobs.put_on_record(&mut job, info, targets.clone()).await?;
         }
         if !matches!(job.spec.work, Work::Ping) {
             let id = job.id().map(|id| format!("job {id}, ")).unwrap_or_default();
             self.audit
-                .record(caller, Action::Run, &request.target, format!("{id}{function} {arguments}").trim_end())
+                .record_on(
+                    &targets,
+                    caller,
+                    Action::Run,
+                    &request.target,
+                    format!("{id}{function} {arguments}").trim_end(),
+                )
                 .await;
         }
 
@@ -92,7 +108,8 @@ impl Calls {
             None => drop(tokio::spawn(report_all(self.jobs.clone().dispatch(job, targets), events))),
             Some(mut rollout) => {
                 let id = rollout.info.id;
-                rollout.info.message = Some(abridge(format!("{function} {arguments}").trim_end(), TEXT_LENGTH).into());
+                rollout.info.message =
+                    Some(abridge(format!("{function} {arguments}").trim_end(), MESSAGE_LENGTH).into());
                 self.start_in_batches(rollout, &job, targets, request.options).await?;
                 tokio::spawn(async move { self.follow(id, events).await });
             }
@@ -205,8 +222,9 @@ impl Calls {
     }
 
     pub async fn cancel(&self, id: &JobId, caller: &Caller) -> Result<JobInfo> {
+        let machines = self.jobs.machines_of(id).await?;
         let job = self.jobs.cancel(id).await?;
-        self.audit.record(caller, Action::Cancel, &job.target, format!("job {id}")).await;
+        self.audit.record_on(&machines, caller, Action::Cancel, &job.target, format!("job {id}")).await;
         Ok(job)
     }
 
@@ -274,7 +292,7 @@ impl Calls {
         }
         self.rollouts.add(rollout).await?;
         let detail = format!("{}, in rollout {id}", counted(shown.machines.len(), "machine"));
-        self.audit.record(caller, Action::Reboot, &request.target, detail).await;
+        self.audit.record_on(&shown.machines, caller, Action::Reboot, &request.target, detail).await;
         Ok(id)
     }
 }

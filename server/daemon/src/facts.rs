@@ -1,10 +1,11 @@
 //! What agents say about their machines. These are only their claims.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
 use fleetd_shared::JsonMap;
+use fleetd_shared::check::Health;
 use fleetd_shared::identity::Fingerprint;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::service::ServiceReport;
@@ -26,6 +27,12 @@ pub(crate) struct Facts {
     /// The server's key that it pins.
     pub pinned: Option<Fingerprint>,
     pub twin: Option<Twin>,
+    /// When it was last heard on a link that has ended. It is not set if the server ended first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_seen: Option<Timestamp>,
+    /// For each check that does not pass, since when it has had its status, by the server's clock.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unwell_since: BTreeMap<String, (Health, Timestamp)>,
 }
 
 /// The last time that two running machines were seen to have this one's key.
@@ -55,6 +62,17 @@ impl Facts {
     pub fn twin(&self) -> Option<&Twin> {
         const QUIET_TIME: Duration = Duration::from_secs(600);
         self.twin.as_ref().filter(|twin| Timestamp::now() < twin.seen + QUIET_TIME)
+    }
+
+    /// Brings `unwell_since` up to date with `report`.
+    pub fn date_checks(&mut self, now: Timestamp) {
+        let earlier = std::mem::take(&mut self.unwell_since);
+        for check in self.report.checks.iter().filter(|check| check.status != Health::Passing) {
+            // A stale status is no verdict: it neither starts a time, nor ends one.
+            let known = earlier.get(&check.id).copied().filter(|(status, _)| check.stale || *status == check.status);
+            let dated = known.or((!check.stale).then_some((check.status, now)));
+            self.unwell_since.extend(dated.map(|dated| (check.id.clone(), dated)));
+        }
     }
 
     pub fn grains(&self) -> JsonMap {

@@ -41,9 +41,12 @@ pub(crate) fn resolve_target(
         Target::All(terms) | Target::Any(terms) => {
             terms.iter_mut().try_for_each(|term| resolve_target(term, settings, known))
         }
-        Target::Id(Pattern::Regex(_)) | Target::Tag(_) | Target::Network(_) | Target::Grain(_) | Target::Pillar(_) => {
-            Ok(())
-        }
+        Target::Id(Pattern::Regex(_))
+        | Target::Tag(_)
+        | Target::Service(_)
+        | Target::Network(_)
+        | Target::Grain(_)
+        | Target::Pillar(_) => Ok(()),
     }
 }
 

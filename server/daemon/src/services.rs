@@ -176,6 +176,7 @@ impl Services {
         let patches = Arc::new(patches.await?);
         let overview = Overview {
             registry: registry.clone(),
+            links: links.clone(),
             jobs: jobs.clone(),
             catalog: catalog.clone(),
             machines: machines.clone(),

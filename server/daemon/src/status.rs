@@ -8,14 +8,17 @@ use fleetd_provision::vm::Operation;
 use fleetd_shared::check::{CheckResult, Health, LINK_CHECK};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::abridge;
+use jiff::Timestamp;
 
 use crate::api::{
-    HistoryEntry, MachineStatus, MemberState, RevisionInfo, Role, RolloutKind, RolloutState, Stage, Status,
+    HistoryEntry, Liveness, MachineStatus, MemberState, RevisionInfo, Role, RolloutKind, RolloutState, Stage, Status,
 };
 use crate::catalog::{self, Catalog};
 use crate::error::Result;
 use crate::jobs::Jobs;
+use crate::links::Links;
 use crate::machines::Machines;
+use crate::problems::Evidence;
 use crate::registry::Registry;
 use crate::revisions::{Revision, Slot};
 use crate::rollouts::{Rollout, Rollouts};
@@ -25,6 +28,7 @@ use crate::vms::VmRecord;
 /// Puts together what the other modules know.
 pub(crate) struct Overview {
     pub registry: Arc<Registry>,
+    pub links: Arc<Links>,
     pub jobs: Arc<Jobs>,
     pub catalog: Arc<Catalog>,
     pub machines: Arc<Machines>,
@@ -78,8 +82,14 @@ impl Overview {
         let member = self.catalog.member(id);
         let (stage, detail) = situation.stage();
 
+        let facts = self.registry.facts.get(id);
+        let agent = member.as_ref().and_then(|member| member.status);
+        let silent = facts.as_ref().filter(|_| agent != Some(Liveness::Alive));
+        let declaring = self.registry.declaring_revision(id);
+        let declared = declaring.fleet.machines.get(id);
+
         let mut notes = Vec::new();
-        if let Some(facts) = self.registry.facts.get(id) {
+        if let Some(facts) = &facts {
             notes.extend(facts.report.problems.iter().cloned());
             notes.extend(facts.twin().map(|twin| twin.describe(id)));
         }
@@ -108,18 +118,32 @@ impl Overview {
             vm: record.map(VmRecord::info),
             address: self.registry.address_of(id, revision),
             key: situation.key,
-            agent: member.as_ref().and_then(|member| member.status),
+            agent,
+            last_seen: silent.and_then(|facts| self.links.last_seen(id, facts)),
+            tags: declared.into_iter().flat_map(|machine| machine.tags.iter().cloned()).collect(),
+            problems: Vec::new(),
             revision: assigned.as_ref().map(|assigned| assigned.number),
             last_run: last.map(|last| last.summary.clone()),
             rollout: None,
             pending_reboot: record.map(|record| record.pending_reboot.clone()).unwrap_or_default(),
             failed_order: record.and_then(failed_order).map(|(_, error)| error.clone()),
             drift: last.and_then(|last| last.drift.clone()),
-            updates: self.registry.facts.get(id).and_then(|facts| facts.report.updates.clone()),
+            updates: facts.as_ref().and_then(|facts| facts.report.updates.clone()),
             last_patch: self.jobs.patches.get(id).map(|last| (*last).clone()),
             targets: targets.collect(),
             notes,
         };
+        let enrolment = self.registry.keys.get(id);
+        let evidence = Evidence {
+            status: &status,
+            member: member.as_ref(),
+            facts: facts.as_deref(),
+            runs: &situation.view.runs,
+            enrolment: enrolment.as_deref(),
+            is_declared: declared.is_some(),
+            guest_failed_at: record.and_then(|record| record.awaited_since).or_else(|| stopped_at(id, rollouts)),
+        };
+        status.problems = evidence.problems();
         rollouts.iter().for_each(|rollout| add_rollout(&mut status, rollout, || self.has_critical_check(id)));
         status
     }
@@ -206,6 +230,13 @@ fn add_rollout(status: &mut MachineStatus, rollout: &Rollout, is_unwell: impl Fn
     }
 }
 
+/// When the newest rollout in which the machine has failed stopped.
+fn stopped_at(id: &NodeId, rollouts: &[Arc<Rollout>]) -> Option<Timestamp> {
+    let has_failed =
+        |rollout: &&Arc<Rollout>| rollout.members.get(id).is_some_and(|it| it.state == MemberState::Failed);
+    rollouts.iter().rfind(has_failed)?.info.ended
+}
+
 fn failed_order(record: &VmRecord) -> Option<(&'static str, &String)> {
     let progress = record.progress.as_ref().filter(|progress| progress.leaves_guest_alone())?;
     let what = match progress.operation {
@@ -250,7 +281,7 @@ fn vm_notes(record: &VmRecord, revision: &Revision) -> Vec<String> {
 }
 
 /// The stage says all there is to say about the link.
-fn check_note(CheckResult { id, service, notes, status, output, .. }: &CheckResult) -> Option<String> {
+pub(crate) fn check_note(CheckResult { id, service, notes, status, output, .. }: &CheckResult) -> Option<String> {
     match status {
         _ if id == LINK_CHECK => None,
         Health::Passing => None,

@@ -6,8 +6,8 @@ use fleetd_shared::state::StateResult;
 use serde_json::{Value, json};
 
 use crate::api::{
-    Action, AuditEntry, Changes, JobDetails, JobInfo, MachineStatus, MemberState, Outcome, Role, RolloutDetails,
-    RolloutInfo, RunSummary, ScheduleInfo, Stage, Status,
+    Action, AuditEntry, Changes, JobDetails, JobInfo, MachineStatus, MemberState, Outcome, ProblemKind, Role,
+    RolloutDetails, RolloutInfo, RunSummary, ScheduleInfo, Stage, Status,
 };
 
 const HIDDEN: &str = "<only operators see this>";
@@ -53,7 +53,7 @@ fn hide_reason(text: &mut String) {
 
 /// The states that failed in a run, as the reason for a machine's failure.
 fn failure_of(run: Option<&RunSummary>) -> String {
-    run.filter(|run| !run.errors.is_empty()).map_or(HIDDEN.into(), |run| run.errors.join("\n"))
+    run.filter(|run| !run.errors.is_empty()).map_or(HIDDEN.into(), RunSummary::failure_text)
 }
 
 impl HasContent for StateResult {
@@ -129,6 +129,13 @@ impl HasContent for MachineStatus {
         self.last_run.hide_content();
         if self.stage == Stage::Failed {
             self.detail = Some(failure_of(self.last_run.as_ref()));
+        }
+        for problem in &mut self.problems {
+            match problem.kind {
+                ProblemKind::FailedRun => problem.reason = failure_of(self.last_run.as_ref()),
+                ProblemKind::FailedGuest => hide(&mut problem.reason),
+                _ => {}
+            }
         }
         self.notes.iter_mut().filter(|note| note.starts_with(FAILED_IN_ROLLOUT)).for_each(hide_reason);
     }

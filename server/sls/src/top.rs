@@ -174,7 +174,7 @@ impl Rule {
     fn read(expression: &Node, written: &Node, nodegroups: &Nodegroups) -> Result<Self, Diagnostic> {
         let option = |name: &str| written.items().iter().find_map(|item| item.get(name));
         let kind = option("match").map_or(Ok("compound"), Node::text)?;
-        let target = expression.read(|text| Target::of_kind(kind, text, nodegroups))?;
+        let target = expression.read(|text| Target::for_compile(kind, text, nodegroups))?;
         let order = option("order").map_or(Ok(0), |order| order.parse_as("a whole number", "10"))?;
         let may_be_missing = option("ignore_missing").map_or(Ok(false), Node::flag)?;
         let sls = |name: &Node| name.string().map(|text| Item::Sls(SlsName { name: text, at: Some(name.at.clone()) }));

@@ -140,17 +140,13 @@ fn tour(site: &Site, browser: &Browser) {
     browser.shows("Drifted\n1");
     browser.shows("reboot pending");
     browser.shows("waiting for key");
-    browser.screenshot("fleet");
+    fits_a_phone(browser, "fleet");
     browser.prefer("dark");
     browser.screenshot("fleet-dark");
     let background = || browser.eval("getComputedStyle(document.body).backgroundColor");
     let dark = background();
     browser.click("#theme");
     assert_ne!(background(), dark, "a chosen theme wins over the system's");
-    browser.resize(400, 800);
-    browser.screenshot("fleet-narrow");
-    assert_eq!(browser.eval("document.documentElement.scrollWidth"), 400);
-    browser.resize(1280, 800);
 
     browser.press("/nginx 02");
     wait_for("one is left", || browser.eval("document.querySelectorAll('tbody tr').length"), |rows| *rows == 1);
@@ -170,7 +166,7 @@ fn tour(site: &Site, browser: &Browser) {
     ] {
         browser.press(&format!("g{key}"));
         browser.shows(text);
-        browser.screenshot(name);
+        fits_a_phone(browser, name);
     }
     browser.click("[action='/sign-out'] button");
     browser.shows("fleetd token create");
@@ -202,13 +198,18 @@ fn plan(fleet: &TestFleet, browser: &Browser, target: &str) {
     browser.shows("to change.");
 }
 
-/// Saves the page at both widths, and sees that it does not scroll sideways on a phone.
-fn fits_a_phone(browser: &Browser, name: &str) {
-    browser.screenshot(name);
-    browser.resize(400, 800);
-    browser.screenshot(&format!("{name}-narrow"));
-    assert_eq!(browser.eval("document.documentElement.scrollWidth"), 400, "{name}");
-    browser.resize(1280, 800);
+/// Names what reaches past the right edge of the window, or has to be scrolled sideways.
+const OUT_OF_VIEW: &str = "[...document.querySelectorAll('html, body *')].filter((it) => !it.closest('.unseen, .skip') \
+    && !it.matches('input, textarea, .brand span') && it.checkVisibility() && (it.getBoundingClientRect().right > innerWidth + 1 \
+    || (getComputedStyle(it).overflowX !== 'visible' && it.scrollWidth > it.clientWidth + 1))).map((it) => it.outerHTML.slice(0, 80))";
+
+/// Saves the page at a laptop's width and at a phone's, and sees that all of it is in view at both.
+pub fn fits_a_phone(browser: &Browser, name: &str) {
+    for (width, ending) in [(375, "-narrow"), (1280, "")] {
+        browser.resize(width, 800);
+        browser.screenshot(&format!("{name}{ending}"));
+        assert_eq!(browser.eval(OUT_OF_VIEW), json!([]), "{name} at {width}");
+    }
 }
 
 #[test]
@@ -226,7 +227,7 @@ fn only_the_plan_that_the_page_shows_is_applied() {
     browser.press("gh");
     assert!(browser.shows("Count to two").contains("modified"), "the change was not committed");
     fits_a_phone(&browser, "history-unapplied");
-    browser.click("#revision-2 a");
+    browser.click("#revision-2 .diff-link");
     browser.shows("+/motd: {file.managed: [contents: 'two']}");
     fits_a_phone(&browser, "diff");
 
@@ -435,8 +436,9 @@ fn another_sites_page_cannot_act_for_someone_who_is_signed_in() {
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten().take(20) {
-            let _ = stream.read(&mut [0; 4096]);
-            let _ = write!(stream, "HTTP/1.1 200 OK\r\nContent-Type: text/html\r\nConnection: close\r\n\r\n{page}");
+            let answer = format!("HTTP/1.1 200 OK\r\nContent-Type: text/html\r\nConnection: close\r\n\r\n{page}");
+            // Chromium opens spare connections and sends nothing on them, which must not hold up the next one.
+            std::thread::spawn(move || stream.read(&mut [0; 4096]).and_then(|_| stream.write_all(answer.as_bytes())));
         }
     });
     for host in ["localhost", "127.0.0.1"] {

@@ -90,6 +90,14 @@ fn a_late_server_is_pointed_out(fleet: &TestFleet, browser: &Browser) {
     let server = Pid::from_raw(fleet.server_id().cast_signed());
     kill(server, SIGSTOP).unwrap();
     browser.shows("The server does not answer");
+    // How soon the page asks again is read from the timers that it sets, so that a busy machine cannot fail this.
+    browser.eval(
+        "(window.pauses = [], window.setTimeout = new Proxy(setTimeout, \
+         {apply: (set, _, [work, pause]) => (pauses.push(pause), set(work, pause))}), 0)",
+    );
     kill(server, SIGCONT).unwrap();
-    wait_for("it is fresh", || browser.eval("document.getElementById('stale').hidden"), |hidden| *hidden == true);
+    let _latecomer = ask_as(fleet, "latecomer");
+    assert!(!browser.shows("latecomer").contains("The server does not answer"));
+    let longest = browser.eval("Math.max(...pauses)");
+    assert!(longest.as_f64().is_some_and(|milliseconds| milliseconds <= 5000.0), "it paused for {longest} ms");
 }

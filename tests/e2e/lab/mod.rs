@@ -8,6 +8,7 @@ mod clocks;
 mod cluster;
 mod console;
 mod console_keys;
+mod console_layout;
 mod consul;
 mod containers;
 mod contract;

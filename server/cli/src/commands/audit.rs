@@ -9,7 +9,7 @@ use crate::output::table;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Words that an entry must have, like a name, an action or a machine
+    /// Words that an entry must have, like a name, an action or a machine that it touched; '"word"' is exact
     #[arg(value_name = "WORD")]
     words: Vec<String>,
     /// How many of the newest entries to show

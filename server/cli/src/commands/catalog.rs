@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use fleetd_daemon::api::{Member, routes};
+use fleetd_daemon::api::{Liveness, Member, routes};
 use fleetd_shared::check::{CheckResult, Health};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::{abridge, did_you_mean};
@@ -76,10 +76,19 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             let all =
                 members.iter().flat_map(|member| member.checks.iter().map(|check| Checked { node: &member.id, check }));
             let checks: Vec<Checked<'_>> = all.filter(|it| !failing || it.check.status != Health::Passing).collect();
+            let silent: BTreeSet<&NodeId> = members
+                .iter()
+                .filter(|member| member.status != Some(Liveness::Alive))
+                .map(|member| &member.id)
+                .collect();
             let row = |Checked { node, check }: &Checked<'_>| {
                 let said = if check.output.is_empty() { &check.notes } else { &check.output };
                 let (service, said) = (check.service.clone().unwrap_or_default(), abridge(said, 100).into());
-                [node.to_string(), service, check.id.clone(), check.status.name().into(), said]
+                let status = match check.status.name() {
+                    last if check.stale && silent.contains(node) => format!("stale (was {last})"),
+                    status => status.into(),
+                };
+                [node.to_string(), service, check.id.clone(), status, said]
             };
             context.out.print(&checks, |checks| {
                 table(["NODE", "SERVICE", "CHECK", "STATUS", "OUTPUT"], checks.iter().map(row))

@@ -191,7 +191,8 @@ fn list(jobs: &[JobInfo], query: &JobQuery) -> String {
         return "There are no jobs yet. `fleetd apply`, `call` and `run` start them.".into();
     }
     let row = |job: &JobInfo| {
-        let Tally { awaited, succeeded, failed } = job.tally;
+        let Tally { succeeded, skipped, .. } = job.tally;
+        let of_skipped = if skipped > 0 { format!(", {skipped} skipped") } else { String::new() };
         [
             job.id.to_string(),
             ago(job.started),
@@ -199,7 +200,7 @@ fn list(jobs: &[JobInfo], query: &JobQuery) -> String {
             word(&job.cause),
             job.revision.map(|revision| revision.to_string()).unwrap_or_default(),
             job.standing().into(),
-            format!("{succeeded}/{}", awaited + succeeded + failed),
+            format!("{succeeded}/{}{of_skipped}", job.tally.total()),
             job.duration_ms.map(duration_text).unwrap_or_default(),
             abridge(&job.target, 30).into(),
             format!("{} {}", job.function, abridge(&job.arguments, 50)),
@@ -234,11 +235,14 @@ fn show(context: &Context, JobDetails { job, results, unlisted_states }: JobDeta
             ago(job.started)
         ));
         output::data(&circumstances(&job));
+        if job.tally.total() > 1 {
+            output::data(&format!("Machines: {}", job.tally.text()));
+        }
         let mut shown = Results::new(context.out, Layout::of(function));
         shown.unlisted_states = unlisted_states;
         for (id, outcome) in results {
             shown.add(id, outcome.unwrap_or_else(|| Outcome::NoAnswer("its result is still awaited".into())));
         }
     }
-    exit::unless(job.tally.awaited + job.tally.failed == 0)
+    exit::unless(job.tally.succeeded == job.tally.total())
 }

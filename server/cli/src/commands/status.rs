@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use fleetd_daemon::api::words::{names, run_text};
-use fleetd_daemon::api::{MachineStatus, RolloutId, SiteQuery, Stage, StatusQuery, Unmanaged, VmInfo, routes};
+use fleetd_daemon::api::{
+    MachineStatus, ProblemKind, RolloutId, SiteQuery, Stage, StatusQuery, Unmanaged, VmInfo, routes,
+};
 use fleetd_provision::plan::UnmanagedGuest;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::text::counted;
@@ -137,7 +139,15 @@ fn notes(machine: &MachineStatus) -> Vec<String> {
     if let Some(reason) = machine.reboot_reason() {
         notes.push(format!("a reboot is needed: {reason}; run `fleetd reboot {}`", machine.id));
     }
+    if let Some(time) = machine.last_seen.filter(|_| machine.stage != Stage::Stopped) {
+        notes.push(format!("its agent was last seen {}, so its checks are stale", ago(time)));
+    }
     notes.extend(machine.detail.clone());
+    if let Some(failure) =
+        machine.problem(ProblemKind::FailedRun).filter(|it| machine.detail.as_ref() != Some(&it.reason))
+    {
+        notes.push(format!("its last run failed: {}", failure.reason));
+    }
     notes.extend(machine.notes.clone());
     notes
 }

@@ -1,6 +1,7 @@
 //! What the API says about the server itself: who may use it, who did what, and its keys.
 
 use fleetd_shared::job::JobId;
+use fleetd_shared::names::NodeId;
 use fleetd_shared::secret::Secret;
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -106,12 +107,27 @@ pub struct AuditEntry {
     /// A machine, a target, a token or a key.
     pub subject: String,
     pub detail: String,
+    /// The machines that its target meant at the time, or the first of them. Empty if `subject` is the one machine.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub machines: Vec<NodeId>,
+    /// Set if there were more than `machines` lists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub all_machines: Option<MachineSet>,
+}
+
+/// Many machines, whose names the audit log keeps apart from its entries.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MachineSet {
+    pub count: usize,
+    /// Entries of one day that have the same machines have the same key.
+    pub key: String,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AuditQuery {
-    /// Words that must all be in an entry, in either case.
+    /// Words that must all be in an entry, in either case, or name a machine that it touched. One in double quotes
+    /// counts only as a whole word.
     pub search: String,
     /// An earlier answer's `next`.
     pub before: Option<String>,

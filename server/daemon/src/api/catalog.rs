@@ -41,7 +41,7 @@ pub struct Member {
     pub tags: Vec<String>,
     pub meta: BTreeMap<String, String>,
     pub services: Vec<Service>,
-    /// With the server's own, for the link and for maintenance.
+    /// With the server's own, for the link and for maintenance. The agent's are `stale` while it is not `alive`.
     pub checks: Vec<CheckResult>,
 }
 

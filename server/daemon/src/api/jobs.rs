@@ -120,7 +120,7 @@ pub struct JobInfo {
     #[serde(default)]
     pub cause: Cause,
     pub function: String,
-    /// For people to read: shortened, and with secrets masked.
+    /// For people to read, with secrets masked. It is shortened in lists, and in a machine's history.
     pub arguments: String,
     pub target: String,
     pub author: String,
@@ -141,8 +141,11 @@ pub struct JobInfo {
 pub struct Tally {
     pub awaited: usize,
     pub succeeded: usize,
-    /// With those that were offline or skipped.
+    /// With those that gave no answer.
     pub failed: usize,
+    /// Those that never began it, because it was cancelled or an earlier batch failed.
+    #[serde(default)]
+    pub skipped: usize,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]

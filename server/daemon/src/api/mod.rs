@@ -9,6 +9,7 @@ mod jobs;
 mod nodes;
 mod notify;
 mod patches;
+mod problems;
 mod rollouts;
 pub mod routes;
 mod update_words;
@@ -36,8 +37,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::access::{Caller, Role, Scope};
 pub use self::administration::{
-    Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, RotatedKey, Rotation, RotationRequest, ScheduleInfo,
-    ScheduleRun, ServerInfo, TokenInfo, TokenLife, TokenRequest,
+    Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, MachineSet, RotatedKey, Rotation, RotationRequest,
+    ScheduleInfo, ScheduleRun, ServerInfo, TokenInfo, TokenLife, TokenRequest,
 };
 pub use self::catalog::{
     Inventory, InventoryHost, Liveness, Maintenance, MaintenanceRequest, Member, ServiceFilter, TargetGroup, VmFilter,
@@ -55,6 +56,7 @@ pub use self::notify::{DeliveryError, DestinationStatus, NotifyTest, NotifyTestR
 pub use self::patches::{
     LastPatch, MachinePatch, PatchPlan, PatchRelease, PatchRequest, PatchResult, PatchStart, PatchWindowInfo,
 };
+pub use self::problems::{MachineProblem, ProblemKind};
 pub use self::rollouts::{
     MemberState, Phase, PlannedHook, Reboot, RebootRequest, RolloutAction, RolloutDetails, RolloutId, RolloutInfo,
     RolloutKind, RolloutMember, RolloutOptions, RolloutQuery, RolloutState, RolloutTally, Safeguards, Sequence, Undo,
@@ -357,6 +359,15 @@ pub struct MachineStatus {
     pub address: Option<IpAddr>,
     pub key: Option<KeyState>,
     pub agent: Option<Liveness>,
+    /// When its agent was last heard, if it is not `alive`. Its checks, grains and updates are as of then.
+    #[schemars(with = "Option<Time>")]
+    pub last_seen: Option<Timestamp>,
+    /// Those that the fleet file declares.
+    #[serde(default)]
+    pub tags: Vec<String>,
+    /// What is wrong with it, the worst first. A failed run stays here until a run succeeds, whatever the stage.
+    #[serde(default)]
+    pub problems: Vec<MachineProblem>,
     /// The revision that it is to have. That of `last_run` is the one that it has.
     pub revision: Option<u64>,
     pub last_run: Option<RunSummary>,

@@ -192,9 +192,36 @@ impl JobInfo {
         match self.tally {
             Tally { awaited: 1.., .. } if self.cancelled => "cancelling",
             Tally { awaited: 1.., .. } => "running",
-            Tally { failed: 0, .. } => "succeeded",
+            Tally { failed: 0, skipped: 0, .. } => "succeeded",
             _ if self.cancelled => "cancelled",
+            Tally { failed: 0, .. } => "stopped",
             _ => "failed",
+        }
+    }
+}
+
+impl Tally {
+    pub fn total(&self) -> usize {
+        self.awaited + self.succeeded + self.failed + self.skipped
+    }
+
+    /// Like `1 succeeded, 1 failed, 2 skipped`.
+    pub fn text(&self) -> String {
+        let others = [(self.failed, "failed"), (self.skipped, "skipped"), (self.awaited, "to go")];
+        let mut text = format!("{} succeeded", self.succeeded);
+        for (count, what) in others.into_iter().filter(|(count, _)| *count > 0) {
+            text += &format!(", {count} {what}");
+        }
+        text
+    }
+}
+
+impl RunSummary {
+    /// A line for each failure that it lists, and a count of the rest.
+    pub fn failure_text(&self) -> String {
+        match self.failed.saturating_sub(self.errors.len()) {
+            0 => self.errors.join("\n"),
+            more => format!("{}\nand {more} more", self.errors.join("\n")),
         }
     }
 }

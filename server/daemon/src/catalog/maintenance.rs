@@ -161,7 +161,7 @@ impl Catalog {
             try_join_all(ids.iter().map(|id| self.maintenance.update(id, move |slot| edit(id, slot)))).await?;
         let subject = service.as_ref().map_or(target.clone(), |service| format!("{service} on {target}"));
         let detail = reason.as_ref().map_or("ended".into(), |reason| format!("began: {reason}"));
-        self.audit.record(caller, Action::Maintenance, subject, detail).await;
+        self.audit.record_on(&ids, caller, Action::Maintenance, subject, detail).await;
         Ok(changed.concat())
     }
 }

@@ -120,7 +120,9 @@ impl Sources {
         let reported = reported.filter(|service| declared.iter().all(|own| own.id != service.id));
         let mut checks = Vec::from_iter(status.map(|status| link_check(status, *is_returning)));
         checks.extend(maintenance.iter().cloned());
-        checks.extend(facts.iter().flat_map(|facts| facts.report.checks.iter().cloned()));
+        let is_heard = *status == Some(Liveness::Alive);
+        let of_agent = facts.iter().flat_map(|facts| &facts.report.checks);
+        checks.extend(of_agent.map(|check| CheckResult { stale: check.stale || !is_heard, ..check.clone() }));
         let address = registry.address_of(id, Some(revision)).map(|address| address.to_string());
         Some(Member {
             id: id.clone(),

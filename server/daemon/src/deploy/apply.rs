@@ -51,7 +51,7 @@ impl Deployer {
         };
         revisions.place(assign).await?;
         let detail = format!("revision {revision}, to {}", counted(moving.len(), "machine"));
-        self.audit.record(caller, Action::Publish, subject_of(&change), detail).await;
+        self.audit.record_on(&moving, caller, Action::Publish, subject_of(&change), detail).await;
         self.trim_revisions().await?;
         Ok(Published {
             revision,
@@ -122,7 +122,7 @@ impl Deployer {
             let all: Vec<&str> = spared.iter().map(NodeId::as_str).collect();
             detail.push_str(&format!("; left undone, as it was not confirmed: the loss of data on {}", all.join(", ")));
         }
-        self.audit.record(caller, Action::Apply, subject_of(&change), detail).await;
+        self.audit.record_on(&selection.machines, caller, Action::Apply, subject_of(&change), detail).await;
         Ok(Published { revision, rollout: Some(id), machines: selection.machines, warnings, spared, blocked })
     }
 

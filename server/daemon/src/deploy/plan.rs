@@ -29,7 +29,7 @@ impl Deployer {
         warnings.retain(|warning| mistakes.iter().all(|mistake| mistake.message != warning.message));
         warnings.extend(mistakes);
         // A dry run executes `unless` and `onlyif`, so it belongs in the log.
-        self.audit.record(caller, Action::Plan, subject_of(&change), "").await;
+        self.audit.record_on(&selection.machines, caller, Action::Plan, subject_of(&change), "").await;
         let playbooks = self.playbooks.due(&selection.revision, &selection.machines, &vms);
         let plan = self.preview(&selection, vms, change.options, parent).await?;
         Ok(Plan { networks, playbooks, left_out, warnings, ..plan })

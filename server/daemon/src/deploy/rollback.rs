@@ -42,7 +42,13 @@ impl Deployer {
 
         let Some(confirmed) = &request.machines else {
             self.audit
-                .record(caller, Action::Plan, subject, format!("a rollback to revision {}", request.revision))
+                .record_on(
+                    &answer.machines,
+                    caller,
+                    Action::Plan,
+                    subject,
+                    format!("a rollback to revision {}", request.revision),
+                )
                 .await;
             return Ok(Rollback {
                 plan: Some(self.preview(&selection, Vec::new(), request.options, parent).await?),
@@ -68,7 +74,7 @@ impl Deployer {
         let baselines = self.take_over(&selection, None, &description, Some(&rollout.info)).await?;
         self.start(rollout, &selection, &sequence, request.options, BTreeMap::new(), baselines).await?;
         let detail = format!("{}, to revision {number}, in rollout {id}", counted(answer.machines.len(), "machine"));
-        self.audit.record(caller, Action::Rollback, subject, detail).await;
+        self.audit.record_on(&answer.machines, caller, Action::Rollback, subject, detail).await;
         Ok(Rollback { rollout: Some(id), ..answer })
     }
 

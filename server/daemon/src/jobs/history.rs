@@ -50,6 +50,16 @@ impl Entry {
         self.outcome.states().iter().filter(|result| !self.is_dry_run && !result.changes.is_empty())
     }
 
+    /// Whether it changed a state, failed to, or was a command, which can change anything.
+    pub fn may_have_changed_machine(&self) -> bool {
+        match &self.outcome {
+            _ if self.is_dry_run => false,
+            Outcome::States(_) => self.changes().next().is_some() || !self.outcome.succeeded(),
+            Outcome::Skipped(_) => false,
+            _ => true,
+        }
+    }
+
     /// Runs that changed something are a series of their own, so that quiet ones never push them out.
     fn series(&self) -> String {
         self.info.series() + if self.changes().next().is_some() { "+changes" } else { "" }
@@ -67,11 +77,11 @@ pub(super) fn within_limit(outcome: &Outcome) -> Outcome {
             let mut value = value.clone();
             shorten(&mut value);
             if size(&value) > limits::HISTORY_RESULT {
-                value = abridge(&value.to_string(), SHORTENED_LENGTH).into();
+                value = shortened(&value.to_string()).into();
             }
             Outcome::Value { value, success: *success }
         }
-        Outcome::Error(error) => Outcome::Error(abridge(error, SHORTENED_LENGTH).into()),
+        Outcome::Error(error) => Outcome::Error(shortened(error)),
         other => other.clone(),
     }
 }
@@ -84,7 +94,7 @@ fn notable_within_limit(results: &[StateResult]) -> Vec<StateResult> {
     }
     for result in &mut notable {
         result.changes.values_mut().for_each(shorten);
-        result.comment = abridge(&result.comment, SHORTENED_LENGTH).into();
+        result.comment = shortened(&result.comment);
     }
     notable.sort_by_key(|result| !result.failed());
     let mut room = limits::HISTORY_RESULT;
@@ -95,10 +105,17 @@ fn notable_within_limit(results: &[StateResult]) -> Vec<StateResult> {
 
 fn shorten(value: &mut Value) {
     match value {
-        Value::String(text) => *text = abridge(text, SHORTENED_LENGTH).into(),
+        Value::String(text) => *text = shortened(text),
         Value::Array(items) => items.iter_mut().for_each(shorten),
         Value::Object(map) => map.values_mut().for_each(shorten),
         Value::Null | Value::Bool(_) | Value::Number(_) => {}
+    }
+}
+
+fn shortened(text: &str) -> String {
+    match text.chars().count().saturating_sub(SHORTENED_LENGTH) {
+        0 => text.into(),
+        more => format!("{}\n[{more} more characters are not kept in the history]", abridge(text, SHORTENED_LENGTH)),
     }
 }
 

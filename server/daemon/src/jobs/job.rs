@@ -9,6 +9,7 @@ use fleetd_shared::job::JobId;
 use fleetd_shared::limits;
 use fleetd_shared::names::NodeId;
 use fleetd_shared::secret::Secret;
+use fleetd_shared::text::abridge;
 use fleetd_shared::units::show_duration;
 use fleetd_store::ServerId;
 use jiff::Timestamp;
@@ -20,6 +21,9 @@ use crate::api::{JobInfo, Tally};
 use crate::error::{Error, Result};
 use crate::revisions::Revision;
 use crate::secrets::seal;
+
+/// Of a target or of arguments, in lists and in each machine's history.
+const SHORT_TEXT: usize = 500;
 
 /// What is to be done, in a form that can be stored, and handed to another server.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -130,6 +134,11 @@ impl JobInfo {
             cancelled: false,
             tally: Tally { awaited: 1, ..Tally::default() },
         }
+    }
+
+    pub(super) fn shortened(&self) -> Self {
+        let [target, arguments] = [&self.target, &self.arguments].map(|text| abridge(text, SHORT_TEXT).into_owned());
+        Self { target, arguments, ..self.clone() }
     }
 
     /// Zero if the clock has been set back since its start.

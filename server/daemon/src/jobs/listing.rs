@@ -28,6 +28,13 @@ impl Jobs {
         Ok(runs.filter(|run| run.finished.as_second() <= time.as_second()).max_by_key(|run| run.finished))
     }
 
+    /// The last job that may have changed the machine, of those that had begun by then.
+    pub async fn last_change_before(&self, machine: &NodeId, time: Timestamp) -> Result<Option<JobInfo>> {
+        let entries = self.history.of(machine).await?.into_iter();
+        let earlier = entries.filter(|entry| entry.info.started <= time && entry.may_have_changed_machine());
+        Ok(earlier.map(|entry| entry.info).max_by_key(|job| job.started))
+    }
+
     /// The oldest first.
     pub async fn list(&self, query: &JobQuery) -> Result<Vec<JobInfo>> {
         let mut jobs = match &query.machine {
@@ -101,6 +108,14 @@ impl Jobs {
         }
         let next_step = "see `fleetd jobs list`; for one that only a machine's history still has, add --machine ID";
         Err(Error::not_found(format!("there is no job {id}"), next_step))
+    }
+
+    /// Those of a job that has not ended.
+    pub async fn machines_of(&self, id: &JobId) -> Result<Vec<NodeId>> {
+        match self.records.get(id) {
+            Some(record) => Ok(record.targets.clone()),
+            None => Ok(self.details(id, None).await?.results.into_keys().collect()),
+        }
     }
 
     pub async fn cancel(&self, id: &JobId) -> Result<JobInfo> {

@@ -24,6 +24,7 @@ const ALL_SERIES_KEPT: usize = 10 * limits::JOBS;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct JobRecord {
+    /// Only here are its target and its arguments whole.
     pub info: JobInfo,
     /// Emptied once each has a result.
     pub targets: Vec<NodeId>,
@@ -79,7 +80,11 @@ impl Tally {
 
     fn count(&mut self, outcome: &Outcome) {
         self.awaited = self.awaited.saturating_sub(1);
-        *if outcome.succeeded() { &mut self.succeeded } else { &mut self.failed } += 1;
+        match outcome {
+            Outcome::Skipped(_) => self.skipped += 1,
+            _ if outcome.succeeded() => self.succeeded += 1,
+            _ => self.failed += 1,
+        }
     }
 }
 
@@ -90,6 +95,7 @@ pub(crate) struct Counts {
     pub started: u64,
     pub succeeded: u64,
     pub failed: u64,
+    pub skipped: u64,
 }
 
 pub(crate) struct JobRecords {
@@ -189,7 +195,7 @@ impl JobRecords {
             let cause = format!("{} jobs are unfinished", limits::JOBS);
             return Err(Error::conflict(cause, "see `fleetd jobs list`, and cancel some"));
         }
-        let job = self.track(record.info.clone(), record.info.tally);
+        let job = self.track(record.info.shortened(), record.info.tally);
         let add = |slot: &mut Option<JobRecord>| *slot.get_or_insert_with(|| record.clone()) == record;
         if !self.records.update(&record.info.id, add).await? {
             return Err(Error::conflict("another server has just given a job the same id", "run this again"));
@@ -219,7 +225,7 @@ impl JobRecords {
             return Ok(None);
         }
         let results = self.results_of(&record.info.id).await?;
-        let job = self.track(record.info.clone(), Tally::of(record.targets.len(), results.values()));
+        let job = self.track(record.info.shortened(), Tally::of(record.targets.len(), results.values()));
         self.record_progress(&job).await?;
         let awaited = record.targets.iter().filter(|target| !results.contains_key(*target)).cloned().collect();
         Ok(Some((job, awaited)))
@@ -252,9 +258,10 @@ impl JobRecords {
 
     /// For a result that is stored.
     pub(super) async fn count(&self, job: &OpenJob, outcome: &Outcome) {
-        match outcome.succeeded() {
-            true => lock(&self.counts).succeeded += 1,
-            false => lock(&self.counts).failed += 1,
+        match outcome {
+            Outcome::Skipped(_) => lock(&self.counts).skipped += 1,
+            _ if outcome.succeeded() => lock(&self.counts).succeeded += 1,
+            _ => lock(&self.counts).failed += 1,
         }
         lock(&job.tally).count(outcome);
         if lock(&job.tally).awaited == 0 {
@@ -307,7 +314,7 @@ impl JobRecords {
 
     pub(super) fn info(&self, record: &JobRecord) -> JobInfo {
         let tally = self.own(&record.info.id).map_or(record.info.tally, |job| *lock(&job.tally));
-        JobInfo { tally, ..record.info.clone() }
+        JobInfo { tally, ..record.info.shortened() }
     }
 
     pub(super) async fn details(&self, record: &JobRecord) -> Result<JobDetails> {

@@ -13,6 +13,7 @@ use fleetd_shared::text::abridge;
 use fleetd_store::{Record, Store, Table, Touched};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::api::{Cause, Drift, JobInfo, Outcome, RolloutId, RunSummary, Tally};
 use crate::error::Result;
@@ -35,6 +36,12 @@ pub(crate) struct RunState {
     /// The snapshots whose secrets its files may hold: that of its last clean, full run, and those that ran since.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) applied: Vec<Digest>,
+    /// The end of the first of the failed runs in a row that `last` is one of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failing_since: Option<Timestamp>,
+    /// The first of the checks in a row that found drift.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drifting_since: Option<Timestamp>,
     /// Whether its latest real run was a clean, full one.
     is_clean: bool,
     /// In a row, since a run last reached its end.
@@ -156,11 +163,15 @@ impl RunState {
         }
         if let Some((rollout, revision)) = answers.zip(info.revision) {
             self.is_clean = errors.is_empty();
+            self.failing_since = (!self.is_clean).then(|| self.failing_since.unwrap_or(now));
+            self.drifting_since = None;
             let summary = summary(outcome, errors, revision, info.id, now);
             self.last = Some(LastRun { boot: boot_served, rollout, summary, drift: None });
         }
         if let Some(last) = self.last.as_mut().filter(|_| info.cause == Cause::Drift) {
-            last.drift = Some(drift(outcome, !is_dry_run, now));
+            let found = drift(outcome, !is_dry_run, now);
+            self.drifting_since = (found.states > 0).then(|| self.drifting_since.unwrap_or(now));
+            last.drift = Some(found);
         }
     }
 }
@@ -172,24 +183,37 @@ fn has_failed_state(outcome: &Outcome) -> bool {
 
 /// One line for each thing that went wrong.
 pub(crate) fn failures(outcome: &Outcome) -> Vec<String> {
-    let last_words = |stderr: Option<&serde_json::Value>| {
-        let line = stderr.and_then(|stderr| stderr.as_str()?.lines().last());
-        line.map(|line| format!(": {line}")).unwrap_or_default()
-    };
-    let describe = |result: &StateResult| {
-        format!("{} {}: {}{}", result.function, result.id, result.comment, last_words(result.changes.get("stderr")))
-    };
     match outcome {
         Outcome::Value { success: true, .. } => Vec::new(),
         Outcome::Value { value, .. } => match value.get("retcode") {
             Some(code) if code == 0 => vec!["the command succeeded, but some of its output is left out".into()],
-            Some(code) => vec![format!("the command exited with {code}{}", last_words(value.get("stderr")))],
+            Some(code) => vec![format!("the command exited with {code}{}", last_words(|stream| value.get(stream)))],
             None => vec!["the function failed".into()],
         },
         Outcome::Error(reason) | Outcome::NoAnswer(reason) | Outcome::Skipped(reason) => vec![reason.clone()],
         Outcome::Mistakes(mistakes) => mistakes.iter().map(Diagnostic::one_line).collect(),
-        Outcome::States(results) => results.iter().filter(|result| result.failed()).map(describe).collect(),
+        Outcome::States(results) => results.iter().filter(|result| result.failed()).map(state_failure).collect(),
     }
+}
+
+/// It reads `FUNCTION ID: REASON`.
+fn state_failure(result: &StateResult) -> String {
+    let StateResult { function, id, name, comment, changes, .. } = result;
+    let said = last_words(|stream| changes.get(stream));
+    match changes.get("retcode") {
+        // That comment only repeats the command, and a long one would leave no room for the reason.
+        Some(code) if *comment == format!("Command \"{name}\" run") => {
+            format!("{function} {id}: exited with {code}{said}")
+        }
+        Some(code) => format!("{function} {id}: {comment}: exited with {code}{said}"),
+        None => format!("{function} {id}: {comment}{said}"),
+    }
+}
+
+/// A colon and the last line of a command's stderr, or else of its stdout. Empty if it said nothing.
+fn last_words<'a>(output: impl Fn(&str) -> Option<&'a Value>) -> String {
+    let last_line = |stream: &str| output(stream)?.as_str()?.lines().rfind(|line| !line.trim().is_empty());
+    last_line("stderr").or_else(|| last_line("stdout")).map(|line| format!(": {line}")).unwrap_or_default()
 }
 
 pub(super) fn summary(outcome: &Outcome, errors: Vec<String>, revision: u64, job: JobId, now: Timestamp) -> RunSummary {
@@ -251,6 +275,7 @@ impl Runs {
     pub(super) async fn go_back_to(&self, id: &NodeId, run: Option<RunSummary>) -> Result<()> {
         let go_back = |state: &mut RunState| {
             state.open = None;
+            (state.failing_since, state.drifting_since) = (None, None);
             state.last =
                 state.last.take().zip(run.clone()).map(|(last, summary)| LastRun { summary, drift: None, ..last });
         };

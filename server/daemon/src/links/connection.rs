@@ -3,12 +3,13 @@
 use std::convert::Infallible;
 use std::mem::discriminant;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use fleetd_shared::service::ServiceReport;
+use fleetd_shared::sync::lock;
 use fleetd_shared::text::abridge;
 use fleetd_shared::wire::{self, Bearings, Farewell, Hello, Json, MISSED_HEARTBEATS, Notice, Report, WireError};
 use fleetd_shared::{JsonMap, limits, quic};
@@ -93,6 +94,7 @@ async fn greet(links: Arc<Links>, incoming: Incoming) -> Result<Option<(ControlS
         had_revision: AtomicBool::new(false),
         announced: AtomicBool::new(false),
         is_overdue: AtomicBool::new(false),
+        last_heard: Mutex::new(Timestamp::now()),
         review: Notify::new(),
         run_turn: tokio::sync::Mutex::default(),
         run_queue: Semaphore::new(limits::QUEUED_RUNS),
@@ -118,10 +120,18 @@ impl ControlStream {
         let was_closed = link.connection.close_reason().is_some();
         error.downcast_ref().copied().unwrap_or(Farewell::Broken).close(&link.connection);
         links.remove(link);
-        if left {
-            let _ = Box::pin(links.update_facts(link, |facts| facts.left = true)).await;
-        } else if !was_closed && self.admitted.load(SeqCst) {
+        if !left && !was_closed && self.admitted.load(SeqCst) {
             log::warn!("lost {}: {error:#}", link.id);
+        }
+        // A server that stops ends every link at once, which says nothing about the machines.
+        let is_gone = links.reach(&link.id).is_none() && !links.is_stopping.load(SeqCst);
+        let last_seen = is_gone.then(|| *lock(&link.last_heard));
+        let note_end = |facts: &mut Facts| {
+            facts.left |= left;
+            facts.last_seen = last_seen.or(facts.last_seen);
+        };
+        if (left || is_gone) && links.is_accepted(link) {
+            let _ = Box::pin(links.update_facts(link, note_end)).await;
         }
     }
 
@@ -164,7 +174,9 @@ impl ControlStream {
         let limit = || if self.admitted.load(SeqCst) { limits::AGENT_FRAME } else { limits::UNADMITTED_FRAME };
         let mut unsaved: Vec<Report> = Vec::new();
         loop {
-            match self.in_time(wire::receive_within(&mut stream, limit)).await?? {
+            let report = self.in_time(wire::receive_within(&mut stream, limit)).await??;
+            *lock(&self.link.last_heard) = Timestamp::now();
+            match report {
                 Report::Heartbeat if self.pace_told() != self.links.heartbeat() => self.link.review.notify_one(),
                 Report::Heartbeat => {}
                 _ if !self.admitted.load(SeqCst) => bail!(WireError::Unexpected),
@@ -230,15 +242,26 @@ impl ControlStream {
         let grains = serde_json::to_string(&checked_grains(link, grains)?)?;
         let (sequence, report) = links.checked_report(link, services)?;
         let (address, version, pinned) = (link.address, self.version.clone(), quic::pinned_key(&link.connection));
-        let facts = Facts { address, version, grains, report, left: false, pinned, twin: None };
+        let facts = Facts {
+            address,
+            version,
+            grains,
+            report,
+            left: false,
+            pinned,
+            twin: None,
+            last_seen: None,
+            unwell_since: Default::default(),
+        };
         let replace = |slot: &mut Option<Facts>| {
-            links
-                .is_accepted(link)
-                .then(|| *slot = Some(Facts { twin: slot.take().and_then(|old| old.twin), ..facts.clone() }))
+            if links.is_accepted(link) {
+                let (twin, unwell_since) = slot.take().map(|old| (old.twin, old.unwell_since)).unwrap_or_default();
+                slot.insert(Facts { twin, unwell_since, ..facts.clone() }).date_checks(Timestamp::now());
+            }
         };
         let stored = links.registry.facts.update(&link.id, replace).await;
         if stored.is_err() && links.registry.facts.get(&link.id).is_none() {
-            return Ok(stored.map(drop)?);
+            return Ok(stored?);
         }
         *link.services_seen.lock().await = sequence;
         if !link.ready.load(SeqCst) {
@@ -250,7 +273,7 @@ impl ControlStream {
             links.announce_change();
             log::debug!("{} is linked", link.id);
         }
-        Ok(stored.map(drop)?)
+        Ok(stored?)
     }
 }
 

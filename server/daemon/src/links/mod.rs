@@ -18,6 +18,7 @@ use fleetd_shared::sync::lock;
 use fleetd_shared::wire::Farewell;
 use fleetd_shared::{limits, quic};
 use fleetd_store::{Cluster, Store, Table, Touched};
+use jiff::Timestamp;
 use quinn::{Connection, Endpoint};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, Semaphore, watch};
@@ -54,6 +55,7 @@ pub(crate) struct Link {
     announced: AtomicBool,
     /// Set while its heartbeat is so late that it counts as failed. The link and its jobs get a while longer.
     is_overdue: AtomicBool,
+    last_heard: Mutex<Timestamp>,
     /// Wakes its task to look again at the key's state, the fleet's pace and the servers' addresses.
     review: Notify,
     /// The machine's one state run, and the places in the queue for it.
@@ -89,6 +91,7 @@ pub(crate) struct Links {
     expected: Mutex<HashMap<NodeId, watch::Sender<()>>>,
     presence: Table<Presence>,
     started: Instant,
+    is_stopping: AtomicBool,
     endpoint: Endpoint,
     registry: Arc<Registry>,
     keyring: Arc<Keyring>,
@@ -115,6 +118,7 @@ impl Links {
             expected: Mutex::default(),
             presence,
             started: Instant::now(),
+            is_stopping: AtomicBool::new(false),
             endpoint,
             registry,
             keyring,
@@ -253,6 +257,7 @@ impl Links {
 
     pub async fn say_goodbye(&self) {
         const GOODBYE_TIME: Duration = Duration::from_millis(500);
+        self.is_stopping.store(true, SeqCst);
         self.endpoint.close((Farewell::Leaving as u32).into(), b"");
         let _ = tokio::time::timeout(GOODBYE_TIME, self.endpoint.wait_idle()).await;
     }

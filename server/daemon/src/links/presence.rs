@@ -11,6 +11,7 @@ use fleetd_shared::sync::lock;
 use fleetd_shared::wire::Farewell;
 use fleetd_store::{Record, ServerId, StoreError};
 use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Boot, Link, Links};
@@ -61,6 +62,11 @@ impl Links {
             None if facts.left => Liveness::Left,
             None => Liveness::Failed,
         }
+    }
+
+    /// For a machine that is not alive. `None` if it went while no server was there to see it.
+    pub fn last_seen(&self, id: &NodeId, facts: &Facts) -> Option<Timestamp> {
+        self.ready(id).map(|overdue| *lock(&overdue.last_heard)).or(facts.last_seen)
     }
 
     pub fn count_on(&self, server: ServerId) -> usize {

@@ -7,6 +7,7 @@ use fleetd_shared::text::printable;
 use fleetd_shared::wire::Json;
 use fleetd_shared::{JsonMap, limits};
 use fleetd_store::StoreError;
+use jiff::Timestamp;
 
 use super::{Link, Links};
 use crate::api::KeyState;
@@ -45,7 +46,11 @@ impl Links {
         let (sequence, report) = self.checked_report(link, services)?;
         let mut seen = link.services_seen.lock().await;
         if sequence > *seen {
-            self.update_facts(link, |facts| facts.report = report.clone()).await?;
+            let take = |facts: &mut Facts| {
+                facts.report = report.clone();
+                facts.date_checks(Timestamp::now());
+            };
+            self.update_facts(link, take).await?;
             *seen = sequence;
         }
         Ok(())

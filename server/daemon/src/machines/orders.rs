@@ -33,7 +33,7 @@ impl Machines {
     fn vms_to_destroy(&self, request: &DestroyRequest) -> Result<Vec<Arc<VmRecord>>> {
         let target = self.registry.parse_target(&request.target, None)?;
         if !target.grains().is_empty() {
-            let cause = "`destroy` does not select by grain or pillar, which a machine can lie about";
+            let cause = "`destroy` does not select by grain or pillar, or by service, which a machine can lie about";
             return Err(Error::invalid(cause, "use a name, a glob or T@tag"));
         }
         let vms = &self.registry.vms;

@@ -7,7 +7,7 @@ use fleetd_shared::units::show_duration;
 use jiff::Timestamp;
 
 use super::{Machines, View};
-use crate::api::{KeyState, Stage};
+use crate::api::{Cause, KeyState, Stage};
 use crate::vms::{FirstBoot, Progress, VmRecord};
 
 impl Machines {
@@ -41,10 +41,12 @@ pub(crate) struct Situation {
 }
 
 impl Situation {
-    /// A run that someone called for counts as applying too.
+    /// A run that someone called for counts as applying too. A check for drift does not hide a failure.
     pub fn stage(&self) -> (Stage, Option<String>) {
         let is_running = self.view.runs.open.as_ref().is_some_and(|open| !open.is_dry_run);
+        let is_checking = self.view.runs.open.as_ref().is_some_and(|open| open.info.cause == Cause::Drift);
         match self.progress_to_goal() {
+            failure @ (Stage::Failed, _) if is_checking => failure,
             (Stage::Ready | Stage::Failed, _)
                 if is_running && self.view.boot.is_some() && self.operation().is_none() =>
             {
@@ -112,11 +114,10 @@ impl Situation {
         if let Some(failure) = self.failure_in_guest().filter(|_| self.view.due_run().is_none()) {
             return (Stage::Failed, Some(failure));
         }
-        let errors = self.view.runs.last.as_ref().map_or(&[][..], |last| &last.summary.errors);
-        match errors {
+        match self.view.runs.last.as_ref().filter(|last| !last.summary.errors.is_empty()) {
             _ if self.view.due_run().is_some() => (Stage::Applying, None),
-            [] => (Stage::Ready, None),
-            errors => (Stage::Failed, Some(errors.join("\n"))),
+            None => (Stage::Ready, None),
+            Some(last) => (Stage::Failed, Some(last.summary.failure_text())),
         }
     }
 

@@ -54,7 +54,7 @@ impl Patches {
 
     pub async fn plan(&self, request: &PatchRequest, caller: &Caller) -> Result<PatchPlan> {
         let machines = self.select(request)?;
-        self.audit.record(caller, Action::Plan, &request.target, "a patch").await;
+        self.audit.record_on(&machines, caller, Action::Plan, &request.target, "a patch").await;
         self.plan_for(machines, request).await
     }
 
@@ -84,7 +84,7 @@ impl Patches {
         let release = |slot: &mut Option<LastPatch>| slot.iter_mut().for_each(|last| last.holds_window = false);
         try_join_all(machines.iter().map(|id| self.jobs.patches.update(id, release))).await?;
         let detail = format!("released the hold of {}", counted(machines.len(), "machine"));
-        self.audit.record(caller, Action::Patch, target, detail).await;
+        self.audit.record_on(&machines, caller, Action::Patch, target, detail).await;
         Ok(machines)
     }
 
@@ -213,6 +213,7 @@ impl Patches {
 
     async fn add(&self, rollout: Rollout, sequence: &Sequence, caller: &Caller) -> Result<RolloutInfo> {
         let info = rollout.info.clone();
+        let touched: Vec<NodeId> = rollout.members.keys().chain(&sequence.at_once).cloned().collect();
         self.rollouts.add(rollout).await?;
         let up_to_date = LastPatch {
             time: Timestamp::now(),
@@ -229,7 +230,9 @@ impl Patches {
         };
         try_join_all(sequence.at_once.iter().map(|id| self.jobs.patches.update(id, note))).await?;
         let machines = counted(sequence.batches.iter().map(Vec::len).sum(), "machine");
-        self.audit.record(caller, Action::Patch, &info.target, format!("{machines}, in rollout {}", info.id)).await;
+        self.audit
+            .record_on(&touched, caller, Action::Patch, &info.target, format!("{machines}, in rollout {}", info.id))
+            .await;
         Ok(info)
     }
 }

@@ -52,6 +52,13 @@ impl Registry {
         Ok(target)
     }
 
+    /// The machine's own revision. One that has none yet still has the tags that the fleet's declares for it.
+    pub fn declaring_revision(&self, id: &NodeId) -> Arc<Revision> {
+        let own = self.revisions.of(id).map(|assigned| assigned.revision);
+        let of_fleet = || self.revisions.for_fleet().filter(|revision| revision.fleet.machines.contains_key(id));
+        own.or_else(of_fleet).unwrap_or_else(|| self.revisions.of_or_empty(id))
+    }
+
     /// The ids that match. Declared grains and tags come from `working_copy`, or else from each machine's revision.
     pub fn select(
         &self,
@@ -79,7 +86,7 @@ impl Registry {
             Ok(target) => !self.select(ids.clone(), &target, working_copy).is_empty(),
             Err(_) => false,
         };
-        let with_prefix = [format!("L@{text}"), format!("T@{text}")];
+        let with_prefix = [format!("L@{text}"), format!("T@{text}"), format!("C@{text}")];
         let hint = match with_prefix.into_iter().filter(|_| !text.contains(' ')).find(matches_some) {
             Some(meant) => format!("did you mean `{meant}`?"),
             None => did_you_mean(text, ids.iter().map(NodeId::as_str)),
@@ -96,7 +103,7 @@ struct KnownMachine<'a> {
 
 impl KnownMachine<'_> {
     fn revision(&self) -> Arc<Revision> {
-        self.working_copy.cloned().unwrap_or_else(|| self.registry.revisions.of_or_empty(self.id))
+        self.working_copy.cloned().unwrap_or_else(|| self.registry.declaring_revision(self.id))
     }
 }
 
@@ -115,5 +122,12 @@ impl Candidate for KnownMachine<'_> {
         let set_by_server = self.registry.subject(self.id, &self.revision(), JsonMap::new()).grains.remove(name);
         let grain = set_by_server.or_else(|| self.registry.facts.get(self.id)?.grains().remove(name))?;
         Some(Data::from(&grain))
+    }
+
+    fn services(&self) -> Vec<String> {
+        let (revision, facts) = (self.revision(), self.registry.facts.get(self.id));
+        let declared = revision.fleet.machines.get(self.id).into_iter().flat_map(|machine| &machine.services);
+        let reported = facts.iter().flat_map(|facts| &facts.report.services);
+        declared.chain(reported).map(|service| service.name.clone()).collect()
     }
 }

@@ -115,6 +115,11 @@ impl Candidate for Declared<'_> {
     fn grain(&self, name: &str) -> Option<Data> {
         self.revision.subject(self.id, JsonMap::new(), None).grains.get(name).map(Data::from)
     }
+
+    fn services(&self) -> Vec<String> {
+        let declared = self.revision.fleet.machines.get(self.id).into_iter().flat_map(|machine| &machine.services);
+        declared.map(|service| service.name.clone()).collect()
+    }
 }
 
 /// A depth-first search. What is known of a target is kept, since thousands of machines may share one.

@@ -149,6 +149,7 @@ impl Rollouts {
     pub async fn steer(&self, id: RolloutId, action: RolloutAction, caller: &Caller) -> Result<RolloutInfo> {
         let resumes_change =
             self.find(id)?.info.revision.is_some() && matches!(action, RolloutAction::Resume | RolloutAction::Skip);
+        let machines: Vec<NodeId> = self.find(id)?.members.keys().cloned().collect();
         let revisions = &self.registry.revisions;
         let _held = if resumes_change { Some(revisions.lock(limits::PREVIEW_TIME).await?) } else { None };
         self.edit(id, |rollout| rollout.steer(action, &caller.name)).await?.transpose()?;
@@ -158,7 +159,9 @@ impl Rollouts {
             revisions.place(|placement| placement.latest.replace(None, &description)).await?;
         }
         let info = self.find(id)?.info.clone();
-        self.audit.record(caller, Action::Rollout, &info.target, format!("{} rollout {id}", json_name(action))).await;
+        self.audit
+            .record_on(&machines, caller, Action::Rollout, &info.target, format!("{} rollout {id}", json_name(action)))
+            .await;
         Ok(info)
     }
 

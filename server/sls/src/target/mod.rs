@@ -29,10 +29,13 @@ const KINDS: &[(&str, &str)] = &[
     ("ipcidr", "S"),
     ("nodegroup", "N"),
     ("tag", "T"),
+    ("service", "C"),
     ("compound", ""),
 ];
 /// Nodegroups that name each other twice over would otherwise grow without end.
 const MOST_TERMS: usize = 10_000;
+/// Stands for a machine's services among the grains that decide a target.
+const SERVICES: &str = "C@";
 
 /// What a target can ask about a machine.
 pub trait Candidate {
@@ -41,6 +44,11 @@ pub trait Candidate {
     fn grain(&self, name: &str) -> Option<Data>;
 
     fn pillar(&self, name: &str) -> Option<Data>;
+
+    /// The names of its services in the catalog. A compile knows of none.
+    fn services(&self) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 /// An expression that selects machines.
@@ -49,6 +57,8 @@ pub enum Target {
     Id(Pattern),
     List(Vec<String>),
     Tag(String),
+    /// A glob for a service's name, in lower case.
+    Service(String),
     Network(IpNet),
     /// Like `os_family:Debian`, split at its first colon.
     Grain(Lookup),
@@ -98,6 +108,18 @@ impl Target {
         Parser { nodegroups, terms: 0 }.term(kind, text.trim(), 0)
     }
 
+    /// Reads a target of a top file or a template. States register services, so services cannot decide on states.
+    pub(crate) fn for_compile(kind: &str, text: &str, nodegroups: &Nodegroups) -> Result<Self, Problem> {
+        let target = Self::of_kind(kind, text, nodegroups)?;
+        if target.grains().contains(&SERVICES) {
+            return Err(Problem::new(
+                "states and pillar cannot be chosen by a service, since states register services",
+            )
+            .next("give the machines a tag, and use T@tag"));
+        }
+        Ok(target)
+    }
+
     pub fn matches(&self, machine: &dyn Candidate) -> bool {
         match self {
             Self::Id(pattern) => pattern.matches(machine.id()),
@@ -105,6 +127,7 @@ impl Target {
             Self::Tag(tag) => {
                 machine.grain("fleetd").is_some_and(|fleetd| holds(&fleetd, &format!("tags:{tag}"), false))
             }
+            Self::Service(glob) => machine.services().iter().any(|name| glob_matches(glob, &name.to_lowercase())),
             Self::Network(network) => {
                 let is_inside = |ip: &Data| ip.to_string().parse::<IpAddr>().is_ok_and(|ip| network.contains(&ip));
                 matches!(machine.grain(self.grains()[0]), Some(Data::List(ips)) if ips.iter().any(is_inside))
@@ -121,13 +144,15 @@ impl Target {
         }
     }
 
-    /// The grains that decide this target. Pillar may follow from any of them, and counts as `*`.
+    /// The grains that decide this target. Pillar may follow from any of them, and counts as `*`. A service is a
+    /// machine's own claim too, and counts as `C@`.
     pub fn grains(&self) -> Vec<&str> {
         match self {
             Self::Id(_) | Self::List(_) | Self::Tag(_) => Vec::new(),
             Self::Network(network) => vec![if network.addr().is_ipv4() { "ipv4" } else { "ipv6" }],
             Self::Grain(lookup) => vec![&lookup.name],
             Self::Pillar(_) => vec!["*"],
+            Self::Service(_) => vec![SERVICES],
             Self::Not(target) => target.grains(),
             Self::All(targets) | Self::Any(targets) => targets.iter().flat_map(Self::grains).collect(),
         }
@@ -157,6 +182,7 @@ impl Parser<'_> {
             "pcre" => Target::Id(Pattern::regex(text)?),
             "list" => Target::List(text.split(',').map(|id| id.trim().into()).collect()),
             "tag" => Target::Tag(text.to_lowercase()),
+            "service" => Target::Service(text.to_lowercase()),
             "grain" | "grain_pcre" => Target::Grain(lookup(kind != "grain")?),
             "pillar" | "pillar_pcre" => Target::Pillar(lookup(kind != "pillar")?),
             "ipcidr" => {
@@ -221,7 +247,7 @@ impl Parser<'_> {
                 Some((letter, text)) => match KINDS.iter().find(|(_, known)| *known == letter && !letter.is_empty()) {
                     Some((kind, _)) => self.term(kind, text, depth),
                     None => Err(Problem::new(format!("`{letter}@` is not a kind of target"))
-                        .next("use one of L, E, G, P, I, J, S, N and T")),
+                        .next("use one of L, E, G, P, I, J, S, N, T and C")),
                 },
             },
         }
@@ -288,6 +314,17 @@ mod tests {
         fn pillar(&self, name: &str) -> Option<Data> {
             json!({"app": {"db": {"host": "a:b"}}}).get(name).map(Data::from)
         }
+
+        fn services(&self) -> Vec<String> {
+            vec![format!("App-{}", self.0)]
+        }
+    }
+
+    #[test]
+    fn a_compile_refuses_a_service_even_through_a_nodegroup() {
+        let groups = [("web".into(), "not C@nginx".into())].into();
+        assert!(Target::for_compile("compound", "N@web", &groups).unwrap_err().cause.contains("by a service"));
+        assert!(Target::for_compile("compound", "T@web", &groups).is_ok());
     }
 
     fn matching(text: &str) -> Result<Vec<&'static str>, String> {
@@ -309,6 +346,7 @@ mod tests {
             ("s* not L@s1,s3", "s2"),
             ("(E@s(1|3))", "s1 s3"),
             ("E@1", ""),
+            ("C@app-* and G@os:Debian and not C@APP-s2 or C@app", "s1 s3"),
             ("G@os:DEBIAN and G@roles:web and not s1", "s2 s3"),
             ("T@S1 or G@fleetd:tags:s2 or G@roles:db", "s1 s2"),
             ("G@os:deb* and G@roles:web and P@os:(red|deb) and s3", "s3"),

@@ -23,6 +23,8 @@ pub(super) struct Feeds(Mutex<HashMap<JobId, HashMap<NodeId, Feed>>>);
 #[derive(Clone, Default)]
 pub(super) struct Feed {
     pub output: String,
+    /// Whether `output` lacks its start.
+    pub is_cut: bool,
     pub states_done: usize,
     pub notable: Vec<StateResult>,
     notable_bytes: usize,
@@ -41,7 +43,8 @@ pub(super) async fn follow(server: Arc<Server>, job: JobId, mut events: mpsc::Re
         let machines = feeds.entry(job.clone()).or_default();
         match event {
             CallEvent::Output { id, text, .. } => {
-                let output = &mut machines.entry(id).or_default().output;
+                let Feed { output, is_cut, .. } = machines.entry(id).or_default();
+                *is_cut |= output.len() + text.len() > BYTES_PER_MACHINE;
                 let keep_from = |text: &str| text.ceil_char_boundary(text.len().saturating_sub(BYTES_PER_MACHINE));
                 output.push_str(&text[keep_from(&text)..]);
                 output.drain(..keep_from(output));

@@ -2,12 +2,12 @@
 
 use axum::extract::Query;
 use axum::response::Response;
-use fleetd_shared::text::{abridge, counted};
+use fleetd_shared::text::counted;
 use maud::{Markup, html};
 
 use super::frame::{PageContext, Section};
 use super::outcome;
-use super::parts::{Search, Tone, empty, or_dash, prose, sanitize, table, time};
+use super::parts::{Search, Tone, empty, folded, help, or_dash, prose, sanitize, table, time};
 use crate::api::words::word;
 use crate::api::{DiffQuery, FileChange, FileDiff, HistoryEntry, RevisionDiff, RevisionInfo};
 use crate::error::Result;
@@ -26,14 +26,14 @@ pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> 
         @for entry in shown {
             tr id={ "revision-" (entry.revision.number) } {
                 (cells(entry))
-                @if context.may_operate() { td { (or_dash(diff_link(&history, entry.revision.number))) } }
+                @if context.may_operate() { td { (or_dash(diff_path(&history, entry.revision.number).map(|path| html! { a.diff-link href=(path) { "Diff" } }))) } }
             }
         }
     };
     let body = html! {
-        header { div { h1 { "History" } p { (prose("The fleet's revisions. `fleetd rollback N` returns to one")) } } }
+        header { div { h1 { "History" } p { (help("The fleet's revisions. `fleetd rollback N` returns to one")) } } }
         div #history data-live {
-            @if shown.is_empty() { (empty("Nothing has been published yet", prose("Run `fleetd apply` or `fleetd publish` in the fleet directory."))) }
+            @if shown.is_empty() { (empty("Nothing has been published yet", help("Run `fleetd apply` or `fleetd publish` in the fleet directory."))) }
             @else { (table(&headings, rows)) (pager) }
         }
     };
@@ -41,16 +41,20 @@ pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> 
 }
 
 fn cells(HistoryEntry { revision, machines, applied }: &HistoryEntry) -> Markup {
-    let count = |number: usize, tone: Tone| or_dash((number > 0).then(|| tone.badge(counted(number, "machine"))));
+    let count = |which: &str, number: usize, tone: Tone| {
+        let link =
+            html! { a href={ "/?show=" (which) ":" (revision.number) } { (tone.badge(counted(number, "machine"))) } };
+        or_dash((number > 0).then_some(link))
+    };
     html! {
         th scope="row" { (revision.number) small.mono title="Its snapshot" { (format!("{:.12}", revision.snapshot.to_string())) } }
         td.wide {
-            (or_dash(revision.message.as_deref().map(|message| sanitize(&abridge(message, 200)))))
+            (or_dash(revision.message.as_deref().map(|message| folded(message, 200))))
             @if let Some(earlier) = revision.rollback_of { small { "a rollback to revision " (earlier) } }
         }
-        td { (count(*machines, if applied < machines { Tone::Warning } else { Tone::Good })) }
-        td { (count(*applied, Tone::Good)) }
-        td { (time(revision.time)) small { "by " (sanitize(&revision.author)) } }
+        td { (count("assigned", *machines, if applied < machines { Tone::Warning } else { Tone::Good })) }
+        td { (count("applied", *applied, Tone::Good)) }
+        td.wraps { (time(revision.time)) small { "by " (sanitize(&revision.author)) } }
         td { (commit(revision)) }
     }
 }
@@ -63,9 +67,15 @@ fn commit(revision: &RevisionInfo) -> Markup {
 }
 
 /// Against the newest earlier revision that is still kept. `history` has the newest first.
-fn diff_link(history: &[HistoryEntry], number: u64) -> Option<Markup> {
+fn diff_path(history: &[HistoryEntry], number: u64) -> Option<String> {
     let earlier = history.iter().map(|entry| entry.revision.number).find(|other| *other < number)?;
-    Some(html! { a href={ "/history/diff?from=" (earlier) "&to=" (number) } { "Diff" } })
+    Some(format!("/history/diff?from={earlier}&to={number}"))
+}
+
+/// To the revision's diff, or for a viewer to its row.
+pub(super) fn link(context: &PageContext, history: &[HistoryEntry], number: u64) -> Markup {
+    let path = diff_path(history, number).filter(|_| context.may_operate());
+    html! { a href=(path.unwrap_or_else(|| format!("/history#revision-{number}"))) { "revision " (number) } }
 }
 
 pub(super) async fn diff(context: PageContext, Query(query): Query<DiffQuery>) -> Result<Response> {

@@ -11,19 +11,20 @@ use fleetd_shared::diagnostic::Problem;
 use fleetd_shared::job::{Batch, JobId};
 use fleetd_shared::names::NodeId;
 use fleetd_shared::state::Call;
-use fleetd_shared::text::{abridge, counted};
+use fleetd_shared::text::{abridge, counted, printable};
 use fleetd_shared::units::parse_duration;
 use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::frame::{PageContext, Section};
-use super::parts::{Search, Tone, address, empty, machine_link, progress_bar, prose, refusal, sanitize, table, time};
-use super::{feed, outcome, rollouts};
+use super::parts::{Search, Tone, address, empty, help, machine_link, progress_bar, refusal, sanitize, table, time};
+use super::{download, feed, outcome, rollouts};
 use crate::api::words::{duration_text, word};
-use crate::api::{CallEvent, CallRequest, Cause, JobDetails, JobInfo, Outcome, RolloutOptions, Tally};
+use crate::api::{CallEvent, CallRequest, Cause, JobDetails, JobInfo, JobQuery, Outcome, RolloutOptions, Tally};
 use crate::error::{Error, Result};
 use crate::http::server::to_the_end;
 use crate::jobs;
+use crate::search::Word;
 
 /// Of a question that leaves no job to page through.
 const ANSWERS_SHOWN: usize = 200;
@@ -31,18 +32,16 @@ const ANSWERS_SHOWN: usize = 200;
 pub(super) fn status_badge(job: &JobInfo) -> Markup {
     let tone = match job.tally {
         Tally { awaited: 1.., .. } => Tone::Busy,
-        Tally { failed: 0, .. } => Tone::Good,
+        Tally { failed: 0, skipped: 0, .. } => Tone::Good,
         _ if job.cancelled => Tone::Quiet,
+        Tally { failed: 0, .. } => Tone::Warning,
         _ => Tone::Bad,
     };
     tone.badge(job.standing())
 }
 
-fn progress(Tally { awaited, succeeded, failed }: Tally) -> Markup {
-    html! {
-        (progress_bar(succeeded, failed, awaited + succeeded + failed))
-        small { (succeeded) " succeeded" @if failed > 0 { ", " (failed) " failed" } @if awaited > 0 { ", " (awaited) " to go" } }
-    }
+fn progress(tally: Tally) -> Markup {
+    html! { (progress_bar(tally.succeeded, tally.failed, tally.total())) small { (tally.text()) } }
 }
 
 /// With the machine's name, the link still works once only that machine's history has the job.
@@ -59,36 +58,69 @@ fn searchable_text(job: &JobInfo) -> String {
     format!("{id} {function} {arguments} {target} {author} {} {}", word(cause), job.standing())
 }
 
-pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> Response {
-    let matches = search.matcher();
-    let mut jobs = context.visible(context.server.jobs.recent(None));
-    jobs.retain(|job| matches(&|| searchable_text(job)));
-    jobs.reverse();
+/// The history of each machine whose name is a word of the search. It has the jobs that reached it by any target.
+pub(super) async fn histories_of_named(context: &PageContext, search: &str) -> Result<Vec<(NodeId, Vec<JobInfo>)>> {
+    let mut histories = Vec::new();
+    for name in Word::all_in(search).iter().filter_map(Word::as_name) {
+        let Ok(machine) = context.server.registry.resolve_name(&name) else { continue };
+        match context.server.jobs.list(&JobQuery { machine: Some(machine.clone()), cause: None }).await {
+            Ok(jobs) => histories.push((machine, context.visible(jobs))),
+            Err(Error::NotFound(_)) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(histories)
+}
+
+/// The jobs that have each word in their text, or ran on the machine that it names, with their pages. The newest first.
+fn found(recent: Vec<JobInfo>, histories: &[(NodeId, Vec<JobInfo>)], search: &str) -> Vec<(JobInfo, String)> {
+    let mut by_id = BTreeMap::new();
+    for (machine, jobs) in histories {
+        by_id.extend(jobs.iter().map(|job| (job.id.clone(), (job.clone(), machine_job_path(&job.id, machine)))));
+    }
+    for job in recent {
+        let path = format!("/jobs/{}", job.id);
+        by_id.insert(job.id.clone(), (job, path));
+    }
+    let words = Word::all_in(search);
+    let has_words = |job: &JobInfo| {
+        let text = searchable_text(job).to_lowercase();
+        let ran_on =
+            |word: &Word| histories.iter().any(|(id, jobs)| word.names(id) && jobs.iter().any(|it| it.id == job.id));
+        words.iter().all(|word| word.is_in(&text) || ran_on(word))
+    };
+    by_id.into_values().rev().filter(|(job, _)| has_words(job)).collect()
+}
+
+pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> Result<Response> {
+    let recent = context.visible(context.server.jobs.list(&JobQuery::default()).await?);
+    let histories = histories_of_named(&context, &search.q).await?;
+    let jobs = found(recent, &histories, &search.q);
     let (shown, pager) = search.page("/jobs", &jobs);
     let rows = html! {
-        @for job in shown {
+        @for (job, path) in shown {
             tr id={ "job-" (job.id) } {
-                th scope="row" { a.name href={ "/jobs/" (job.id) } { (job.function) } small.mono { (sanitize(&abridge(&job.arguments, 50))) } }
+                th scope="row" { a.name href=(path) { (job.function) } small.mono { (sanitize(&abridge(&job.arguments, 50))) } }
                 td { (status_badge(job)) }
                 td { (cause(job)) }
                 td.mono { (sanitize(&abridge(&job.target, 40))) }
                 td { (progress(job.tally)) }
-                td { (time(job.started)) small { "by " (sanitize(&job.author)) } }
+                td.wraps { (time(job.started)) small { "by " (sanitize(&job.author)) } }
             }
         }
     };
     let body = html! {
         header {
             div { h1 { "Jobs" } p { "Recent commands, and each machine's latest run" } }
-            (search.field("Function, cause, target or author"))
+            (search.field("Function, cause, machine or author"))
             @if context.may_operate() { a.button.primary href="/run" { "Run a job" } }
         }
         div #jobs data-live {
-            @if shown.is_empty() { (empty("There are no such jobs", prose("They are started here, or with `fleetd call` and `fleetd run`."))) }
+            @if shown.is_empty() { (empty("There are no such jobs", help("They are started here, or with `fleetd call` and `fleetd run`."))) }
             @else { (table(&["Job", "Status", "Cause", "Target", "Machines", "Started"], rows)) (pager) }
         }
     };
-    context.page(Section::JOBS, "Jobs", body)
+    Ok(context.page(Section::JOBS, "Jobs", body))
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -155,12 +187,12 @@ impl JobForm {
                 label {
                     "Target"
                     input.mono name="target" value=(self.target) required autofocus[self.target.is_empty()] spellcheck="false";
-                    small { (prose("A name, a glob like `web-*`, or a compound target like `T@web and not db-*`")) }
+                    small { (help("A name, a glob like `web-*`, or a compound target like `T@web and not db-*`")) }
                 }
                 fieldset {
                     legend { "What to run" }
                     label.choice { input type="radio" name="kind" value="command" checked[self.kind == Kind::Command]; "A shell command" }
-                    label.choice { input type="radio" name="kind" value="function" checked[self.kind == Kind::Function]; span { (prose("A function, like `state.highstate test=True`")) } }
+                    label.choice { input type="radio" name="kind" value="function" checked[self.kind == Kind::Function]; span { (help("A function, like `state.highstate test=True`")) } }
                     textarea.mono name="text" rows="3" aria-label="The command or function" required autofocus[!self.target.is_empty()] spellcheck="false" { "\n" (self.text) }
                 }
                 div.row {
@@ -249,8 +281,11 @@ pub(super) async fn show(
         }
         div #results data-live[is_running] data-searched {
             dl.card {
-                dt { "Target" } dd.mono { (sanitize(&job.target)) }
-                @if !job.arguments.is_empty() { dt { "Arguments" } dd.mono { (sanitize(&job.arguments)) } }
+                dt { "Target" } dd.mono { (printable(&job.target)) }
+                @if !job.arguments.is_empty() { dt { "Arguments" } dd.mono { (printable(&job.arguments)) } }
+                @if job.arguments.ends_with('…') || job.target.ends_with('…') {
+                    dt {} dd { a href=(address("/audit", &[("q", &format!("job {id}"))])) { "See it in the audit log" } }
+                }
                 dt { "Cause" } dd { (word(&job.cause)) @if let Some(rollout) = job.rollout { ", in " (rollouts::link(rollout)) } }
                 @if let Some(revision) = job.revision { dt { "Revision" } dd { (revision) } }
                 @if let Some(duration) = job.duration_ms { dt { "Duration" } dd { (duration_text(duration)) } }
@@ -260,7 +295,7 @@ pub(super) async fn show(
                 }
             }
             @for (machine, result) in shown {
-                @match result { Some(result) => (outcome::recorded_outcome(machine, result, unlisted_states)), None => (awaited(&context, &id, machine)) }
+                @match result { Some(result) => (outcome::recorded_outcome(machine, result, unlisted_states, Some(&download::path(&id, machine)))), None => (awaited(&context, &id, machine)) }
             }
             @if unlisted_states > 0 {
                 p.dim { (counted(unlisted_states, "other state")) " ran too. A machine's history lists only those that changed, failed or warned, up to a limit." }
@@ -277,7 +312,11 @@ fn awaited(context: &PageContext, job: &JobId, id: &NodeId) -> Markup {
     };
     let summary =
         if feed.states_done > 0 { format!("{} so far", counted(feed.states_done, "state")) } else { String::new() };
-    let content = html! { (outcome::states(&feed.notable)) @if !feed.output.is_empty() { pre.stdout { (sanitize(&feed.output)) } } };
+    let content = html! {
+        (outcome::states(&feed.notable))
+        @if feed.is_cut { small { "Until it has ended, only its latest output is shown." } }
+        @if !feed.output.is_empty() { pre.stdout { (sanitize(&feed.output)) } }
+    };
     outcome::panel(id, Tone::Busy.badge("running"), &summary, content)
 }
 

@@ -10,7 +10,7 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::frame::{PageContext, Section};
-use super::parts::{Search, Tone, empty, prose, refusal, table, time};
+use super::parts::{Search, Tone, empty, help, prose, refusal, table, time};
 use crate::api::words::word;
 use crate::api::{KeyAction, KeyChange, KeyInfo, KeyState};
 use crate::error::{Error, Result};
@@ -53,7 +53,7 @@ pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> 
             @if keys.is_empty() && !search.q.is_empty() {
                 (empty("No key matches", html! { a href="/keys" { "Show them all" } }))
             } @else if waiting.is_empty() && search.q.is_empty() && search.page < 2 {
-                (empty("No key is waiting", prose("A new machine's key shows up here as soon as its agent dials.")))
+                (empty("No key is waiting", help("A new machine's key shows up here as soon as its agent dials.")))
             }
             @if !settled.is_empty() { (table(&["Machine", "State", "Fingerprint", "From", "First seen"], rows)) }
             (pager)
@@ -87,7 +87,7 @@ fn keys_of_machine(context: &PageContext, id: &NodeId, mut refused: Option<Refus
             (card(context, key, refused.take_if(|it| it.fingerprint == key.fingerprint).map(|it| it.error)))
         }
         @if let Some(about_a_lost_key) = refused { (refusal(about_a_lost_key.error)) }
-        @if keys.is_empty() { (empty("It has no key", prose("One shows up here as soon as its agent dials."))) }
+        @if keys.is_empty() { (empty("It has no key", help("One shows up here as soon as its agent dials."))) }
     };
     context.page(Section::KEYS, &format!("The keys of {id}"), body)
 }

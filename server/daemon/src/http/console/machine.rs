@@ -8,15 +8,16 @@ use fleetd_shared::state::scalar_text;
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::fleet::{agent, drift, unapplied_revision};
+use super::fleet::{agent, drift, rank, unapplied_revision, worst_first};
 use super::frame::{PageContext, Section};
-use super::parts::{Search, Tone, address, or_dash, prose, sanitize, stage, table, time};
-use super::{jobs, keys, rollouts, updates};
+use super::parts::{Search, Tone, address, chips, or_dash, prose, sanitize, stage, table, time};
+use super::{jobs, keys, problems, rollouts, updates};
 use crate::api::words::{duration_text, run_text, value_text, word};
-use crate::api::{JobInfo, JobQuery, KeyState, Member, Stage};
+use crate::api::{JobInfo, JobQuery, KeyState, Liveness, MachineStatus, Member, Stage};
 use crate::catalog;
 use crate::error::{Error, Result};
 use crate::http::server::Server;
+use crate::status::check_note;
 
 /// Until all are asked for.
 const RUNS_SHOWN: usize = 10;
@@ -38,7 +39,11 @@ pub(super) async fn show(
     let claimed = server.registry.facts.get(&id).map(|facts| facts.grains()).unwrap_or_default();
     let mut grains = server.registry.subject(&id, &revision, claimed).grains;
     grains.sort_keys();
-    let declared = revision.fleet.machines.get(&id);
+    let revisions = if machine.problems.is_empty() { Vec::new() } else { server.overview.history() };
+    let problems = problems::of_machine(&context, &machine, &revisions).await;
+    let detail = machine.detail.as_ref().filter(|detail| machine.problems.iter().all(|it| it.reason != **detail));
+    let own_checks = member.iter().flat_map(|member| &member.checks).filter(|check| !is_reserved(&check.id));
+    let in_table_of_checks: Vec<String> = own_checks.filter_map(check_note).collect();
     let record = server.registry.vms.get(&id);
     let known_keys = server.registry.keys.get(&id).map(|enrolment| enrolment.keys.clone()).unwrap_or_default();
     let key = known_keys.iter().min_by_key(|key| key.state);
@@ -50,19 +55,20 @@ pub(super) async fn show(
                     h1 { (id) " " (stage(machine.stage)) }
                     p {
                         (or_dash(machine.address.map(|address| address.to_string())))
-                        @for tag in declared.iter().flat_map(|it| &it.tags) { " " span.chip { (sanitize(tag)) } }
+                        (chips(&machine.tags))
                     }
                 }
-                a.button href=(address("/audit", &[("q", id.as_str())])) { "Audit" }
+                a.button href=(address("/audit", &[("q", &format!("\"{id}\""))])) { "Audit" }
                 @if key.is_some() { a.button href=(keys::path(&id)) { "Keys" } }
                 @if context.may_operate() {
                     a.button href=(address("/run", &[("target", id.as_str())])) { "Run a job" }
                     a.button.primary href=(address("/plan", &[("target", id.as_str())])) { "Plan" }
                 }
             }
-            @if let Some(detail) = &machine.detail { p.notice.bad[machine.stage == Stage::Failed] { (prose(detail)) } }
+            (problems)
+            @if let Some(detail) = detail { p.notice.bad[machine.stage == Stage::Failed] { (prose(detail)) } }
             @if has_second_key { p.notice.warning { (keys::second_key_advice(&id)) " " a href=(keys::path(&id)) { "See its keys" } } }
-            @for note in &machine.notes { p.notice.warning { (prose(note)) } }
+            @for note in machine.notes.iter().filter(|note| !in_table_of_checks.contains(note)) { p.notice.warning { (prose(note)) } }
             @if !machine.pending_reboot.is_empty() {
                 p.notice.warning { (prose(&format!("A reboot is pending, for the change of: {}. `fleetd apply --reboot {id}` does it.", machine.pending_reboot.join(", ")))) }
             }
@@ -88,6 +94,7 @@ pub(super) async fn show(
                     h2 { "Agent" }
                     dl {
                         dt { "Link" } dd { (or_dash(machine.agent.map(agent))) }
+                        @if is_silent(&machine) { dt { "Last seen" } dd { (last_seen(&machine)) } }
                         dt { "Version" } dd { (or_dash(member.as_ref().map(|member| sanitize(&member.version)))) }
                         dt { "Key" } dd { (or_dash(key.as_ref().map(|key| html! { (word(&key.state)) @if key.state == KeyState::Accepted { small.mono { (key.fingerprint) } } }))) }
                         dt { "First seen" } dd { (or_dash(key.as_ref().map(|key| time(key.first_seen)))) }
@@ -112,7 +119,7 @@ pub(super) async fn show(
                 }
                 @if machine.agent.is_some() { (updates::card(&machine)) }
             }
-            @if let Some(member) = &member { (health(member)) }
+            @if let Some(member) = &member { (health(&machine, member)) }
             (runs(&id, &jobs, &search))
             h2 { "Grains" }
             dl.card.grains { @for (name, value) in &grains { dt { (sanitize(name)) } dd { (sanitize(&grain_text(value))) } } }
@@ -150,7 +157,7 @@ fn runs(id: &NodeId, all: &[JobInfo], search: &Search) -> Markup {
                 td { (jobs::status_badge(job)) }
                 td { (jobs::cause(job)) }
                 td { (or_dash(job.revision)) }
-                td { (sanitize(&job.author)) }
+                td.wraps { (sanitize(&job.author)) }
                 td { (or_dash(job.duration_ms.map(duration_text))) }
                 td { (time(job.started)) }
             }
@@ -171,31 +178,46 @@ fn grain_text(value: &Value) -> String {
     items.map_or_else(|| value_text(value), |items| items.join(", "))
 }
 
-fn health(member: &Member) -> Markup {
+fn is_silent(machine: &MachineStatus) -> bool {
+    machine.agent.is_some_and(|agent| agent != Liveness::Alive)
+}
+
+fn last_seen(machine: &MachineStatus) -> Markup {
+    html! { @match machine.last_seen { Some(seen) => (time(seen)), None => "before its server last started" } }
+}
+
+fn health(machine: &MachineStatus, member: &Member) -> Markup {
     let services = html! {
-        @for service in &member.services {
-            @let health = member.health_of(Some(service));
+        @for (service, health) in worst_first(member) {
             tr {
                 th scope="row" { (service.name) @if service.id != service.name { small { (service.id) } } }
                 td { (Tone::of_health(health).badge(health.name())) }
                 td.mono { (or_dash(catalog::target_of(member, service))) }
                 td { @if service.is_scraped() { "yes" } @else { "no" } }
-                td { @for tag in &service.tags { span.chip { (sanitize(tag)) } " " } }
+                td.wraps { (chips(&service.tags)) }
             }
         }
     };
-    let checks: Vec<_> = member.checks.iter().filter(|check| !is_reserved(&check.id)).collect();
+    let mut checks: Vec<_> = member.checks.iter().filter(|check| !is_reserved(&check.id)).collect();
+    checks.sort_by_key(|check| rank(check.status));
     let rows = html! {
         @for check in &checks {
             tr {
                 th scope="row" { (sanitize(&check.name)) small { (check.service.as_deref().unwrap_or("the machine")) } }
-                td { (Tone::of_health(check.status).badge(check.status.name())) }
+                td {
+                    @if is_silent(machine) { (Tone::Quiet.badge("stale")) small { "was " (check.status.name()) } }
+                    @else { (Tone::of_health(check.status).badge(check.status.name())) }
+                }
                 td.mono.wide { (sanitize(&check.output)) }
             }
         }
     };
     html! {
         @if !member.services.is_empty() { h2 { "Services" } (table(&["Service", "Health", "Address", "Scraped", "Tags"], services)) }
-        @if !checks.is_empty() { h2 { "Checks" } (table(&["Check", "Status", "Output"], rows)) }
+        @if !checks.is_empty() {
+            h2 { "Checks" }
+            @if is_silent(machine) { p.notice.warning { "These are stale: its agent was last seen " (last_seen(machine)) "." } }
+            (table(&["Check", "Status", "Output"], rows))
+        }
     }
 }

@@ -1,7 +1,11 @@
 //! The web console. Pages are made on the server, where every value is escaped; a script only keeps them fresh.
 
+mod changes;
+mod download;
 mod feed;
 mod fleet;
+mod fleet_search;
+mod fleet_status;
 mod frame;
 mod history;
 mod jobs;
@@ -10,11 +14,13 @@ mod machine;
 mod outcome;
 mod parts;
 mod plan;
+mod problems;
 mod records;
 mod rollout;
 mod rollouts;
 mod server;
 mod session;
+mod tables;
 mod updates;
 
 use axum::http::{Method, header};
@@ -35,7 +41,7 @@ const ASSETS: [(&str, &str, &str); 3] = [
 /// What the console keeps in memory.
 #[derive(Default)]
 pub(crate) struct Console {
-    status: fleet::StatusCache,
+    status: fleet_status::StatusCache,
     feeds: feed::Feeds,
 }
 
@@ -65,6 +71,7 @@ pub(crate) fn routes() -> Vec<Route> {
         page(Method::GET, "/run", OPERATOR, jobs::form),
         page(Method::POST, "/run", OPERATOR, jobs::start),
         page(Method::GET, "/jobs/{id}", VIEWER, jobs::show),
+        page(Method::GET, "/jobs/{id}/output", VIEWER, download::result),
         page(Method::POST, "/jobs/{id}/cancel", OPERATOR, jobs::cancel),
         page(Method::GET, "/schedules", VIEWER, records::schedules),
         page(Method::GET, "/history", VIEWER, history::list),

@@ -5,7 +5,7 @@ use fleetd_shared::state::StateResult;
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::parts::{Tone, diagnostics, prose, sanitize};
+use super::parts::{Tone, characters_not_shown, diagnostics, prose, sanitize};
 use crate::api::Outcome;
 use crate::api::words::{Difference, differences, history_summary, is_notable, value_text};
 
@@ -21,11 +21,16 @@ pub(super) fn panel(id: &NodeId, badge: Markup, summary: &str, content: Markup) 
 }
 
 pub(super) fn outcome(id: &NodeId, outcome: &Outcome) -> Markup {
-    recorded_outcome(id, outcome, 0)
+    recorded_outcome(id, outcome, 0, None)
 }
 
-/// A machine's history counts some states that it does not list.
-pub(super) fn recorded_outcome(id: &NodeId, outcome: &Outcome, unlisted_states: usize) -> Markup {
+/// A machine's history counts some states that it does not list. `download` is the address of the whole result.
+pub(super) fn recorded_outcome(
+    id: &NodeId,
+    outcome: &Outcome,
+    unlisted_states: usize,
+    download: Option<&str>,
+) -> Markup {
     let badge = match outcome {
         Outcome::NoAnswer(_) => Tone::Warning.badge("no answer"),
         Outcome::Skipped(_) => Tone::Quiet.badge("skipped"),
@@ -46,7 +51,40 @@ pub(super) fn recorded_outcome(id: &NodeId, outcome: &Outcome, unlisted_states: 
             (String::new(), html! { p { (prose(why)) } })
         }
     };
+    let has_content =
+        matches!(outcome, Outcome::States(_) | Outcome::Value { .. } | Outcome::Mistakes(_)) || is_cut(outcome);
+    let link =
+        download.filter(|_| has_content).map(|path| html! { a href=(path) download { "Download the whole result" } });
+    let content = html! {
+        @if is_cut(outcome) {
+            p.notice.warning { "This is too long to show in full. " (link.unwrap_or_else(|| html! { "The command line shows the whole." })) }
+            (content)
+        } @else {
+            (content)
+            @if let Some(link) = link { small { (link) } }
+        }
+    };
     panel(id, badge, &summary, content)
+}
+
+/// Whether the page leaves out a part of it.
+fn is_cut(outcome: &Outcome) -> bool {
+    let is_long = |text: &str| characters_not_shown(text) > 0;
+    let has_long_text = |result: &StateResult| {
+        is_long(&result.comment) || result.changes.values().any(|change| is_long(&value_text(change)))
+    };
+    match outcome {
+        Outcome::States(results) => {
+            results.iter().filter(|result| is_notable(result)).count() > STATES_SHOWN
+                || results.iter().any(has_long_text)
+        }
+        Outcome::Value { value, .. } if value["retcode"].is_number() => {
+            ["stdout", "stderr"].iter().any(|stream| value[*stream].as_str().is_some_and(is_long))
+        }
+        Outcome::Value { value, .. } => is_long(&value_text(value)),
+        Outcome::Error(why) => is_long(why),
+        Outcome::Mistakes(_) | Outcome::NoAnswer(_) | Outcome::Skipped(_) => false,
+    }
 }
 
 fn command(value: &Value) -> Markup {
@@ -80,7 +118,7 @@ pub(super) fn states(results: &[StateResult]) -> Markup {
                 }
             }
         }
-        @if notable.len() > STATES_SHOWN { p.dim { "And " (notable.len() - STATES_SHOWN) " more, which the command line shows." } }
+        @if notable.len() > STATES_SHOWN { p.dim { "And " (notable.len() - STATES_SHOWN) " more." } }
     }
 }
 

@@ -8,9 +8,11 @@ use jiff::Timestamp;
 use maud::{Markup, Render, html};
 use serde::Deserialize;
 
+pub(super) use super::tables::table;
 use crate::api::words::{ago, word};
 use crate::api::{Failure, Stage};
 use crate::error::Error;
+use crate::search::Word;
 
 const ROWS: usize = 50;
 /// Of one text, in characters.
@@ -83,15 +85,33 @@ pub(super) fn or_dash(value: Option<impl Render>) -> Markup {
 
 /// A machine's or a user's text, with what would hide or reorder other text made visible.
 pub(super) fn sanitize(text: &str) -> String {
-    printable(&abridge(text.trim_end(), SHOWN)).into()
+    let shown = printable(&abridge(text.trim_end(), SHOWN)).into_owned();
+    match characters_not_shown(text) {
+        0 => shown,
+        more => format!("{shown}\n[{more} more characters are not shown]"),
+    }
+}
+
+/// How many of them `sanitize` leaves out.
+pub(super) fn characters_not_shown(text: &str) -> usize {
+    text.trim_end().chars().count().saturating_sub(SHOWN)
+}
+
+/// A long text shows its start, and unfolds to the whole.
+pub(super) fn folded(text: &str, characters: usize) -> Markup {
+    let start = abridge(text, characters);
+    html! {
+        @if start == text { (printable(text)) }
+        @else { details.folded { summary { span { (printable(&start)) } } (printable(text)) } }
+    }
+}
+
+pub(super) fn chips(names: &[String]) -> Markup {
+    html! { @for name in names { " " span.chip { (sanitize(name)) } } }
 }
 
 pub(super) fn empty(title: &str, advice: Markup) -> Markup {
     html! { div.empty { strong { (title) } p { (advice) } } }
-}
-
-pub(super) fn table(headings: &[&str], rows: Markup) -> Markup {
-    html! { div.table { table { thead { tr { @for heading in headings { th scope="col" { (heading) } } } } tbody { (rows) } } } }
 }
 
 pub(super) fn progress_bar(succeeded: usize, failed: usize, total: usize) -> Markup {
@@ -119,9 +139,20 @@ pub(super) fn refusal(error: Error) -> Markup {
     failure(&Failure { error: text, diagnostics: if let Error::Mistakes(found) = error { found } else { Vec::new() } })
 }
 
-/// A message, with its commands set as code.
+/// A message, with what is between backticks set as code. The backticks stay, as it may quote someone's command.
 pub(super) fn prose(text: &str) -> Markup {
-    html! { @for (index, part) in sanitize(text).split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
+    let text = sanitize(text);
+    let parts: Vec<&str> = text.split('`').collect();
+    html! {
+        @for (index, part) in parts.iter().enumerate() {
+            @if index % 2 == 0 { (part) } @else if index + 1 < parts.len() { code { "`" (part) "`" } } @else { "`" (part) }
+        }
+    }
+}
+
+/// One of the console's own sentences, whose backticks only mark code.
+pub(super) fn help(text: &'static str) -> Markup {
+    html! { @for (index, part) in text.split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
 }
 
 /// What a list is narrowed to.
@@ -136,20 +167,20 @@ pub(super) struct Search {
 impl Search {
     /// Whether a text has every word that was typed, in either case.
     pub fn matcher(&self) -> impl Fn(&dyn Fn() -> String) -> bool + use<> {
-        let words: Vec<String> = self.q.split_whitespace().take(20).map(str::to_lowercase).collect();
+        let words = Word::all_in(&self.q);
         move |text| {
             if words.is_empty() {
                 return true;
             }
             let text = text().to_lowercase();
-            words.iter().all(|word| text.contains(word))
+            words.iter().all(|word| word.is_in(&text))
         }
     }
 
     pub fn field(&self, hint: &str) -> Markup {
         html! {
             form.search role="search" {
-                input type="search" name="q" value=(self.q) placeholder=(hint) aria-label=(hint) aria-keyshortcuts="/" autocomplete="off" spellcheck="false";
+                input type="search" name="q" value=(self.q) placeholder=(hint) aria-label=(hint) title="A word in double quotes is exact" aria-keyshortcuts="/" autocomplete="off" spellcheck="false";
                 @if !self.show.is_empty() { input type="hidden" name="show" value=(self.show); }
                 kbd aria-hidden="true" { "/" }
             }
@@ -174,5 +205,22 @@ impl Search {
             }
         };
         (&all[start..end], pager)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_keeps_every_backtick() {
+        assert_eq!(prose("echo `date` and ` <b>").0, "echo <code>`date`</code> and ` &lt;b&gt;");
+        assert_eq!(prose("```").0, "<code>``</code>`");
+    }
+
+    #[test]
+    fn a_text_that_is_cut_says_so() {
+        assert_eq!(sanitize(&"é".repeat(SHOWN)).chars().count(), SHOWN);
+        assert!(sanitize(&"é".repeat(SHOWN + 7)).ends_with("é…\n[7 more characters are not shown]"));
     }
 }

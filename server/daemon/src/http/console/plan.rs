@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::frame::{PageContext, Section};
 use super::outcome::{outcome, panel};
-use super::parts::{Tone, address, diagnostics, empty, prose, refusal, sanitize, time};
+use super::parts::{Tone, address, diagnostics, empty, help, prose, refusal, sanitize, time};
 use super::rollouts;
 use crate::api::words::{sequence_steps, vm_change, word};
 use crate::api::{ApplyRequest, Change, Plan, Published, RevisionInfo};
@@ -52,7 +52,7 @@ fn page(context: &PageContext, revision: Option<&RevisionInfo>, form: &PlanForm,
         @match revision {
             None => {
                 header { h1 { "Plan" } }
-                (empty("Nothing has been published yet", prose("Run `fleetd publish` in the fleet directory, and then plan here.")))
+                (empty("Nothing has been published yet", help("Run `fleetd publish` in the fleet directory, and then plan here.")))
             }
             Some(RevisionInfo { number, author, time: published, .. }) => {
                 header { div { h1 { "Plan" } p { "Of revision " (number) ", published by " (author) " " (time(*published)) } } }
@@ -112,7 +112,7 @@ fn warnings(plan: &Plan) -> Markup {
         (diagnostics(&plan.warnings))
         @for id in &plan.overtakes { p.notice.warning { "This overtakes " (rollouts::link(*id)) ", which is not finished and then stops." } }
         @for network in &plan.networks { p.notice { "The network " (network.name) " is to be created on " (network.site) "." } }
-        @if !plan.playbooks.is_empty() { p.notice.warning { (prose("Playbooks are due, and only `fleetd apply` on a workstation runs them.")) } }
+        @if !plan.playbooks.is_empty() { p.notice.warning { (help("Playbooks are due, and only `fleetd apply` on a workstation runs them.")) } }
     }
 }
 

@@ -2,14 +2,13 @@
 
 use axum::extract::Query;
 use axum::response::Response;
-use fleetd_shared::text::abridge;
-use maud::html;
+use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::frame::{PageContext, Section};
-use super::parts::{Search, Tone, address, empty, or_dash, prose, sanitize, table, time};
+use super::parts::{Search, Tone, address, empty, folded, help, machine_link, or_dash, prose, sanitize, table, time};
 use crate::api::words::word;
-use crate::api::{Action, AuditQuery, ScheduleRun};
+use crate::api::{Action, AuditEntry, AuditQuery, ScheduleRun};
 use crate::error::Result;
 
 pub(super) async fn schedules(context: PageContext) -> Response {
@@ -28,7 +27,7 @@ pub(super) async fn schedules(context: PageContext) -> Response {
     let rows = html! {
         @for schedule in &schedules {
             tr {
-                th scope="row" { (schedule.name) small.mono { (schedule.function) " " (sanitize(&abridge(&schedule.arguments, 70))) } }
+                th scope="row" { (schedule.name) small.mono { (schedule.function) " " (folded(&schedule.arguments, 70)) } }
                 td.mono { (schedule.when) }
                 td.mono { (sanitize(&schedule.target)) }
                 td { (or_dash(schedule.next.map(time))) }
@@ -37,10 +36,10 @@ pub(super) async fn schedules(context: PageContext) -> Response {
         }
     };
     let body = html! {
-        header { div { h1 { "Schedules" } p { (prose("The jobs under `schedules:` in fleet.yaml")) } } }
+        header { div { h1 { "Schedules" } p { (help("The jobs under `schedules:` in fleet.yaml")) } } }
         div #schedules data-live {
             @if schedules.is_empty() {
-                (empty("There are no schedules", prose("Add one like `nightly: {cron: '30 3 * * *', target: '*', call: state.highstate}`, and publish.")))
+                (empty("There are no schedules", help("Add one like `nightly: {cron: '30 3 * * *', target: '*', call: state.highstate}`, and publish.")))
             } @else { (table(&["Schedule", "When", "Target", "Next", "Last"], rows)) }
         }
     };
@@ -68,11 +67,11 @@ pub(super) async fn audit(
     };
     let rows = html! {
         @for entry in &page.entries {
-            tr {
+            tr id={ "entry-" (entry.id) } {
                 td { (time(entry.time)) small { (entry.time.strftime("%Y-%m-%d %H:%M:%S UTC")) } }
-                td { (sanitize(&entry.author)) small { (entry.via) } }
+                td.wraps { (sanitize(&entry.author)) small { (entry.via) } }
                 td { (tone(entry.action).badge(word(&entry.action))) }
-                td.wide { (sanitize(&entry.subject)) small { (sanitize(&entry.detail)) } }
+                td.wide { (folded(&entry.subject, 200)) small { (folded(&entry.detail, 300)) } (machines(entry)) }
             }
         }
     };
@@ -92,4 +91,17 @@ pub(super) async fn audit(
         }
     };
     Ok(context.page(Section::AUDIT, "Audit", body))
+}
+
+/// Those that its target meant, unless the target is that machine's name.
+fn machines(entry: &AuditEntry) -> Markup {
+    if entry.machines.iter().all(|id| id.as_str() == entry.subject) {
+        return html! {};
+    }
+    html! {
+        small {
+            "on " @for (index, id) in entry.machines.iter().enumerate() { @if index > 0 { ", " } (machine_link(id)) }
+            @if let Some(all) = &entry.all_machines { " and " (all.count.saturating_sub(entry.machines.len())) " more" }
+        }
+    }
 }

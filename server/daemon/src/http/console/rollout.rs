@@ -155,7 +155,7 @@ fn batches(rollout: &RolloutInfo, rows: &[Row]) -> Markup {
             @for row in group { (member_row(rollout, row.member)) }
         }
     };
-    html! { div.members { (table(&HEADINGS, body)) } }
+    table(&HEADINGS, body)
 }
 
 fn member_row(rollout: &RolloutInfo, member: &RolloutMember) -> Markup {

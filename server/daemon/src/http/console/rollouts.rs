@@ -6,13 +6,12 @@ use fleetd_shared::text::abridge;
 use maud::{Markup, html};
 
 use super::frame::{PageContext, Section};
-use super::parts::{Search, Tone, empty, progress_bar, prose, sanitize, table, time};
+use super::jobs::histories_of_named;
+use super::parts::{Search, Tone, empty, help, progress_bar, sanitize, table, time};
 use crate::api::words::word;
 use crate::api::{RolloutId, RolloutInfo, RolloutState};
-use crate::http::server::Server;
-
-/// More would push the fleet's own list off the screen.
-const NOTICES_SHOWN: usize = 3;
+use crate::error::Result;
+use crate::search::Word;
 
 pub(super) fn path(id: RolloutId) -> String {
     format!("/rollouts/{id}")
@@ -50,48 +49,34 @@ pub(super) fn can_be_steered(rollout: &RolloutInfo) -> bool {
     }
 }
 
-/// Points to the rollouts that are running or wait for an operator, those that wait first.
-pub(super) fn notices(server: &Server) -> Markup {
-    let open = server.rollouts.open();
-    let mut rollouts: Vec<&RolloutInfo> = open.iter().rev().map(|rollout| &rollout.info).collect();
-    rollouts.retain(|rollout| can_be_steered(rollout));
-    rollouts.sort_by_key(|rollout| rollout.state == RolloutState::Running);
-    html! {
-        @for rollout in rollouts.iter().take(NOTICES_SHOWN) {
-            p.notice.(tone(rollout.state).class()) id={ "rollout-" (rollout.id) } {
-                a href=(path(rollout.id)) { "Rollout " (rollout.id) }
-                " (" (rollout.subject()) ") "
-                @if rollout.state == RolloutState::Failed { "has failed" } @else { "is " (word(&rollout.state)) }
-                ": " (rollout.tally.text()) "."
-            }
-        }
-        @if rollouts.len() > NOTICES_SHOWN {
-            p.notice { a href="/rollouts" { "And " (rollouts.len() - NOTICES_SHOWN) " more" } }
-        }
-    }
-}
-
-pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> Response {
-    let matches = search.matcher();
+pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> Result<Response> {
+    let words = Word::all_in(&search.q);
+    let histories = histories_of_named(&context, &search.q).await?;
     let mut rollouts = context.visible(context.server.rollouts.list());
-    rollouts.retain(|rollout| matches(&|| searchable_text(rollout)));
+    rollouts.retain(|rollout| {
+        let text = searchable_text(rollout).to_lowercase();
+        let ran_on = |word: &Word| {
+            histories.iter().any(|(id, jobs)| word.names(id) && jobs.iter().any(|job| job.rollout == Some(rollout.id)))
+        };
+        words.iter().all(|word| word.is_in(&text) || ran_on(word))
+    });
     rollouts.reverse();
     let (shown, pager) = search.page("/rollouts", &rollouts);
     let body = html! {
         header {
             div { h1 { "Rollouts" } p { "Changes that the server takes through the fleet, a batch at a time" } }
-            (search.field("Message, state, target or author"))
+            (search.field("Message, state, machine or author"))
         }
         div #rollouts data-live {
             @if shown.is_empty() {
-                (empty("There are no such rollouts", prose("An apply starts one, and so do `fleetd rollback`, `fleetd reboot` and a job in batches.")))
+                (empty("There are no such rollouts", help("An apply starts one, and so do `fleetd rollback`, `fleetd reboot` and a job in batches.")))
             } @else {
                 (table(&["Rollout", "State", "Machines", "Target", "By", "Started"], html! { @for rollout in shown { (row(rollout)) } }))
                 (pager)
             }
         }
     };
-    context.page(Section::ROLLOUTS, "Rollouts", body)
+    Ok(context.page(Section::ROLLOUTS, "Rollouts", body))
 }
 
 fn searchable_text(rollout: &RolloutInfo) -> String {
@@ -113,7 +98,7 @@ fn row(rollout: &RolloutInfo) -> Markup {
             }
             td { (progress(rollout)) }
             td.mono { (sanitize(&abridge(&rollout.target, 40))) }
-            td { (sanitize(&rollout.author)) }
+            td.wraps { (sanitize(&rollout.author)) }
             td { (time(rollout.started)) }
         }
     }

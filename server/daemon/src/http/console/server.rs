@@ -4,7 +4,7 @@ use axum::response::Response;
 use maud::html;
 
 use super::frame::{PageContext, Section};
-use super::parts::{Tone, or_dash, prose, table, time};
+use super::parts::{Tone, help, or_dash, prose, table, time};
 use crate::http::info::info;
 
 pub(super) async fn show(context: PageContext) -> Response {
@@ -35,7 +35,7 @@ pub(super) async fn show(context: PageContext) -> Response {
                 section.card {
                     h2 { "Backups" }
                     @match &info.backups {
-                        None => p.dim { (prose("This server makes none by the clock. Give it a `backup-dir`, or run `fleetd backup`.")) },
+                        None => p.dim { (help("This server makes none by the clock. Give it a `backup-dir`, or run `fleetd backup`.")) },
                         Some(backups) => {
                             dl { dt { "Folder" } dd.mono { (backups.directory) } dt { "Last" } dd { (or_dash(backups.last.map(time))) } }
                             @if let Some(error) = &backups.error { p.notice.bad { (prose(error)) } }

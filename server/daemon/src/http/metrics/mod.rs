@@ -149,6 +149,7 @@ fn work(page: &mut Page, server: &Server) {
     page.family("job_results_total", "Results of jobs, one for each machine.");
     page.sample(&[("result", result(true))], jobs.succeeded);
     page.sample(&[("result", result(false))], jobs.failed);
+    page.sample(&[("result", "skipped")], jobs.skipped);
 }
 
 fn rollouts(page: &mut Page, server: &Server) {

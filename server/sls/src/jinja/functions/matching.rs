@@ -51,7 +51,9 @@ impl<'a> Machine<'a> {
             }
             _ => print::text(target)?,
         };
-        Ok(Target::of_kind(kind, &text, &self.compilation.templates.options.nodegroups).map_err(fail)?.matches(self))
+        Ok(Target::for_compile(kind, &text, &self.compilation.templates.options.nodegroups)
+            .map_err(fail)?
+            .matches(self))
     }
 }
 

@@ -1,19 +1,26 @@
 //! Who did what. An entry is stored before the request is answered, and goes to the server's log too.
 
+mod machines;
+
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::SeqCst};
 
 use fleetd_shared::digest::{hex, random};
 use fleetd_shared::limits;
+use fleetd_shared::names::NodeId;
 use fleetd_shared::text::{abridge, json_name};
 use fleetd_store::{Record, Shelf, Store};
 use jiff::Timestamp;
 
+use self::machines::StoredSet;
 use crate::api::{Action, AuditEntry, AuditPage, AuditQuery, Caller, Role};
 use crate::error::Result;
+use crate::search::Word;
 use crate::viewers::HasContent;
 
 const GROUP: &str = "log";
-const TEXT_LENGTH: usize = 1000;
+/// Of an entry's line in the server's log.
+const LOGGED_LENGTH: usize = 2000;
 const PAGE: usize = 1000;
 /// How far one request searches.
 const PAGES_SEARCHED: usize = 20;
@@ -23,9 +30,13 @@ impl Record for AuditEntry {
     const TABLE: &'static str = "audit";
 }
 
+/// Whether a search's word, by its index, names a machine of the set with this key.
+type KnownSets = HashMap<(String, usize), bool>;
+
 /// The log, which is read from the store a page at a time.
 pub(crate) struct Audit {
     entries: Shelf<AuditEntry>,
+    sets: Shelf<StoredSet>,
     /// The number in the latest id that this server gave.
     last_number: AtomicI64,
     written_since_trim: AtomicUsize,
@@ -33,22 +44,44 @@ pub(crate) struct Audit {
 
 impl Audit {
     pub fn new(store: &Store) -> Self {
-        Self { entries: Shelf::new(store), last_number: 0.into(), written_since_trim: PAGE.into() }
+        Self {
+            entries: Shelf::new(store),
+            sets: Shelf::new(store),
+            last_number: 0.into(),
+            written_since_trim: PAGE.into(),
+        }
+    }
+
+    /// For what touches no machine, or only the one that is its subject.
+    pub async fn record(&self, caller: &Caller, action: Action, subject: impl ToString, detail: impl ToString) {
+        self.record_on(&[], caller, action, subject, detail).await;
     }
 
     /// What was done stays done, so a failure here is only logged.
-    pub async fn record(&self, caller: &Caller, action: Action, subject: impl ToString, detail: impl ToString) {
+    pub async fn record_on(
+        &self,
+        machines: &[NodeId],
+        caller: &Caller,
+        action: Action,
+        subject: impl ToString,
+        detail: impl ToString,
+    ) {
         let time = Timestamp::now();
-        let entry = AuditEntry {
+        let mut entry = AuditEntry {
             id: format!("{:017}-{}", self.next_number(time).await, hex(&random::<4>())),
             time,
             author: caller.name.clone(),
             via: caller.via.clone(),
             action,
-            subject: abridge(&subject.to_string(), TEXT_LENGTH).into(),
-            detail: abridge(&detail.to_string(), TEXT_LENGTH).into(),
+            subject: abridge(&subject.to_string(), limits::CALL_TEXT).into(),
+            detail: abridge(&detail.to_string(), limits::CALL_TEXT).into(),
+            machines: Vec::new(),
+            all_machines: None,
         };
-        log::info!("{}", line(&entry));
+        log::info!("{}", abridge(&line(&entry), LOGGED_LENGTH));
+        if let Err(error) = self.add_machines(&mut entry, machines).await {
+            log::error!("its machines are missing from the audit log: {error}");
+        }
         self.written_since_trim.fetch_add(1, SeqCst);
         if let Err(error) = self.entries.add(&GROUP, &entry.id, &entry).await {
             log::error!("that is missing from the audit log: {error}");
@@ -64,8 +97,9 @@ impl Audit {
     }
 
     pub async fn page(&self, AuditQuery { search, before, limit }: AuditQuery, role: Role) -> Result<AuditPage> {
-        let (search, limit) = (search.to_lowercase(), limit.unwrap_or(100).clamp(1, PAGE));
-        let size = if search.trim().is_empty() { limit + 1 } else { PAGE };
+        let (words, limit) = (Word::all_in(&search), limit.unwrap_or(100).clamp(1, PAGE));
+        let size = if words.is_empty() { limit + 1 } else { PAGE };
+        let mut known_sets = KnownSets::new();
         let is_id = |id: &String| !id.is_empty() && id.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
         let mut page = AuditPage { entries: Vec::new(), next: before.filter(is_id) };
         for _ in 0..PAGES_SEARCHED {
@@ -74,8 +108,7 @@ impl Audit {
             for (id, entry) in read {
                 // Before the search, which would otherwise confirm guesses.
                 let entry = entry.seen_by(role);
-                let text = line(&entry).to_lowercase();
-                if search.split_whitespace().all(|word| text.contains(word)) {
+                if self.has_words(&entry, &words, &mut known_sets).await? {
                     if page.entries.len() == limit {
                         return Ok(page);
                     }
@@ -90,6 +123,23 @@ impl Audit {
         Ok(page)
     }
 
+    /// Each word must be in the entry's text, or name a machine that it touched.
+    async fn has_words(&self, entry: &AuditEntry, words: &[Word], known_sets: &mut KnownSets) -> Result<bool> {
+        let text = line(entry).to_lowercase();
+        for (index, word) in words.iter().enumerate().filter(|(_, word)| !word.is_in(&text)) {
+            let question = entry.all_machines.as_ref().map(|set| (set.key.clone(), index));
+            let touched = match question.as_ref().and_then(|question| known_sets.get(question)) {
+                Some(known) => *known,
+                None => self.touched(entry, |id| word.names(id)).await?,
+            };
+            known_sets.extend(question.map(|question| (question, touched)));
+            if !touched {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Counting the entries means reading them, so it is done only after enough new ones.
     pub async fn trim(&self) -> Result<()> {
         if self.written_since_trim.fetch_update(SeqCst, SeqCst, |count| (count >= PAGE).then_some(0)).is_err() {
@@ -102,7 +152,8 @@ impl Audit {
             };
             oldest_kept = Some(id);
         }
-        Ok(self.entries.clear(&GROUP, oldest_kept.as_ref()).await?)
+        self.entries.clear(&GROUP, oldest_kept.as_ref()).await?;
+        self.forget_sets_before(&oldest_kept.unwrap_or_default()).await
     }
 }
 

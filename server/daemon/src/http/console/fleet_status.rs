@@ -1,0 +1,66 @@
+//! All that the first page is made from. It is shared by all who look, so that a search or another page of the list
+//! costs only the filtering.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::api::{Cause, HistoryEntry, JobInfo, JobQuery, MachineStatus, Member, Role, RolloutInfo};
+use crate::error::Result;
+use crate::http::server::Server;
+
+/// Time alone changes a machine's stage, too.
+const LIFE: Duration = Duration::from_secs(10);
+
+/// As an operator sees it. What is shown of it goes through `PageContext::visible` first.
+pub(super) struct FleetStatus {
+    pub machines: Vec<MachineStatus>,
+    members: Arc<Vec<Arc<Member>>>,
+    pub rollouts: Vec<RolloutInfo>,
+    /// The jobs that people have called for.
+    pub calls: Vec<JobInfo>,
+    /// The newest first.
+    pub history: Vec<HistoryEntry>,
+}
+
+#[derive(Default)]
+pub(super) struct StatusCache(tokio::sync::Mutex<Option<Cached>>);
+
+struct Cached {
+    status: Arc<FleetStatus>,
+    version: u64,
+    made: Instant,
+    cost: Duration,
+}
+
+impl Cached {
+    /// However busy the fleet is, making it again takes a fifth of a core at most.
+    fn is_fresh(&self, version: u64) -> bool {
+        let life = if self.version == version { LIFE } else { self.cost * 4 };
+        self.made.elapsed() < life
+    }
+}
+
+impl FleetStatus {
+    pub async fn current(server: &Server) -> Result<Arc<Self>> {
+        let mut cache = server.console.status.0.lock().await;
+        let version = *server.store.changes.borrow();
+        if let Some(cached) = cache.as_ref().filter(|cached| cached.is_fresh(version)) {
+            return Ok(cached.status.clone());
+        }
+        let started = Instant::now();
+        let status = Arc::new(Self::read(server).await?);
+        *cache = Some(Cached { status: status.clone(), version, made: Instant::now(), cost: started.elapsed() });
+        Ok(status)
+    }
+
+    async fn read(server: &Server) -> Result<Self> {
+        let machines = tokio::task::block_in_place(|| server.overview.status(None, Role::Viewer))?.machines;
+        let members = server.catalog.view().await.members;
+        let calls = server.jobs.list(&JobQuery { machine: None, cause: Some(Cause::Call) }).await?;
+        Ok(Self { machines, members, rollouts: server.rollouts.list(), calls, history: server.overview.history() })
+    }
+
+    pub fn member(&self, machine: &MachineStatus) -> Option<&Member> {
+        self.members.binary_search_by_key(&&machine.id, |member| &member.id).ok().map(|index| &*self.members[index])
+    }
+}
