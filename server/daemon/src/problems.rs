@@ -38,8 +38,8 @@ impl Evidence<'_> {
 
     fn failed_run(&self) -> Option<MachineProblem> {
         let run = self.status.last_run.as_ref()?;
-        let summary = match failed_state(run.errors.first()?) {
-            Some(state) => format!("the state {} failed", abridge(state, ID_LENGTH)),
+        let summary = match split_failed_state(run.errors.first()?) {
+            Some((state, _)) => format!("the state {} failed", abridge(state, ID_LENGTH)),
             None => "the states did not compile, or did not finish".into(),
         };
         let since = self.runs.failing_since.or(Some(run.finished));
@@ -146,8 +146,8 @@ impl Evidence<'_> {
     }
 }
 
-/// The function and the id, if the error is a state's. That reads `FUNCTION ID: REASON`.
-fn failed_state(error: &str) -> Option<&str> {
-    let (state, _) = error.split_once(": ")?;
-    StateSignature::find(state.split(' ').next()?).map(|_| state)
+/// The state and the reason, if the error is a state's. That reads `FUNCTION ID: REASON`.
+pub(crate) fn split_failed_state(error: &str) -> Option<(&str, &str)> {
+    let (state, reason) = error.split_once(": ")?;
+    StateSignature::find(state.split(' ').next()?).map(|_| (state, reason))
 }

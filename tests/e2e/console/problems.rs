@@ -127,3 +127,16 @@ fn a_killed_agent_has_a_last_seen_time_and_stale_checks_even_after_a_restart() {
     fleet.crash_server();
     assert_eq!(fleet.status("a")["last_seen"], last_seen);
 }
+
+#[test]
+fn a_schedule_that_fails_is_a_problem_too() {
+    let fleet = TestFleet::start();
+    let _agent = fleet.join("a");
+    let schedules = "trim: {every: 1s, target: a, run: 'exit 1'}, lost: {every: 1s, target: b, run: 'true'}";
+    fleet.write("fleet.yaml", format!("schedules: {{{schedules}}}"));
+    fleet.ok(&["publish"]);
+    let parts =
+        ["the schedule trim failed", "0 succeeded, 1 failed", "the schedule lost failed", "no accepted machine"];
+    Reader::new(&fleet, "operator").sees("/", &parts);
+    assert!(!Reader::new(&fleet, "viewer").sees("/", &parts[..3]).contains(parts[3]));
+}

@@ -34,7 +34,7 @@ fn long_names_and_commands_stay_in_view_on_a_laptop_and_on_a_phone() {
     browser.shows("a second key claims the name");
     for (picture, path, text) in [
         ("fleet", "/".into(), "the check service:sql is critical"),
-        ("list", "/?show=problems".into(), "four"),
+        ("list", "/?show=problems".into(), "exited with 1: no `xxx"),
         ("machine", format!("/machines/{name}"), "no `xxx"),
         ("silent", "/machines/edge".into(), "Last seen"),
         ("keys", "/keys".into(), "Fingerprint"),

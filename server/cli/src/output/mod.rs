@@ -84,7 +84,8 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
         std::iter::once(header.map(String::from)).chain(rows.into_iter().map(|row| row.map(cell))).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line =
-        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
+    // `format!` cannot pad to more than 65,535 characters, and a command can be longer.
+    let padded = |(cell, width): (&String, usize)| cell.clone() + &" ".repeat(width - cell.chars().count() + 2);
+    let line = |row: &[String; N]| row.iter().zip(widths).map(padded).collect::<String>();
     rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect()
 }

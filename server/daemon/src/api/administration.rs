@@ -143,7 +143,7 @@ pub struct AuditPage {
     pub next: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ScheduleInfo {
     pub name: String,
     /// For people to read.

@@ -10,7 +10,7 @@ use super::fleet_status::FleetStatus;
 use super::frame::PageContext;
 use super::parts::{Tone, sanitize, time};
 use super::{history, jobs, rollouts};
-use crate::api::{JobInfo, RevisionInfo, RolloutInfo, RolloutKind, RolloutState};
+use crate::api::{Cause, JobInfo, RevisionInfo, RolloutInfo, RolloutKind, RolloutState};
 
 const SHOWN: usize = 5;
 const TEXT_LENGTH: usize = 80;
@@ -43,7 +43,7 @@ fn recent(status: &FleetStatus) -> Vec<Change<'_>> {
         status.rollouts.iter().filter(|rollout| !is_routine(rollout) || rollout.state != RolloutState::Succeeded);
     let has_rollout = |revision: &RevisionInfo| status.rollouts.iter().any(|it| it.revision == Some(revision.number));
     let revisions = status.history.iter().map(|entry| &entry.revision).filter(|revision| !has_rollout(revision));
-    let calls = status.calls.iter().filter(|job| job.rollout.is_none());
+    let calls = status.jobs.iter().filter(|job| job.cause == Cause::Call && job.rollout.is_none());
 
     let mut changes: Vec<Change> = rollouts.map(Change::Rollout).collect();
     changes.extend(revisions.map(Change::Published));

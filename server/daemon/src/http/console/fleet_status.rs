@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::api::{Cause, HistoryEntry, JobInfo, JobQuery, MachineStatus, Member, Role, RolloutInfo};
+use crate::api::{BackupInfo, HistoryEntry, JobInfo, JobQuery, MachineStatus, Member, Role, RolloutInfo, ScheduleInfo};
 use crate::error::Result;
 use crate::http::server::Server;
 
@@ -16,8 +16,9 @@ pub(super) struct FleetStatus {
     pub machines: Vec<MachineStatus>,
     members: Arc<Vec<Arc<Member>>>,
     pub rollouts: Vec<RolloutInfo>,
-    /// The jobs that people have called for.
-    pub calls: Vec<JobInfo>,
+    pub jobs: Vec<JobInfo>,
+    pub schedules: Vec<ScheduleInfo>,
+    pub backups: Option<BackupInfo>,
     /// The newest first.
     pub history: Vec<HistoryEntry>,
 }
@@ -55,9 +56,15 @@ impl FleetStatus {
 
     async fn read(server: &Server) -> Result<Self> {
         let machines = tokio::task::block_in_place(|| server.overview.status(None, Role::Viewer))?.machines;
-        let members = server.catalog.view().await.members;
-        let calls = server.jobs.list(&JobQuery { machine: None, cause: Some(Cause::Call) }).await?;
-        Ok(Self { machines, members, rollouts: server.rollouts.list(), calls, history: server.overview.history() })
+        Ok(Self {
+            machines,
+            members: server.catalog.view().await.members,
+            rollouts: server.rollouts.list(),
+            jobs: server.jobs.list(&JobQuery::default()).await?,
+            schedules: server.schedules.list(),
+            backups: server.backups.last_scheduled(),
+            history: server.overview.history(),
+        })
     }
 
     pub fn member(&self, machine: &MachineStatus) -> Option<&Member> {

@@ -12,11 +12,15 @@ use super::jobs::machine_job_path;
 use super::parts::{Tone, address, machine_link, prose, sanitize, time};
 use super::{history, keys, rollouts};
 use crate::api::words::word;
-use crate::api::{HistoryEntry, MachineProblem, MachineStatus, ProblemKind, RolloutInfo, RolloutState};
+use crate::api::{
+    HistoryEntry, MachineProblem, MachineStatus, ProblemKind, RevisionInfo, RolloutInfo, RolloutState, ScheduleInfo,
+};
+use crate::problems::split_failed_state;
 
 /// More would push the list of machines too far down. Each also costs a read of one machine's history.
 const GROUPS_SHOWN: usize = 6;
 const ROLLOUTS_SHOWN: usize = 3;
+const SCHEDULES_SHOWN: usize = 3;
 const NAMES_SHOWN: usize = 4;
 /// Of a reason on the first page. The machine's own page has it all.
 const REASON_LENGTH: usize = 200;
@@ -59,10 +63,14 @@ pub(super) async fn of_fleet(context: &PageContext, status: &FleetStatus) -> Mar
     for group in groups.iter().take(GROUPS_SHOWN) {
         items.push(group_item(context, group, &status.history).await);
     }
+    items.extend(backup_item(status));
+    items.extend(
+        status.schedules.iter().filter_map(|schedule| schedule_item(context, status, schedule)).take(SCHEDULES_SHOWN),
+    );
     html! {
         section #problems .card {
             h2 { "Problems" }
-            @if groups.is_empty() && stopped.is_empty() {
+            @if items.is_empty() && stopped.is_empty() {
                 p { span.dot.good { "Nothing is wrong." } }
                 small { "No run has failed, no check fails, no agent is missing, and nothing waits for a decision." }
             }
@@ -84,12 +92,42 @@ fn rollout_item(rollout: &RolloutInfo) -> Markup {
                     a href=(rollouts::path(rollout.id)) { "Rollout " (rollout.id) } " (" (rollout.subject()) ") "
                     @if rollout.state == RolloutState::Failed { "has failed" } @else { "is paused" }
                 }
-                @if let Some(ended) = rollout.ended { " " (since(Some(ended))) }
+                @if let Some(ended) = rollout.ended { " " span.dim { (time(ended)) } }
             }
             @if let Some(reason) = &rollout.reason { p.reason { (sanitize(&first_line(reason))) } }
             small { (rollout.tally.text()) " · started by " (sanitize(&rollout.author)) " " (time(rollout.started)) }
         }
     }
+}
+
+fn backup_item(status: &FleetStatus) -> Option<Markup> {
+    let backups = status.backups.as_ref()?;
+    let error = backups.error.as_ref()?;
+    Some(html! {
+        li.bad {
+            p { strong { a href="/server" { "The server's backup" } " failed" } }
+            p.reason { (sanitize(&first_line(error))) }
+            small { @match backups.last { Some(last) => { "The last one was made " (time(last)) "." } None => "There is none yet." } }
+        }
+    })
+}
+
+/// `None` unless its last job failed, or could not start.
+fn schedule_item(context: &PageContext, status: &FleetStatus, schedule: &ScheduleInfo) -> Option<Markup> {
+    let last = context.visible(schedule.clone()).last?;
+    let (path, reason) = match &last.job {
+        None => ("/schedules".into(), last.error?),
+        Some(id) => {
+            let job = status.jobs.iter().find(|job| job.id == *id && job.tally.failed > 0)?;
+            (format!("/jobs/{id}"), job.tally.text())
+        }
+    };
+    Some(html! {
+        li.warning {
+            p { "The last job of " a href=(path) { "the schedule " (schedule.name) } " failed " span.dim { (time(last.time)) } }
+            p.reason { (sanitize(&first_line(&reason))) }
+        }
+    })
 }
 
 async fn group_item(context: &PageContext, group: &Group<'_>, revisions: &[HistoryEntry]) -> Markup {
@@ -157,9 +195,8 @@ fn first_line(text: &str) -> String {
 
 /// A failed state is already named in the summary.
 fn short_reason(problem: &MachineProblem) -> String {
-    let after_state = problem.reason.split_once(": ").filter(|(state, _)| {
-        problem.kind == ProblemKind::FailedRun && problem.summary == format!("the state {state} failed")
-    });
+    let has_state = problem.kind == ProblemKind::FailedRun;
+    let after_state = split_failed_state(&problem.reason).filter(|_| has_state);
     first_line(after_state.map_or(&problem.reason, |(_, reason)| reason))
 }
 
@@ -193,14 +230,17 @@ async fn change_before(
     };
     let revision = revisions.iter().map(|entry| &entry.revision).find(|revision| Some(revision.number) == job.revision);
     let path = machine_job_path(&job.id, &machine.id);
+    // Nobody starts the run at boot.
+    let is_by_person = job.rollout.is_some() || !job.cause.is_own();
+    let is_by_another = |revision: &RevisionInfo| is_by_person && job.author != revision.author;
     html! {
         "Before it: "
         @match revision {
             Some(revision) => {
                 (history::link(context, revisions, revision.number))
-                @if let Some(message) = &revision.message { " “" (sanitize(&first_line(message))) "”" }
-                " by " (sanitize(&revision.author)) ", in " a href=(path) { "the " (word(&job.cause)) " run" }
-                @if job.rollout.is_some() || !job.cause.is_own() { @if job.author != revision.author { " of " (sanitize(&job.author)) } }
+                @if let Some(message) = &revision.message { " “" (sanitize(&abridge(message, REASON_LENGTH / 2))) "”" }
+                " by " (sanitize(&revision.author)) ", which " a href=(path) { "ran" } " (" (word(&job.cause))
+                @if is_by_another(revision) { " by " (sanitize(&job.author)) } ")"
             }
             None => { a href=(path) { (job.function) " " (sanitize(&abridge(&job.arguments, 60))) } " by " (sanitize(&job.author)) }
         }
