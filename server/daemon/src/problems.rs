@@ -90,13 +90,15 @@ impl Evidence<'_> {
         })
     }
 
-    /// A stranger's key that someone has rejected is dealt with.
+    /// A stranger's key that someone has rejected is dealt with. Anyone can send a second key, so that counts only while
+    /// the machine's own agent is away, as after a reinstall.
     fn key(&self) -> Option<MachineProblem> {
         let keys = &self.enrolment?.keys;
         let first_seen = |state| keys.iter().find(|key| key.state == state).map(|key| key.first_seen);
+        let is_away = self.status.agent != Some(Liveness::Alive);
         let (summary, since) = match (first_seen(KeyState::Pending), first_seen(KeyState::Denied)) {
             (Some(since), _) => ("a key waits to be accepted", Some(since)),
-            (_, Some(since)) => ("a second key claims the name", Some(since)),
+            (_, Some(since)) if is_away => ("a second key claims the name", Some(since)),
             _ if self.status.stage == Stage::Refused && self.is_declared => ("the key is rejected or revoked", None),
             _ => return None,
         };

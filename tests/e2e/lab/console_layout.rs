@@ -28,7 +28,7 @@ fn long_names_and_commands_stay_in_view_on_a_laptop_and_on_a_phone() {
         services.join("\n")
     ));
     fleet.run(&["apply", "-y", &name, "-m", "Migrate the schema"]).exits(1);
-    let _second_key = fleet.agent("again", fleet.agent_settings(&name, None));
+    let _second_key = fleet.agent("again", fleet.agent_settings("edge", None));
 
     let browser = sign_in(&fleet, "/");
     browser.shows("a second key claims the name");

@@ -200,6 +200,14 @@ impl JobInfo {
     }
 }
 
+/// Adds those that are not zero.
+fn with_counts(mut text: String, counts: &[(usize, &str)]) -> String {
+    for (count, what) in counts.iter().filter(|(count, _)| *count > 0) {
+        text += &format!(", {count} {what}");
+    }
+    text
+}
+
 impl Tally {
     pub fn total(&self) -> usize {
         self.awaited + self.succeeded + self.failed + self.skipped
@@ -208,11 +216,7 @@ impl Tally {
     /// Like `1 succeeded, 1 failed, 2 skipped`.
     pub fn text(&self) -> String {
         let others = [(self.failed, "failed"), (self.skipped, "skipped"), (self.awaited, "to go")];
-        let mut text = format!("{} succeeded", self.succeeded);
-        for (count, what) in others.into_iter().filter(|(count, _)| *count > 0) {
-            text += &format!(", {count} {what}");
-        }
-        text
+        with_counts(format!("{} succeeded", self.succeeded), &others)
     }
 }
 
@@ -287,11 +291,7 @@ impl RolloutTally {
             (self.offline, "offline"),
             (self.skipped, "skipped"),
         ];
-        let mut text = format!("{} done", self.done);
-        for (count, what) in others.into_iter().filter(|(count, _)| *count > 0) {
-            text += &format!(", {count} {what}");
-        }
-        text
+        with_counts(format!("{} done", self.done), &others)
     }
 }
 
