@@ -170,6 +170,7 @@ const ROUTES: &[(Door, &[&str])] = &[
             "GET /rollouts/{id}",
             "GET /jobs",
             "GET /jobs/{id}",
+            "GET /jobs/{id}/output",
             "GET /schedules",
             "GET /history",
             "GET /audit",
@@ -193,6 +194,20 @@ const ROUTES: &[(Door, &[&str])] = &[
             "GET /assets/icon.svg",
         ],
     ),
+];
+
+/// These refuse a role that has a scope, as discovery and the admins' routes do. `scopes.rs` tries the others.
+const OF_WHOLE_FLEET: &[&str] = &[
+    "/v1/diff",
+    "/v1/doctor",
+    "/v1/exercises",
+    "/v1/git",
+    "/v1/notify",
+    "/v1/schedules",
+    "/git",
+    "/history/diff",
+    "/schedules",
+    "/server",
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -311,21 +326,30 @@ fn try_routes() {
     let ended = web.sign_in(&fleet, &revoked);
     fleet.ok(&["token", "revoke", "revoked"]);
     let known = [
-        (Who::Discovery, "discovery"),
-        (Planner, "planner"),
-        (Viewer, "viewer"),
-        (Operator, "operator"),
-        (Admin, "admin"),
+        (Who::Discovery, "discovery", false),
+        (Planner, "planner", false),
+        (Planner, "planner", true),
+        (Viewer, "viewer", false),
+        (Viewer, "viewer", true),
+        (Operator, "operator", false),
+        (Operator, "operator", true),
+        (Admin, "admin", false),
     ]
-    .map(|(who, role)| {
-        let token = fleet.api_token(role, role);
-        (who, web.sign_in(&fleet, &token), token)
+    .map(|(who, role, has_scope)| {
+        let token = match has_scope {
+            true => {
+                fleet.ok(&["token", "create", &format!("{role}-2"), "--role", role, "--tag=a"]).stdout.trim().into()
+            }
+            false => fleet.api_token(role, role),
+        };
+        (who, has_scope, web.sign_in(&fleet, &token), token)
     });
     let is_let_in = |answer: Answer| {
         assert!((200..500).contains(&answer.status), "{answer:?}");
         ![401, 403].contains(&answer.status) && !answer.head.contains("location: /sign-in?")
     };
-    for (who, session, token) in [(Stranger, None, String::new()), (Stranger, ended, revoked)].into_iter().chain(known)
+    for (who, has_scope, session, token) in
+        [(Stranger, false, None, String::new()), (Stranger, false, ended, revoked)].into_iter().chain(known)
     {
         let (cookie, csrf) = session.map(|it| (it.cookie, it.csrf)).unwrap_or_default();
         let (bearer, form) = (format!("Bearer {token}"), format!("csrf={csrf}&token={spare}"));
@@ -355,13 +379,18 @@ fn try_routes() {
                 [send(&plain, by_token), send(&plain, by_cookie), send(&https, by_token), send(&https, by_cookie)];
             let expected = match door {
                 Open => [true; 4],
+                Discovery if has_scope => [false; 4],
+                _ if has_scope && OF_WHOLE_FLEET.iter().any(|start| path.starts_with(start)) => [false; 4],
                 Discovery => [who == Who::Discovery, false, who > Stranger && who != Planner, false],
                 Api(least) => [false, false, who >= least || (who, route) == (Planner, "GET /v1/info"), false],
                 Planning => [false, false, who == Planner || who >= Operator, false],
                 SignIn | Door::Webhook => [false, false, true, true],
                 Console(least) => [false, false, false, who >= least],
             };
-            assert_eq!(seen, expected, "{route} for {who:?}: plain by token and by cookie, then HTTPS likewise");
+            assert_eq!(
+                seen, expected,
+                "{route} for {who:?}, scope {has_scope}: plain by token and by cookie, then HTTPS likewise"
+            );
         }
     }
 }

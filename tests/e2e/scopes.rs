@@ -3,6 +3,7 @@
 use fleetd_shared::digest::{Content, Digest};
 use serde_json::{Value, json};
 
+use crate::harness::http::Answer;
 use crate::harness::https::Web;
 use crate::harness::site::Site;
 use crate::harness::{Agent, Ran, TestFleet, column, read, wait_for};
@@ -106,14 +107,30 @@ fn a_scope_sees_and_touches_only_its_own_machines_whatever_they_claim() {
     assert_eq!(fleet.status("prod-db")["key"], "accepted");
 
     let jobs = team.sam(&["jobs", "list", "--out=json"]).json();
-    let mut paths = ["status", "members", "inventory", "keys", "jobs", "rollouts/1", "rollouts/2", "changes?target=*"]
-        .map(String::from)
-        .to_vec();
+    let mut paths =
+        ["status", "members", "inventory", "keys", "jobs", "rollouts/1", "rollouts/2", "changes?target=*", "audit"]
+            .map(String::from)
+            .to_vec();
     paths.extend(column(&jobs, "id").as_array().unwrap().iter().map(|id| format!("jobs/{}", id.as_str().unwrap())));
     for path in paths {
         let (status, body) = team.api("GET", &format!("/v1/{path}"), "");
         assert!(status == 200 && body.contains("stage") && !body.contains("prod-db"), "{path}: {body}");
     }
+    let web = Web::new();
+    let login = web.sign_in(fleet, &team.token).unwrap();
+    let page = |path: &str| web.page(&format!("{}{path}", fleet.url()), &login);
+    for path in ["/", "/machines/stage", "/keys", "/jobs", "/rollouts", "/rollouts/1", "/history", "/audit", "/plan"] {
+        let Answer { status, body, .. } = page(path);
+        assert!(status == 200 && !body.contains("prod-db") && !body.contains("production-only"), "{path}: {body}");
+    }
+    for path in
+        ["/machines/prod-db", "/keys/prod-db", &format!("/jobs/{job}"), &format!("/jobs/{job}/output?machine=prod-db")]
+    {
+        assert_eq!(page(path).status, 404, "{path}");
+    }
+    assert!(!page("/jobs?q=prod-db").body.contains("production-only"));
+    let plan = web.submit(&format!("{}/plan", fleet.url()), &login.cookie, &format!("csrf={}", login.csrf));
+    assert!(plan.status == 200 && plan.body.contains("stage") && !plan.body.contains("prod-db"), "{plan:?}");
     assert_eq!(team.api("GET", "/v1/maintenance", ""), (200, "[]".into()));
 }
 

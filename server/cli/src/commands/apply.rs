@@ -86,11 +86,16 @@ pub(super) enum DataLoss {
 
 /// Uploads the fleet directory, and describes it as a change.
 pub(super) async fn send_directory(context: &Context, client: &Client, scope: Scope) -> Result<Change> {
+    if !scope.force {
+        git::refuse_if_behind(client, Repository::at(&context.fleet_root()?).as_ref()).await?;
+    }
+    send_even_if_behind(context, client, scope).await
+}
+
+/// A pull request that is behind the main branch can still be reviewed.
+pub(super) async fn send_even_if_behind(context: &Context, client: &Client, scope: Scope) -> Result<Change> {
     let directory = context.fleet_directory()?;
     let repository = Repository::at(&directory.root);
-    if !scope.force {
-        git::refuse_if_behind(client, repository.as_ref()).await?;
-    }
     let mut change = Change::of(client.upload(&directory).await?);
     change.drop_vars = context.overrides.drop_vars.clone();
     change.other_fleet = context.other_fleet;

@@ -80,7 +80,7 @@ pub async fn login(context: &Context, args: Args) -> Result<()> {
         logins.last = Some(origin.clone());
     })?;
     context.out.print(&caller, |caller| {
-        format!("Logged in to {origin} as {}, with the role {}.", caller.name, word(&caller.role))
+        format!("Logged in to {origin} as {}, with the role {}.", caller.name, caller.role_text())
     });
     if !temporary && running_here().next().is_some() {
         progress(&format!("note: a server runs here too, and commands go to it unless FLEETD_SERVER is {origin}"));

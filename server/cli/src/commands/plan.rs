@@ -8,7 +8,7 @@ use fleetd_shared::digest::Digest;
 use fleetd_shared::{fs, limits};
 use serde::{Deserialize, Serialize};
 
-use super::apply::{Scope, send_directory};
+use super::apply::{Scope, send_directory, send_even_if_behind};
 use super::flags::ChangeFlags;
 use crate::client::Client;
 use crate::exit::{self, bad_input};
@@ -68,7 +68,9 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
     change.options = args.rollout.options();
     let info = client.call(routes::INFO, ()).await?;
     let plan = make(&client, &change).await?;
-    if let Some(published) = info.revision.as_ref().filter(|revision| revision.snapshot != change.snapshot) {
+    if let Some(published) =
+        info.revision.as_ref().filter(|revision| revision.snapshot != change.snapshot && info.caller.scope.is_none())
+    {
         output::progress(&format!("note: the working copy differs from revision {}", published.number));
     }
     context.out.print(&plan, output::plan::text);
@@ -85,7 +87,7 @@ pub async fn run(context: &Context, args: Args) -> Result<()> {
 
 async fn run_offline(context: &Context, args: Args) -> Result<()> {
     let client = context.client()?;
-    let change = send_directory(context, &client, args.scope).await?;
+    let change = send_even_if_behind(context, &client, args.scope).await?;
     let plan = client.call(routes::PLAN_OFFLINE, &change).await?;
     output::diagnostics(&plan.warnings);
     context.out.print(&plan, if context.out == Format::Markdown { markdown::plan } else { output::offline::text });

@@ -14,7 +14,8 @@ use crate::exit::bad_input;
 /// A checkout that is behind would undo someone's work.
 pub async fn refuse_if_behind(client: &Client, repository: Option<&Repository>) -> Result<()> {
     let Some(repository) = repository else { return Ok(()) };
-    let Some(newest) = client.call(routes::INFO, ()).await?.revision.filter(|it| it.commit.is_some()) else {
+    let info = client.call(routes::INFO, ()).await?;
+    let Some(newest) = info.revision.filter(|it| it.commit.is_some()) else {
         return Ok(());
     };
     if !repository.is_readable() {
@@ -24,10 +25,12 @@ pub async fn refuse_if_behind(client: &Client, repository: Option<&Repository>) 
         return Ok(());
     }
     // A server that has lost a revision's files lists none, and publishing is what mends that.
-    let history = match client.call(routes::REVISIONS, ()).await {
+    let mut history: Vec<RevisionInfo> = match client.call(routes::REVISIONS, ()).await {
         Ok(history) => history.into_iter().map(|entry| entry.revision).collect(),
         Err(_) => vec![newest],
     };
+    // What one scope has applied holds up nobody else.
+    history.retain(|revision| revision.scope.is_none() || revision.scope == info.caller.scope);
     let position = Position { checkout: repository.checkout(), cut_at: repository.shallow_ends() };
     match position.first_missed(&history, |commit| repository.find(commit)) {
         Some(missed) => Err(refusal("this checkout lacks", missed, "pull first")),

@@ -46,7 +46,7 @@ impl Role {
 }
 
 /// The machines that a role is limited to: those that are declared on one of the sites, or with one of the tags.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Scope {
     pub sites: BTreeSet<String>,

@@ -11,6 +11,7 @@ mod nodes;
 mod notify;
 mod patches;
 mod people;
+mod problems;
 mod review;
 mod rollouts;
 pub mod routes;
@@ -39,8 +40,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::access::{Caller, PERSON_MARK, Role, Scope, ScopeLimit};
 pub use self::administration::{
-    Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, RotatedKey, Rotation, RotationRequest, ScheduleInfo,
-    ScheduleRun, ServerInfo, TokenInfo, TokenLife, TokenRequest,
+    Action, AuditEntry, AuditPage, AuditQuery, BackupInfo, MachineSet, RotatedKey, Rotation, RotationRequest,
+    ScheduleInfo, ScheduleRun, ServerInfo, TokenInfo, TokenLife, TokenRequest,
 };
 pub use self::catalog::{
     Inventory, InventoryHost, Liveness, Maintenance, MaintenanceRequest, Member, ServiceFilter, TargetGroup, VmFilter,
@@ -65,6 +66,7 @@ pub use self::people::{
     ProviderInfo, SIGN_IN_PAGE, SIGN_IN_PREFIX, SignInInfo, SignInPlace, SignInRequest, SignedIn, code_prefix,
     is_sign_in,
 };
+pub use self::problems::{MachineProblem, ProblemKind};
 pub use self::review::{Declaration, Difference, Guess, OfflinePlan, Part, SharedDifferences};
 pub use self::rollouts::{
     MemberState, Phase, PlannedHook, Reboot, RebootRequest, RolloutAction, RolloutDetails, RolloutId, RolloutInfo,
@@ -372,6 +374,15 @@ pub struct MachineStatus {
     pub address: Option<IpAddr>,
     pub key: Option<KeyState>,
     pub agent: Option<Liveness>,
+    /// When its agent was last heard, if it is not `alive`. Its checks, grains and updates are as of then.
+    #[schemars(with = "Option<Time>")]
+    pub last_seen: Option<Timestamp>,
+    /// Those that the fleet file declares.
+    #[serde(default)]
+    pub tags: Vec<String>,
+    /// What is wrong with it, the worst first. A failed run stays here until a run succeeds, whatever the stage.
+    #[serde(default)]
+    pub problems: Vec<MachineProblem>,
     /// The revision that it is to have. That of `last_run` is the one that it has.
     pub revision: Option<u64>,
     pub last_run: Option<RunSummary>,

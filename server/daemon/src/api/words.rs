@@ -192,9 +192,40 @@ impl JobInfo {
         match self.tally {
             Tally { awaited: 1.., .. } if self.cancelled => "cancelling",
             Tally { awaited: 1.., .. } => "running",
-            Tally { failed: 0, .. } => "succeeded",
+            Tally { failed: 0, skipped: 0, .. } => "succeeded",
             _ if self.cancelled => "cancelled",
+            Tally { failed: 0, .. } => "stopped",
             _ => "failed",
+        }
+    }
+}
+
+/// Adds those that are not zero.
+fn with_counts(mut text: String, counts: &[(usize, &str)]) -> String {
+    for (count, what) in counts.iter().filter(|(count, _)| *count > 0) {
+        text += &format!(", {count} {what}");
+    }
+    text
+}
+
+impl Tally {
+    pub fn total(&self) -> usize {
+        self.awaited + self.succeeded + self.failed + self.skipped
+    }
+
+    /// Like `1 succeeded, 1 failed, 2 skipped`.
+    pub fn text(&self) -> String {
+        let others = [(self.failed, "failed"), (self.skipped, "skipped"), (self.awaited, "to go")];
+        with_counts(format!("{} succeeded", self.succeeded), &others)
+    }
+}
+
+impl RunSummary {
+    /// A line for each failure that it lists, and a count of the rest.
+    pub fn failure_text(&self) -> String {
+        match self.failed.saturating_sub(self.errors.len()) {
+            0 => self.errors.join("\n"),
+            more => format!("{}\nand {more} more", self.errors.join("\n")),
         }
     }
 }
@@ -260,11 +291,7 @@ impl RolloutTally {
             (self.offline, "offline"),
             (self.skipped, "skipped"),
         ];
-        let mut text = format!("{} done", self.done);
-        for (count, what) in others.into_iter().filter(|(count, _)| *count > 0) {
-            text += &format!(", {count} {what}");
-        }
-        text
+        with_counts(format!("{} done", self.done), &others)
     }
 }
 

@@ -18,7 +18,7 @@ pub(super) fn routes() -> Vec<Route> {
     vec![
         bind(routes::INFO, async |server, (), caller| Ok(super::planners::narrowed(info::info(&server, caller).await)))
             .within_scope(),
-        bind(routes::AUDIT, async |server, query, caller: Caller| server.audit.page(query, caller.role).await),
+        bind(routes::AUDIT, async |server, query, caller| server.audit_page(query, &caller).await).within_scope(),
         bind(routes::DESTINATIONS, async |server, (), caller: Caller| {
             // An empty list would hide that the revision which declares them is lost.
             server.registry.revisions.open_newest().await?;

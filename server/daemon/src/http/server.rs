@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 use super::Certificate;
 use super::console::Console;
 use crate::address_limits::AddressLimits;
+use crate::api::{AuditPage, AuditQuery, Caller};
 use crate::error::Result;
 use crate::inventory::Listings;
 use crate::services::Services;
@@ -36,6 +37,10 @@ impl Server {
         };
         server.certificate.refresh(&server)?;
         Ok(server)
+    }
+
+    pub async fn audit_page(&self, query: AuditQuery, caller: &Caller) -> Result<AuditPage> {
+        self.audit.page(query, caller, |id| self.registry.is_in_scope(caller.scope(), id)).await
     }
 }
 

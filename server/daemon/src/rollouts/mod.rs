@@ -151,6 +151,7 @@ impl Rollouts {
         self.require_only_own_machines(id, caller).await?;
         let resumes_change =
             self.find(id)?.info.revision.is_some() && matches!(action, RolloutAction::Resume | RolloutAction::Skip);
+        let machines: Vec<NodeId> = self.find(id)?.members.keys().cloned().collect();
         let revisions = &self.registry.revisions;
         let _held = if resumes_change { Some(revisions.lock(limits::PREVIEW_TIME).await?) } else { None };
         self.edit(id, |rollout| rollout.steer(action, &caller.name)).await?.transpose()?;
@@ -160,7 +161,9 @@ impl Rollouts {
             revisions.place(|placement| placement.latest.replace(None, &description)).await?;
         }
         let info = self.find(id)?.info.clone();
-        self.audit.record(caller, Action::Rollout, &info.target, format!("{} rollout {id}", json_name(action))).await;
+        self.audit
+            .record_on(&machines, caller, Action::Rollout, &info.target, format!("{} rollout {id}", json_name(action)))
+            .await;
         Ok(info)
     }
 

@@ -22,7 +22,7 @@ static EDITION: LazyLock<String> =
     LazyLock::new(|| format!("{:.12}", Digest::of(ASSETS.map(|(.., text)| text).concat()).to_string()));
 
 /// A place in the navigation: its name, its path, the key that leads there after `g`, and its icon's outline.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Section(&'static str, &'static str, char, &'static str);
 
 impl Section {
@@ -112,10 +112,16 @@ pub(super) fn brand() -> Markup {
 }
 
 fn framed(server: &Server, visitor: &Visitor, here: Option<Section>, title: &str, body: Markup) -> Response {
-    let enrolments = server.registry.keys.all();
+    let scope = visitor.caller.scope();
+    let mut enrolments = server.registry.keys.all();
+    enrolments.retain(|(id, _)| server.registry.is_in_scope(scope, id));
     let keys = enrolments.iter().flat_map(|(_, enrolment)| &enrolment.keys);
     let pending = keys.filter(|key| key.state == KeyState::Pending).count();
-    let is_offered = |section: &Section| *section != Section::PLAN || visitor.caller.role >= Role::Operator;
+    let is_offered = |section: &Section| match *section {
+        Section::PLAN => visitor.caller.role >= Role::Operator,
+        Section::GIT | Section::SCHEDULES | Section::SERVER => scope.is_none(),
+        _ => true,
+    };
     let is_in_use = |section: &Section| *section != Section::GIT || server.follower.is_following();
     let page = html! {
         a.skip href="#main" { "Skip to the content" }
@@ -131,7 +137,7 @@ fn framed(server: &Server, visitor: &Visitor, here: Option<Section>, title: &str
                 }
             }
             footer {
-                p { strong { (visitor.caller.name) } span { (word(&visitor.caller.role)) } }
+                p { strong { (visitor.caller.name) } span { (visitor.caller.role_text()) } }
                 button #theme type="button" { "Theme" }
                 form method="post" action="/sign-out" { button { "Sign out" } }
             }

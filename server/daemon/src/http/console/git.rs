@@ -36,7 +36,7 @@ struct Shown {
 
 /// One line for another page, if a commit waits or following is in trouble. Otherwise it is empty.
 pub(super) fn notice(context: &PageContext) -> Markup {
-    let status = context.server.follower.status();
+    let status = context.server.follower.status().filter(|_| context.caller().scope.is_none());
     let is_failing = status.as_ref().is_some_and(GitStatus::is_failing);
     html! {
         @if let Some(text) = status.and_then(|status| status.notice()) {

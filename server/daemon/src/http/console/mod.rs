@@ -1,7 +1,11 @@
 //! The web console. Pages are made on the server, where every value is escaped; a script only keeps them fresh.
 
+mod changes;
+mod download;
 mod feed;
 mod fleet;
+mod fleet_search;
+mod fleet_status;
 mod frame;
 mod git;
 mod history;
@@ -11,12 +15,14 @@ mod machine;
 mod outcome;
 mod parts;
 mod plan;
+mod problems;
 mod provider;
 mod records;
 mod rollout;
 mod rollouts;
 mod server;
 mod session;
+mod tables;
 mod updates;
 
 use axum::http::{Method, header};
@@ -38,7 +44,7 @@ const ASSETS: [(&str, &str, &str); 3] = [
 /// What the console keeps in memory.
 #[derive(Default)]
 pub(crate) struct Console {
-    status: fleet::StatusCache,
+    status: fleet_status::StatusCache,
     feeds: feed::Feeds,
 }
 
@@ -62,11 +68,6 @@ pub(crate) fn routes() -> Vec<Route> {
         page(Method::GET, "/plan", OPERATOR, plan::form),
         page(Method::POST, "/plan", OPERATOR, plan::preview),
         page(Method::POST, "/apply", OPERATOR, plan::apply),
-        page(Method::GET, "/git", VIEWER, git::show),
-        page(Method::POST, "/git/fetch", OPERATOR, git::fetch),
-        page(Method::POST, "/git/plan", OPERATOR, git::plan),
-        page(Method::POST, "/git/approve", OPERATOR, git::approve),
-        page(Method::POST, "/git/accept", OPERATOR, git::accept),
         page(Method::GET, "/rollouts", VIEWER, rollouts::list),
         page(Method::GET, "/rollouts/{id}", VIEWER, rollout::show),
         page(Method::POST, "/rollouts/{id}", OPERATOR, rollout::steer),
@@ -75,12 +76,20 @@ pub(crate) fn routes() -> Vec<Route> {
         page(Method::GET, "/run", OPERATOR, jobs::form),
         page(Method::POST, "/run", OPERATOR, jobs::start),
         page(Method::GET, "/jobs/{id}", VIEWER, jobs::show),
+        page(Method::GET, "/jobs/{id}/output", VIEWER, download::result),
         page(Method::POST, "/jobs/{id}/cancel", OPERATOR, jobs::cancel),
-        page(Method::GET, "/schedules", VIEWER, records::schedules),
         page(Method::GET, "/history", VIEWER, history::list),
-        page(Method::GET, "/history/diff", OPERATOR, history::diff),
         page(Method::GET, "/audit", VIEWER, records::audit),
+    ];
+    let of_whole_fleet = [
+        page(Method::GET, "/git", VIEWER, git::show),
+        page(Method::POST, "/git/fetch", OPERATOR, git::fetch),
+        page(Method::POST, "/git/plan", OPERATOR, git::plan),
+        page(Method::POST, "/git/approve", OPERATOR, git::approve),
+        page(Method::POST, "/git/accept", OPERATOR, git::accept),
+        page(Method::GET, "/schedules", VIEWER, records::schedules),
+        page(Method::GET, "/history/diff", OPERATOR, history::diff),
         page(Method::GET, "/server", VIEWER, server::show),
     ];
-    pages.into_iter().chain(ASSETS.map(asset)).collect()
+    pages.into_iter().map(Route::within_scope).chain(of_whole_fleet).chain(ASSETS.map(asset)).collect()
 }

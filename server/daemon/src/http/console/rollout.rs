@@ -38,7 +38,7 @@ pub(super) async fn show(
     Path(id): Path<RolloutId>,
     Query(search): Query<Search>,
 ) -> Result<Response> {
-    let RolloutDetails { rollout, machines, .. } = context.visible(context.server.rollouts.details(id).await?);
+    let RolloutDetails { rollout, machines, .. } = context.server.rollouts.details_for(id, &context.caller()).await?;
     let may_change = rollout.ended.is_none() || can_be_steered(&rollout);
 
     let matches = search.matcher();
@@ -155,7 +155,7 @@ fn batches(rollout: &RolloutInfo, rows: &[Row]) -> Markup {
             @for row in group { (member_row(rollout, row.member)) }
         }
     };
-    html! { div.members { (table(&HEADINGS, body)) } }
+    table(&HEADINGS, body)
 }
 
 fn member_row(rollout: &RolloutInfo, member: &RolloutMember) -> Markup {
@@ -215,7 +215,7 @@ fn run_link(rollout: &RolloutInfo, member: &RolloutMember) -> Option<Markup> {
 
 /// An abort cannot be taken back, so it has a page that asks.
 pub(super) async fn confirm_abort(context: PageContext, Path(id): Path<RolloutId>) -> Result<Response> {
-    let rollout = context.server.rollouts.details(id).await?.rollout;
+    let rollout = context.server.rollouts.details_for(id, &context.caller()).await?.rollout;
     if !can_be_steered(&rollout) {
         return Ok(Redirect::to(&path(id)).into_response());
     }
