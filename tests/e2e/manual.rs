@@ -182,7 +182,7 @@ fn each_threat_names_tests_that_exist() {
     grep.args(["-rhoE", "--include=*.rs", r"fn \w+\(\)", "agent", "server", "shared", "tests"])
         .current_dir(repository(""));
     let functions = crate::harness::Ran::of(&mut grep, "").stdout;
-    assert_eq!(rows.len(), 20);
+    assert_eq!(rows.len(), 23);
     for row in rows {
         let tests: Vec<&str> = row.rsplit('|').nth(1).unwrap().split('`').skip(1).step_by(2).collect();
         assert!(!tests.is_empty() && tests.iter().all(|test| functions.contains(&format!("fn {test}()"))), "{row}");

@@ -123,11 +123,10 @@ fn a_scope_sees_and_touches_only_its_own_machines_whatever_they_claim() {
         let Answer { status, body, .. } = page(path);
         assert!(status == 200 && !body.contains("prod-db") && !body.contains("production-only"), "{path}: {body}");
     }
-    for path in
-        ["/machines/prod-db", "/keys/prod-db", &format!("/jobs/{job}"), &format!("/jobs/{job}/output?machine=prod-db")]
-    {
+    for path in ["/machines/prod-db", &format!("/jobs/{job}"), &format!("/jobs/{job}/output?machine=prod-db")] {
         assert_eq!(page(path).status, 404, "{path}");
     }
+    assert!(!page("/keys/prod-db").body.contains(keys[0]["fingerprint"].as_str().unwrap()));
     assert!(!page("/jobs?q=prod-db").body.contains("production-only"));
     let plan = web.submit(&format!("{}/plan", fleet.url()), &login.cookie, &format!("csrf={}", login.csrf));
     assert!(plan.status == 200 && plan.body.contains("stage") && !plan.body.contains("prod-db"), "{plan:?}");

@@ -15,7 +15,7 @@ use crate::client::{Client, root_cause};
 use crate::dev_fleet::DevFleet;
 use crate::exit::bad_input;
 use crate::login::{Login, Logins, Trust, origin};
-use crate::output::{progress, word};
+use crate::output::progress;
 use crate::sign_in::{self, Method, Proof};
 use crate::{Context, terminal};
 

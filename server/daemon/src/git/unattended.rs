@@ -63,8 +63,10 @@ impl Follower {
         Ok(Verdict::of(CommitState::Applied))
     }
 
+    /// Without those of a scope, which must not hold up the rest of the fleet.
     fn changes_of_revision(&self) -> Vec<RolloutInfo> {
-        self.deployer.rollouts.list().into_iter().filter(|rollout| rollout.revision.is_some()).collect()
+        let rollouts = self.deployer.rollouts.list().into_iter();
+        rollouts.filter(|rollout| rollout.revision.is_some() && rollout.scope.is_none()).collect()
     }
 
     /// Those that have stopped a rollout which this one would overtake.
@@ -83,7 +85,8 @@ impl Follower {
         snapshot: Digest,
         placement: &Placement,
     ) -> Result<Option<u64>> {
-        for info in self.revisions_by_hand(placement, self.record().applied.as_ref()) {
+        let by_hand = self.revisions_by_hand(placement, self.record().applied.as_ref());
+        for info in by_hand.into_iter().filter(|info| info.scope.is_none()) {
             if info.snapshot != snapshot && !self.has_been_pushed(settings, &info, commit).await? {
                 return Ok(Some(info.number));
             }

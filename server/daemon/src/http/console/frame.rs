@@ -11,7 +11,6 @@ use maud::{DOCTYPE, Markup, html};
 
 use super::ASSETS;
 use super::parts::{failure, prose};
-use crate::api::words::word;
 use crate::api::{Caller, Failure, KeyState, Role};
 use crate::http::Visitor;
 use crate::http::server::Server;
@@ -72,6 +71,11 @@ impl PageContext {
 
     pub fn may_operate(&self) -> bool {
         self.visitor.caller.role >= Role::Operator
+    }
+
+    /// A diff has every file, and so takes an operator of the whole fleet.
+    pub fn may_see_files(&self) -> bool {
+        self.may_operate() && self.visitor.caller.scope.is_none()
     }
 
     /// As much of an answer as the visitor's role may see.

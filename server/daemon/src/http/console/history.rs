@@ -19,14 +19,14 @@ pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> 
     let (shown, pager) = search.page("/history", &history);
     let mut headings = vec!["Revision", "Message", "Assigned to", "Applied on", "Published", "Commit"];
     // A diff shows the pillar's files, which a viewer may not read.
-    if context.may_operate() {
+    if context.may_see_files() {
         headings.push("Changes");
     }
     let rows = html! {
         @for entry in shown {
             tr id={ "revision-" (entry.revision.number) } {
                 (cells(entry))
-                @if context.may_operate() { td { (or_dash(diff_path(&history, entry.revision.number).map(|path| html! { a.diff-link href=(path) { "Diff" } }))) } }
+                @if context.may_see_files() { td { (or_dash(diff_path(&history, entry.revision.number).map(|path| html! { a.diff-link href=(path) { "Diff" } }))) } }
             }
         }
     };
@@ -74,7 +74,7 @@ fn diff_path(history: &[HistoryEntry], number: u64) -> Option<String> {
 
 /// To the revision's diff, or for a viewer to its row.
 pub(super) fn link(context: &PageContext, history: &[HistoryEntry], number: u64) -> Markup {
-    let path = diff_path(history, number).filter(|_| context.may_operate());
+    let path = diff_path(history, number).filter(|_| context.may_see_files());
     html! { a href=(path.unwrap_or_else(|| format!("/history#revision-{number}"))) { "revision " (number) } }
 }
 
