@@ -66,7 +66,7 @@ fn an_operator_cannot_send_a_sites_credential_elsewhere() {
     for command in [&["plan"][..], &["publish"], &["doctor"], &["call", "host", "state.apply"]] {
         remotely(fleet, command)
             .exits(2)
-            .says("the site pve, or changes its address or credential, and that takes an admin");
+            .says("the site pve, or changes its address or credential (its address is to be");
     }
     fleet.write("fleet.yaml", &file);
     fleet.write("pillar/top.sls", "base: {'*': [stolen]}");

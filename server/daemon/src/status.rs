@@ -11,7 +11,8 @@ use fleetd_shared::text::abridge;
 use jiff::Timestamp;
 
 use crate::api::{
-    Caller, HistoryEntry, Liveness, MachineStatus, MemberState, RevisionInfo, RolloutKind, RolloutState, Stage, Status,
+    Caller, HistoryEntry, Liveness, MachineStatus, MemberState, RevisionInfo, RolloutKind, RolloutState, Scope, Stage,
+    Status,
 };
 use crate::catalog::{self, Catalog};
 use crate::error::Result;
@@ -170,13 +171,19 @@ impl Overview {
     }
 
     /// The newest first.
-    pub fn history(&self) -> Vec<HistoryEntry> {
+    /// With a scope, only its machines are counted, and other scopes' revisions are left out.
+    pub fn history(&self, scope: Option<&Scope>) -> Vec<HistoryEntry> {
         let mut assigned: HashMap<u64, usize> = HashMap::new();
-        for slot in self.registry.fleet_ids().iter().filter_map(|id| self.registry.revisions.of(id)) {
+        for slot in self
+            .registry
+            .only_in_scope(scope, self.registry.fleet_ids())
+            .iter()
+            .filter_map(|id| self.registry.revisions.of(id))
+        {
             *assigned.entry(slot.number).or_default() += 1;
         }
         let mut applied: HashMap<u64, usize> = HashMap::new();
-        for (_, runs) in self.jobs.runs.all() {
+        for (_, runs) in self.jobs.runs.all().into_iter().filter(|(id, _)| self.registry.is_in_scope(scope, id)) {
             if let Some(last) = runs.last.as_ref().filter(|last| last.summary.errors.is_empty()) {
                 *applied.entry(last.summary.revision).or_default() += 1;
             }
@@ -186,7 +193,8 @@ impl Overview {
             applied: applied.get(&revision.number).copied().unwrap_or(0),
             revision,
         };
-        self.registry.revisions.all().into_iter().rev().map(entry).collect()
+        let is_shown = |info: &RevisionInfo| scope.zip(info.scope.as_ref()).is_none_or(|(own, its)| own.includes(its));
+        self.registry.revisions.all().into_iter().rev().filter(is_shown).map(entry).collect()
     }
 }
 

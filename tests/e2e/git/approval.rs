@@ -50,9 +50,14 @@ fn a_commit_runs_nothing_until_a_person_approves_the_plan_that_was_shown() {
     assert_eq!(json!([fleet.json(&["history"])[0]["author"], fleet.rollout()["author"]]), json!(["Ada", "olga"]));
 
     declare(fleet, &format!("ops: {{webhook: '{}'}}", WebhookReceiver::start().url()));
-    push(fleet, "Tell me").exits(0).says("waits for an admin's approval");
+    let pushers_key = fleetd_daemon::secrets::SecretsKey::generate().recipient();
+    fleet.write("secrets.yaml", format!("recipients: [{pushers_key}]"));
+    push(fleet, "Tell me").exits(0).says("waits for an admin's approval").says("notify.ops").says(&pushers_key);
+    let commit = fleet.json(&["git", "status"])["latest"]["id"].take();
+    let allow = ["git", "approve", "-y", commit.as_str().unwrap(), "--allow-admin-changes"];
     log_in(fleet, "otto", "operator");
-    remotely(fleet, &["git", "approve", "-y"]).says("takes an admin");
+    remotely(fleet, &allow).exits(2).says("takes an admin");
+    fleet.run(&["git", "approve", "-y"]).exits(2).says(&pushers_key).says("--allow-admin-changes");
     assert_eq!(rollouts(fleet), 1);
-    fleet.ok(&["git", "approve", "-y"]).says("Revision 2");
+    fleet.ok(&allow).says("Revision 2");
 }

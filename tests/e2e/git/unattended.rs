@@ -83,7 +83,8 @@ fn a_mistake_a_force_push_and_a_host_that_is_down_change_nothing_and_are_reporte
     declare(&fleet, &format!("ops: {{webhook: '{}'}}", hook.url()));
     write_version(&fleet, "1");
     push(&fleet, "Start").exits(0).says("waits for an admin").says("notify.ops");
-    fleet.ok(&["git", "approve", "-y"]);
+    let commit = fleet.json(&["git", "status"])["latest"]["id"].take();
+    fleet.ok(&["git", "approve", "-y", commit.as_str().unwrap(), "--allow-admin-changes"]);
     let address = fleet.address;
     let has_metric = |line: &str| http::get(address, "/metrics", "").body.contains(&format!("\nfleetd_git_{line}\n"));
 
@@ -135,6 +136,13 @@ fn a_commit_that_destroys_a_vm_waits_for_a_person() {
     let fleet = &site.fleet;
     site.declare("a: {profile: bare, vmid: 100}\nb: {profile: bare, vmid: 101}");
     push(fleet, "Start").exits(0).says("waits for an admin").says("the site pve");
+    let (web, commit) = (Web::new(), fleet.json(&["git", "status"])["latest"]["id"].take());
+    let admin = web.sign_in(fleet, &fleet.api_token("root", "admin")).unwrap();
+    let form = format!("csrf={}&commit={}", admin.csrf, commit.as_str().unwrap());
+    let plan = |query: &str| web.submit(&format!("{}/git/plan{query}", fleet.url()), &admin.cookie, &form);
+    let unasked = plan("");
+    assert!(unasked.status == 409 && unasked.body.contains(&site.proxmox.url().to_string()), "{unasked:?}");
+    assert!(plan("?admin=true").body.contains("Approve"));
     assert!(site.writes().is_empty());
     fleet.apply();
     fleet.ok(&["git", "fetch"]).says("It is applied");

@@ -9,10 +9,10 @@ use fleetd_shared::units::show_duration;
 use super::apply::{DataLoss, carry_out_by};
 use super::flags::{ChangeFlags, ConfirmFlags};
 use super::plan;
-use crate::Context;
 use crate::client::Client;
 use crate::exit::{self, bad_input};
 use crate::output::{ago, progress, word};
+use crate::{Context, output, terminal};
 
 const NOT_FOLLOWING: &str = "the server follows no branch; set git-url in its server.yaml";
 
@@ -42,6 +42,9 @@ pub struct ApproveArgs {
     /// Destroy the VMs and disks that have left the files, without asking
     #[arg(long)]
     allow_destroy: bool,
+    /// Allow the commit's changes that take an admin, without asking
+    #[arg(long, requires = "commit")]
+    allow_admin_changes: bool,
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
@@ -75,6 +78,15 @@ async fn approve(context: &Context, client: &Client, args: ApproveArgs) -> Resul
     change.other_fleet = context.other_fleet;
 
     progress(&format!("The commit {}", heading(&latest)));
+    if latest.state == CommitState::WaitingForAdmin {
+        output::diagnostics(&latest.mistakes);
+        let warning = "A plan sends each site's credential to the address in this commit, so read the commit first.";
+        if !args.allow_admin_changes && !terminal::is_confirmed_by("allow", warning)? {
+            let next_step = format!("once you have read it, run `fleetd git approve {id} --allow-admin-changes`");
+            return Err(bad_input(format!("the commit takes an admin; {next_step}")));
+        }
+        change.as_operator = false;
+    }
     let mut plan = plan::make(client, &change).await?;
     if !plan.playbooks.is_empty() {
         progress("note: playbooks are due, and only `fleetd apply` in a checkout runs them");

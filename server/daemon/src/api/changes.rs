@@ -89,6 +89,10 @@ pub struct Change {
     /// The revision's author, if that is not whoever asks. Only the server sets it.
     #[serde(skip)]
     pub author: Option<String>,
+    /// Refuses what takes an admin, even if one asks. Planning a pushed commit would otherwise send a site's credential
+    /// wherever that commit says.
+    #[serde(default)]
+    pub as_operator: bool,
     /// Why the change is made.
     pub message: Option<String>,
     /// Goes on despite mistakes in states.
@@ -117,6 +121,7 @@ impl Change {
             modified: false,
             checkout: None,
             author: None,
+            as_operator: false,
             message: None,
             force: false,
             other_fleet: false,

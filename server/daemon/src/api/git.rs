@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Checkout, RolloutId, RolloutState, Time};
+use super::{Change, Checkout, PERSON_MARK, RolloutId, RolloutState, Time};
 
 /// What becomes of a commit that compiles.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
@@ -125,7 +125,9 @@ impl LatestCommit {
         Some(Change {
             commit: Some(id),
             checkout: Some(Checkout { branch, is_main: true, is_whole_fleet: true, committed, ancestors: parents }),
-            author: Some(author),
+            // A commit must not pass for the work of a person who has signed in.
+            author: Some(author.replace(PERSON_MARK, " ")),
+            as_operator: true,
             message: Some(subject),
             ..Change::of(self.snapshot?)
         })

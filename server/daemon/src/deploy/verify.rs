@@ -8,7 +8,7 @@ use fleetd_shared::diagnostic::Diagnostic;
 use fleetd_shared::names::NodeId;
 
 use super::{Deployer, Selection, overrides};
-use crate::api::{Caller, Change};
+use crate::api::{Caller, Change, Role};
 use crate::check::{Findings, sample_grains};
 use crate::error::{Error, Result};
 use crate::registry::Registry;
@@ -20,7 +20,8 @@ impl Deployer {
     pub(super) async fn verify(&self, change: &Change, caller: &Caller) -> Result<(Selection, Vec<Diagnostic>)> {
         let revisions = &self.registry.revisions;
         change.options.check()?;
-        self.registry.vms.sites.guard_credentials(caller, Some(change.snapshot)).await?;
+        let role = if change.as_operator { Role::Operator } else { caller.role };
+        self.registry.vms.sites.guard_credentials(&Caller { role, ..caller.clone() }, Some(change.snapshot)).await?;
         let revision = revisions.open(change.snapshot).await?;
         revisions.refuse_earlier_edition(&revision)?;
         self.scopes.guard(&revision, caller).await?;

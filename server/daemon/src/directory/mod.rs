@@ -32,10 +32,15 @@ pub trait Variables {
 struct Boundary(Option<PathBuf>);
 
 impl Boundary {
-    /// A path that leads nowhere passes, since nothing can be read through it.
+    /// A path that leads nowhere passes, since nothing can be read through it. One that is too long to resolve does
+    /// not, because it can still be opened.
     fn check(&self, path: &Path) -> Result<()> {
         let Some(folder) = &self.0 else { return Ok(()) };
-        if path.canonicalize().is_ok_and(|real| !real.starts_with(folder)) {
+        let leads_out = match path.canonicalize() {
+            Ok(real) => !real.starts_with(folder),
+            Err(_) => path.metadata().is_ok(),
+        };
+        if leads_out {
             let mistake = Diagnostic::error(format!("{} leads out of the repository", path.display()));
             return Err(mistake.hint("commit the files themselves, or add them as a submodule").into());
         }
@@ -352,5 +357,31 @@ impl Tree for FleetDirectory {
         self.files
             .get(path)
             .map_or_else(|| path.into(), |file| file.strip_prefix(&self.root).unwrap_or(file).display().to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_link_whose_real_path_is_too_long_to_resolve_does_not_lead_out() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (checkout, outside) =
+            (scratch.path().canonicalize().unwrap().join("checkout"), scratch.path().join("token"));
+        let deep = vec!["d".repeat(250); 12].join("/");
+        std::fs::write(&outside, "secret").unwrap();
+        std::fs::create_dir_all(checkout.join(&deep)).unwrap();
+        symlink(&deep, checkout.join("short")).unwrap();
+        let folder = checkout.join("short").join(&deep);
+        std::fs::create_dir_all(&folder).unwrap();
+        symlink(&outside, folder.join("link")).unwrap();
+
+        assert!(folder.join("link").is_file() && folder.join("link").canonicalize().is_err());
+        let boundary = Boundary(Some(checkout.clone()));
+        assert!(boundary.check(&folder.join("link")).is_err());
+        assert!(boundary.check(&checkout.join("missing")).is_ok());
     }
 }

@@ -160,8 +160,8 @@ impl Follower {
             return Err(Error::conflict("this is not a plan of that commit for every machine", "make a new plan"));
         }
         let (commit, snapshot) = (latest.commit.clone().unwrap_or_default(), latest.snapshot);
-        let Change { options, vm_options, drop_vars, other_fleet, .. } = asked;
-        request.change = Change { options, vm_options, drop_vars, other_fleet, ..latest };
+        let Change { options, vm_options, drop_vars, other_fleet, as_operator, .. } = asked;
+        request.change = Change { options, vm_options, drop_vars, other_fleet, as_operator, ..latest };
 
         let published = self.deployer.apply(request, caller).await?;
         let (revision, rollout) = (published.revision, published.rollout.unwrap_or_default());

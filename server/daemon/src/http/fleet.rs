@@ -72,7 +72,7 @@ fn revisions() -> Vec<Route> {
         bind(routes::APPLY, |server, request, caller| {
             to_the_end(async move { server.deployer.apply(request, &caller).await })
         }),
-        bind(routes::REVISIONS, async |server, (), _: Caller| Ok(server.overview.history())),
+        bind(routes::REVISIONS, async |server, (), caller: Caller| Ok(server.overview.history(caller.scope()))),
         bind(routes::ROLLBACK, |server, request, caller| {
             to_the_end(async move { server.deployer.roll_back(request, &caller).await })
         }),

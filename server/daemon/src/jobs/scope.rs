@@ -16,7 +16,10 @@ impl Jobs {
         if caller.scope.is_some() && query.machine.is_none() {
             let mut seen = Vec::new();
             for job in jobs {
-                let machines = self.machines_of(&job.id).await.unwrap_or_default();
+                let machines = match job.cause.is_own() {
+                    true => job.target.parse().into_iter().collect(),
+                    false => self.machines_of(&job.id).await.unwrap_or_default(),
+                };
                 if machines.iter().any(|id| self.registry.is_in_scope(caller.scope(), id)) {
                     seen.push(job);
                 }

@@ -77,7 +77,9 @@ impl Vault {
 
     /// Masks what a machine may be given, even where a message has cut it short.
     pub(crate) fn with_starts(&self) -> Self {
-        Self::masking_in_part(SecretFinder::new(self.for_machines().map(|(_, secret)| secret)))
+        // Placeholders are shown as they are.
+        let opened = self.for_machines().filter(|_| !self.is_empty());
+        Self::masking_in_part(SecretFinder::new(opened.map(|(_, secret)| secret)))
     }
 
     fn masking_in_part(finder: SecretFinder) -> Self {

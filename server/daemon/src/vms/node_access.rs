@@ -7,10 +7,10 @@ use fleetd_shared::names::NodeId;
 
 /// What `asked` gives a container that no container in the same place has in `approved`, with that container's name.
 /// The name does not count, since whoever may change one container may change any.
-pub(super) fn first_new<'a>(asked: &'a Fleet, approved: &Fleet) -> Option<(&'a NodeId, String)> {
+pub(super) fn all_new<'a>(asked: &'a Fleet, approved: &Fleet) -> Vec<(&'a NodeId, String)> {
     let approved = grants(approved);
-    let mut new = grants(asked).into_iter().filter(|(grant, _)| !approved.contains_key(grant));
-    new.next().map(|((.., access), id)| (id, access))
+    let new = grants(asked).into_iter().filter(|(grant, _)| !approved.contains_key(grant));
+    new.map(|((.., access), id)| (id, access)).collect()
 }
 
 /// A site, the declared node, whether the container is privileged, and what it has there.

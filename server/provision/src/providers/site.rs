@@ -50,6 +50,11 @@ pub trait Site: Debug + Send + Sync {
     /// a change to it takes an admin.
     fn destination(&self, tree: &dyn Tree, secrets: SecretLookup<'_>) -> String;
 
+    /// Where the server connects, for an admin who is to approve that.
+    fn address(&self) -> Option<String> {
+        None
+    }
+
     /// Points a problem at the setting that caused it.
     fn locate(&self, setting: Setting, problem: Problem) -> Diagnostic;
 

@@ -64,14 +64,20 @@ impl FleetStatus {
     async fn read(server: &Server, scope: Option<&Scope>) -> Result<Self> {
         let reader = Caller { scope: scope.cloned(), ..Caller::new(String::new(), Role::Operator, String::new()) };
         let machines = tokio::task::block_in_place(|| server.overview.status(None, &reader))?.machines;
+        let rollouts = server.rollouts.list_for(&reader).await?;
+        let mut history = server.overview.history(scope);
+        let has_reached_it = |entry: &HistoryEntry| {
+            entry.machines + entry.applied > 0 || rollouts.iter().any(|it| it.revision == Some(entry.revision.number))
+        };
+        history.retain(|entry| scope.is_none() || has_reached_it(entry));
         Ok(Self {
             machines,
             members: server.catalog.view().await.members,
-            rollouts: server.rollouts.list_for(&reader).await?,
+            rollouts,
             jobs: server.jobs.list_for(&JobQuery::default(), &reader).await?,
             schedules: if scope.is_none() { server.schedules.list() } else { Vec::new() },
             backups: server.backups.last_scheduled().filter(|_| scope.is_none()),
-            history: server.overview.history(),
+            history,
         })
     }
 

@@ -1,6 +1,7 @@
 //! The followed branch: how its latest commit stands, its plan, and its approval.
 
 use axum::Form;
+use axum::extract::Query;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Redirect, Response};
 use fleetd_shared::names::NodeId;
@@ -12,7 +13,7 @@ use super::frame::{PageContext, Section};
 use super::parts::{diagnostics, empty, prose, refusal, sanitize, time};
 use super::{plan as plan_page, rollouts};
 use crate::api::words::{names, word};
-use crate::api::{ApplyRequest, CommitChoice, CommitState, FollowMode, GitStatus, LatestCommit, Plan};
+use crate::api::{ApplyRequest, Change, CommitChoice, CommitState, FollowMode, GitStatus, LatestCommit, Plan};
 use crate::error::{Error, Result};
 use crate::http::server::to_the_end;
 
@@ -25,6 +26,13 @@ pub(super) struct Approval {
     shown: String,
     #[serde(default)]
     confirmation: String,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Allowed {
+    /// Set by the button beneath the list of changes that take an admin.
+    #[serde(default)]
+    admin: bool,
 }
 
 /// What the operator was shown. It travels in the form, so any server can take it.
@@ -117,6 +125,11 @@ fn next_step(context: &PageContext, latest: &LatestCommit) -> Markup {
             ("/git/accept", "Accept the force push", "The commit is then treated as any other.")
         }
         CommitState::Checking | CommitState::Refused => return html! {},
+        CommitState::WaitingForAdmin => (
+            "/git/plan?admin=true",
+            "Allow these changes, and plan",
+            "A plan sends each site's credential to the address in this commit, so read the commit first.",
+        ),
         _ => (
             "/git/plan",
             "Plan",
@@ -172,12 +185,18 @@ pub(super) async fn accept(context: PageContext, Form(choice): Form<CommitChoice
     Ok(Redirect::to(PATH))
 }
 
-pub(super) async fn plan(context: PageContext, Form(choice): Form<CommitChoice>) -> Response {
-    plan_of(&context, &choice.commit).await.map_or_else(|error| refused(&context, error), |plan| page(&context, plan))
+pub(super) async fn plan(
+    context: PageContext,
+    Query(allowed): Query<Allowed>,
+    Form(choice): Form<CommitChoice>,
+) -> Response {
+    plan_of(&context, &choice.commit, allowed)
+        .await
+        .map_or_else(|error| refused(&context, error), |plan| page(&context, plan))
 }
 
-async fn plan_of(context: &PageContext, commit: &str) -> Result<Markup> {
-    let change = context.server.follower.change_of(commit)?;
+async fn plan_of(context: &PageContext, commit: &str, allowed: Allowed) -> Result<Markup> {
+    let change = Change { as_operator: !allowed.admin, ..context.server.follower.change_of(commit)? };
     let plan = context.server.deployer.plan(change.clone(), &context.caller()).await?;
     let losing_data = plan.vms.iter().filter(|vm| vm.is_destructive()).map(|vm| vm.id.clone()).collect();
     let shown = Shown { request: ApplyRequest::of(change, &plan), losing_data };

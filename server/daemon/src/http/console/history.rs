@@ -15,7 +15,7 @@ use crate::error::Result;
 const FILES_SHOWN: usize = 200;
 
 pub(super) async fn list(context: PageContext, Query(search): Query<Search>) -> Response {
-    let history = context.server.overview.history();
+    let history = context.server.overview.history(context.caller().scope());
     let (shown, pager) = search.page("/history", &history);
     let mut headings = vec!["Revision", "Message", "Assigned to", "Applied on", "Published", "Commit"];
     // A diff shows the pillar's files, which a viewer may not read.

@@ -39,7 +39,8 @@ pub(super) async fn show(
     let claimed = server.registry.facts.get(&id).map(|facts| facts.grains()).unwrap_or_default();
     let mut grains = server.registry.subject(&id, &revision, claimed).grains;
     grains.sort_keys();
-    let revisions = if machine.problems.is_empty() { Vec::new() } else { server.overview.history() };
+    let revisions =
+        if machine.problems.is_empty() { Vec::new() } else { server.overview.history(context.caller().scope()) };
     let problems = problems::of_machine(&context, &machine, &revisions).await;
     let detail = machine.detail.as_ref().filter(|detail| machine.problems.iter().all(|it| it.reason != **detail));
     let own_checks = member.iter().flat_map(|member| &member.checks).filter(|check| !is_reserved(&check.id));

@@ -63,6 +63,10 @@ impl Site for LibvirtSite {
         }
     }
 
+    fn address(&self) -> Option<String> {
+        Some(self.uri.clone())
+    }
+
     fn destination(&self, _: &dyn Tree, _: SecretLookup<'_>) -> String {
         self.uri.clone()
     }

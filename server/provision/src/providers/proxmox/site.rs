@@ -42,6 +42,10 @@ impl Site for ProxmoxSite {
         }
     }
 
+    fn address(&self) -> Option<String> {
+        Some(self.url.to_string())
+    }
+
     fn destination(&self, tree: &dyn Tree, secrets: SecretLookup<'_>) -> String {
         let trust = match &self.trust {
             Trust::Fingerprint(pin) => pin.to_string(),
