@@ -82,7 +82,7 @@ fn an_operator_cannot_send_a_sites_credential_elsewhere() {
     remotely(fleet, &["run", "host", "--", "echo", &guess]).exits(0).says(&guess);
     let own = fleetd_daemon::secrets::SecretsKey::generate().recipient();
     fleet.write("secrets.yaml", secrets.replace("recipients:\n", &format!("recipients:\n  - {own}  # the server\n")));
-    remotely(fleet, &["publish"]).exits(2).says("changes the recipients in secrets.yaml, and that takes an admin");
+    remotely(fleet, &["publish"]).exits(2).says("changes the recipients in secrets.yaml (it adds age1");
     fleet.write("secrets.yaml", &secrets);
     fleet.set_secret("pve-token", "junk");
     remotely(fleet, &["publish"]).exits(2).says("takes an admin");

@@ -241,6 +241,15 @@ fn the_mine_and_hooks_cross_a_scope_only_as_the_published_files_say() {
     fleet.write_states(STATES);
     team.sam(&["apply", "-y"]).exits(2).says(&format!("would stop rollout {id}"));
     team.sam(&["rollout", "abort", &id]).exits(2).says("limited to tag staging");
+
+    // One that is done with staging holds nobody up, and stays as it is.
+    fleet.write("fleet.yaml", FLEET.replace("prod-db: {", "prod-db: {after: stage, "));
+    fleet.write_states("run: {cmd.run: [name: 'test {{ grains.id }} = stage']}");
+    fleet.run(&["apply", "-y"]).exits(1).says("prod-db");
+    let id = fleet.rollout()["id"].to_string();
+    fleet.write_states(STATES);
+    team.sam(&["apply", "-y"]).exits(0);
+    assert_eq!(fleet.json(&["rollout", "show", &id])["state"], "failed");
 }
 
 #[test]

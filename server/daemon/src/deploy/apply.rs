@@ -159,7 +159,7 @@ impl Deployer {
     ) -> Result<BTreeMap<NodeId, Baseline>> {
         self.refuse_overtaking_others(selection)?;
         self.registry.revisions.place(|placement| placement.latest.replace(snapshot, description)).await?;
-        self.rollouts.overtake(selection.chosen(), description, successor).await
+        self.rollouts.overtake(selection.chosen(), selection.revision.scope.as_ref(), description, successor).await
     }
 
     /// Gives the rest, by machine. `None` is an operation that cannot be done, since its site lacks a network.

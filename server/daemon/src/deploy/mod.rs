@@ -21,7 +21,7 @@ use crate::machines::Machines;
 use crate::playbooks::Playbooks;
 use crate::registry::Registry;
 use crate::revisions::Revision;
-use crate::rollouts::{Rollout, Rollouts};
+use crate::rollouts::Rollouts;
 use crate::scopes::Scopes;
 use crate::vms::Planned;
 
@@ -84,10 +84,8 @@ impl Deployer {
     /// A change stops the earlier rollouts of its machines, and a scope must not stop one that has others too.
     fn refuse_overtaking_others(&self, selection: &Selection) -> Result<()> {
         let Some(scope) = &selection.revision.scope else { return Ok(()) };
-        let overtaken = self.rollouts.overtaken_by(selection.chosen());
-        let is_ours =
-            |rollout: &Rollout| rollout.members.keys().all(|id| self.rollouts.is_own(scope, &rollout.info, id));
-        match overtaken.iter().find(|rollout| !is_ours(rollout)) {
+        let overtaken = self.rollouts.overtaken_by(selection.chosen(), Some(scope));
+        match overtaken.iter().find(|rollout| !self.rollouts.has_only_own(scope, rollout)) {
             Some(rollout) => Err(Error::conflict(
                 format!("this would stop rollout {}, which has machines outside the scope too", rollout.info.id),
                 "wait for its end, or have someone without a scope abort it",

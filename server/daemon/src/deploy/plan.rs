@@ -44,7 +44,7 @@ impl Deployer {
         parent: u64,
     ) -> Result<Plan> {
         self.refuse_overtaking_others(selection)?;
-        let overtaken = self.rollouts.overtaken_by(selection.chosen());
+        let overtaken = self.rollouts.overtaken_by(selection.chosen(), selection.revision.scope.as_ref());
         let running = overtaken.iter().filter(|rollout| rollout.info.state == RolloutState::Running);
         let waiting =
             running.flat_map(|rollout| &rollout.members).filter(|(_, member)| member.state == MemberState::Waiting);

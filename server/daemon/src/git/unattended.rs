@@ -71,7 +71,7 @@ impl Follower {
 
     /// Those that have stopped a rollout which this one would overtake.
     fn failed_machines(&self) -> BTreeSet<NodeId> {
-        let stopped = self.deployer.rollouts.overtaken_by(None);
+        let stopped = self.deployer.rollouts.overtaken_by(None, None);
         let members =
             stopped.iter().filter(|rollout| rollout.info.scope.is_none()).flat_map(|rollout| &rollout.members);
         let failed = members.filter(|(_, member)| member.state == MemberState::Failed && !member.is_excused);

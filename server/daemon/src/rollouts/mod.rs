@@ -39,8 +39,8 @@ pub(crate) use self::sequence::{Candidate, Effect, Item, sequence};
 use self::tasks::HOOKS_AT_ONCE;
 pub(crate) use self::tasks::{hook_pillar, patch_call, patch_report};
 use crate::api::{
-    Action, Caller, Liveness, RolloutAction, RolloutDetails, RolloutId, RolloutInfo, RolloutKind, RolloutMember,
-    RolloutOptions, RolloutState, Sequence, Stage,
+    Action, Caller, Liveness, MemberState, RolloutAction, RolloutDetails, RolloutId, RolloutInfo, RolloutKind,
+    RolloutMember, RolloutOptions, RolloutState, Scope, Sequence, Stage,
 };
 use crate::audit::Audit;
 use crate::catalog::Catalog;
@@ -189,20 +189,32 @@ impl Rollouts {
     }
 
     /// The unfinished changes of revision that one of these machines would stop. `None` is the whole fleet.
-    pub fn overtaken_by(&self, machines: Option<&[NodeId]>) -> Vec<Arc<Rollout>> {
+    ///
+    /// A scope's change leaves alone a rollout of other machines that is done with these.
+    pub fn overtaken_by(&self, machines: Option<&[NodeId]>, scope: Option<&Scope>) -> Vec<Arc<Rollout>> {
         let machines: Option<BTreeSet<&NodeId>> = machines.map(|machines| machines.iter().collect());
-        self.open().into_iter().filter(|rollout| rollout.is_overtaken_by(machines.as_ref())).collect()
+        let is_done_with_them = |rollout: &Rollout| {
+            let mut members = machines.iter().flatten().filter_map(|id| rollout.members.get(*id));
+            members.all(|member| member.state == MemberState::Done)
+        };
+        let goes_on = |rollout: &Rollout| {
+            scope.is_some_and(|scope| is_done_with_them(rollout) && !self.has_only_own(scope, rollout))
+        };
+        let mut open = self.open();
+        open.retain(|rollout| rollout.is_overtaken_by(machines.as_ref()) && !goes_on(rollout));
+        open
     }
 
     /// Stops them, and gives the baselines of the machines that they leave unproven. The caller holds the revisions' lock.
     pub async fn overtake(
         &self,
         machines: Option<&[NodeId]>,
+        scope: Option<&Scope>,
         by: &str,
         successor: Option<&RolloutInfo>,
     ) -> Result<BTreeMap<NodeId, Baseline>> {
         let mut baselines = BTreeMap::new();
-        for earlier in self.overtaken_by(machines) {
+        for earlier in self.overtaken_by(machines, scope) {
             baselines.extend(earlier.unproven_baselines());
             let overtake = |rollout: &mut Rollout| {
                 if !rollout.is_over_for_good() {

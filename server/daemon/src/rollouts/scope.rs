@@ -2,16 +2,20 @@
 
 use fleetd_shared::names::NodeId;
 
-use super::Rollouts;
+use super::{Rollout, Rollouts};
 use crate::api::{Caller, RolloutDetails, RolloutId, RolloutInfo, Scope};
 use crate::error::{Error, Result};
 use crate::viewers::HasContent;
 
 impl Rollouts {
     /// A VM that the scope's own rollout has yet to make, or has destroyed, is in no scope.
-    pub fn is_own(&self, scope: &Scope, rollout: &RolloutInfo, id: &NodeId) -> bool {
+    fn is_own(&self, scope: &Scope, rollout: &RolloutInfo, id: &NodeId) -> bool {
         self.registry.is_in_scope(Some(scope), id)
             || (rollout.scope.as_ref() == Some(scope) && self.registry.is_unused_name(id))
+    }
+
+    pub fn has_only_own(&self, scope: &Scope, rollout: &Rollout) -> bool {
+        rollout.members.keys().all(|id| self.is_own(scope, &rollout.info, id))
     }
 
     /// The oldest first.
